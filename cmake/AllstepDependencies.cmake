@@ -1,0 +1,13 @@
+# Dependencies that several folders share. A folder finds what only it needs.
+
+find_package(Threads REQUIRED)
+
+if(NOT ALLSTEP_PYTHON)
+  find_program(ALLSTEP_PYTHON NAMES python3 python HINTS "${PROJECT_SOURCE_DIR}/.venv/bin"
+               DOC "The Python whose torch is used, and that runs the Python tests")
+endif()
+
+if(ALLSTEP_WITH_TORCH AND NOT ALLSTEP_LAUNCHER_ONLY)
+  find_package(LibTorch 2.11 REQUIRED)
+  message(STATUS "allstep: LibTorch ${LibTorch_VERSION} in ${LibTorch_ROOT_DIR}")
+endif()

@@ -1,0 +1,105 @@
+#include <allstep/detail/communicator.h>
+#include <allstep/detail/text.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+namespace allstep::detail {
+namespace {
+
+struct TypeInfo {
+  std::string_view name;
+  std::size_t size;
+};
+
+constexpr std::array<TypeInfo, 8> kTypes{{{"float32", 4}, {"float64", 8}, {"float16", 2},
+                                          {"bfloat16", 2}, {"int8", 1}, {"uint8", 1},
+                                          {"int32", 4}, {"int64", 8}}};
+constexpr std::array kOperations{"all_reduce", "broadcast", "all_gather", "reduce_scatter",
+                                 "barrier"};
+constexpr std::array kReduceOps{"sum", "min", "max"};
+
+}  // namespace
+
+std::size_t size_of(DataType type) { return kTypes[static_cast<int>(type)].size; }
+std::string_view name_of(DataType type) { return kTypes[static_cast<int>(type)].name; }
+
+std::uint64_t Collective::signature() const {
+  const std::uint64_t kind = static_cast<std::uint64_t>(operation) |
+                             static_cast<std::uint64_t>(buffer.type) << 8 |
+                             static_cast<std::uint64_t>(op) << 16 |
+                             static_cast<std::uint64_t>(root) << 24;
+  return mix(mix(stable_hash(call.label, sequence), kind), buffer.count);
+}
+
+std::string Collective::describe() const {
+  std::string text = concat('#', sequence, ' ', kOperations[static_cast<int>(operation)]);
+  if (operation == Operation::AllReduce || operation == Operation::ReduceScatter) {
+    text += concat('(', kReduceOps[static_cast<int>(op)], ')');
+  }
+  if (operation == Operation::Broadcast) text += concat("(root ", root, ')');
+  if (operation != Operation::Barrier) {
+    text += concat(" of ", buffer.count, ' ', name_of(buffer.type));
+  }
+  if (!call.label.empty()) text += concat(" \"", call.label, '"');
+  return concat(text, " at ", call.place());
+}
+
+Communicator::Communicator(int rank, int size, Seconds timeout)
+    : rank_(rank), size_(size), timeout_(timeout) {
+  if (rank < 0 || rank >= size) throw Error(concat("there is no rank ", rank, " among ", size));
+  if (!(timeout.count() > 0)) throw Error("the timeout must be a positive number of seconds");
+}
+
+Seconds Communicator::patience() const { return std::min(Seconds(30), timeout_ / 2); }
+
+WorkPtr Communicator::all_reduce(Buffer buffer, ReduceOp op, Call call) {
+  return submit({Operation::AllReduce, std::move(buffer), op, 0, std::move(call)});
+}
+
+WorkPtr Communicator::broadcast(Buffer buffer, int root, Call call) {
+  return submit({Operation::Broadcast, std::move(buffer), ReduceOp::Sum, root, std::move(call)});
+}
+
+WorkPtr Communicator::all_gather(Buffer buffer, Call call) {
+  return submit({Operation::AllGather, std::move(buffer), ReduceOp::Sum, 0, std::move(call)});
+}
+
+WorkPtr Communicator::reduce_scatter(Buffer buffer, ReduceOp op, Call call) {
+  return submit({Operation::ReduceScatter, std::move(buffer), op, 0, std::move(call)});
+}
+
+WorkPtr Communicator::barrier(Call call) {
+  return submit({Operation::Barrier, {}, ReduceOp::Sum, 0, std::move(call)});
+}
+
+Allocation Communicator::allocate(std::size_t bytes, const Call& /*call*/) {
+  constexpr std::size_t kAlignment = 64;
+  void* data = std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment);
+  if (data == nullptr) throw std::bad_alloc();
+  std::memset(data, 0, bytes);
+  return {std::shared_ptr<void>(data, std::free), static_cast<std::byte*>(data), {}};
+}
+
+WorkPtr Communicator::submit(Collective collective) {
+  const auto refuse = [&](const std::string& reason) {
+    collective.sequence = sequence_ + 1;
+    throw Error(concat("rank ", rank_, ": ", collective.describe(), ": ", reason));
+  };
+  const bool in_parts = collective.operation == Operation::AllGather ||
+                        collective.operation == Operation::ReduceScatter;
+  if (in_parts && collective.buffer.count % size_ != 0) {
+    refuse(concat("the count must be a multiple of the ", size_, " ranks"));
+  }
+  if (collective.root < 0 || collective.root >= size_) {
+    refuse(concat("the root must be between 0 and ", size_ - 1));
+  }
+  if (collective.buffer.data == nullptr && collective.buffer.count > 0) refuse("the buffer is null");
+  collective.sequence = ++sequence_;
+  return start(std::move(collective));
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,57 @@
+#include <allstep/detail/diagnosis.h>
+#include <allstep/detail/text.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+namespace allstep::detail {
+namespace {
+
+std::string waiting(int rank, const std::vector<int>& late, Seconds waited,
+                    const std::string& call) {
+  return concat("rank ", rank, " has waited ", std::round(waited.count() * 10) / 10, " s for ",
+                name_ranks(late), " in ", call);
+}
+
+}  // namespace
+
+MismatchError mismatch_error(const std::vector<std::string>& calls) {
+  std::vector<std::pair<std::string, std::vector<int>>> rows;
+  for (int rank = 0; rank < std::ssize(calls); ++rank) {
+    auto row = std::ranges::find(rows, calls[rank], &decltype(rows)::value_type::first);
+    if (row == rows.end()) row = rows.insert(row, {calls[rank], {}});
+    row->second.push_back(rank);
+  }
+  std::string table = "the ranks called different collectives:";
+  for (const auto& [call, ranks] : rows) {
+    table += concat("\n  ", name_ranks(ranks), ": ", call.empty() ? "not there yet" : call);
+  }
+  return MismatchError{table};
+}
+
+PeerError died_error(int rank, int peer, const std::string& call) {
+  return {peer, concat("rank ", peer, " died while rank ", rank, " waited for it in ", call)};
+}
+
+PeerError left_error(int rank, int peer, const std::string& call) {
+  return {peer, concat("rank ", peer, " left the group while rank ", rank, " waited for it in ",
+                       call)};
+}
+
+PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,
+                        const std::string& call) {
+  return {late.at(0), concat("timeout: ", waiting(rank, late, waited, call),
+                             "; if that is no fault, raise ALLSTEP_TIMEOUT or call "
+                             "extend_timeout() on the slow rank")};
+}
+
+void warn_late(int rank, const std::vector<int>& late, Seconds waited, const std::string& call) {
+  warn(waiting(rank, late, waited, call));
+}
+
+void warn(const std::string& message) {
+  std::fputs(concat("allstep: warning: ", message, '\n').c_str(), stderr);
+}
+
+}  // namespace allstep::detail

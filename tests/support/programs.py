@@ -1,0 +1,42 @@
+"""Finds the built programs and runs them with a deadline."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("ALLSTEP_BUILD_DIR", SOURCE / "build")).resolve()
+BIN = BUILD / "bin"
+TEST_BIN = BUILD / "tests" / "bin"
+ALLSTEP = BIN / "allstep"
+
+
+@contextlib.contextmanager
+def started(*command, env=None, **options):
+    """Starts a command in a process group of its own, which is killed on the way out."""
+    defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        [str(word) for word in command],
+        env={**os.environ, **(env or {})},
+        text=True,
+        errors="replace",
+        start_new_session=True,
+        **{**defaults, **options},
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(*command, expect=0, deadline=120, **options):
+    """Runs a command to its end. `expect` is its exit code, or None for any."""
+    with started(*command, **options) as process:
+        out, err = process.communicate(timeout=deadline)
+    assert expect is None or process.returncode == expect, (
+        f"{process.args} exited with {process.returncode}, not {expect}:\n{out}\n{err}"
+    )
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
