@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <allstep/call.h>
+#include <allstep/detail/communicator.h>
+#include <allstep/error.h>
+#include <allstep/group_options.h>
+
+#include <chrono>
+#include <memory>
+#include <string_view>
+
+namespace allstep {
+
+namespace detail {
+struct Connection;
+struct GroupState;
+}  // namespace detail
+
+/// The processes of one job. Copies are handles to the same group, which ends with the last of them.
+///
+/// A collective is a function that all ranks must call, in the same order, one thread at a time.
+/// Tensors may be on the CPU or on device(); on a GPU the work is queued on the current stream.
+class Group {
+ public:
+  /// Collective. Joins the job that allstep run, torchrun, mpirun or srun started. A process that
+  /// was started alone is a group of one.
+  static Group from_environment(const GroupOptions& options = {});
+
+  explicit Group(detail::Connection connection);
+
+  int rank() const;
+  int size() const;
+  int local_rank() const;
+  int local_size() const;
+  at::Device device() const;
+  std::string_view backend() const;
+
+  /// Collective, in place, not differentiable.
+  void all_reduce(const at::Tensor& tensor, ReduceOp op = ReduceOp::Sum,
+                  const Call& call = {}) const;
+  /// Collective, in place.
+  void broadcast(const at::Tensor& tensor, int root = 0, const Call& call = {}) const;
+  /// Collective. Stacks tensors of one shape in rank order; gather() takes any others.
+  at::Tensor all_gather(const at::Tensor& tensor, const Call& call = {}) const;
+  /// Collective.
+  void barrier(const Call& call = {}) const;
+  /// Collective. Whether `flag` is set on some rank.
+  bool any(bool flag, const Call& call = {}) const;
+
+  /// Call this before long work that this rank does alone. Its peers then wait `extra` longer for
+  /// its next collective.
+  void extend_timeout(std::chrono::duration<double> extra) const;
+
+  /// How long this rank has been blocked in collectives. A GPU's streams wait without blocking it.
+  std::chrono::duration<double> time_waited() const;
+
+  detail::GroupState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<detail::GroupState> state_;
+};
+
+}  // namespace allstep

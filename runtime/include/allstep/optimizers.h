@@ -1,0 +1,138 @@
+#pragma once
+
+#include <allstep/replica.h>
+#include <torch/optim/optimizer.h>
+
+#include <memory>
+#include <vector>
+
+namespace allstep {
+
+// Names, defaults and formulas are those of torch.optim.
+
+struct SGDOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+};
+
+struct AdamOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+};
+
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+};
+
+/// Whether each rank holds the state of, and updates, only its slice of the parameters (ZeRO 1).
+///
+/// No rank then has the whole gradient: reading `.grad` throws, Replica::clip_grad_norm() clips it,
+/// and step() uses it up. The optimizer must be the replica's only one.
+enum class Sharding : std::uint8_t {
+  Auto,  ///< On for the shared-memory backend, if the optimizer has all trainable parameters.
+  On,
+  Off,
+};
+
+template <typename Options>
+struct ParameterGroup {
+  std::vector<at::Tensor> parameters;
+  Options options;
+};
+
+namespace detail {
+
+class OptimizerState;
+
+enum class Algorithm : std::uint8_t { Sgd, Adam, AdamW };
+
+/// The options of any of the algorithms, as torch::optim's parameter groups hold them.
+struct Hyperparameters : torch::optim::OptimizerOptions {
+  Hyperparameters(const SGDOptions& options);
+  Hyperparameters(const AdamOptions& options);
+  Hyperparameters(const AdamWOptions& options);
+
+  std::unique_ptr<OptimizerOptions> clone() const override;
+  double get_lr() const override { return lr; }
+  void set_lr(double rate) override { lr = rate; }
+
+  Algorithm algorithm;
+  double lr;
+  double weight_decay;
+  double beta1 = 0;  ///< SGD's momentum.
+  double beta2 = 0;
+  double eps = 0;
+  double dampening = 0;
+  bool nesterov = false;
+};
+
+}  // namespace detail
+
+/// The base of SGD, Adam and AdamW. LibTorch's schedulers work on it.
+class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
+ public:
+  ~Optimizer() override;
+
+  /// Collective if sharded. Parameters without a gradient are left alone.
+  void step(const Call& call = {});
+  at::Tensor step(LossClosure closure) override;
+
+  /// Sets the learning rate of every group.
+  void set_lr(double rate);
+  bool sharded() const;
+  /// The size of this rank's momentum and moment estimates.
+  std::size_t state_bytes() const;
+
+  void save_state(detail::StateWriter& writer) override;
+  void load_state(const detail::StateReader& reader) override;
+  /// These throw: Checkpoints stores the state, in a form that any number of ranks can load.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ protected:
+  using Groups = std::vector<ParameterGroup<detail::Hyperparameters>>;
+
+  Optimizer(Replica& replica, const detail::Hyperparameters& options, Sharding sharding,
+            const Call& call);
+  Optimizer(Replica& replica, const Groups& groups, Sharding sharding, const Call& call);
+
+ private:
+  std::unique_ptr<detail::OptimizerState> shards_;
+};
+
+/// Both constructors are collective.
+template <typename Options>
+class BasicOptimizer : public Optimizer {
+ public:
+  /// For all of the replica's parameters.
+  explicit BasicOptimizer(Replica& replica, const Options& options = {},
+                          Sharding sharding = Sharding::Auto, const Call& call = {})
+      : Optimizer(replica, detail::Hyperparameters(options), sharding, call) {}
+
+  BasicOptimizer(Replica& replica, const std::vector<ParameterGroup<Options>>& groups,
+                 Sharding sharding = Sharding::Auto, const Call& call = {})
+      : Optimizer(replica, generic(groups), sharding, call) {}
+
+ private:
+  static Groups generic(const std::vector<ParameterGroup<Options>>& groups) {
+    Groups result;
+    for (const auto& group : groups) result.push_back({group.parameters, group.options});
+    return result;
+  }
+};
+
+using SGD = BasicOptimizer<SGDOptions>;
+using Adam = BasicOptimizer<AdamOptions>;
+using AdamW = BasicOptimizer<AdamWOptions>;
+
+}  // namespace allstep

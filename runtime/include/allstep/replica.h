@@ -1,0 +1,126 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <allstep/detail/stateful.h>
+#include <allstep/group.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace allstep {
+
+namespace detail {
+class ReplicaState;
+
+/// A model in any language. Buffers are asked for each time because modules may replace them.
+struct Model {
+  NamedTensors parameters;
+  std::function<NamedTensors()> buffers = [] { return NamedTensors(); };
+};
+
+Model model_on(torch::nn::Module& module, at::Device device);
+}  // namespace detail
+
+/// What all ranks do when one of them gets a gradient that is not finite.
+enum class NonFinite : std::uint8_t {
+  Auto,    ///< Skip with loss scaling; else Stop on CPUs, and Ignore on GPUs, where a check waits.
+  Stop,    ///< Throw an Error that names the rank.
+  Skip,    ///< Leave the step without gradients, so that optimizers do nothing.
+  Ignore,  ///< Do not check.
+};
+
+/// Dynamic loss scaling for float16. Gradients are already unscaled when the step ends.
+struct LossScaling {
+  double initial = 65536;
+  std::int64_t growth_interval = 2000;  ///< Finite steps until the scale doubles.
+};
+
+struct ReplicaOptions {
+  double bucket_mb = 25;
+  /// Of the random streams. Unset: rank 0's torch::manual_seed().
+  std::optional<std::uint64_t> seed;
+  NonFinite non_finite = NonFinite::Auto;
+  std::optional<LossScaling> loss_scaling;
+  /// Whether each step ends by giving all ranks the buffers of the first one that had samples.
+  bool sync_buffers = true;
+};
+
+/// A mean loss, and what it was averaged over on this rank: samples, tokens, boxes.
+struct Term {
+  at::Tensor loss;  ///< Ignored if the weight is 0, and may then be undefined.
+  double weight = 0;
+};
+
+/// What all ranks know of a step when it ends.
+struct StepResult {
+  std::vector<double> weights;        ///< Each term's, over all ranks. Empty if all ranks skipped.
+  std::vector<int> non_finite_ranks;  ///< If there are any, the step left no gradients.
+};
+
+/// Keeps one model the same on all ranks, and gives it the gradients of the global batch.
+///
+/// A step adds sum(weight * gradient) / sum(weight), over ranks and micro-batches, for each term. It
+/// is one call of backward() or skip() on every rank, or begin_step() and one such call for each
+/// micro-batch. Forward is not wrapped: call the model as always.
+///
+/// After each call the default random generators are seeded from the seed, step, rank and
+/// micro-batch, so that dropout differs between ranks and repeats after a resume.
+class Replica : public detail::Stateful {
+ public:
+  /// Collective. Moves the module to the group's device and gives it rank 0's parameters and
+  /// buffers. The module must outlive the replica.
+  Replica(const Group& group, torch::nn::Module& module, const ReplicaOptions& options = {},
+          const Call& call = {})
+      : Replica(group, detail::model_on(module, group.device()), options, call) {}
+
+  /// The same for a module holder or a shared_ptr.
+  template <typename Holder>
+    requires requires(Holder& holder) { holder->named_parameters(); }
+  Replica(const Group& group, Holder& holder, const ReplicaOptions& options = {},
+          const Call& call = {})
+      : Replica(group, *holder, options, call) {}
+
+  Replica(const Group& group, detail::Model model, const ReplicaOptions& options, const Call& call);
+  Replica(const Replica&) = delete;
+  Replica& operator=(const Replica&) = delete;
+  ~Replica() override;
+
+  /// Collective. Opens a step of `micro_batches` calls, whose weights will add up to `weights`, one
+  /// per term. Ranks may differ in both. With no micro-batches the step ends at once.
+  void begin_step(const std::vector<double>& weights, int micro_batches, const Call& call = {});
+
+  /// Collective if it opens or ends a step. Takes the place of loss.backward().
+  void backward(const at::Tensor& loss, double weight, const Call& call = {});
+  /// The same for a sum of up to 32 terms, which all ranks give in the same order.
+  void backward(const std::vector<Term>& terms, const Call& call = {});
+  /// Takes the place of forward and backward on a rank that has no samples.
+  void skip(const Call& call = {});
+
+  /// Collective. Scales the gradients down to a global 2-norm of `max_norm`, sharded or not, and
+  /// returns the norm that they had.
+  at::Tensor clip_grad_norm(double max_norm, const Call& call = {});
+
+  const Group& group() const;
+  /// How many steps have ended.
+  std::int64_t steps() const;
+  const StepResult& last_step() const;
+  double loss_scale() const;
+  /// A CPU generator that starts each micro-batch in a state that depends on the step alone.
+  at::Generator shared_generator() const;
+
+  void save_state(detail::StateWriter& writer) override;
+  void load_state(const detail::StateReader& reader) override;
+
+  const std::shared_ptr<detail::ReplicaState>& state() const { return state_; }
+
+ private:
+  std::shared_ptr<detail::ReplicaState> state_;
+};
+
+}  // namespace allstep

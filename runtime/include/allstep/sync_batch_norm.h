@@ -1,0 +1,38 @@
+#pragma once
+
+#include <allstep/group.h>
+#include <torch/nn/module.h>
+#include <torch/nn/modules/common.h>
+#include <torch/nn/modules/container/any.h>
+#include <torch/nn/options/batchnorm.h>
+#include <torch/nn/pimpl.h>
+
+namespace allstep {
+
+/// BatchNorm1d, 2d or 3d over the samples of all ranks, with the same parameters and buffers.
+///
+/// In training mode forward() is collective, and so is its backward: a rank without samples runs
+/// both on an empty batch, with a weight of 0, and does not skip().
+class SyncBatchNormImpl : public torch::nn::Module {
+ public:
+  SyncBatchNormImpl(Group group, const torch::nn::BatchNormOptions& options);
+
+  at::Tensor forward(const at::Tensor& input, const Call& call = {});
+
+  torch::nn::BatchNormOptions options;
+  at::Tensor weight;
+  at::Tensor bias;
+  at::Tensor running_mean;
+  at::Tensor running_var;
+  at::Tensor num_batches_tracked;
+
+ protected:
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(Call())})
+
+ private:
+  Group group_;
+};
+
+TORCH_MODULE(SyncBatchNorm);
+
+}  // namespace allstep
