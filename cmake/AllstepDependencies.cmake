@@ -7,6 +7,12 @@ if(NOT ALLSTEP_PYTHON)
                DOC "The Python whose torch is used, and that runs the Python tests")
 endif()
 
+if(NOT ALLSTEP_LAUNCHER_ONLY)
+  find_package(Highway REQUIRED)
+  find_package(nlohmann_json 3.10 REQUIRED)
+  find_package(ZLIB REQUIRED)
+endif()
+
 if(ALLSTEP_WITH_TORCH AND NOT ALLSTEP_LAUNCHER_ONLY)
   find_package(LibTorch 2.11 REQUIRED)
   message(STATUS "allstep: LibTorch ${LibTorch_VERSION} in ${LibTorch_ROOT_DIR}")

@@ -110,7 +110,7 @@ class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
   std::unique_ptr<detail::OptimizerState> shards_;
 };
 
-/// Both constructors are collective.
+/// The constructors are collective.
 template <typename Options>
 class BasicOptimizer : public Optimizer {
  public:
@@ -119,8 +119,14 @@ class BasicOptimizer : public Optimizer {
                           Sharding sharding = Sharding::Auto, const Call& call = {})
       : Optimizer(replica, detail::Hyperparameters(options), sharding, call) {}
 
-  BasicOptimizer(Replica& replica, const std::vector<ParameterGroup<Options>>& groups,
+  BasicOptimizer(Replica& replica, std::initializer_list<ParameterGroup<Options>> groups,
                  Sharding sharding = Sharding::Auto, const Call& call = {})
+      : Optimizer(replica, generic(groups), sharding, call) {}
+
+  // A template, or GCC 12 would take {.lr = 0.1} for a vector too.
+  template <std::same_as<std::vector<ParameterGroup<Options>>> Vector>
+  BasicOptimizer(Replica& replica, const Vector& groups, Sharding sharding = Sharding::Auto,
+                 const Call& call = {})
       : Optimizer(replica, generic(groups), sharding, call) {}
 
  private:

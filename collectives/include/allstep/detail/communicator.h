@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -118,6 +119,13 @@ class Communicator {
   /// Not collective. Peers that wait for this rank give it `extra` time, until its next collective.
   virtual void extend_timeout(Seconds extra) = 0;
 
+  /// Has `check` called a few times a second by a thread that is blocked in Work::wait(). If it
+  /// throws, so does the wait. Set it before the first collective.
+  void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
+  void check_interrupt() const {
+    if (interrupt_check_) interrupt_check_();
+  }
+
  protected:
   /// Receives each call once it is checked and numbered.
   virtual WorkPtr start(Collective collective) = 0;
@@ -129,6 +137,7 @@ class Communicator {
   int size_;
   Seconds timeout_;
   std::atomic<std::uint64_t> sequence_ = 0;
+  std::function<void()> interrupt_check_;
 };
 
 }  // namespace detail

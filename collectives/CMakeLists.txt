@@ -1,0 +1,18 @@
+allstep_library(collectives
+  communicator.cpp
+  diagnosis.cpp
+  file_descriptor.cpp
+  reduce.cpp
+  shm/algorithms.cpp
+  shm/communicator.cpp
+  shm/queue.cpp
+  shm/rounds.cpp
+  shm/segment.cpp
+  shm/sockets.cpp)
+target_link_libraries(allstep_collectives PRIVATE Highway::hwy Threads::Threads)
+
+foreach(folder monitor mpi nccl)
+  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
+    add_subdirectory(${folder})
+  endif()
+endforeach()

@@ -1,0 +1,164 @@
+#include "shm/algorithms.h"
+
+#include <allstep/detail/reduce.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace allstep::detail::shm {
+namespace {
+
+// Up to this many bytes from all peers together, a second round costs more than it saves.
+constexpr std::size_t kSmallBytes = 1024;
+
+std::byte* bytes_of(const Collective& collective) {
+  return static_cast<std::byte*>(collective.buffer.data);
+}
+
+bool reduces(const Collective& collective) {
+  return collective.operation == Operation::AllReduce ||
+         collective.operation == Operation::ReduceScatter;
+}
+
+}  // namespace
+
+Algorithms::Range Algorithms::Range::chunk(std::size_t offset, std::size_t most) const {
+  offset = std::min(offset, bytes);
+  return {begin + offset, std::min(most, bytes - offset)};
+}
+
+Algorithms::Algorithms(Rounds& rounds)
+    : rounds_(rounds), rank_(rounds.rank()), size_(rounds.size()), sources_(size_) {}
+
+/// What a rank reduces in a reduction, and what it supplies in a copy.
+Algorithms::Range Algorithms::part(const Collective& collective, int rank) const {
+  const Range whole{0, collective.buffer.bytes()};
+  if (collective.operation == Operation::Broadcast) {
+    return rank == collective.root ? whole : Range{0, 0};
+  }
+  std::size_t each = whole.bytes / size_;
+  if (collective.operation == Operation::AllReduce) {
+    each = (whole.bytes + size_ * kCacheLine - 1) / (size_ * kCacheLine) * kCacheLine;
+  }
+  return whole.chunk(rank * each, each);
+}
+
+void Algorithms::reduce_bytes(const Collective& collective, std::size_t bytes) {
+  const DataType type = collective.buffer.type;
+  reduce(type, collective.op, sources_, targets_, bytes / size_of(type));
+}
+
+void Algorithms::run(const Waiter& waiter, const Residence& residence) {
+  const Collective& collective = waiter.collective;
+  const std::size_t bytes = collective.buffer.bytes();
+  if (bytes == 0) return rounds_.open({}, waiter);
+  if (bytes <= sizeof(Notice::payload) ||
+      (bytes * (size_ - 1) <= kSmallBytes && bytes <= rounds_.staging_bytes())) {
+    return run_small(waiter);
+  }
+
+  Notice notice{.segment = residence.id};
+  if (residence.segment) notice.offset = bytes_of(collective) - residence.segment->part(rank_);
+  rounds_.open(notice, waiter);
+  bool all_shared = residence.segment != nullptr;
+  for (int peer = 0; peer < size_; ++peer) {
+    all_shared = all_shared && rounds_.notice(peer).segment == residence.id;
+  }
+  if (all_shared) return run_in_place(waiter, *residence.segment);
+  return reduces(collective) ? reduce_staged(waiter) : copy_staged(waiter);
+}
+
+void Algorithms::run_small(const Waiter& waiter) {
+  const Collective& collective = waiter.collective;
+  std::byte* data = bytes_of(collective);
+  const Range whole{0, collective.buffer.bytes()};
+  const bool tiny = whole.bytes <= sizeof(Notice::payload);
+
+  Notice notice;
+  const Range given = reduces(collective) ? whole : part(collective, rank_);
+  std::memcpy((tiny ? notice.payload.data() : rounds_.outbox()) + given.begin, data + given.begin,
+              given.bytes);
+  rounds_.open(notice, waiter);
+
+  const Range wanted =
+      collective.operation == Operation::ReduceScatter ? part(collective, rank_) : whole;
+  for (int peer = 0; peer < size_; ++peer) {
+    const std::byte* theirs = tiny ? rounds_.notice(peer).payload.data() : rounds_.inbox(peer);
+    if (reduces(collective)) {
+      sources_[peer] = (peer == rank_ ? data : theirs) + wanted.begin;
+    } else if (peer != rank_) {
+      const Range range = part(collective, peer);
+      std::memcpy(data + range.begin, theirs + range.begin, range.bytes);
+    }
+  }
+  if (reduces(collective)) {
+    targets_.assign(1, data + wanted.begin);
+    reduce_bytes(collective, wanted.bytes);
+  }
+}
+
+void Algorithms::run_in_place(const Waiter& waiter, const Segment& segment) {
+  const Collective& collective = waiter.collective;
+  const Range mine = part(collective, rank_);
+  targets_.clear();
+  for (int peer = 0; peer < size_; ++peer) {
+    std::byte* theirs = segment.part(peer) + rounds_.notice(peer).offset;
+    if (reduces(collective)) {
+      sources_[peer] = theirs + mine.begin;
+      if (peer == rank_ || collective.operation == Operation::AllReduce) {
+        targets_.push_back(theirs + mine.begin);
+      }
+    } else if (peer != rank_) {
+      const Range range = part(collective, peer);
+      std::memcpy(bytes_of(collective) + range.begin, theirs + range.begin, range.bytes);
+    }
+  }
+  if (reduces(collective)) reduce_bytes(collective, mine.bytes);
+  rounds_.next(waiter);
+}
+
+void Algorithms::copy_staged(const Waiter& waiter) {
+  const Collective& collective = waiter.collective;
+  std::byte* data = bytes_of(collective);
+  const std::size_t most = rounds_.staging_bytes();
+  for (std::size_t done = 0; done < part(collective, collective.root).bytes; done += most) {
+    const Range mine = part(collective, rank_).chunk(done, most);
+    std::memcpy(rounds_.outbox(), data + mine.begin, mine.bytes);
+    rounds_.next(waiter);
+    for (int peer = 0; peer < size_; ++peer) {
+      const Range theirs = part(collective, peer).chunk(done, most);
+      if (peer != rank_) std::memcpy(data + theirs.begin, rounds_.inbox(peer), theirs.bytes);
+    }
+  }
+}
+
+// A staging area has a slot per rank. Slot p carries this rank's input to rank p's next chunk, and
+// its own slot the chunk that it has just reduced, so one round serves both halves of the pipeline.
+void Algorithms::reduce_staged(const Waiter& waiter) {
+  const Collective& collective = waiter.collective;
+  std::byte* data = bytes_of(collective);
+  const bool gathers = collective.operation == Operation::AllReduce;
+  const std::size_t slot = rounds_.staging_bytes() / size_ / kCacheLine * kCacheLine;
+  const std::size_t end = part(collective, 0).bytes + (gathers ? slot : 0);
+  for (std::size_t done = 0; done < end; done += slot) {
+    for (int peer = 0; peer < size_; ++peer) {
+      const Range input = part(collective, peer).chunk(done, slot);
+      if (peer == rank_) continue;
+      std::memcpy(rounds_.outbox() + peer * slot, data + input.begin, input.bytes);
+    }
+    rounds_.next(waiter);
+
+    const Range mine = part(collective, rank_).chunk(done, slot);
+    for (int peer = 0; peer < size_; ++peer) {
+      sources_[peer] = peer == rank_ ? data + mine.begin : rounds_.inbox(peer) + rank_ * slot;
+      if (peer == rank_ || !gathers || done == 0) continue;
+      const Range result = part(collective, peer).chunk(done - slot, slot);
+      std::memcpy(data + result.begin, rounds_.inbox(peer) + peer * slot, result.bytes);
+    }
+    targets_.assign(1, data + mine.begin);
+    if (gathers) targets_.push_back(rounds_.outbox() + rank_ * slot);
+    reduce_bytes(collective, mine.bytes);
+  }
+}
+
+}  // namespace allstep::detail::shm

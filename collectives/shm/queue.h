@@ -1,0 +1,52 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "shm/algorithms.h"
+
+namespace allstep::detail::shm {
+
+/// The collectives that were started and have not ended. They run in order, in whichever thread
+/// gets to them first: one that waits, or the progress thread.
+///
+/// With a spare core the progress thread takes large collectives at once. Without one a hand-off
+/// only costs, so it takes those that nobody has waited for in a while, lest peers wait for ever.
+class Queue {
+ public:
+  Queue(const Communicator& owner, Rounds& rounds, bool spare_core);
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  /// Abandons what has not ended.
+  ~Queue();
+
+  WorkPtr push(Collective collective, Residence residence);
+
+ private:
+  struct Job;
+
+  void wait_for(const Job& job);
+  void run_first(std::unique_lock<std::mutex>& lock, bool in_background);
+  void make_progress();
+
+  Rounds& rounds_;
+  Algorithms algorithms_;
+  bool spare_core_;
+  std::function<void()> check_interrupt_;
+  std::function<void()> check_closing_;
+
+  std::mutex mutex_;
+  std::condition_variable job_ended_;
+  std::condition_variable work_to_do_;
+  std::deque<std::shared_ptr<Job>> jobs_;
+  bool running_ = false;
+  std::uint64_t overlap_until_ = 0;  ///< The last job that the progress thread should run at once.
+  std::exception_ptr failure_;
+  std::atomic<bool> closing_ = false;
+  std::thread progress_;
+};
+
+}  // namespace allstep::detail::shm

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <allstep/detail/communicator.h>
+
+#include <array>
+#include <atomic>
+#include <functional>
+
+#include "shm/segment.h"
+#include "shm/sockets.h"
+
+namespace allstep::detail::shm {
+
+inline constexpr std::size_t kCacheLine = 64;
+
+/// What a rank tells the others in one round. With the round's number it fills one cache line, so
+/// that a tiny collective costs a single transfer between cores.
+struct Notice {
+  std::uint64_t signature = 0;
+  std::uint64_t segment = 0;  ///< The allocation that holds the buffer; 0 for ordinary memory.
+  std::uint64_t offset = 0;
+  std::array<std::byte, 32> payload{};
+};
+
+/// On whose behalf, and how, a thread waits.
+struct Waiter {
+  const Collective& collective;
+  bool may_spin;
+  const std::function<void()>& check_abort;  ///< Called between naps; throws to give up.
+};
+
+/// The one synchronisation that all algorithms are built from.
+///
+/// In a round every rank publishes a notice and a staging area, then waits until all have. Two of
+/// each are used in turn. So what was published stays valid until the reader enters the next round,
+/// and no round needs a closing barrier. Every word has one writer.
+class Rounds {
+ public:
+  /// Collective.
+  Rounds(Sockets& sockets, int rank, int size, std::size_t staging_bytes, Seconds timeout,
+         Seconds patience);
+  Rounds(const Rounds&) = delete;
+  Rounds& operator=(const Rounds&) = delete;
+  ~Rounds();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  std::size_t staging_bytes() const { return staging_bytes_; }
+
+  /// Where to put what the next round will publish.
+  std::byte* outbox() const { return staging(rank_, round_ + 1); }
+
+  /// The first round of a collective, which also checks that all ranks are in the same one.
+  void open(Notice notice, const Waiter& waiter);
+  /// Any later round.
+  void next(const Waiter& waiter) { exchange({}, waiter); }
+
+  /// What a rank published in the latest round.
+  const Notice& notice(int rank) const;
+  const std::byte* inbox(int rank) const { return staging(rank, round_); }
+
+  /// Peers count their timeout for this rank from `extra` after now. Any thread may call it.
+  void excuse(Seconds extra);
+  /// Tells peers that this rank gave up because of `culprit`, so that they blame the right one.
+  void blame(int culprit);
+
+ private:
+  struct Board;
+
+  Board& board(int rank) const;
+  std::byte* staging(int rank, std::uint32_t round) const;
+  bool has_arrived(int rank) const;
+  bool is_alive(int rank) const;
+  void exchange(const Notice& notice, const Waiter& waiter);
+  bool spin_for(int peer) const;
+  void sleep_for(int peer, const Waiter& waiter) const;
+  void check_present(int peer, const Collective& collective) const;
+  [[noreturn]] void report_mismatch(const Waiter& waiter);
+
+  int rank_;
+  int size_;
+  std::size_t staging_bytes_;
+  Seconds timeout_;
+  Seconds patience_;
+  FileDescriptor file_;
+  Segment segment_;
+  bool oversubscribed_ = false;
+  std::uint32_t round_ = 0;
+};
+
+}  // namespace allstep::detail::shm

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <allstep/detail/communicator.h>
+#include <allstep/detail/file_descriptor.h>
+#include <allstep/detail/store.h>
+
+#include <vector>
+
+namespace allstep::detail::shm {
+
+/// Unix sockets between rank 0 and each other rank, over which memory files are handed out. Both
+/// ends refuse a process of another user.
+class Sockets {
+ public:
+  /// Collective.
+  Sockets(Store& store, int rank, int size, Seconds timeout);
+
+  /// Collective. Gives every rank the file that rank 0 passes, or none if rank 0 has none.
+  FileDescriptor share(FileDescriptor file);
+
+  /// Collective. A barrier for the time before there is shared memory.
+  void meet();
+
+ private:
+  void accept_peers(Store& store);
+  void connect_to_first(Store& store);
+  void send(int peer, const FileDescriptor& file = {});
+  FileDescriptor receive(int peer);
+
+  int rank_;
+  Seconds timeout_;
+  std::vector<FileDescriptor> peers_;
+};
+
+}  // namespace allstep::detail::shm
