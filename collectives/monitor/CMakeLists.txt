@@ -1,0 +1,1 @@
+target_sources(allstep_collectives PRIVATE exchange.cpp net.cpp)

@@ -1,0 +1,69 @@
+#include "bootstrap/plugins.h"
+
+#include <allstep/detail/diagnosis.h>
+#include <allstep/detail/text.h>
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "bootstrap/environment.h"
+
+namespace allstep::detail {
+namespace {
+
+std::filesystem::path plugin_path(const std::string& name) {
+  Dl_info library{};
+  dladdr(reinterpret_cast<void*>(&plugin_path), &library);
+  return std::filesystem::path(library.dli_fname).replace_filename("liballstep_" + name + ".so");
+}
+
+template <typename Plugin>
+Plugin& load(const std::string& name, const std::string& needs) {
+  if (!has_plugin(name)) {
+    throw Error(concat("this allstep was built without ", name, " support; build it again with ",
+                       needs, " installed"));
+  }
+  // Open MPI's own components look its symbols up globally.
+  void* library = dlopen(plugin_path(name).c_str(), RTLD_LAZY | RTLD_GLOBAL);
+  void* entry = library ? dlsym(library, ("allstep_" + name + "_plugin").c_str()) : nullptr;
+  if (entry == nullptr) {
+    throw Error(concat("cannot load ", name, " support, which needs ", needs, ": ", dlerror()));
+  }
+  return *reinterpret_cast<Plugin* (*)()>(entry)();
+}
+
+bool may_use_gpus() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const auto backend = process_variable("ALLSTEP_BACKEND");
+  return (access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0) &&
+         (visible == nullptr || *visible != '\0') && process_variable("ALLSTEP_DEVICE") != "cpu" &&
+         backend != "shm" && backend != "mpi";
+}
+
+// LibTorch decides once whether it has CUDA, at the first call that asks, and torch::manual_seed
+// asks. So where a GPU may be used, its CUDA half has to be there before main().
+[[gnu::constructor]] void load_cuda_early() {
+  if (may_use_gpus()) dlopen(plugin_path("cuda").c_str(), RTLD_LAZY | RTLD_GLOBAL);
+}
+
+}  // namespace
+
+bool has_plugin(const std::string& name) { return access(plugin_path(name).c_str(), F_OK) == 0; }
+
+MpiPlugin& mpi_plugin() { return load<MpiPlugin>("mpi", "Open MPI"); }
+
+CudaPlugin& cuda_plugin() { return load<CudaPlugin>("cuda", "a CUDA build of LibTorch"); }
+
+int visible_gpus() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  if (driver == nullptr) return 0;
+  const auto initialize = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  const auto count_devices = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
+  int count = 0;
+  if (!initialize || !count_devices || initialize(0) != 0 || count_devices(&count) != 0) return 0;
+  return count;
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <allstep/detail/mpi.h>
+
+#include "cuda/plugin.h"
+
+// MPI and CUDA are loaded only by jobs that use them, and stay loaded.
+namespace allstep::detail {
+
+/// Whether liballstep_<name>.so lies beside the runtime library.
+bool has_plugin(const std::string& name);
+
+/// These throw an Error that says what is missing.
+MpiPlugin& mpi_plugin();
+CudaPlugin& cuda_plugin();
+
+/// Asks the driver, if there is one, so it honours CUDA_VISIBLE_DEVICES.
+int visible_gpus();
+
+}  // namespace allstep::detail

@@ -1,0 +1,178 @@
+#include "bootstrap/tcp_store.h"
+
+#include <allstep/detail/diagnosis.h>
+#include <allstep/detail/exchange.h>
+#include <allstep/detail/pacing.h>
+#include <allstep/detail/text.h>
+
+#include <numeric>
+#include <system_error>
+
+#include "bootstrap/store_protocol.h"
+#include "bootstrap/store_server.h"
+
+namespace allstep::detail {
+namespace {
+
+using store_protocol::Presence;
+using store_protocol::Query;
+
+constexpr Seconds kLongestPause{0.02};
+
+std::string describe_master(const Environment& environment) {
+  if (environment.master_address.starts_with('@')) return environment.master_address;
+  return concat(environment.master_address, " port ", environment.master_port);
+}
+
+std::unique_ptr<StoreServer> serve_if_ours(const Environment& environment) {
+  if (environment.rank != 0 || environment.agent_serves_store) return nullptr;
+  const std::string& address = environment.master_address;
+  try {
+    return std::make_unique<StoreServer>(net::is_local(address) ? address : "",
+                                         environment.master_port, environment.size);
+  } catch (const std::system_error& error) {
+    // torch.distributed was started first in this process, and its store does as well as ours.
+    if (net::listens_here(environment.master_port)) return nullptr;
+    throw Error(concat("rank 0 cannot listen on ", describe_master(environment), ": ",
+                       error.code().message(), "; choose another MASTER_PORT"));
+  }
+}
+
+class TcpStore final : public Store {
+ public:
+  TcpStore(const Environment& environment, Seconds timeout)
+      : environment_(environment),
+        timeout_(timeout),
+        activity_(concat("the rendezvous at ", describe_master(environment))),
+        job_(concat("/allstep/", environment.job, '/')),
+        server_(serve_if_ours(environment)) {
+    await({0}, [&] {
+      link_ = net::Link::connect(environment_.master_address, environment_.master_port,
+                                 std::min(timeout_, Seconds(5)));
+      return link_.open();
+    });
+    link_.send(wire::pack(Query::Validate, store_protocol::kMagic));
+    environment_.rank == 0 ? call_roll() : answer_roll();
+  }
+
+  void set(const std::string& key, const std::string& value) override {
+    put(session_ + key, value);
+    find(session_ + key);  // Set has no answer, and the value must be there before we may go.
+  }
+
+  std::string get(const std::string& key, int writer) override {
+    return await_key(session_ + key, writer, timeout_);
+  }
+
+ private:
+  // The agent's store keeps the keys of earlier attempts, and no variable numbers the attempts
+  // across nodes. So each rank posts a fresh token, and rank 0 answers that token with a fresh
+  // prefix. A stale token gets an answer that nobody reads.
+  void call_roll() {
+    session_ = concat(job_, random_token(), '/');
+    std::vector<int> missing(environment_.size - 1);
+    std::iota(missing.begin(), missing.end(), 1);
+    std::vector<std::string> answered(environment_.size);
+    const auto has_come = [&](int peer) {
+      if (find(concat(session_, "here/", peer))) return true;
+      const auto token = find(concat(job_, "token/", peer));
+      if (token && *token != std::exchange(answered[peer], *token)) put(job_ + *token, session_);
+      return false;
+    };
+    try {
+      await(missing, [&] {
+        std::erase_if(missing, has_come);
+        return missing.empty();
+      });
+    } catch (const PeerError&) {
+      std::string absent;
+      for (const int peer : missing) wire::append(absent, peer);
+      if (link_.open()) set("absent", absent);
+      throw;
+    }
+    if (server_) server_->stop_listening();
+    set("absent", "");
+  }
+
+  void answer_roll() {
+    const Pacer pacer;
+    const std::string token = random_token();
+    put(concat(job_, "token/", environment_.rank), token);
+    session_ = await_key(job_ + token, 0, timeout_);
+    put(concat(session_, "here/", environment_.rank), "yes");
+    // Rank 0 started its clock before ours, and it alone knows who is missing.
+    const std::string absent = await_key(session_ + "absent", 0, timeout_ + Seconds(5), false);
+    std::vector<int> missing;
+    for (wire::Reader reader(absent); reader.more();) missing.push_back(reader.number<int>());
+    if (!missing.empty())
+      throw timeout_error(environment_.rank, missing, pacer.waited(), activity_);
+  }
+
+  std::string await_key(const std::string& key, int writer, Seconds limit, bool warns = true) {
+    std::optional<std::string> value;
+    await({writer}, [&] { return (value = find(key)).has_value(); }, limit, warns);
+    return *value;
+  }
+
+  void await(const std::vector<int>& late, const std::function<bool()>& is_over,
+             std::optional<Seconds> limit = {}, bool warns = true) const {
+    for (const Pacer pacer; !is_over(); pacer.pause(kLongestPause)) {
+      const Seconds waited = pacer.waited();
+      if (waited > limit.value_or(timeout_)) {
+        throw timeout_error(environment_.rank, late, waited, activity_);
+      }
+      if (waited > std::min(Seconds(30), timeout_ / 2) && std::exchange(warns, false)) {
+        warn_late(environment_.rank, late, waited, activity_);
+      }
+    }
+  }
+
+  void put(const std::string& key, const std::string& value) {
+    link_.send(wire::pack(Query::Set, key, value));
+  }
+
+  std::optional<std::string> find(const std::string& key) {
+    link_.send(wire::pack(Query::Check, std::uint64_t{1}, key));
+    if (receive(&wire::Reader::number<Presence>) != Presence::Ready) return std::nullopt;
+    link_.send(wire::pack(Query::Get, key));
+    return receive(&wire::Reader::text);
+  }
+
+  template <typename Answer>
+  Answer receive(Answer (wire::Reader::*read)()) {
+    for (const Pacer pacer;; link_.wait(timeout_ - pacer.waited())) {
+      wire::Reader reader(link_.inbox());
+      Answer answer = (reader.*read)();
+      if (reader.ok()) {
+        link_.inbox().clear();
+        return answer;
+      }
+      if (!link_.open() || pacer.waited() > timeout_) lose_store();
+    }
+  }
+
+  [[noreturn]] void lose_store() {
+    const std::string message =
+        concat("rank ", environment_.rank, ": the store ",
+               link_.open() ? "does not answer in " : "hung up in ", activity_);
+    link_.close();
+    if (environment_.agent_serves_store || environment_.rank == 0) throw Error(message);
+    throw PeerError(0, message);
+  }
+
+  Environment environment_;
+  Seconds timeout_;
+  std::string activity_;
+  std::string job_;
+  std::string session_;
+  std::unique_ptr<StoreServer> server_;
+  net::Link link_;
+};
+
+}  // namespace
+
+std::unique_ptr<Store> meet_at_master(const Environment& environment, Seconds timeout) {
+  return std::make_unique<TcpStore>(environment, timeout);
+}
+
+}  // namespace allstep::detail
