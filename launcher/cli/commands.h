@@ -1,0 +1,13 @@
+#pragma once
+
+#include "system/text.h"
+
+namespace allstep::launcher {
+
+/// Does what `allstep WORDS...` asks, and returns the exit code.
+int run_command(const Words& words);
+
+/// `allstep doctor`.
+int doctor();
+
+}  // namespace allstep::launcher

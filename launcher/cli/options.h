@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+
+#include "cli/flags.h"
+#include "job/job.h"
+
+namespace allstep::launcher {
+
+/// How many workers a command starts without -n.
+struct DefaultWorkers {
+  bool one_per_gpu = true;
+  int otherwise = 1;
+};
+
+/// The job that the flags ask for, without its command. Throws a UsageError for a bad value, and
+/// for a flag that cannot apply.
+Job job_from_flags(const Flags& flags, DefaultWorkers default_workers);
+
+/// Divides this machine's cores among the job's workers.
+void share_machine(const Flags& flags, Job& job);
+
+/// `what` names the flag or variable in errors.
+int parse_integer(std::string_view text, std::string_view what, int least, int most);
+
+}  // namespace allstep::launcher

@@ -1,0 +1,130 @@
+#include "job/cause.h"
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <set>
+
+#include "system/posix.h"
+#include "system/text.h"
+
+namespace allstep::launcher {
+namespace {
+
+constexpr std::size_t kQuotedLines = 12;
+constexpr std::size_t kQuotedLineLength = 600;
+
+/// What Gloo, NCCL and the TCPStore say when the fault is a peer's.
+constexpr auto kPeerIsGone = std::to_array<std::string_view>({
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "remote process exited",
+    "Connection was likely closed",
+});
+
+bool failed_by_itself(const Exit& exit) {
+  return exit.code != 0 && exit.code != kSavedCode && !exit.ended_by_launcher;
+}
+
+/// A worker that saved hides no failure, and one that died of our signal hides nothing at all.
+int precedence(const Exit& exit) {
+  if (failed_by_itself(exit)) return 0;
+  if (exit.signal == SIGKILL) return 1;
+  if (exit.code == kSavedCode) return 2;
+  return exit.code != 0 ? 3 : 4;
+}
+
+const Exit* find_blamed(const std::vector<Exit>& exits, const Blame& blame, bool interrupted) {
+  const auto found = std::ranges::find_if(exits, [&](const Exit& exit) {
+    if (blame.rank) return exit.rank == *blame.rank;
+    return exit.code != 0 && (interrupted || !exit.ended_by_launcher) && !find_blame(exit);
+  });
+  return found == exits.end() ? nullptr : &*found;
+}
+
+std::string name(const Exit& exit) {
+  return concat("rank ", exit.rank, " (pid ", exit.pid, " on ", exit.host, ')');
+}
+
+std::string quote(const Exit& exit, std::string_view heading) {
+  if (exit.last_words.empty()) return {};
+  return concat("\n  ", heading, ":\n    ", replace_all(exit.last_words, "\n", "\n    "));
+}
+
+std::string fate(const Exit& exit) {
+  if (exit.frozen) return "was frozen by a stop signal, and has been killed";
+  if (exit.signal == 0) return concat("exited with code ", exit.code);
+  if (exit.signal != SIGKILL) return "was killed by " + signal_name(exit.signal);
+  return exit.ended_by_launcher ? "did not stop within --shutdown-timeout, and has been killed"
+                                : "was killed by SIGKILL, perhaps for lack of memory";
+}
+
+}  // namespace
+
+std::string last_lines(std::string_view tail) {
+  Words lines;
+  while (!tail.empty() && lines.size() < kQuotedLines) {
+    const auto start = tail.rfind('\n') + 1;
+    std::string_view raw = tail.substr(start);
+    tail = tail.substr(0, start == 0 ? 0 : start - 1);
+    while (raw.ends_with('\r')) raw.remove_suffix(1);
+    std::string line = printable(raw.substr(raw.rfind('\r') + 1));
+    // The end stays, as that is where a line names the rank to blame.
+    if (line.size() > kQuotedLineLength) {
+      line.replace(kQuotedLineLength / 2, line.size() - kQuotedLineLength, " ... ");
+    }
+    if (!trim(line).empty()) lines.insert(lines.begin(), std::move(line));
+  }
+  return join(lines, "\n");
+}
+
+std::optional<Blame> find_blame(const Exit& exit) {
+  // An uncaught C++ exception aborts. Any other signal came from outside, whatever was said before.
+  if (exit.code == 0 || (exit.signal != 0 && exit.signal != SIGABRT)) return std::nullopt;
+  constexpr std::string_view kMarker = "(caused by rank ";
+  const std::string_view words = exit.last_words;
+  if (const auto at = words.rfind(kMarker); at != std::string_view::npos) {
+    const auto number = words.substr(at + kMarker.size());
+    const auto rank = to_number<int>(number.substr(0, number.find(')')));
+    const auto line_start = words.rfind('\n', at) + 1;
+    if (rank && *rank != exit.rank) {
+      return Blame{rank, contains(words.substr(line_start, at - line_start), "timeout: ")};
+    }
+  }
+  const auto said = [&](std::string_view phrase) { return contains(words, phrase); };
+  if (std::ranges::any_of(kPeerIsGone, said)) return Blame{};
+  return std::nullopt;
+}
+
+std::optional<Cause> find_cause(const std::vector<Exit>& exits, bool interrupted) {
+  const auto first = std::ranges::min_element(exits, {}, [&](const Exit& exit) {
+    // The launcher kills a worker that stays frozen, which is then where the failure began.
+    return exit.frozen ? 0 : precedence(exit);
+  });
+  if (first == exits.end() || first->code == 0) return std::nullopt;
+
+  const Exit* culprit = &*first;
+  for (std::set<int> seen{culprit->rank}; const auto blame = find_blame(*culprit);) {
+    const Exit* blamed = find_blamed(exits, *blame, interrupted);
+    if (blamed == nullptr || !seen.insert(blamed->rank).second) break;
+    if (!failed_by_itself(*blamed) && !(interrupted && blamed->code != 0)) {
+      return Cause{*blamed, *culprit};
+    }
+    culprit = blamed;
+  }
+  return Cause{*culprit};
+}
+
+std::string describe(const Cause& cause) {
+  const Exit& culprit = cause.culprit;
+  const std::string own_words = quote(culprit, "its last lines on stderr");
+  if (!cause.witness) return concat(name(culprit), ' ', fate(culprit), own_words);
+  const std::string what = culprit.frozen ? fate(culprit)
+                           : culprit.asked
+                               ? "did not answer the other ranks, and has been stopped"
+                               : concat(fate(culprit), " while other ranks still waited for it");
+  return concat(name(culprit), ' ', what, own_words,
+                quote(*cause.witness, name(*cause.witness) + " noticed"));
+}
+
+}  // namespace allstep::launcher

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "net/message.h"
+
+namespace allstep::launcher {
+
+/// The last lines of a stream, fit to be quoted.
+std::string last_lines(std::string_view tail);
+
+/// Whom a failed worker blames.
+struct Blame {
+  /// Unset: some peer, as when PyTorch says that a connection was closed.
+  std::optional<int> rank;
+  /// The peer did not go away; it missed the deadline.
+  bool timed_out = false;
+};
+
+std::optional<Blame> find_blame(const Exit& exit);
+
+/// Why a generation of workers failed.
+struct Cause {
+  /// The worker with which the trouble began.
+  Exit culprit;
+  /// The worker that noticed, if the culprit did not fail by itself but hung or left early.
+  std::optional<Exit> witness;
+
+  int code() const { return witness ? witness->code : culprit.code; }
+};
+
+/// Follows the blame from the first failure among `exits`, which are in the order seen. Returns
+/// nothing if all succeeded. `interrupted`: the workers were stopped by a signal to a launcher.
+std::optional<Cause> find_cause(const std::vector<Exit>& exits, bool interrupted);
+
+std::string describe(const Cause& cause);
+
+}  // namespace allstep::launcher

@@ -1,0 +1,304 @@
+#include "job/coordinator.h"
+
+#include <algorithm>
+#include <csignal>
+#include <map>
+
+#include "job/cause.h"
+#include "system/posix.h"
+
+namespace allstep::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kFirstReminder = 5s;
+constexpr Duration kReminderInterval = 60s;
+/// For the rank that another one blames to print its own error and exit.
+constexpr int kBlamedPatienceMs = 1000;
+/// For ranks that have agreed to end, and may still be saving or explaining why.
+constexpr int kAgreedPatienceMs = 5000;
+
+std::string node_range(int least, int most) {
+  return least == most ? concat(least) : concat(least, ':', most);
+}
+
+std::string counted(int number, const std::string& noun) {
+  return concat(number, ' ', noun, number == 1 ? "" : "s");
+}
+
+/// Keeps a message about thousands of nodes readable.
+std::string abridge(Words names) {
+  constexpr std::size_t kMost = 32;
+  if (const auto all = names.size(); all > kMost) {
+    names.resize(kMost);
+    names.push_back(concat("and ", all - kMost, " more"));
+  }
+  return join(names);
+}
+
+}  // namespace
+
+Coordinator::Coordinator(const Job& job, int master_port, Time now)
+    : job_(job),
+      master_port_(master_port),
+      gathering_since_(now),
+      reminder_at_(now + kFirstReminder) {}
+
+std::optional<std::string> Coordinator::admit(NodeId id, const Join& join) {
+  const Rendezvous& own = job_.rendezvous;
+  if (phase_ == Phase::Finished) return "the job has ended";
+  if (join.min_nodes != own.min_nodes || join.max_nodes != own.max_nodes) {
+    return concat("the job has --nnodes ", node_range(own.min_nodes, own.max_nodes), ", not ",
+                  node_range(join.min_nodes, join.max_nodes));
+  }
+  if ((join.node_rank >= 0) != own.node_rank.has_value()) {
+    return concat("the job has --rdzv-backend ", own.node_rank ? "static" : "c10d");
+  }
+  const auto identity = [](const Node& node) { return node.join.identity; };
+  if (const auto old = std::ranges::find(nodes_, join.identity, identity); old != nodes_.end()) {
+    if (old->id == kOwnNode) return "that is the coordinator's own identity";
+    lose(old->id, "it lost its connection");
+  }
+  for (const Node& node : nodes_) {
+    if (join.node_rank >= 0 && node.join.node_rank == join.node_rank) {
+      return concat("--node-rank ", join.node_rank, " is taken by ", node.join.host);
+    }
+  }
+  nodes_.push_back({.id = id, .join = join});
+  std::erase(lost_hosts_, join.host);
+  generations_ = std::max(generations_, join.generations);
+  restarts_ = std::max(restarts_, std::min(join.restarts, job_.max_restarts));
+  if (phase_ != Phase::Running || current_.stopping) return std::nullopt;
+
+  if (members() == own.max_nodes) {
+    mail_.emplace_back(id, Note{"the job has all its nodes; this one waits as a spare"});
+  } else if (current_.exits.empty()) {  // Otherwise the job is about to finish.
+    tell_all(concat(join.host, " has joined; stopping the workers to take it in"));
+    current_.growing = true;
+    stop_all({.signal = SIGTERM});
+  }
+  return std::nullopt;
+}
+
+void Coordinator::receive(NodeId id, const Message& message) {
+  const auto node = std::ranges::find(nodes_, id, &Node::id);
+  if (node == nodes_.end() || phase_ == Phase::Finished) return;
+  if (const auto* exit = std::get_if<Exit>(&message); exit != nullptr && node->busy) {
+    if (std::ssize(current_.exits) < world_size_) note_exit(*exit);
+  } else if (std::holds_alternative<Idle>(message)) {
+    node->busy = false;
+  } else if (const auto* leaving = std::get_if<Leaving>(&message)) {
+    if (node->rank) return note_leaving(*node, leaving->signal);
+    if (id == kOwnNode) {
+      return finish({signal_code(leaving->signal),
+                     concat(node->join.host, " got ", signal_name(leaving->signal), " while ",
+                            "waiting for nodes; ", roll_call())});
+    }
+    mail_.emplace_back(id, Finish{signal_code(leaving->signal)});
+    lose(id, "it left");
+  }
+}
+
+void Coordinator::note_exit(const Exit& exit) {
+  current_.exits.push_back(exit);
+  if (exit.code == 0 || (exit.asked && !exit.frozen)) return;
+  const auto blame = find_blame(exit);
+  Stop order{.signal = SIGTERM, .failed = exit.code != kSavedCode};
+  if (exit.code == kSavedCode || (exit.code == kUsageCode && job_.own_program)) {
+    order.patience_ms = kAgreedPatienceMs;
+  } else if (blame && blame->timed_out) {
+    order.hung_rank = blame->rank.value_or(-1);
+  } else if (blame) {
+    order.patience_ms = kBlamedPatienceMs;
+  }
+  // Each order goes to every node, so thousands of failures must not each make one.
+  const bool news = !current_.stopping || order.patience_ms < current_.patience_ms;
+  if (news || (order.hung_rank >= 0 && !std::exchange(current_.hung_rank_named, true))) {
+    stop_all(order);
+  }
+}
+
+void Coordinator::note_leaving(Node& node, int signal) {
+  node.leaving = signal;
+  if (current_.departure_signal != 0) return;
+  current_.departure_signal = signal;
+  current_.departure =
+      concat("node ", *node.rank, " (", node.join.host, ") got ", signal_name(signal));
+  current_.interrupted = !current_.stopping || current_.growing;
+  stop_all({.signal = signal});
+}
+
+void Coordinator::lose(NodeId id, const std::string& how) {
+  const auto found = std::ranges::find(nodes_, id, &Node::id);
+  if (found == nodes_.end() || phase_ == Phase::Finished) return;
+  const Node node = *found;
+  nodes_.erase(found);
+  if (!node.rank) return;
+  lost_hosts_.push_back(node.join.host);
+  // Once its workers have ended, the generation can do without it.
+  if (!node.busy) return;
+  const bool failed_before = std::ranges::any_of(current_.exits, [](const Exit& exit) {
+    return exit.code != 0 && !exit.asked && !find_blame(exit);
+  });
+  if (current_.loss.empty() && !failed_before) {
+    current_.loss = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
+  }
+  stop_all({.signal = SIGTERM, .failed = true});
+}
+
+void Coordinator::stop_all(const Stop& order) {
+  current_.patience_ms =
+      current_.stopping ? std::min(current_.patience_ms, order.patience_ms) : order.patience_ms;
+  current_.stopping = true;
+  for (const Node& node : nodes_) {
+    if (node.busy) mail_.emplace_back(node.id, order);
+  }
+}
+
+void Coordinator::decide(Time now) {
+  if (phase_ == Phase::Running && std::ranges::none_of(nodes_, &Node::busy)) end_generation(now);
+  if (phase_ == Phase::Gathering) gather(now);
+}
+
+Time Coordinator::deadline() const {
+  if (phase_ != Phase::Gathering) return kNever;
+  return std::min({gathering_since_ + job_.rendezvous.join_timeout, last_call_ends_, reminder_at_});
+}
+
+void Coordinator::gather(Time now) {
+  const Rendezvous& rendezvous = job_.rendezvous;
+  const bool timed_out = now >= gathering_since_ + rendezvous.join_timeout;
+  if (std::ssize(nodes_) >= rendezvous.min_nodes) {
+    // A job that has been running does not wait for more nodes: they can join later.
+    last_call_ends_ = std::min(last_call_ends_, world_size_ > 0 ? now : now + rendezvous.last_call);
+    if (std::ssize(nodes_) >= rendezvous.max_nodes || now >= last_call_ends_ || timed_out) {
+      return start_generation();
+    }
+  } else {
+    last_call_ends_ = kNever;
+  }
+  if (timed_out) {
+    finish({1, concat("gave up waiting for nodes after ", in_seconds(rendezvous.join_timeout),
+                      " s; ", roll_call())});
+  } else if (now >= reminder_at_) {
+    tell_all("waiting for nodes; " + roll_call());
+    reminder_at_ = now + kReminderInterval;
+  }
+}
+
+void Coordinator::start_generation() {
+  const auto node_rank = [](const Node& node) { return node.join.node_rank; };
+  std::ranges::stable_sort(nodes_, {}, node_rank);
+  const int count = std::min(static_cast<int>(nodes_.size()), job_.rendezvous.max_nodes);
+  std::map<std::string, int> role_sizes;
+  std::vector<Start> starts;
+  world_size_ = 0;
+  for (int rank = 0; rank < count; ++rank) {
+    const Join& join = nodes_[rank].join;
+    starts.push_back({.generation = generations_,
+                      .restarts = restarts_,
+                      .max_restarts = job_.max_restarts,
+                      .node_rank = rank,
+                      .nodes = count,
+                      .first_rank = world_size_,
+                      .first_role_rank = role_sizes[join.role],
+                      .master_addr = job_.rendezvous.local_addr,
+                      .master_port = master_port_});
+    world_size_ += join.workers;
+    role_sizes[join.role] += join.workers;
+  }
+  if (job_.rendezvous.min_nodes < job_.rendezvous.max_nodes) {
+    tell_all(concat("starting ", counted(world_size_, "worker"), " on ", counted(count, "node")));
+  }
+  for (Start& start : starts) {
+    Node& node = nodes_[start.node_rank];
+    node.rank = start.node_rank;
+    node.busy = true;
+    start.world_size = world_size_;
+    start.role_size = role_sizes[node.join.role];
+    mail_.emplace_back(node.id, start);
+  }
+  ++generations_;
+  current_ = {};
+  lost_hosts_.clear();
+  phase_ = Phase::Running;
+}
+
+Finish Coordinator::verdict() const {
+  if (!current_.loss.empty()) return {1, current_.loss};
+  const bool several = job_.rendezvous.max_nodes > 1;
+  const std::string departure = several ? current_.departure : "";
+  const auto cause = find_cause(current_.exits, current_.interrupted);
+  if (!cause) return {0, departure};
+  const int code = cause->code();
+  const bool as_asked = current_.interrupted && code == signal_code(current_.departure_signal);
+  if (as_asked || code == kSavedCode || job_.layer == Layer::AboveMpirun) return {code, departure};
+  if (code == kUsageCode && job_.own_program && !several) return {code};
+  return {code, describe(*cause)};
+}
+
+void Coordinator::end_generation(Time now) {
+  Finish result = verdict();
+  const auto& exits = current_.exits;
+  const bool completed = result.code == 0 && std::ranges::none_of(exits, &Exit::asked);
+  if (completed || nodes_.front().leaving != 0) return finish(result);
+
+  const int staying = static_cast<int>(std::ranges::count(nodes_, 0, &Node::leaving));
+  const bool departed = current_.departure_signal != 0;
+  if (departed && staying < job_.rendezvous.min_nodes) return finish(result);
+  if (!current_.growing || departed) {
+    const bool final_code = result.code == kUsageCode || result.code == kSavedCode;
+    if ((final_code && !departed) || restarts_ >= job_.max_restarts) return finish(result);
+    ++restarts_;
+    if (!result.report.empty()) tell_all(result.report);
+    tell_all(concat("restart ", restarts_, " of ", job_.max_restarts));
+  }
+  result.report.clear();
+  for (Node& node : nodes_) {
+    node.rank.reset();
+    if (node.leaving != 0) mail_.emplace_back(node.id, result);
+  }
+  std::erase_if(nodes_, [](const Node& node) { return node.leaving != 0; });
+  phase_ = Phase::Gathering;
+  gathering_since_ = now;
+  reminder_at_ = now + kFirstReminder;
+  last_call_ends_ = kNever;
+}
+
+void Coordinator::finish(const Finish& verdict) {
+  for (const Node& node : nodes_) mail_.emplace_back(node.id, verdict);
+  phase_ = Phase::Finished;
+}
+
+void Coordinator::tell_all(const std::string& text) {
+  for (const Node& node : nodes_) mail_.emplace_back(node.id, Note{text});
+}
+
+std::string Coordinator::roll_call() const {
+  const Rendezvous& rendezvous = job_.rendezvous;
+  Words present;
+  std::vector<bool> taken(rendezvous.max_nodes);
+  for (const Node& node : nodes_) {
+    const int rank = node.join.node_rank;
+    present.push_back(rank < 0 ? node.join.host : concat("node ", rank, " (", node.join.host, ')'));
+    if (rank >= 0) taken[rank] = true;
+  }
+  Words missing;
+  for (int rank = 0; rendezvous.node_rank && rank < rendezvous.max_nodes; ++rank) {
+    if (!taken[rank]) missing.push_back(concat("node ", rank));
+  }
+  const int lacking = rendezvous.min_nodes - static_cast<int>(nodes_.size());
+  if (missing.empty() && lacking > 0) missing.push_back(counted(lacking, "node"));
+  std::string text = "here: " + abridge(present);
+  if (!missing.empty()) text += "; missing: " + abridge(missing);
+  if (!lost_hosts_.empty()) text += "; lost: " + abridge(lost_hosts_);
+  return text;
+}
+
+int Coordinator::members() const {
+  return static_cast<int>(
+      std::ranges::count_if(nodes_, [](const Node& node) { return node.rank.has_value(); }));
+}
+
+}  // namespace allstep::launcher

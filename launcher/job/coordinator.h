@@ -1,0 +1,95 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "job/job.h"
+
+namespace allstep::launcher {
+
+using NodeId = long;
+
+/// The node that the coordinator runs on.
+inline constexpr NodeId kOwnNode = 0;
+
+/// Decides for all nodes when workers start, stop and start again, and how the job ends. It only
+/// turns messages into messages, and serves a job of one node as it does one of many.
+class Coordinator {
+ public:
+  using Mail = std::vector<std::pair<NodeId, Message>>;
+
+  Coordinator(const Job& job, int master_port, Time now);
+
+  /// Returns why the node is turned away, if it is.
+  std::optional<std::string> admit(NodeId id, const Join& join);
+  void receive(NodeId id, const Message& message);
+  /// `how` completes "lost node 1 (host): ...".
+  void lose(NodeId id, const std::string& how);
+
+  /// Call it after each batch of events, and at the deadline.
+  void decide(Time now);
+  Time deadline() const;
+
+  bool gathering() const { return phase_ == Phase::Gathering; }
+  Mail take_mail() { return std::exchange(mail_, {}); }
+
+ private:
+  enum class Phase { Gathering, Running, Finished };
+
+  struct Node {
+    NodeId id = 0;
+    Join join;
+    /// Set while it belongs to the running generation; otherwise it waits for a place.
+    std::optional<int> rank;
+    bool busy = false;
+    /// The signal that its launcher got.
+    int leaving = 0;
+  };
+
+  /// What has happened in the running generation.
+  struct Generation {
+    std::vector<Exit> exits;
+    bool stopping = false;
+    int patience_ms = 0;
+    bool hung_rank_named = false;
+    /// It is being stopped only to take in new nodes.
+    bool growing = false;
+    /// The first node that was lost, if no worker had failed by itself before.
+    std::string loss;
+    /// The first launcher that got a signal, and whether that is why the workers stopped.
+    std::string departure;
+    int departure_signal = 0;
+    bool interrupted = false;
+  };
+
+  void note_exit(const Exit& exit);
+  void note_leaving(Node& node, int signal);
+  void stop_all(const Stop& order);
+  void gather(Time now);
+  void start_generation();
+  void end_generation(Time now);
+  Finish verdict() const;
+  void finish(const Finish& verdict);
+  void tell_all(const std::string& text);
+  std::string roll_call() const;
+  int members() const;
+
+  const Job& job_;
+  int master_port_;
+  Phase phase_ = Phase::Gathering;
+  /// In order of arrival, so the coordinator's own is first.
+  std::vector<Node> nodes_;
+  Words lost_hosts_;
+  int generations_ = 0;
+  int restarts_ = 0;
+  int world_size_ = 0;
+  Generation current_;
+  Time gathering_since_;
+  Time reminder_at_;
+  Time last_call_ends_ = kNever;
+  Mail mail_;
+};
+
+}  // namespace allstep::launcher

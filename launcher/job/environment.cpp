@@ -1,0 +1,49 @@
+#include "job/environment.h"
+
+#include "system/posix.h"
+
+namespace allstep::launcher {
+namespace {
+
+std::string own_gpu(const Environment& environment, int local_rank) {
+  const auto visible = environment.find("CUDA_VISIBLE_DEVICES");
+  if (visible == environment.end()) return std::to_string(local_rank);
+  const Words gpus = split(visible->second, ",");
+  if (local_rank >= std::ssize(gpus)) {
+    throw UsageError(concat("--virtual-local-rank: CUDA_VISIBLE_DEVICES=", visible->second,
+                            " has no GPU for local rank ", local_rank));
+  }
+  return gpus[local_rank];
+}
+
+}  // namespace
+
+Environment worker_environment(const Job& job, const Start& start, int local_rank,
+                               const std::string& error_file) {
+  Environment environment = job.environment;
+  const auto set = [&](const char* name, const auto& value) { environment[name] = concat(value); };
+  set("TORCHELASTIC_RESTART_COUNT", start.restarts);
+  set("TORCHELASTIC_MAX_RESTARTS", start.max_restarts);
+  set("TORCHELASTIC_RUN_ID", job.rendezvous.run_id);
+  set("MASTER_ADDR", start.master_addr.empty() ? job.rendezvous.host : start.master_addr);
+  set("MASTER_PORT", start.master_port);
+  if (job.layer == Layer::AboveMpirun) return environment;
+
+  set("RANK", start.first_rank + local_rank);
+  set("WORLD_SIZE", start.world_size);
+  set("LOCAL_RANK", job.virtual_local_rank ? 0 : local_rank);
+  set("LOCAL_WORLD_SIZE", job.workers);
+  set("GROUP_RANK", start.node_rank);
+  set("GROUP_WORLD_SIZE", start.nodes);
+  set("ROLE_NAME", job.role);
+  set("ROLE_RANK", start.first_role_rank + local_rank);
+  set("ROLE_WORLD_SIZE", start.role_size);
+  set("TORCHELASTIC_ERROR_FILE", error_file);
+  // Rank 0 hosts the store, so none of its keys survives a restart.
+  set("TORCHELASTIC_USE_AGENT_STORE", "False");
+  environment.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  if (job.virtual_local_rank) set("CUDA_VISIBLE_DEVICES", own_gpu(job.environment, local_rank));
+  return environment;
+}
+
+}  // namespace allstep::launcher

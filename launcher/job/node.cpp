@@ -1,0 +1,148 @@
+#include "job/node.h"
+
+#include <csignal>
+#include <optional>
+
+#include "job/link.h"
+#include "job/workers.h"
+#include "system/keeper.h"
+
+namespace allstep::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long a launcher that must go at once waits for the reader of its output.
+constexpr Duration kHurriedFlush = 500ms;
+
+/// The keeper's event loop: does what the coordinator says, and tells it what happens.
+class Node {
+ public:
+  Node(const Job& job, Lifeline& lifeline)
+      : job_(job), lifeline_(lifeline), console_(job.logs.columns) {}
+
+  int run() {
+    try {
+      supervise();
+    } catch (const Error& error) {
+      finish_ = Finish{error.code(), error.what()};
+    }
+    link_.reset();
+    workers_.reset();
+    folder_.reset();
+    if (!finish_->report.empty()) console_.say(finish_->report);
+    flush();
+    return finish_->code;
+  }
+
+ private:
+  void supervise() {
+    link_ = make_link(job_);
+    folder_.emplace(job_.logs, job_.rendezvous.run_id, console_);
+    while (!finish_) {
+      Poller poller;
+      lifeline_.watch(poller);
+      console_.watch(poller);
+      link_->watch(poller);
+      if (workers_) workers_->watch(poller);
+      poller.wait();
+
+      hear_signals();
+      if (finish_) return;
+      if (workers_) advance_workers(poller);
+      for (const Message& message : link_->receive(poller)) obey(message);
+    }
+  }
+
+  void advance_workers(const Poller& poller) {
+    for (const Exit& exit : workers_->advance(poller)) link_->send(exit);
+    if (!workers_->done()) return;
+    workers_.reset();
+    link_->send(Idle{});
+  }
+
+  void obey(const Message& message) {
+    if (const auto* start = std::get_if<Start>(&message)) {
+      if (workers_) throw Error("the coordinator started a generation during another");
+      // The coordinator had not yet heard that this node is leaving.
+      if (first_signal_ != 0) throw Error("stopped before the start", signal_code(first_signal_));
+      workers_.emplace(job_, *start, *folder_, console_).spawn_all();
+    } else if (const auto* stop = std::get_if<Stop>(&message)) {
+      if (workers_) workers_->stop(*stop);
+    } else if (const auto* note = std::get_if<Note>(&message)) {
+      console_.say(note->text);
+    } else if (const auto* finish = std::get_if<Finish>(&message)) {
+      finish_ = *finish;
+    }
+  }
+
+  void hear_signals() {
+    for (const int signal : lifeline_.signals()) {
+      if (signal == SIGTSTP) {
+        if (workers_) workers_->suspend();
+      } else if (signal == SIGCONT) {
+        if (workers_) workers_->resume();
+      } else if (signal == SIGWINCH) {
+        if (workers_) workers_->follow_window();
+      } else if (signal == SIGINT && first_signal_ != 0) {
+        leave_at_once(signal, "interrupted again; the workers have been killed");
+      } else {
+        leave(job_.layer == Layer::BelowMpirun && signal == SIGUSR2 ? SIGTERM : signal);
+      }
+    }
+    if (lifeline_.cut()) leave_at_once(SIGKILL, "");
+  }
+
+  void leave(int signal) {
+    if (workers_) workers_->forward(signal);
+    if (first_signal_ != 0) return;
+    first_signal_ = signal;
+    flush_deadline_ = std::min(flush_deadline_, Clock::now() + job_.grace + kHurriedFlush);
+    if (link_) link_->send(Leaving{signal});
+    if (workers_ && job_.layer != Layer::BelowMpirun) {
+      console_.say(concat(signal_name(signal), ": the workers have ", in_seconds(job_.grace),
+                          " s to stop", signal == SIGINT ? "; Ctrl-C again kills them" : ""));
+    }
+  }
+
+  void leave_at_once(int signal, const std::string& report) {
+    if (!finish_) finish_ = Finish{signal_code(signal), report};
+    flush_deadline_ = std::min(flush_deadline_, Clock::now() + kHurriedFlush);
+  }
+
+  /// Waits for a slow reader, as any program would, unless a signal has set a deadline.
+  void flush() {
+    if (first_signal_ != 0)
+      flush_deadline_ = std::max(flush_deadline_, Clock::now() + kHurriedFlush);
+    while (Clock::now() < flush_deadline_) {
+      Poller poller;
+      console_.watch(poller);
+      if (console_.drained()) return;
+      if (!lifeline_.cut()) lifeline_.watch(poller);
+      poller.wake_at(flush_deadline_);
+      poller.wait();
+      const int signal_before = first_signal_;
+      hear_signals();
+      if (first_signal_ != signal_before) leave_at_once(first_signal_, "");
+    }
+  }
+
+  const Job& job_;
+  Lifeline& lifeline_;
+  Console console_;
+  std::unique_ptr<Link> link_;
+  std::optional<LogFolder> folder_;
+  std::optional<Workers> workers_;
+  int first_signal_ = 0;
+  Time flush_deadline_ = kNever;
+  std::optional<Finish> finish_;
+};
+
+}  // namespace
+
+int run_job(const Job& job) {
+  return run_in_keeper(job.forwarded_signals,
+                       [&](Lifeline& lifeline) { return Node(job, lifeline).run(); });
+}
+
+}  // namespace allstep::launcher

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "job/job.h"
+
+namespace allstep::launcher {
+
+/// Runs this node's part of a job to its end, and returns the launcher's exit code.
+int run_job(const Job& job);
+
+}  // namespace allstep::launcher

@@ -1,0 +1,55 @@
+// The link of a launcher that mpirun started for one rank. mpirun ends the job when the first of
+// these fails, and returns that one's code, so those that are not the cause hold back.
+
+#include "job/cause.h"
+#include "job/link.h"
+
+namespace allstep::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kHoldBack = 1s;
+
+class RankLink final : public Link {
+ public:
+  explicit RankLink(const Job& job) : job_(job) {}
+
+  void send(const Message& message) override {
+    if (const auto* exit = std::get_if<Exit>(&message)) {
+      exit_ = *exit;
+    } else if (std::holds_alternative<Idle>(message)) {
+      const auto blame = find_blame(exit_);
+      // Only rank 0 explains bad input.
+      const bool waits = (blame && !blame->timed_out) || (explains_itself() && exit_.rank != 0);
+      finish_at_ = Clock::now() + (waits ? kHoldBack : 0s);
+    } else if (std::holds_alternative<Leaving>(message)) {
+      leaving_ = true;
+    }
+  }
+
+  void watch(Poller& poller) override { poller.wake_at(started_ ? finish_at_ : Time()); }
+
+  std::vector<Message> receive(const Poller& /*poller*/) override {
+    if (!std::exchange(started_, true)) return {job_.placement};
+    if (Clock::now() < finish_at_) return {};
+    const bool silent =
+        exit_.code == 0 || exit_.code == kSavedCode || leaving_ || explains_itself();
+    return {Finish{exit_.code, silent ? "" : describe({exit_})}};
+  }
+
+ private:
+  bool explains_itself() const { return job_.own_program && exit_.code == kUsageCode; }
+
+  const Job& job_;
+  bool started_ = false;
+  bool leaving_ = false;
+  Exit exit_;
+  Time finish_at_ = kNever;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> make_rank_link(const Job& job) { return std::make_unique<RankLink>(job); }
+
+}  // namespace allstep::launcher

@@ -1,0 +1,278 @@
+#include "job/workers.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "job/cause.h"
+#include "job/environment.h"
+
+namespace allstep::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long a worker may stay stopped when a restart could get the job going again.
+constexpr Duration kFreezeLimit = 5s;
+/// Lets what a successful worker leaves behind, such as a `tee`, end by itself.
+constexpr Duration kLinger = 250ms;
+/// A process that survives SIGKILL for so long is stuck in the kernel.
+constexpr Duration kKillLimit = 60s;
+
+/// Allows two descriptors and two files for each of many workers. Returns the previous limit.
+rlimit raise_open_file_limit() {
+  rlimit before{};
+  getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit raised{before.rlim_max, before.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  return before;
+}
+
+}  // namespace
+
+Workers::Workers(const Job& job, Start start, const LogFolder& folder, Console& console)
+    : job_(job),
+      start_(std::move(start)),
+      folder_(folder),
+      console_(console),
+      host_(host_name()),
+      open_files_(raise_open_file_limit()) {}
+
+Workers::~Workers() {
+  kill_descendants();
+  for (Worker& worker : workers_) {
+    for (auto& stream : worker.streams) {
+      if (stream) stream->close();
+    }
+  }
+  setrlimit(RLIMIT_NOFILE, &open_files_);
+}
+
+void Workers::spawn_all() {
+  for (const StreamKind kind : {Stdout, Stderr}) {
+    if (job_.logs.duplicate_filters[kind].empty()) continue;
+    const auto folder = folder_.attempt(start_.generation);
+    const auto* name = kind == Stdout ? "filtered_stdout.log" : "filtered_stderr.log";
+    if (!folder.empty()) filtered_files_[kind] = std::make_shared<LogFile>(folder / name, console_);
+  }
+  if (job_.layer == Layer::BelowMpirun) return spawn_one(job_.local_rank);
+  for (int local_rank = 0; local_rank < job_.workers; ++local_rank) spawn_one(local_rank);
+}
+
+void Workers::spawn_one(int local_rank) {
+  const auto folder = folder_.worker(start_.generation, local_rank);
+  Worker& worker = workers_.emplace_back();
+  worker.rank = start_.first_rank + local_rank;
+  std::array<Descriptor, 2> ends;
+  for (const StreamKind kind : {Stdout, Stderr}) {
+    worker.streams[kind] = std::make_unique<Stream>(route(local_rank, kind, folder), console_);
+    ends[kind] = worker.streams[kind]->open();
+  }
+  const std::string error_file = folder.empty() ? folder : folder / "error.json";
+  Launch launch{.command = job_.command,
+                .environment = worker_environment(job_, start_, local_rank, error_file),
+                .out = ends[Stdout].get(),
+                .err = ends[Stderr].get(),
+                .open_files = open_files_};
+  if (!job_.cpus.empty()) launch.cpus = job_.cpus[local_rank];
+  if (!job_.own_program && job_.layer != Layer::AboveMpirun) {
+    for (auto& word : launch.command) word = replace_all(word, "${local_rank}", concat(local_rank));
+  }
+  worker.pid = spawn(launch);
+  worker.alive = true;
+}
+
+Stream::Route Workers::route(int local_rank, StreamKind kind,
+                             const std::filesystem::path& folder) const {
+  const LogOptions& logs = job_.logs;
+  const bool teed = logs.tee.has(local_rank, kind);
+  const bool redirected = logs.redirects.has(local_rank, kind);
+  Stream::Route route{.kind = kind,
+                      .rank = start_.first_rank + local_rank,
+                      .shown = (teed || !redirected) &&
+                               (logs.shown_ranks.empty() || logs.shown_ranks.contains(local_rank)),
+                      .merge_echoes = logs.merge_errors && kind == Stderr,
+                      .prefix = logs.prefix.value_or(teed ? "[${role_name}${local_rank}]:" : ""),
+                      .filtered_file = filtered_files_[kind],
+                      .filters = logs.duplicate_filters[kind]};
+  route.prefix = replace_all(route.prefix, "${rank}", concat(route.rank));
+  route.prefix = replace_all(route.prefix, "${local_rank}", concat(local_rank));
+  route.prefix = replace_all(route.prefix, "${hostname}", host_);
+  route.prefix = replace_all(route.prefix, "${role_name}", job_.role);
+  if ((teed || redirected) && !folder.empty()) {
+    const auto* name = kind == Stdout ? "stdout.log" : "stderr.log";
+    route.file = std::make_unique<LogFile>(folder / name, console_);
+  }
+  return route;
+}
+
+void Workers::watch(Poller& poller) const {
+  for (const Worker& worker : workers_) {
+    for (const auto& stream : worker.streams) stream->watch(poller);
+    poller.wake_at(freeze_deadline(worker));
+  }
+  poller.wake_at(std::min(signal_at_, give_up_at_ == kNever ? kill_at_ : give_up_at_));
+  if (asked_ && !any_alive()) poller.wake_at(next_sweep_);
+}
+
+std::vector<Exit> Workers::advance(const Poller& poller) {
+  for (Worker& worker : workers_) {
+    for (auto& stream : worker.streams) stream->advance(poller);
+  }
+  std::vector<Exit> exits = reap();
+  enforce_deadlines(exits);
+  if (!any_alive()) end_leftovers();
+  return exits;
+}
+
+std::vector<Exit> Workers::reap() {
+  std::vector<Exit> exits;
+  for (int status = 0;;) {
+    const pid_t pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED);
+    if (pid <= 0) break;
+    const auto worker = std::ranges::find(workers_, pid, &Worker::pid);
+    if (worker == workers_.end() || !worker->alive) continue;
+    if (WIFCONTINUED(status)) {
+      worker->stopped_since = kNever;
+    } else if (!WIFSTOPPED(status)) {
+      exits.push_back(obituary(*worker, status));
+    } else if (!suspended_) {
+      worker->stopped_since = Clock::now();
+      console_.say(concat("warning: rank ", worker->rank, " (pid ", pid, " on ", host_,
+                          ") has been stopped by ", signal_name(WSTOPSIG(status))));
+    }
+  }
+  // The order within one look is unknown. A signal is more likely a cause than an effect.
+  std::ranges::stable_partition(exits, [](const Exit& exit) { return exit.signal != 0; });
+  return exits;
+}
+
+Exit Workers::obituary(Worker& worker, int status) const {
+  worker.alive = false;
+  for (auto& stream : worker.streams) stream->catch_up();
+  const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+  return {.rank = worker.rank,
+          .host = host_,
+          .pid = worker.pid,
+          .code = exit_code(status),
+          .signal = signal,
+          .asked = !worker.signals_sent.empty(),
+          .ended_by_launcher = worker.signals_sent.contains(signal),
+          .frozen = worker.frozen,
+          .last_words = last_lines(worker.streams[Stderr]->tail())};
+}
+
+void Workers::send(Worker& worker, int signal) const {
+  if (!worker.alive) return;
+  if (signal == SIGKILL && worker.stopped_since != kNever) worker.frozen = true;
+  worker.signals_sent.insert(signal);
+  if (job_.layer == Layer::AboveMpirun && signal != SIGKILL) {
+    // On any other signal mpirun kills its ranks within a second. The launchers below it turn
+    // SIGUSR2 back into SIGTERM.
+    kill(worker.pid, signal == SIGUSR1 ? SIGUSR1 : SIGUSR2);
+  } else {
+    kill(-worker.pid, signal);
+  }
+  // A stopped process would not hear it, and would sit out the grace period.
+  if (job_.layer != Layer::AboveMpirun || suspended_) kill(-worker.pid, SIGCONT);
+}
+
+void Workers::stop(const Stop& order) {
+  for (Worker& worker : workers_) {
+    if (worker.rank == order.hung_rank || (order.failed && worker.stopped_since != kNever)) {
+      send(worker, SIGKILL);
+    }
+  }
+  const Time now = Clock::now();
+  kill_at_ = std::min(kill_at_, now + job_.grace);
+  if (asked_) return;
+  stop_signal_ = order.signal;
+  signal_at_ = std::min(signal_at_, now + std::min(Duration(order.patience_ms), job_.grace / 2));
+}
+
+void Workers::forward(int signal) {
+  kill_at_ = std::min(kill_at_, Clock::now() + job_.grace);
+  ask_to_stop(signal);
+}
+
+void Workers::ask_to_stop(int signal) {
+  asked_ = true;
+  signal_at_ = kNever;
+  for (Worker& worker : workers_) {
+    if (worker.alive) asked_groups_.insert(worker.pid);
+    send(worker, signal);
+  }
+}
+
+void Workers::end_leftovers() {
+  done_ = done_ || !has_children();
+  if (done_) return;
+  if (give_up_at_ != kNever) {
+    kill_descendants();
+    done_ = true;
+  } else if (!asked_) {
+    stop({.signal = SIGTERM, .patience_ms = static_cast<int>(kLinger.count())});
+  } else if (Clock::now() >= next_sweep_) {
+    // They get the grace period too: the program that saves may be the child of a shell script.
+    for (const Child& orphan : list_children()) {
+      if (!asked_groups_.insert(orphan.group).second) continue;
+      kill(-orphan.group, SIGTERM);
+      kill(-orphan.group, SIGCONT);
+    }
+    next_sweep_ = Clock::now() + 50ms;
+  }
+}
+
+Time Workers::freeze_deadline(const Worker& worker) const {
+  if (!worker.alive || worker.stopped_since == kNever || worker.frozen) return kNever;
+  // Without a restart to gain, its peers get to time out first, and to say where they waited.
+  const Duration patient = job_.worker_timeout + 2s;
+  const bool can_restart = start_.restarts < start_.max_restarts;
+  return worker.stopped_since + (can_restart ? std::min(kFreezeLimit, patient) : patient);
+}
+
+void Workers::enforce_deadlines(std::vector<Exit>& exits) {
+  const Time now = Clock::now();
+  for (Worker& worker : workers_) {
+    if (now >= freeze_deadline(worker)) send(worker, SIGKILL);
+  }
+  if (now >= signal_at_) ask_to_stop(stop_signal_);
+  if (now >= kill_at_ && give_up_at_ == kNever) {
+    give_up_at_ = now + kKillLimit;
+    for (Worker& worker : workers_) send(worker, SIGKILL);
+  }
+  if (now < give_up_at_) return;
+  for (Worker& worker : workers_) {
+    if (!worker.alive) continue;
+    console_.say(concat("warning: rank ", worker.rank, " (pid ", worker.pid,
+                        ") survives SIGKILL: it is stuck in a driver or a file system"));
+    exits.push_back(obituary(worker, W_EXITCODE(0, SIGKILL)));
+  }
+}
+
+bool Workers::any_alive() const { return std::ranges::any_of(workers_, &Worker::alive); }
+
+void Workers::suspend() {
+  suspended_ = true;
+  for (const Worker& worker : workers_) {
+    // mpirun passes SIGTSTP on. The kernel would drop it for a worker, whose group is orphaned.
+    if (worker.alive) kill(-worker.pid, job_.layer == Layer::AboveMpirun ? SIGTSTP : SIGSTOP);
+  }
+}
+
+void Workers::resume() {
+  if (!std::exchange(suspended_, false)) return;
+  for (const Worker& worker : workers_) {
+    if (worker.alive) kill(-worker.pid, SIGCONT);
+  }
+}
+
+void Workers::follow_window() {
+  for (Worker& worker : workers_) {
+    for (auto& stream : worker.streams) stream->follow_window();
+    if (worker.alive) kill(-worker.pid, SIGWINCH);
+  }
+}
+
+}  // namespace allstep::launcher

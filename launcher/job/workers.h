@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "job/job.h"
+#include "logs/log_folder.h"
+#include "logs/stream.h"
+
+namespace allstep::launcher {
+
+/// One generation of this node's workers, with all that they start. It reaps every child of this
+/// process, which must be a subreaper.
+class Workers {
+ public:
+  Workers(const Job& job, Start start, const LogFolder& folder, Console& console);
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  /// Kills what is left, and passes on its last output.
+  ~Workers();
+
+  /// Starts the workers.
+  void spawn_all();
+
+  void watch(Poller& poller) const;
+  /// Returns the workers that have ended since the last call.
+  std::vector<Exit> advance(const Poller& poller);
+  /// Whether every worker has been reported, and no descendant is left.
+  bool done() const { return done_; }
+
+  /// Begins the grace period, unless it has begun. A later call can only hasten the signal.
+  void stop(const Stop& order);
+  /// Sends a signal of the user's now, even if one has been sent, and begins the grace period.
+  void forward(int signal);
+  /// For Ctrl-Z.
+  void suspend();
+  void resume();
+  void follow_window();
+
+ private:
+  struct Worker {
+    int rank = 0;
+    pid_t pid = 0;
+    bool alive = false;
+    Time stopped_since = kNever;
+    bool frozen = false;
+    std::set<int> signals_sent;
+    std::array<std::unique_ptr<Stream>, 2> streams;
+  };
+
+  void spawn_one(int local_rank);
+  Stream::Route route(int local_rank, StreamKind kind, const std::filesystem::path& folder) const;
+  std::vector<Exit> reap();
+  Exit obituary(Worker& worker, int status) const;
+  void send(Worker& worker, int signal) const;
+  void ask_to_stop(int signal);
+  void end_leftovers();
+  Time freeze_deadline(const Worker& worker) const;
+  void enforce_deadlines(std::vector<Exit>& exits);
+  bool any_alive() const;
+
+  const Job& job_;
+  Start start_;
+  const LogFolder& folder_;
+  Console& console_;
+  std::string host_;
+  rlimit open_files_{};
+  std::array<std::shared_ptr<LogFile>, 2> filtered_files_;
+  std::vector<Worker> workers_;
+
+  int stop_signal_ = 0;
+  Time signal_at_ = kNever;
+  Time kill_at_ = kNever;
+  Time give_up_at_ = kNever;
+  Time next_sweep_;
+  bool asked_ = false;
+  std::set<pid_t> asked_groups_;
+  bool suspended_ = false;
+  bool done_ = false;
+};
+
+}  // namespace allstep::launcher

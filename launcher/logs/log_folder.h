@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "logs/console.h"
+#include "logs/log_options.h"
+#include "system/posix.h"
+
+namespace allstep::launcher {
+
+/// A log file. If it cannot be written, the user is told once and the job goes on.
+class LogFile {
+ public:
+  LogFile(std::filesystem::path path, Console& console);
+  void append(std::string_view bytes);
+
+ private:
+  std::filesystem::path path_;
+  Console& console_;
+  Descriptor file_;
+};
+
+/// torchrun's layout: <run id>_<random>/attempt_<n>/<local
+/// rank>/{stdout.log,stderr.log,error.json}. If the user asked for no files, it is temporary and
+/// holds only the workers' error files.
+class LogFolder {
+ public:
+  LogFolder(const LogOptions& options, const std::string& run_id, Console& console);
+  LogFolder(const LogFolder&) = delete;
+  LogFolder& operator=(const LogFolder&) = delete;
+  ~LogFolder();
+
+  /// These make the folder that they return. It is empty if there is nowhere to write.
+  std::filesystem::path attempt(int number) const;
+  std::filesystem::path worker(int attempt_number, int local_rank) const;
+
+ private:
+  std::filesystem::path make(const std::filesystem::path& below_root) const;
+
+  std::filesystem::path root_;
+  bool wanted_;
+};
+
+}  // namespace allstep::launcher

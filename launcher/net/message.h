@@ -1,0 +1,168 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <variant>
+
+namespace allstep::launcher {
+
+// What launchers tell each other. Each runs only the command that its own user gave it: no message
+// has room for a command, a path or the name of a variable.
+
+/// Changes with the messages. Hello stays as it is, so that versions can tell each other apart.
+inline constexpr int kProtocolVersion = 1;
+inline constexpr std::size_t kLongestMessage = 1 << 15;
+inline constexpr int kMostWorkersPerNode = 4096;
+inline constexpr int kMostNodes = 4096;
+
+/// The coordinator's greeting on a new connection.
+struct Hello {
+  std::string protocol = "allstep";
+  int version = kProtocolVersion;
+  std::string challenge;
+
+  static auto fields(auto& self) { return std::tie(self.protocol, self.version, self.challenge); }
+};
+
+/// A node's answer.
+struct Join {
+  std::string run_id;
+  std::string host;
+  std::string role;
+  /// The same in all connections of one launcher.
+  std::string identity;
+  /// -1: any.
+  int node_rank = -1;
+  int min_nodes = 1;
+  int max_nodes = 1;
+  int workers = 1;
+  /// What the node has been through, for a coordinator that was itself started again.
+  int generations = 0;
+  int restarts = 0;
+  std::string challenge;
+  std::string proof;
+
+  static auto fields(auto& self) {
+    return std::tie(self.run_id, self.host, self.role, self.identity, self.node_rank,
+                    self.min_nodes, self.max_nodes, self.workers, self.generations, self.restarts,
+                    self.challenge, self.proof);
+  }
+};
+
+struct Welcome {
+  std::string proof;
+  /// The coordinator's settings hold for all nodes.
+  int heartbeat_ms = 0;
+  int silence_ms = 0;
+
+  static auto fields(auto& self) {
+    return std::tie(self.proof, self.heartbeat_ms, self.silence_ms);
+  }
+};
+
+struct Heartbeat {
+  static auto fields(auto& /*self*/) { return std::tie(); }
+};
+
+/// Start your workers, with this place in the job.
+struct Start {
+  int generation = 0;
+  int restarts = 0;
+  int max_restarts = 0;
+  int node_rank = 0;
+  int nodes = 1;
+  int first_rank = 0;
+  int world_size = 1;
+  int first_role_rank = 0;
+  int role_size = 1;
+  /// Empty: the address by which the node knows the coordinator.
+  std::string master_addr;
+  int master_port = 0;
+
+  static auto fields(auto& self) {
+    return std::tie(self.generation, self.restarts, self.max_restarts, self.node_rank, self.nodes,
+                    self.first_rank, self.world_size, self.first_role_rank, self.role_size,
+                    self.master_addr, self.master_port);
+  }
+};
+
+/// A worker has ended.
+struct Exit {
+  int rank = 0;
+  std::string host;
+  int pid = 0;
+  /// 128 + the signal, if one killed it.
+  int code = 0;
+  int signal = 0;
+  /// The launcher had asked it to stop.
+  bool asked = false;
+  /// It died of a signal from the launcher.
+  bool ended_by_launcher = false;
+  /// It had been stopped by SIGSTOP or the like.
+  bool frozen = false;
+  /// The last lines of its stderr.
+  std::string last_words;
+
+  static auto fields(auto& self) {
+    return std::tie(self.rank, self.host, self.pid, self.code, self.signal, self.asked,
+                    self.ended_by_launcher, self.frozen, self.last_words);
+  }
+};
+
+/// End your workers.
+struct Stop {
+  int signal = 0;
+  /// How long they may take to end by themselves before they get the signal.
+  int patience_ms = 0;
+  /// The job has failed, so a stopped worker is killed and not woken to save.
+  bool failed = false;
+  /// A rank that has missed its peers' deadline and is killed at once, or -1.
+  int hung_rank = -1;
+
+  static auto fields(auto& self) {
+    return std::tie(self.signal, self.patience_ms, self.failed, self.hung_rank);
+  }
+};
+
+/// All the node's workers and their descendants are gone.
+struct Idle {
+  static auto fields(auto& /*self*/) { return std::tie(); }
+};
+
+/// The node's launcher got a signal.
+struct Leaving {
+  int signal = 0;
+
+  static auto fields(auto& self) { return std::tie(self.signal); }
+};
+
+/// Something for the user to read.
+struct Note {
+  std::string text;
+
+  static auto fields(auto& self) { return std::tie(self.text); }
+};
+
+/// The job is over for this node, or it is turned away.
+struct Finish {
+  int code = 0;
+  std::string report;
+
+  static auto fields(auto& self) { return std::tie(self.code, self.report); }
+};
+
+using Message =
+    std::variant<Hello, Join, Welcome, Heartbeat, Start, Exit, Stop, Idle, Leaving, Note, Finish>;
+
+/// A frame: the length of the rest, the message's kind, then its fields. Lengths and integers have
+/// four bytes, least significant first.
+std::string encode(const Message& message);
+
+/// Takes the first frame off `bytes`, or returns nothing if it is incomplete. Throws an Error if it
+/// is too long or malformed, or has values out of range.
+std::optional<Message> decode(std::string_view& bytes);
+
+}  // namespace allstep::launcher
