@@ -185,7 +185,8 @@ void Link::wait(Seconds limit, const Bell* bell) {
 void Link::pump() {
   if (open()) flush();
   std::array<char, 16384> chunk;
-  while (open()) {
+  // A fast sender must not fill the inbox before the owner has had a look.
+  for (int turn = 0; open() && turn < 64; ++turn) {
     const ssize_t count = recv(socket_.get(), chunk.data(), chunk.size(), 0);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
     if (count <= 0 || inbox_.size() > kInboxLimit) return close();

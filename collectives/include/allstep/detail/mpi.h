@@ -7,8 +7,8 @@ namespace allstep::detail {
 
 struct MpiOptions {
   Seconds timeout{600};
-  /// Larger buffers go to MPI in pieces of this size.
-  std::size_t chunk_bytes = std::size_t{4} << 20;
+  /// The largest message. A rank holds one for each peer while it reduces.
+  std::size_t piece_bytes = std::size_t{512} << 10;
 };
 
 /// One group's hold on MPI_COMM_WORLD. Its store serves only while the group is being connected.

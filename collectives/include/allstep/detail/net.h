@@ -40,6 +40,8 @@ class Link {
   void close() { socket_ = FileDescriptor(); }
 
   void send(std::string_view bytes);
+  /// Whether some of what was sent still waits for room.
+  bool congested() const { return !outbox_.empty(); }
 
   /// Waits until there is something to do, then calls pump().
   void wait(Seconds limit, const Bell* bell = nullptr);

@@ -40,10 +40,11 @@ class Reader {
     return value;
   }
 
-  std::string text() { return std::string(take(number<std::uint64_t>())); }
+  std::string_view view() { return take(number<std::uint64_t>()); }
+  std::string text() { return std::string(view()); }
 
   bool ok() const { return ok_; }
-  std::size_t left() const { return rest_.size(); }
+  std::string_view rest() const { return rest_; }
 
   /// Whether another field follows.
   bool more() const { return ok_ && !rest_.empty(); }

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <optional>
+#include <thread>
+
+#include "monitor/protocol.h"
+
+namespace allstep::detail::monitor {
+
+/// A thread of rank 0 that hears from every rank, compares their calls, and tells all what it sees.
+class Hub {
+ public:
+  /// Admits only those who know `token`. An empty `host` is every interface.
+  Hub(const std::string& host, int size, std::string token);
+  Hub(const Hub&) = delete;
+  Hub& operator=(const Hub&) = delete;
+  ~Hub();
+
+  int port() const { return server_.port(); }
+
+ private:
+  struct Rank {
+    bool joined = false;
+    Process process;
+    std::uint64_t started = 0;
+    Clock::time_point heard = Clock::now();
+    Seconds excused_until{0};
+    std::optional<Departure> departure;
+  };
+
+  /// What the ranks have called under one sequence number.
+  struct Row {
+    std::vector<std::string> calls;
+    std::uint64_t signature = 0;
+    int count = 0;
+    bool differs = false;
+  };
+
+  void run();
+  void listen_to(net::Server::Client& client);
+  void admit(net::Server::Client& client, wire::Reader& hello);
+  void record(int rank, std::string_view call);
+  void see_off(const Departure& departure);
+  void report_mismatch(bool at_once);
+  void report_status();
+  void tell_all(Kind kind, std::string_view fields);
+
+  int size_;
+  std::string token_;
+  std::vector<Rank> ranks_;
+  std::deque<Row> rows_;  ///< Those after the first `agreed_`.
+  std::uint64_t agreed_ = 0;
+  std::optional<Clock::time_point> differing_since_;
+  bool mismatch_reported_ = false;
+  std::optional<std::uint64_t> earliest_departure_;
+
+  net::Server server_;
+  net::Bell bell_;
+  std::atomic<bool> closing_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace allstep::detail::monitor

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <allstep/detail/store.h>
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+
+#include "monitor/hub.h"
+
+namespace allstep::detail {
+
+/// A side channel for backends whose library hangs, or returns wrong sums, when ranks disagree or
+/// vanish. The backend tells it what it starts and ends, and asks it about whatever takes long.
+///
+/// A thread does the talking, so no call here waits for another rank unless it says so.
+class Monitor {
+ public:
+  using Clock = monitor::Clock;
+
+  /// Something that needs all ranks to have got as far as collective number `sequence`.
+  struct Wait {
+    Wait(std::uint64_t sequence, std::function<std::string()> describe)
+        : sequence(sequence), describe(std::move(describe)) {}
+    explicit Wait(const Collective& collective)
+        : Wait(collective.sequence, [&collective] { return collective.describe(); }) {}
+
+    std::uint64_t sequence;
+    std::function<std::string()> describe;
+    Clock::time_point since = Clock::now();
+    bool warned = false;
+  };
+
+  /// Collective. Takes rank, size and deadlines from `owner`. Its keys in the store start with
+  /// `key`.
+  Monitor(const Communicator& owner, Store& store, const std::string& key);
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+  ~Monitor();
+
+  void started(const Collective& collective);
+  void ended(const Collective& collective) { ended_ = collective.sequence; }
+  void excuse(Seconds extra);
+
+  /// Throws if the wait cannot end or is past its deadline. Warns once if it is slow.
+  void check(Wait& wait);
+
+  /// Throws if any calls so far are known to have differed, though they may have ended.
+  void check_agreement();
+
+  /// Throws for an error of the backend's library. It waits a moment to learn whether another rank
+  /// is the cause, since the library does not say.
+  [[noreturn]] void explain(const Wait& wait, const std::string& error);
+
+  /// Tells the other ranks that this one has failed.
+  void give_up(const std::exception_ptr& failure);
+
+  /// Tells the other ranks that this one has gone, and waits up to `limit` for them to go too.
+  /// True if they all have, after the same collectives.
+  bool leave(Seconds limit);
+
+ private:
+  struct Loss {
+    monitor::Departure departure;
+    Clock::time_point learnt = Clock::now();
+  };
+
+  void connect(Store& store, const std::string& key);
+  bool knock(const std::string& host, int port, const std::string& token, Seconds limit);
+  void run();
+  void hear(monitor::Kind kind, wire::Reader& fields);
+  void depart(const monitor::Departure& departure);
+  bool hub_is_silent() const;
+  void throw_if_doomed(const Wait& wait, Seconds grace) const;
+  std::vector<int> late_ranks(std::uint64_t sequence) const;
+
+  int rank_;
+  int size_;
+  Seconds timeout_;
+  Seconds patience_;
+  std::atomic<std::uint64_t> ended_ = 0;
+  std::optional<monitor::Hub> hub_;
+  monitor::Process hub_process_;
+  net::Link link_;
+  net::Bell bell_;
+
+  std::mutex mutex_;
+  std::condition_variable news_;
+  std::string outgoing_;
+  bool departed_ = false;
+  bool closing_ = false;
+  bool connected_ = false;
+  Clock::time_point heard_ = Clock::now();
+  std::vector<monitor::Laggard> laggards_;
+  Seconds excused_until_{0};
+  std::vector<Loss> losses_;
+  std::optional<std::uint64_t> mismatch_at_;
+  std::vector<std::string> mismatched_calls_;
+  std::optional<bool> all_left_in_order_;
+  std::jthread thread_;
+};
+
+}  // namespace allstep::detail

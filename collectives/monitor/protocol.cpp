@@ -1,0 +1,57 @@
+#include "monitor/protocol.h"
+
+#include <allstep/detail/exchange.h>
+#include <allstep/detail/text.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+namespace allstep::detail::monitor {
+
+Process Process::self() {
+  std::error_code ignored;
+  return {::getpid(), machine_identity() +
+                          std::filesystem::read_symlink("/proc/self/ns/pid", ignored).string()};
+}
+
+bool Process::has_ended() const {
+  if (id <= 0 || space != self().space) return false;
+  if (::kill(id, 0) != 0 && errno == ESRCH) return true;
+  std::string status;
+  std::getline(std::ifstream(concat("/proc/", id, "/stat")), status);
+  const std::size_t name_end = status.rfind(')');
+  return name_end != std::string::npos && status.compare(name_end, 3, ") Z") == 0;
+}
+
+// Formatting is left to the hub, which does it only after a mismatch.
+std::string pack_call(const Collective& collective) {
+  return wire::pack(collective.signature(), collective.sequence, collective.operation,
+                    collective.op, collective.root, collective.buffer.count, collective.buffer.type,
+                    collective.call.label, collective.call.file, collective.call.line);
+}
+
+std::uint64_t signature_of_call(std::string_view packed) {
+  return wire::Reader(packed).number<std::uint64_t>();
+}
+
+std::string describe_call(std::string_view packed) {
+  wire::Reader in(packed);
+  in.number<std::uint64_t>();
+  Collective collective;
+  collective.sequence = in.number<std::uint64_t>();
+  collective.operation = in.number<Operation>();
+  collective.op = in.number<ReduceOp>();
+  collective.root = in.number<int>();
+  collective.buffer.count = in.number<std::size_t>();
+  collective.buffer.type = in.number<DataType>();
+  collective.call.label = in.text();
+  const std::string file = in.text();
+  collective.call.file = file.c_str();
+  collective.call.line = in.number<int>();
+  return in.ok() ? collective.describe() : "";
+}
+
+}  // namespace allstep::detail::monitor

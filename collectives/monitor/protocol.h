@@ -1,0 +1,100 @@
+#pragma once
+
+#include <allstep/detail/net.h>
+#include <allstep/detail/wire.h>
+
+#include <chrono>
+
+// What each rank's Monitor and rank 0's Hub tell each other.
+namespace allstep::detail::monitor {
+
+using Clock = std::chrono::steady_clock;
+
+enum class Kind : std::uint8_t {
+  Hello,      ///< To the hub: the token, the rank, its Process.
+  Welcome,    ///< From the hub: its Process.
+  Heartbeat,  ///< To the hub, every tick.
+  Call,       ///< To the hub: the rank's next collective.
+  Excuse,     ///< To the hub: the seconds given to extend_timeout().
+  Departure,  ///< Both ways.
+  Status,     ///< From the hub, every tick: Laggards.
+  Mismatch,   ///< From the hub: a sequence number, and each rank's description of that call.
+  AllGone,    ///< From the hub: whether all left in good order, after the same collective.
+};
+
+/// How often the two sides speak. It grows with the job, which bounds rank 0's load.
+inline Seconds tick(int size) { return Seconds(0.05) * (1 + size / 256); }
+
+/// A side that has said nothing for this many ticks is stopped, cut off or gone.
+inline constexpr int kSilentTicks = 10;
+
+/// A rank that takes part in no collective after the first `ended`.
+struct Departure {
+  enum class Cause : std::uint8_t { Left, Died, Failed };
+
+  std::string pack() const { return wire::pack(rank, cause, ended, culprit, reason); }
+  static Departure read(wire::Reader& in) {
+    return {in.number<int>(), in.number<Cause>(), in.number<std::uint64_t>(), in.number<int>(),
+            in.text()};
+  }
+
+  int rank = 0;
+  Cause cause = Cause::Left;
+  std::uint64_t ended = 0;
+  int culprit = 0;     ///< If it failed: the rank that it gave up on, or itself.
+  std::string reason;  ///< If it failed by itself.
+};
+
+/// A rank that has started fewer collectives than another, is silent, or is excused.
+struct Laggard {
+  std::string pack() const { return wire::pack(rank, started, silent, excused_for); }
+  static Laggard read(wire::Reader& in) {
+    return {in.number<int>(), in.number<std::uint64_t>(), in.number<std::uint8_t>() != 0,
+            in.number<double>()};
+  }
+
+  int rank = 0;
+  std::uint64_t started = 0;
+  bool silent = false;
+  double excused_for = 0;
+};
+
+/// A dead rank's socket stays open if it has forked, as data loaders do. On one host this tells.
+struct Process {
+  static Process self();
+  /// False if there is no telling from here.
+  bool has_ended() const;
+
+  std::string pack() const { return wire::pack(id, space); }
+  static Process read(wire::Reader& in) { return {in.number<int>(), in.text()}; }
+
+  int id = 0;
+  std::string space;  ///< Where `id` means this process.
+};
+
+inline std::string message(Kind kind, std::string_view fields = {}) {
+  std::string bytes = wire::pack(std::uint64_t{sizeof kind + fields.size()}, kind);
+  bytes += fields;
+  return bytes;
+}
+
+/// Calls `handle(kind, fields)` for each whole message that has come.
+template <typename Handler>
+void take_messages(net::Link& link, const Handler& handle) {
+  std::string& inbox = link.inbox();
+  std::size_t unread = inbox.size();
+  for (wire::Reader all(inbox); all.more();) {
+    wire::Reader fields(all.view());
+    if (!all.ok()) break;
+    unread = all.rest().size();
+    const auto kind = fields.number<Kind>();
+    handle(kind, fields);
+  }
+  inbox.erase(0, inbox.size() - unread);
+}
+
+std::string pack_call(const Collective& collective);
+std::uint64_t signature_of_call(std::string_view packed);
+std::string describe_call(std::string_view packed);
+
+}  // namespace allstep::detail::monitor

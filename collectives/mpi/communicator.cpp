@@ -1,0 +1,235 @@
+#include "mpi/communicator.h"
+
+#include <allstep/detail/pacing.h>
+
+#include <deque>
+
+#include "monitor/monitor.h"
+#include "mpi/schedule.h"
+
+namespace allstep::detail::mpi {
+namespace {
+
+using Clock = Monitor::Clock;
+using Progress = Schedule::Progress;
+
+/// MPI moves data only while it is being called. These are the pauses between calls.
+constexpr Seconds kShortestPause{50e-6};
+constexpr Seconds kLongestPause{1e-3};
+
+/// For this long after a collective the progress thread looks for the next by itself. Waking it
+/// would tax every collective, also those that the caller waits for at once.
+constexpr Seconds kStayAlert{1};
+constexpr Seconds kBetweenChecks{5e-3};
+constexpr Seconds kBetweenInterruptChecks{0.1};
+
+/// Collectives run in order, driven by a thread that waits for one, or else by the progress thread.
+class MpiCommunicator final : public Communicator {
+ public:
+  MpiCommunicator(Library& library, std::unique_ptr<Channel> channel, Store& store,
+                  const MpiOptions& options)
+      : Communicator(channel->rank(), channel->size(), options.timeout),
+        library_(library),
+        channel_(std::move(channel)),
+        monitor_(*this, store, "mpi/monitor"),
+        schedule_(*channel_, options.piece_bytes),
+        progress_([this] { make_progress(); }),
+        closer_(library_.add([this] { close(); })) {}
+
+  ~MpiCommunicator() override {
+    library_.remove(closer_);
+    close();
+  }
+
+  std::string_view backend() const override { return "mpi"; }
+  void extend_timeout(Seconds extra) override { monitor_.excuse(extra); }
+
+ private:
+  struct Job final : Work {
+    Job(MpiCommunicator& owner, Collective collective)
+        : owner(owner), collective(std::move(collective)) {}
+
+    void wait() override { owner.wait_for(*this); }
+
+    MpiCommunicator& owner;
+    Collective collective;
+    std::atomic<bool> ended = false;
+    std::exception_ptr failure;
+  };
+
+  WorkPtr start(Collective collective) override {
+    monitor_.started(collective);
+    auto job = std::make_shared<Job>(*this, std::move(collective));
+    const std::lock_guard lock(queue_mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+    queue_.push_back(job);
+    ++jobs_started_;
+    if (dozing_) work_to_do_.notify_one();
+    return job;
+  }
+
+  void wait_for(const Job& job) {
+    ++waiters_;
+    try {
+      Pacer stalled;
+      for (Pacer unchecked; !job.ended;) {
+        if (drive() != Progress::None) {
+          stalled = {};
+        } else {
+          stalled.pause(kLongestPause);
+        }
+        if (unchecked.waited() < kBetweenInterruptChecks) continue;
+        check_interrupt();
+        unchecked = {};
+      }
+    } catch (...) {
+      // The caller may free the buffer now, so the collective cannot go on behind its back.
+      const std::lock_guard lock(drive_mutex_);
+      fail(std::current_exception());
+    }
+    --waiters_;
+    if (job.failure) std::rethrow_exception(job.failure);
+  }
+
+  void make_progress() {
+    Pacer stalled;
+    std::uint64_t jobs_seen = 0;
+    std::unique_lock lock(queue_mutex_);
+    while (!closing_) {
+      if (std::exchange(jobs_seen, jobs_started_) != jobs_started_) stalled = {};
+      Seconds pause = kLongestPause;
+      if (!queue_.empty() && waiters_ == 0) {
+        lock.unlock();
+        const bool moved = drive() != Progress::None;
+        lock.lock();
+        if (moved) {
+          stalled = {};
+          continue;
+        }
+        pause = std::clamp(stalled.waited() / 10, kShortestPause, kLongestPause);
+      }
+      dozing_ = queue_.empty() && stalled.waited() > kStayAlert;
+      if (dozing_) {
+        work_to_do_.wait(lock, [&] { return closing_ || jobs_started_ != jobs_seen; });
+        dozing_ = false;
+      } else {
+        work_to_do_.wait_for(lock, pause);
+      }
+    }
+  }
+
+  /// Takes the first job as far as it goes without waiting, one step at most.
+  Progress drive() {
+    const std::lock_guard lock(drive_mutex_);
+    try {
+      if (!current_ && !begin_next()) return Progress::None;
+      const Progress progress = advance();
+      if (progress == Progress::Ended) end_current();
+      return progress;
+    } catch (...) {
+      fail(std::current_exception());
+      return Progress::Ended;
+    }
+  }
+
+  bool begin_next() {
+    {
+      const std::lock_guard lock(queue_mutex_);
+      if (queue_.empty()) return false;
+      current_ = queue_.front();
+    }
+    wait_.emplace(current_->collective);
+    checked_ = wait_->since;
+    schedule_.begin(current_->collective);
+    return true;
+  }
+
+  Progress advance() {
+    Progress progress = Progress::None;
+    try {
+      progress = schedule_.advance();
+    } catch (const CallError& error) {
+      monitor_.explain(*wait_, error.what());
+    }
+    if (progress == Progress::None && Clock::now() - checked_ > kBetweenChecks) {
+      monitor_.check(*wait_);
+      checked_ = Clock::now();
+    }
+    return progress;
+  }
+
+  void end_current() {
+    monitor_.ended(current_->collective);
+    current_->collective.buffer.owner.reset();
+    const std::lock_guard lock(queue_mutex_);
+    queue_.pop_front();
+    std::exchange(current_, nullptr)->ended = true;
+  }
+
+  void fail(const std::exception_ptr& failure) {
+    monitor_.give_up(failure);
+    try {
+      std::rethrow_exception(failure);
+    } catch (const MismatchError&) {  // NOLINT(bugprone-empty-catch): all ranks are still there.
+    } catch (...) {
+      if (current_) library_.never_finalize();
+    }
+    drop_jobs(failure);
+  }
+
+  void drop_jobs(const std::exception_ptr& failure) {
+    if (current_) schedule_.abandon();
+    current_ = nullptr;
+    const std::lock_guard lock(queue_mutex_);
+    if (!failure_) failure_ = failure;
+    for (const auto& job : std::exchange(queue_, {})) {
+      job->collective.buffer.owner.reset();
+      job->failure = failure_;
+      job->ended = true;
+    }
+  }
+
+  void close() {
+    {
+      const std::lock_guard lock(queue_mutex_);
+      if (std::exchange(closing_, true)) return;
+    }
+    work_to_do_.notify_one();
+    progress_.join();
+    const std::lock_guard lock(drive_mutex_);
+    monitor_.leave(Seconds(0));
+    drop_jobs(std::make_exception_ptr(Error("the group was closed")));
+  }
+
+  Library& library_;
+  std::unique_ptr<Channel> channel_;
+  Monitor monitor_;
+
+  std::mutex
+      drive_mutex_;  ///< Taken before queue_mutex_, which start() must always find free soon.
+  Schedule schedule_;
+  std::shared_ptr<Job> current_;
+  std::optional<Monitor::Wait> wait_;
+  Clock::time_point checked_;
+
+  std::mutex queue_mutex_;
+  std::condition_variable work_to_do_;
+  std::deque<std::shared_ptr<Job>> queue_;
+  std::uint64_t jobs_started_ = 0;
+  std::exception_ptr failure_;
+  bool dozing_ = false;
+  bool closing_ = false;
+
+  std::atomic<int> waiters_ = 0;
+  std::thread progress_;
+  Library::Closers::iterator closer_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> connect(Library& library, std::unique_ptr<Channel> channel,
+                                      Store& store, const MpiOptions& options) {
+  return std::make_unique<MpiCommunicator>(library, std::move(channel), store, options);
+}
+
+}  // namespace allstep::detail::mpi

@@ -1,0 +1,112 @@
+#include <allstep/detail/diagnosis.h>
+#include <allstep/detail/exchange.h>
+#include <allstep/detail/pacing.h>
+#include <allstep/detail/wire.h>
+
+#include <array>
+#include <map>
+
+#include "mpi/communicator.h"
+
+namespace allstep::detail::mpi {
+namespace {
+
+constexpr int kStoreTag = 0;
+constexpr const char* kActivity = "the rendezvous over MPI";
+
+/// A store without a server: a writer sends each value to those who may read it.
+class World final : public MpiWorld {
+ public:
+  World(Library& library, Seconds timeout)
+      : library_(library), timeout_(timeout), channel_(library, timeout) {}
+
+  ~World() override {
+    if (std::uncaught_exceptions() > 0) channel_.abandon(messages_);
+  }
+
+  int rank() const override { return channel_.rank(); }
+  int size() const override { return channel_.size(); }
+
+  void set(const std::string& key, const std::string& value) override {
+    values_[key] = value;
+    const std::string& bytes = messages_->emplace_back(wire::pack(key, value));
+    for (int peer = 0; peer < (key.starts_with(kForRankZero) ? 1 : size()); ++peer) {
+      if (peer != rank()) channel_.send(peer, kStoreTag, bytes.data(), bytes.size());
+    }
+    finish_messages();
+  }
+
+  std::string get(const std::string& key, int writer) override {
+    while (!values_.contains(key)) {
+      int length = -1;
+      await([&] { return (length = channel_.probe(writer, kStoreTag)) < 0 ? writer : -1; });
+      std::string& bytes = messages_->emplace_back(length, '\0');
+      channel_.receive(writer, kStoreTag, bytes.data(), bytes.size());
+      finish_messages();
+      wire::Reader in(bytes);
+      const std::string name = in.text();
+      values_[name] = in.text();
+    }
+    return values_.at(key);
+  }
+
+  std::unique_ptr<Communicator> connect(const MpiOptions& options) override {
+    return mpi::connect(library_, std::make_unique<Channel>(library_, timeout_), *this, options);
+  }
+
+ private:
+  void finish_messages() {
+    await([&] { return channel_.pending_peer(); });
+  }
+
+  /// Polls until `late_peer` names nobody.
+  void await(const std::function<int()>& late_peer) {
+    bool warned = false;
+    for (const Pacer pacer;; pacer.pause(Seconds(1e-3))) {
+      const int peer = late_peer();
+      if (peer < 0) return;
+      const Seconds waited = pacer.waited();
+      if (waited > timeout_) {
+        library_.never_finalize();
+        throw timeout_error(rank(), {peer}, waited, kActivity);
+      }
+      if (waited > std::min(Seconds(30), timeout_ / 2) && !std::exchange(warned, true)) {
+        warn_late(rank(), {peer}, waited, kActivity);
+      }
+    }
+  }
+
+  Library& library_;
+  Seconds timeout_;
+  Channel channel_;
+  std::shared_ptr<std::list<std::string>> messages_ = std::make_shared<std::list<std::string>>();
+  std::map<std::string, std::string> values_;
+};
+
+class Plugin final : public MpiPlugin {
+ public:
+  std::string version() const override {
+    std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+    int length = 0;
+    MPI_Get_library_version(text.data(), &length);
+    const std::string_view all = text.data();
+    return std::string(all.substr(0, all.find_first_of(",\n")));
+  }
+
+  std::unique_ptr<MpiWorld> join(Seconds timeout) override {
+    library_.start(timeout);
+    return std::make_unique<World>(library_, timeout);
+  }
+
+ private:
+  Library library_;
+};
+
+}  // namespace
+}  // namespace allstep::detail::mpi
+
+allstep::detail::MpiPlugin* allstep_mpi_plugin() {
+  // One per process, as MPI is. It is never destroyed, because static groups may outlive it.
+  static auto* const plugin = new allstep::detail::mpi::Plugin;
+  return plugin;
+}
