@@ -6,7 +6,7 @@ allstep_program(allstep-bench main.cpp)
 target_include_directories(allstep-bench PRIVATE ..)
 target_link_libraries(allstep-bench PRIVATE allstep::runtime cxxopts::cxxopts)
 
-if(TARGET allstep_mpi_library AND ALLSTEP_BUILD_EXAMPLES)
+if(TARGET allstep_mpi AND ALLSTEP_BUILD_EXAMPLES)
   add_executable(bare_mpi bare_mpi.cpp)
   target_link_libraries(bare_mpi PRIVATE allstep_mpi_library cxxopts::cxxopts)
   set_target_properties(bare_mpi PROPERTIES

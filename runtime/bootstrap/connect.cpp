@@ -92,7 +92,7 @@ class Connector {
     try {
       if (device == "cuda") {
         cuda_ = &cuda_plugin();
-        cuda_->select_device(environment_.local_rank.value_or(0));
+        cuda_->device_for(environment_.local_rank.value_or(0));
       }
     } catch (const Error& error) {
       problem = error.what();
@@ -146,14 +146,15 @@ class Connector {
   }
 
   void connect_gpus(Connection& connection) {
-    connection.device = cuda_->select_device(connection.local_rank);
+    connection.device = cuda_->device_for(connection.local_rank);
     take_cores(pin_ ? cores_near(cuda_->pci_address(connection.device), allowed_cores())
                     : allowed_cores());
-    const GpuConnection gpus = cuda_->connect(*store_, environment_.rank, environment_.size,
-                                              connection.device, request_.timeout);
-    connection.tensors = gpus.tensors;
-    connection.ordering = gpus.ordering;
-    connection.host = roster_.on_one_host() ? shm() : mpi_ ? mpi() : gpus.staged;
+    if (roster_.on_one_host()) {
+      connection.host = shm();
+    } else if (mpi_) {
+      connection.host = mpi();
+    }
+    cuda_->connect(connection, *store_, environment_.rank, environment_.size, request_.timeout);
   }
 
   bool pin_;

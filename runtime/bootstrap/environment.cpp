@@ -226,7 +226,13 @@ Environment read_environment(const Variables& variables) {
     }
     return uses(torch) ? read_torchrun(reader, torch) : Environment{};
   }
-  if (uses(torch) && reader.has("TORCHELASTIC_RUN_ID")) return read_torchrun(reader, torch);
+  // allstep run starts mpirun and repeats its ranks in torchrun's words, which leaves MPI usable.
+  const bool repeats_mpirun = uses(mpi) && reader.text(torch.rank) == reader.text(mpi.rank) &&
+                              reader.text(torch.size) == reader.text(mpi.size) &&
+                              reader.text("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  if (uses(torch) && reader.has("TORCHELASTIC_RUN_ID") && !repeats_mpirun) {
+    return read_torchrun(reader, torch);
+  }
 
   const Names& outer = uses(mpi) ? mpi : slurm;
   Environment found = uses(mpi) ? read_mpirun(reader, mpi) : read_srun(reader, slurm);

@@ -49,7 +49,7 @@ void StoreServer::read_requests(net::Server::Client& client) {
     const bool valid = answer(request, client);
     if (!request.ok()) break;
     if (!valid) return client.link.close();
-    unread = request.left();
+    unread = request.rest().size();
   }
   inbox.erase(0, inbox.size() - unread);
 }

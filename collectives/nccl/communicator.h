@@ -1,0 +1,33 @@
+#pragma once
+
+#include <allstep/detail/communicator.h>
+#include <allstep/detail/store.h>
+
+#include "nccl/gpu.h"
+
+namespace allstep::detail::nccl {
+
+/// Collectives on GPU memory, queued on a stream of their own. Starting one and ordering a stream
+/// after it never wait for the GPU, so a failure may come to light only in a later call.
+class DeviceCommunicator : public Communicator {
+ public:
+  using Communicator::Communicator;
+
+  /// Throws if a collective has failed, even one that nobody has waited for.
+  virtual void throw_if_failed() = 0;
+};
+
+/// Collective.
+std::shared_ptr<DeviceCommunicator> connect(const Gpu& gpu, Store& store, int rank, int size,
+                                            Seconds timeout);
+
+/// Collectives on host memory, copied through `device`. For jobs with no other channel.
+std::shared_ptr<Communicator> stage_through(std::shared_ptr<DeviceCommunicator> device,
+                                            const Gpu& gpu);
+
+/// `host`, but failing once `device` has. Aborted kernels leave garbage that the GPU computes on
+/// with, and the ranks must not go on to agree on a checkpoint of it.
+std::shared_ptr<Communicator> fail_together(std::shared_ptr<Communicator> host,
+                                            std::shared_ptr<DeviceCommunicator> device);
+
+}  // namespace allstep::detail::nccl

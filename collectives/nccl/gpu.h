@@ -1,0 +1,67 @@
+#pragma once
+
+#include <allstep/error.h>
+
+#include <string>
+
+#include "nccl/api.h"
+
+namespace allstep::detail::nccl {
+
+/// CUDA or NCCL reported an error, which may yet be another rank's fault.
+class VendorError : public Error {
+ public:
+  using Error::Error;
+};
+
+using OwnedStream = std::shared_ptr<CUstream_st>;
+using OwnedEvent = std::shared_ptr<CUevent_st>;
+
+/// One GPU, and the Api that reaches it. What it makes may outlive it.
+class Gpu {
+ public:
+  /// Local rank r takes the r-th visible GPU. Past the last it starts over, since a launcher may
+  /// show each rank only its own; connecting refuses ranks that do share one. Throws if there is
+  /// none.
+  static Gpu for_local_rank(std::shared_ptr<Api> api, int local_rank);
+
+  Gpu(std::shared_ptr<Api> api, int index) : api_(std::move(api)), index_(index) {}
+
+  /// Makes the GPU the calling thread's for a while, or for good if it had not chosen one.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Gpu& gpu_;
+    int before_ = 0;
+  };
+
+  Api& api() const { return *api_; }
+  int index() const { return index_; }
+  std::string pci_address() const;
+  /// For example "2.28.9".
+  std::string nccl_version() const;
+
+  /// These throw a VendorError: "CUDA cannot <action> (<why>)". ncclInProgress passes.
+  void check(cudaError_t error, const char* action) const;
+  void check(ncclResult_t result, const char* action) const;
+
+  // The rest need a Scope.
+
+  /// Of the highest priority, and not tied to the default stream.
+  OwnedStream make_stream() const;
+  OwnedEvent make_event() const;
+  bool has_happened(const OwnedEvent& event) const;
+  /// Memory for use on `stream` and on those that wait for it. Neither end of it blocks.
+  std::shared_ptr<void> allocate(std::size_t bytes, const OwnedStream& stream) const;
+
+ private:
+  std::shared_ptr<Api> api_;
+  int index_;
+};
+
+}  // namespace allstep::detail::nccl

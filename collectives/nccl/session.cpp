@@ -1,0 +1,171 @@
+#include "nccl/session.h"
+
+#include <allstep/detail/exchange.h>
+#include <allstep/detail/pacing.h>
+#include <allstep/detail/text.h>
+#include <allstep/detail/wire.h>
+
+#include <cstdlib>
+#include <map>
+
+namespace allstep::detail::nccl {
+namespace {
+
+ncclDataType_t nccl_type(DataType type) {
+  switch (type) {
+    case DataType::Float32:
+      return ncclFloat32;
+    case DataType::Float64:
+      return ncclFloat64;
+    case DataType::Float16:
+      return ncclFloat16;
+    case DataType::BFloat16:
+      return ncclBfloat16;
+    case DataType::Int8:
+      return ncclInt8;
+    case DataType::UInt8:
+      return ncclUint8;
+    case DataType::Int32:
+      return ncclInt32;
+    case DataType::Int64:
+      return ncclInt64;
+  }
+  throw Error("unknown data type");
+}
+
+ncclRedOp_t nccl_op(ReduceOp op) {
+  return op == ReduceOp::Sum ? ncclSum : op == ReduceOp::Min ? ncclMin : ncclMax;
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+/// What NCCL would find out about a rank later, and put less clearly.
+struct Seat {
+  std::string host_name;
+  std::string host;  ///< NCCL takes ranks with different NCCL_HOSTIDs to be on different hosts.
+  std::string gpu;
+  std::string version;
+  std::string id;  ///< Rank 0's.
+  std::string problem;
+};
+
+std::string pack_own_seat(const Gpu& gpu, int rank) {
+  Seat seat{host_name(), variable("NCCL_HOSTID")};
+  if (seat.host.empty()) seat.host = host_name() + machine_identity();
+  try {
+    seat.gpu = gpu.pci_address();
+    seat.version = gpu.nccl_version();
+    if (variable("NCCL_COMM_BLOCKING") == "1") {
+      throw Error("NCCL_COMM_BLOCKING=1 would make NCCL wait without a deadline; unset it");
+    }
+    if (rank == 0) {
+      ncclUniqueId id{};
+      gpu.check(gpu.api().get_unique_id(&id), "open its rendezvous");
+      seat.id.assign(id.internal, sizeof id.internal);
+    }
+  } catch (const Error& error) {
+    seat.problem = error.what();
+  }
+  return wire::pack(seat.host_name, seat.host, seat.gpu, seat.version, seat.id, seat.problem);
+}
+
+void require_one_version(const std::vector<Seat>& seats) {
+  for (int peer = 1; peer < std::ssize(seats); ++peer) {
+    if (seats[peer].version == seats[0].version) continue;
+    throw Error(concat("the ranks differ in their NCCL: rank 0 on ", seats[0].host_name, " has ",
+                       seats[0].version, ", rank ", peer, " on ", seats[peer].host_name, " has ",
+                       seats[peer].version, "; install the same torch on every host"));
+  }
+}
+
+void require_own_gpus(const std::vector<Seat>& seats) {
+  if (variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") return;
+  std::map<std::pair<std::string, std::string>, int> users;
+  for (int peer = 0; peer < std::ssize(seats); ++peer) {
+    const Seat& seat = seats[peer];
+    const auto [user, is_first] = users.emplace(std::pair(seat.host, seat.gpu), peer);
+    if (is_first) continue;
+    throw Error(concat("there are more ranks than visible GPUs on ", seat.host_name, ": ranks ",
+                       user->second, " and ", peer, " would share the GPU at ", seat.gpu,
+                       "; start one rank per GPU, or list more in CUDA_VISIBLE_DEVICES"));
+  }
+}
+
+}  // namespace
+
+ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size) {
+  std::vector<Seat> seats;
+  for (const auto& bytes :
+       exchange_values(store, rank, size, "nccl/seats", pack_own_seat(gpu, rank))) {
+    wire::Reader in(bytes);
+    seats.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text()});
+  }
+  if (!seats[rank].problem.empty()) throw Error(seats[rank].problem);
+  for (int peer = 0; peer < size; ++peer) {
+    if (seats[peer].problem.empty()) continue;
+    throw PeerError(
+        peer, concat("rank ", peer, " on ", seats[peer].host_name, ": ", seats[peer].problem));
+  }
+  require_one_version(seats);
+  require_own_gpus(seats);
+  ncclUniqueId id{};
+  seats[0].id.copy(id.internal, sizeof id.internal);
+  return id;
+}
+
+Session::Session(Gpu gpu, const ncclUniqueId& id, int rank, int size)
+    : gpu_(std::move(gpu)), rank_(rank), size_(size) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  gpu_.check(gpu_.api().comm_init(&comm_, size, id, rank, &config), "start");
+}
+
+bool Session::is_ready() const {
+  ncclResult_t state = ncclSuccess;
+  gpu_.check(gpu_.api().comm_get_async_error(comm_, &state), "tell its state");
+  gpu_.check(state, "go on");
+  return state == ncclSuccess;
+}
+
+void Session::enqueue(const Collective& collective, const Buffer& buffer, cudaStream_t stream) {
+  Api& api = gpu_.api();
+  void* const all = buffer.data;
+  void* const own = static_cast<std::byte*>(all) + buffer.bytes() / size_ * rank_;
+  const std::size_t share = buffer.count / size_;
+  const ncclDataType_t type = nccl_type(buffer.type);
+  const ncclRedOp_t op = nccl_op(collective.op);
+  ncclResult_t result = ncclSuccess;
+  switch (collective.operation) {
+    case Operation::Barrier:
+    case Operation::AllReduce:
+      result = api.all_reduce(all, all, buffer.count, type, op, comm_, stream);
+      break;
+    case Operation::Broadcast:
+      result = api.broadcast(all, all, buffer.count, type, collective.root, comm_, stream);
+      break;
+    case Operation::AllGather:
+      result = api.all_gather(own, all, share, type, comm_, stream);
+      break;
+    case Operation::ReduceScatter:
+      result = api.reduce_scatter(all, own, share, type, op, comm_, stream);
+      break;
+  }
+  gpu_.check(result, "queue its work");
+}
+
+void Session::finalize(Seconds limit) {
+  gpu_.check(gpu_.api().comm_finalize(comm_), "finalize");
+  for (const Pacer pacer; !is_ready(); pacer.pause(Seconds(1e-2))) {
+    if (pacer.waited() > limit) throw VendorError("NCCL did not finalize in time");
+  }
+  gpu_.check(gpu_.api().comm_destroy(std::exchange(comm_, nullptr)), "free its resources");
+}
+
+void Session::abort() noexcept {
+  if (comm_ != nullptr) gpu_.api().comm_abort(std::exchange(comm_, nullptr));
+}
+
+}  // namespace allstep::detail::nccl

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <allstep/detail/communicator.h>
+#include <allstep/detail/store.h>
+
+#include "nccl/gpu.h"
+
+namespace allstep::detail::nccl {
+
+/// Collective. Checks that the ranks can form a communicator, and hands them rank 0's id for it.
+ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size);
+
+/// A non-blocking ncclComm_t. One thread at a time may use it, with its GPU current. After a call
+/// that starts something, no other but is_ready() and abort() may follow until it is ready.
+class Session {
+ public:
+  Session(Gpu gpu, const ncclUniqueId& id, int rank, int size);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { abort(); }
+
+  /// Whether NCCL has done its part of the last call. Throws any error that it has met since.
+  bool is_ready() const;
+
+  /// In place. A barrier must come with a buffer, since NCCL has none of its own.
+  void enqueue(const Collective& collective, const Buffer& buffer, cudaStream_t stream);
+
+  /// Ends in good order if that takes less than `limit`. All ranks must be doing the same.
+  void finalize(Seconds limit);
+
+  /// Ends at once, and with it the kernels that wait for other ranks.
+  void abort() noexcept;
+
+ private:
+  Gpu gpu_;
+  int rank_;
+  int size_;
+  ncclComm_t comm_ = nullptr;
+};
+
+}  // namespace allstep::detail::nccl
