@@ -1,0 +1,51 @@
+if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/shm/CMakeLists.txt")
+  add_subdirectory(shm)
+endif()
+
+# One suite for all backends. test_backends.py runs it as a process for each rank.
+add_library(conformance_suite OBJECT conformance_test.cpp faults_test.cpp)
+target_include_directories(conformance_suite PUBLIC "${PROJECT_SOURCE_DIR}/tests")
+target_link_libraries(conformance_suite PUBLIC allstep::collectives GTest::gtest_main)
+allstep_test_program(conformance SOURCES rig.cpp LIBRARIES conformance_suite)
+
+# Runs those tests of a pytest file that are marked `marker`, and shows as skipped if all of them are.
+function(allstep_marked_pytest file marker)
+  file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/tests" "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
+  add_test(NAME ${name}:${marker}
+           COMMAND "${ALLSTEP_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}"
+                   -p support.hardware -m ${marker})
+  set_tests_properties(${name}:${marker} PROPERTIES TIMEOUT 900 LABELS "${ARGN}" SKIP_RETURN_CODE 77
+                       ENVIRONMENT "ALLSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}")
+endfunction()
+
+allstep_marked_pytest(test_backends.py shm native)
+
+if(TARGET allstep_mpi_backend)
+  target_sources(conformance PRIVATE mpi_test.cpp)
+  target_compile_definitions(conformance PRIVATE ALLSTEP_TEST_MPI)
+  target_link_libraries(conformance PRIVATE allstep_mpi_backend)
+  allstep_marked_pytest(test_backends.py mpi native)
+  allstep_marked_pytest(test_backends.py large)
+endif()
+
+if(TARGET allstep_nccl)
+  add_library(nccl_emulator STATIC emulator/cuda.cpp emulator/fabric.cpp emulator/nccl.cpp)
+  target_include_directories(nccl_emulator PUBLIC "${PROJECT_SOURCE_DIR}/tests")
+  target_link_libraries(nccl_emulator PUBLIC allstep_nccl)
+
+  target_sources(conformance PRIVATE nccl_rig.cpp)
+  target_compile_definitions(conformance PRIVATE ALLSTEP_TEST_NCCL ALLSTEP_TEST_EMULATOR)
+  target_link_libraries(conformance PRIVATE nccl_emulator)
+  allstep_marked_pytest(test_backends.py emulated native)
+  allstep_gtest(nccl_test SOURCES nccl_test.cpp LIBRARIES nccl_emulator LABELS native)
+endif()
+
+if(TARGET allstep_nccl_vendor)
+  allstep_test_program(conformance_gpu SOURCES rig.cpp nccl_rig.cpp
+                       LIBRARIES conformance_suite allstep_nccl_vendor)
+  target_compile_definitions(conformance_gpu PRIVATE ALLSTEP_TEST_NCCL)
+endif()
+if(ALLSTEP_WITH_TORCH)
+  allstep_marked_pytest(test_backends.py gpu gpu)
+  allstep_marked_pytest(test_backends.py multi_gpu multi-gpu)
+endif()

@@ -1,0 +1,159 @@
+#include <cstdio>
+#include <cstring>
+
+#include "collectives/emulator/emulator.h"
+
+namespace allstep::test {
+
+Emulator::Record Emulator::record() const {
+  const std::lock_guard lock(mutex_);
+  return record_;
+}
+
+int& Emulator::current_device() { return devices_[std::this_thread::get_id()]; }
+
+CUstream_st& Emulator::resolve(cudaStream_t stream) {
+  if (stream != nullptr) return *stream;
+  return default_streams_.try_emplace(current_device(), current_device(), 0, 0).first->second;
+}
+
+bool Emulator::is_device_memory(const void* memory, std::size_t bytes) const {
+  const auto* begin = static_cast<const std::byte*>(memory);
+  auto block = blocks_.upper_bound(begin);
+  if (block == blocks_.begin()) return false;
+  --block;
+  return begin + bytes <= block->first + block->second;
+}
+
+const char* Emulator::error_string(cudaError_t error) {
+  return error == cudaErrorInsufficientDriver ? "emulated lack of a driver" : "emulated CUDA error";
+}
+
+cudaError_t Emulator::get_device_count(int* count) {
+  *count = options_.gpus;
+  if (options_.driver_error != cudaSuccess) return options_.driver_error;
+  return options_.gpus == 0 ? cudaErrorNoDevice : cudaSuccess;
+}
+
+cudaError_t Emulator::get_device(int* device) {
+  const std::lock_guard lock(mutex_);
+  *device = current_device();
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::set_device(int device) {
+  const std::lock_guard lock(mutex_);
+  if (device < 0 || device >= options_.gpus) return refuse(cudaErrorInvalidDevice, "no such GPU");
+  current_device() = device;
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::get_pci_bus_id(char* text, int length, int device) {
+  std::snprintf(text, length, "0000:%02X:00.0", device + 1);
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::stream_priority_range(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::stream_create(cudaStream_t* stream, unsigned flags, int priority) {
+  const std::lock_guard lock(mutex_);
+  *stream = new CUstream_st(current_device(), flags, priority);
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::stream_wait_event(cudaStream_t stream, cudaEvent_t event) {
+  const std::lock_guard lock(mutex_);
+  if (event == nullptr) return refuse(cudaErrorInvalidResourceHandle, "a wait for a null event");
+  if (++waits_ == options_.forgotten_wait || !event->mark.valid()) return cudaSuccess;
+  waited_for_[&resolve(stream)].insert(event->stream);
+  resolve(stream).push([mark = event->mark] { mark.wait(); });
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::stream_synchronize(cudaStream_t stream) {
+  std::unique_lock lock(mutex_);
+  ++record_.synchronizations;
+  const auto mark = resolve(stream).mark();
+  lock.unlock();
+  mark.wait();
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::stream_destroy(cudaStream_t stream) {
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::event_create(cudaEvent_t* event, unsigned /*flags*/) {
+  const std::lock_guard lock(mutex_);
+  ++record_.live_events;
+  *event = new CUevent_st{current_device()};
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::event_record(cudaEvent_t event, cudaStream_t stream) {
+  const std::lock_guard lock(mutex_);
+  if (event->device != resolve(stream).device) {
+    return refuse(cudaErrorInvalidResourceHandle, "an event recorded on another GPU's stream");
+  }
+  event->mark = resolve(stream).mark();
+  event->stream = &resolve(stream);
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::event_query(cudaEvent_t event) {
+  const std::lock_guard lock(mutex_);
+  const bool pending = event->mark.valid() &&
+                       event->mark.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+  return pending ? cudaErrorNotReady : cudaSuccess;
+}
+
+cudaError_t Emulator::event_destroy(cudaEvent_t event) {
+  const std::lock_guard lock(mutex_);
+  --record_.live_events;
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::malloc_async(void** memory, std::size_t bytes, cudaStream_t /*stream*/) {
+  auto* block = new std::byte[bytes];
+  std::memset(block, 0xAB, bytes);
+  const std::lock_guard lock(mutex_);
+  blocks_[block] = bytes;
+  record_.live_bytes += bytes;
+  *memory = block;
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::free_async(void* memory, cudaStream_t stream) {
+  const std::lock_guard lock(mutex_);
+  const auto block = blocks_.extract(static_cast<const std::byte*>(memory));
+  if (!block) return refuse(cudaErrorInvalidValue, "memory freed that was not allocated");
+  record_.live_bytes -= block.mapped();
+  resolve(stream).push([data = block.key()] { delete[] data; });
+  return cudaSuccess;
+}
+
+// Host memory is pageable: CUDA reads it before the call returns, and blocks in order to write it.
+cudaError_t Emulator::memcpy_async(void* target, const void* source, std::size_t bytes,
+                                   cudaMemcpyKind kind, cudaStream_t stream) {
+  std::unique_lock lock(mutex_);
+  const bool upwards = kind == cudaMemcpyHostToDevice;
+  if (!is_device_memory(upwards ? target : source, bytes)) {
+    return refuse(cudaErrorInvalidValue, "a copy whose device side is not device memory");
+  }
+  if (upwards) {
+    const auto held = std::make_shared<std::string>(static_cast<const char*>(source), bytes);
+    resolve(stream).push([=] { std::memcpy(target, held->data(), bytes); });
+    return cudaSuccess;
+  }
+  resolve(stream).push([=] { std::memcpy(target, source, bytes); });
+  lock.unlock();
+  return stream_synchronize(stream);
+}
+
+}  // namespace allstep::test

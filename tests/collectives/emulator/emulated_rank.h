@@ -1,0 +1,51 @@
+#pragma once
+
+#include <allstep/detail/exchange.h>
+#include <gtest/gtest.h>
+
+#include "collectives/emulator/emulator.h"
+#include "collectives/folder_store.h"
+#include "nccl/communicator.h"
+
+namespace allstep::test {
+
+struct EmulatedRank {
+  std::shared_ptr<detail::nccl::DeviceCommunicator> connect(
+      detail::Seconds timeout = detail::Seconds(60)) const {
+    return detail::nccl::connect(gpu, store, rank, size, timeout);
+  }
+
+  int rank;
+  int size;
+  detail::Store& store;
+  std::shared_ptr<Emulator> emulator;
+  detail::nccl::Gpu gpu;
+};
+
+/// Runs `body` on a thread for each rank, with its emulated GPU current, and expects no violation.
+inline void run_emulated_ranks(int size, const std::function<EmulatorOptions(int rank)>& options,
+                               const std::function<void(EmulatedRank&)>& body) {
+  const auto folder =
+      std::filesystem::temp_directory_path() / ("allstep-" + detail::random_token());
+  FolderStore store(folder);
+  std::vector<std::shared_ptr<Emulator>> emulators(size);
+  std::vector<std::jthread> threads(size);
+  for (int rank = 0; rank < size; ++rank) {
+    emulators[rank] = std::make_shared<Emulator>(options ? options(rank) : EmulatorOptions());
+    threads[rank] = std::jthread([&, rank, emulator = emulators[rank]] {
+      try {
+        EmulatedRank self{rank, size, store, emulator,
+                          detail::nccl::Gpu::for_local_rank(emulator, rank)};
+        const detail::nccl::Gpu::Scope scope(self.gpu);
+        body(self);
+      } catch (const std::exception& error) {
+        ADD_FAILURE() << "rank " << rank << ": " << error.what();
+      }
+      EXPECT_EQ(emulator->record().violations, std::vector<std::string>());
+    });
+  }
+  threads.clear();
+  std::filesystem::remove_all(folder);
+}
+
+}  // namespace allstep::test

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <set>
+
+#include "collectives/emulator/fabric.h"
+#include "collectives/emulator/streams.h"
+#include "nccl/api.h"
+
+struct ncclComm;  // NOLINT(readability-identifier-naming)
+
+namespace allstep::test {
+
+struct EmulatorOptions {
+  int gpus = Fabric::kMostRanks;
+  cudaError_t driver_error = cudaSuccess;
+  int nccl_version = NCCL_VERSION_CODE;
+  /// How often a call reports ncclInProgress before its work is on the stream.
+  int polls_in_progress = 1;
+  /// How long a kernel waits before it touches its buffer.
+  std::chrono::milliseconds kernel_delay{0};
+  /// Ignores this cudaStreamWaitEvent, counted from 1, as if the caller had left it out.
+  int forgotten_wait = 0;
+  /// Whether kernels accept memory that malloc_async() did not hand out, such as a CPU tensor's.
+  bool any_memory = false;
+};
+
+/// CUDA and NCCL as one rank sees them, with host memory for device memory. A call that their
+/// documentation forbids is refused, and noted as a violation.
+class Emulator final : public detail::nccl::Api {
+ public:
+  /// What the backend has done so far.
+  struct Record {
+    std::vector<std::string> violations;
+    std::vector<std::string> endings;  ///< "finalize", "destroy" and "abort", as they were called.
+    int synchronizations = 0;          ///< Calls that blocked the host until a stream was idle.
+    int live_events = 0;
+    std::size_t live_bytes = 0;
+
+    struct Launch {
+      Kernel kernel;
+      const CUstream_st* stream;
+      std::set<const CUstream_st*> after;  ///< Whose events it waited for since the last launch.
+    };
+    std::vector<Launch> launches;
+  };
+
+  explicit Emulator(EmulatorOptions options = {});
+  ~Emulator() override;
+
+  Record record() const;
+
+  /// As when a link breaks: kernels end with their work undone, and the communicators report it.
+  void fail_asynchronously(ncclResult_t error);
+
+  const char* error_string(cudaError_t error) override;
+  cudaError_t get_device_count(int* count) override;
+  cudaError_t get_device(int* device) override;
+  cudaError_t set_device(int device) override;
+  cudaError_t get_pci_bus_id(char* text, int length, int device) override;
+  cudaError_t stream_priority_range(int* least, int* greatest) override;
+  cudaError_t stream_create(cudaStream_t* stream, unsigned flags, int priority) override;
+  cudaError_t stream_wait_event(cudaStream_t stream, cudaEvent_t event) override;
+  cudaError_t stream_synchronize(cudaStream_t stream) override;
+  cudaError_t stream_destroy(cudaStream_t stream) override;
+  cudaError_t event_create(cudaEvent_t* event, unsigned flags) override;
+  cudaError_t event_record(cudaEvent_t event, cudaStream_t stream) override;
+  cudaError_t event_query(cudaEvent_t event) override;
+  cudaError_t event_destroy(cudaEvent_t event) override;
+  cudaError_t malloc_async(void** memory, std::size_t bytes, cudaStream_t stream) override;
+  cudaError_t free_async(void* memory, cudaStream_t stream) override;
+  cudaError_t memcpy_async(void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind,
+                           cudaStream_t stream) override;
+  const char* error_string(ncclResult_t result) override;
+  const char* last_error() override;
+  ncclResult_t get_version(int* version) override;
+  ncclResult_t get_unique_id(ncclUniqueId* id) override;
+  ncclResult_t comm_init(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                         ncclConfig_t* config) override;
+  ncclResult_t comm_get_async_error(ncclComm_t comm, ncclResult_t* state) override;
+  ncclResult_t comm_finalize(ncclComm_t comm) override;
+  ncclResult_t comm_destroy(ncclComm_t comm) override;
+  ncclResult_t comm_abort(ncclComm_t comm) override;
+  ncclResult_t all_reduce(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                          ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) override;
+  ncclResult_t broadcast(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                         int root, ncclComm_t comm, cudaStream_t stream) override;
+  ncclResult_t all_gather(const void* send, void* receive, std::size_t send_count,
+                          ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) override;
+  ncclResult_t reduce_scatter(const void* send, void* receive, std::size_t receive_count,
+                              ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                              cudaStream_t stream) override;
+
+ private:
+  template <typename Result>
+  Result refuse(Result result, const std::string& violation);
+  int& current_device();
+  CUstream_st& resolve(cudaStream_t stream);
+  bool is_device_memory(const void* memory, std::size_t bytes) const;
+  const char* objection_to(const Kernel& kernel, const ncclComm& comm, cudaStream_t stream);
+  ncclResult_t launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                      cudaStream_t stream);
+
+  EmulatorOptions options_;
+  mutable std::mutex mutex_;
+  Record record_;
+  int waits_ = 0;
+  std::map<std::thread::id, int> devices_;
+  std::map<const CUstream_st*, std::set<const CUstream_st*>> waited_for_;
+  std::map<const std::byte*, std::size_t> blocks_;
+  std::vector<detail::FileDescriptor> fabric_files_;
+  std::list<ncclComm> comms_;  ///< Ended ones stay, so that a late call is caught.
+  std::map<int, CUstream_st> default_streams_;
+};
+
+template <typename Result>
+Result Emulator::refuse(Result result, const std::string& violation) {
+  record_.violations.push_back(violation);
+  return result;
+}
+
+}  // namespace allstep::test

@@ -1,0 +1,268 @@
+// The NCCL backend's use of streams, events and communicators, seen from inside the emulator.
+// Ranks are threads.
+
+#include <allstep/detail/shm.h>
+#include <allstep/detail/text.h>
+#include <unistd.h>
+
+#include <barrier>
+#include <cstdlib>
+
+#include "collectives/emulator/emulated_rank.h"
+#include "collectives/expect_error.h"
+
+namespace allstep::test {
+namespace {
+
+using detail::Buffer;
+using detail::DataType;
+using detail::Seconds;
+using detail::nccl::Gpu;
+using detail::nccl::OwnedStream;
+using Strings = std::vector<std::string>;
+using namespace std::chrono_literals;
+
+/// Holds a stream until it is opened, which a delay could only make likely.
+class Gate {
+ public:
+  explicit Gate(const OwnedStream& stream) {
+    stream->push([opened = opened_.get_future().share()] { opened.wait(); });
+  }
+  void open() { opened_.set_value(); }
+
+ private:
+  std::promise<void> opened_;
+};
+
+Buffer floats(const EmulatedRank& rank, const OwnedStream& stream, std::size_t count) {
+  const auto memory = rank.gpu.allocate(count * sizeof(float), stream);
+  std::fill_n(static_cast<float*>(memory.get()), count, 0.0F);
+  return {memory.get(), count, DataType::Float32, memory};
+}
+
+/// Two slow streams each write half of a bucket, and a third reads its sum. Returns what rank 0's
+/// reader saw. Rank 0 makes three stream waits, of which the emulator forgets `forgotten_wait`.
+std::vector<float> sum_as_a_reader_sees_it(int forgotten_wait, int polls_in_progress) {
+  std::vector<float> seen;
+  std::barrier both(2);
+  const auto options = [&](int rank) {
+    return EmulatorOptions{.polls_in_progress = polls_in_progress,
+                           .forgotten_wait = rank == 0 ? forgotten_wait : 0};
+  };
+  run_emulated_ranks(2, options, [&](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const std::array streams{rank.gpu.make_stream(), rank.gpu.make_stream(),
+                             rank.gpu.make_stream()};
+    Buffer bucket = floats(rank, streams[2], 2);
+    auto* const values = static_cast<float*>(bucket.data);
+    std::array gates{Gate(streams[0]), Gate(streams[1])};
+    for (const int half : {0, 1}) {
+      streams[half]->push([=, &rank] { values[half] = float(rank.rank + 1 + 10 * half); });
+      bucket.producers.push_back(streams[half].get());
+    }
+    const auto work = communicator->all_reduce(bucket, ReduceOp::Sum);
+    work->order_before(streams[2].get());
+    if (rank.rank == 0) streams[2]->push([&] { seen.assign(values, values + 2); });
+    const auto read = streams[2]->mark();
+
+    // The host has got here with both producers held, so nothing has blocked it.
+    EXPECT_EQ(rank.emulator->record().synchronizations, 0);
+    // Whatever does not wait for a producer gets the time to run ahead of it.
+    const int held = rank.rank == 0 && forgotten_wait == 1 ? 0 : 1;
+    if (rank.rank == 0 && forgotten_wait == 3) read.wait();
+    gates[1 - held].open();
+    if (rank.rank == 0 && forgotten_wait != 0) read.wait();
+    if (forgotten_wait == 0) std::this_thread::sleep_for(30ms);
+    gates[held].open();
+    read.wait();
+    work->wait();
+    for (const auto& stream : streams) stream->mark().wait();
+    both.arrive_and_wait();
+  });
+  return seen;
+}
+
+TEST(Nccl, RunsAfterEveryProducerAndBeforeTheReaderWithoutBlockingTheHost) {
+  for (const int polls_in_progress : {0, 1, 25}) {
+    EXPECT_EQ(sum_as_a_reader_sees_it(0, polls_in_progress), (std::vector<float>{3, 23}));
+  }
+}
+
+TEST(Nccl, NoneOfItsEventWaitsIsSpare) {
+  for (const int forgotten_wait : {1, 2, 3}) {
+    EXPECT_NE(sum_as_a_reader_sees_it(forgotten_wait, 1), (std::vector<float>{3, 23}));
+  }
+}
+
+TEST(Nccl, UsesOneUrgentStreamOnItsOwnGpuFromAnyThread) {
+  run_emulated_ranks(3, {}, [](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    Buffer bucket = floats(rank, stream, 4);
+    bucket.producers = {nullptr};  // The default stream, which belongs to the current GPU.
+    communicator->barrier()->wait();
+    std::thread([&] { communicator->all_reduce(bucket, ReduceOp::Sum)->wait(); }).join();
+    const auto launches = rank.emulator->record().launches;
+    ASSERT_EQ(launches.size(), 2);
+    EXPECT_EQ(launches[0].stream, launches[1].stream);
+    EXPECT_EQ(launches[1].stream->device, rank.rank);
+    EXPECT_EQ(launches[1].stream->priority, -5);
+    EXPECT_EQ(launches[1].stream->flags, cudaStreamNonBlocking);
+    EXPECT_EQ((*launches[1].after.begin())->device, rank.rank);
+  });
+}
+
+TEST(Nccl, FreesBuffersAndReusesEventsThoughNobodyWaits) {
+  run_emulated_ranks(2, {}, [](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    for (int step = 0; step < 5; ++step) {
+      Gate gate(stream);
+      Buffer bucket = floats(rank, stream, 4);
+      bucket.producers = {stream.get()};
+      const std::weak_ptr<void> memory = bucket.owner;
+      communicator->all_reduce(std::move(bucket), ReduceOp::Sum)->order_before(stream.get());
+      EXPECT_FALSE(memory.expired());
+      gate.open();
+      for (int nap = 0; !memory.expired() && nap < 10'000; ++nap) std::this_thread::sleep_for(1ms);
+      EXPECT_TRUE(memory.expired());
+    }
+    EXPECT_EQ(rank.emulator->record().live_events, 2);
+  });
+}
+
+TEST(Nccl, FinishesQueuedWorkAndThenFinalizes) {
+  const auto slow = [](int) { return EmulatorOptions{.kernel_delay = 20ms}; };
+  run_emulated_ranks(3, slow, [](EmulatedRank& rank) {
+    const OwnedStream stream = rank.gpu.make_stream();
+    const Buffer bucket = floats(rank, stream, 1);
+    *static_cast<float*>(bucket.data) = 2;
+    static_cast<void>(rank.connect()->all_reduce(bucket, ReduceOp::Sum));
+    EXPECT_EQ(*static_cast<float*>(bucket.data), 6);
+    EXPECT_EQ(rank.emulator->record().endings, (Strings{"finalize", "destroy"}));
+  });
+}
+
+TEST(Nccl, AnAsynchronousErrorAbortsAllRanksAndIsNeverTakenForSuccess) {
+  std::barrier both(2);
+  run_emulated_ranks(2, {}, [&](EmulatedRank& rank) {
+    auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    Gate gate(stream);
+    Buffer bucket = floats(rank, stream, 4);
+    bucket.producers = {stream.get()};
+    const auto work = communicator->all_reduce(bucket, ReduceOp::Sum, "bucket 0");
+    both.arrive_and_wait();
+    if (rank.rank == 1) rank.emulator->fail_asynchronously(ncclSystemError);
+    gate.open();
+    expect_error<Error>([&] { work->wait(); },
+                        {"rank 1: NCCL cannot", "emulated system error: emulated detail",
+                         "\"bucket 0\" at ", rank.rank == 0 ? "(caused by rank 1)" : "nccl_test"});
+    EXPECT_THROW(work->order_before(stream.get()), Error);
+    both.arrive_and_wait();
+    communicator.reset();
+    EXPECT_EQ(rank.emulator->record().endings, Strings{"abort"});
+  });
+}
+
+TEST(Nccl, TheWatchdogFreesAHostThatIsBlockedOnTheGpuAndItsHostChannelFailsToo) {
+  std::barrier both(2);
+  run_emulated_ranks(2, {}, [&](EmulatedRank& rank) {
+    const auto device = rank.connect(Seconds(0.5));
+    const auto host = fail_together(connect_shm(rank.store, rank.rank, 2), device);
+    host->barrier()->wait();
+    if (rank.rank == 0) {
+      const OwnedStream stream = rank.gpu.make_stream();
+      device->all_reduce(floats(rank, stream, 4), ReduceOp::Sum)->order_before(stream.get());
+      rank.emulator->stream_synchronize(stream.get());  // As Tensor::item() does.
+      EXPECT_EQ(rank.emulator->record().endings, Strings{"abort"});
+      expect_error<PeerError>([&] { host->barrier()->wait(); }, {"timeout", "(caused by rank 1)"});
+    }
+    both.arrive_and_wait();
+  });
+}
+
+TEST(Nccl, AMismatchInTheVeryLastCollectiveIsStillReported) {
+  testing::internal::CaptureStderr();
+  run_emulated_ranks(2, {}, [](EmulatedRank& rank) {
+    try {
+      static_cast<void>(rank.connect()->barrier(rank.rank == 0 ? "one" : "other"));
+    } catch (const MismatchError& error) {
+      std::cerr << error.what();
+    }
+    EXPECT_EQ(rank.emulator->record().endings, Strings{"abort"});
+  });
+  expect_mentions(testing::internal::GetCapturedStderr(),
+                  {"rank 0: #1 barrier \"one\"", "rank 1: #1 barrier \"other\""});
+}
+
+TEST(Nccl, SaysWhatToDoWithoutADriverOrAGpu) {
+  const auto choose = [](const EmulatorOptions& options) {
+    Gpu::for_local_rank(std::make_shared<Emulator>(options), 0);
+  };
+  expect_error<Error>([&] { choose({.driver_error = cudaErrorInsufficientDriver}); },
+                      {"no working NVIDIA driver", "install one for CUDA", "or run on CPUs"});
+  expect_error<Error>([&] { choose({.gpus = 0}); }, {"no GPU is visible", "or run on CPUs"});
+}
+
+TEST(Nccl, RefusesMoreRanksThanGpus) {
+  run_emulated_ranks(
+      3, [](int) { return EmulatorOptions{.gpus = 2}; },
+      [](EmulatedRank& rank) {
+        expect_error<Error>([&] { rank.connect(); },
+                            {"more ranks than visible GPUs", "ranks 0 and 2", "one rank per GPU"});
+      });
+}
+
+TEST(Nccl, RefusesDifferingVersions) {
+  const auto options = [](int rank) { return EmulatorOptions{.nccl_version = 22809 + rank * 100}; };
+  run_emulated_ranks(2, options, [](EmulatedRank& rank) {
+    expect_error<Error>([&] { rank.connect(); }, {"has 2.28.9", "has 2.29.9", "the same torch"});
+  });
+}
+
+TEST(Nccl, RefusesToBeMadeBlocking) {
+  ::setenv("NCCL_COMM_BLOCKING", "1", 1);
+  run_emulated_ranks(1, {}, [](EmulatedRank& rank) {
+    expect_error<Error>([&] { rank.connect(); }, {"NCCL_COMM_BLOCKING", "unset it"});
+  });
+  ::unsetenv("NCCL_COMM_BLOCKING");
+}
+
+TEST(Emulator, RejectsWhatNcclForbids) {
+  Emulator api({.polls_in_progress = 1});
+  ncclUniqueId id{};
+  api.get_unique_id(&id);
+  ncclComm_t comm = nullptr;
+  ncclConfig_t config{};
+  EXPECT_EQ(api.comm_init(&comm, 1, id, 0, &config), ncclInvalidArgument);
+  config = NCCL_CONFIG_INITIALIZER;
+  EXPECT_EQ(api.comm_init(&comm, 1, id, 0, &config), ncclInvalidUsage);
+  config.blocking = 0;
+  ASSERT_EQ(api.comm_init(&comm, 1, id, 0, &config), ncclInProgress);
+
+  void* memory = nullptr;
+  api.malloc_async(&memory, 16, nullptr);
+  auto* const device = static_cast<float*>(memory);
+  const auto sum = [&](const float* send, float* receive, std::size_t count) {
+    return api.all_reduce(send, receive, count, ncclFloat, ncclSum, comm, nullptr);
+  };
+  EXPECT_EQ(sum(device, device, 4), ncclInvalidArgument);  // Still in progress.
+  for (auto state = ncclInProgress; state == ncclInProgress;)
+    api.comm_get_async_error(comm, &state);
+  float host = 0;
+  EXPECT_EQ(sum(&host, &host, 1), ncclInvalidArgument);
+  EXPECT_EQ(sum(device, device, 5), ncclInvalidArgument);
+  EXPECT_EQ(sum(device, device + 1, 2), ncclInvalidArgument);
+  EXPECT_EQ(api.broadcast(device, device, 1, ncclFloat, 1, comm, nullptr), ncclInvalidArgument);
+  api.set_device(1);
+  EXPECT_EQ(sum(device, device, 4), ncclInvalidArgument);
+  EXPECT_EQ(api.comm_destroy(comm), ncclInvalidUsage);
+  EXPECT_EQ(api.comm_abort(comm), ncclSuccess);
+  EXPECT_EQ(api.comm_abort(comm), ncclInvalidArgument);
+  api.free_async(memory, nullptr);
+  EXPECT_EQ(api.record().violations.size(), 10);
+}
+
+}  // namespace
+}  // namespace allstep::test
