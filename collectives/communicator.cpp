@@ -15,9 +15,14 @@ struct TypeInfo {
   std::size_t size;
 };
 
-constexpr std::array<TypeInfo, 8> kTypes{{{"float32", 4}, {"float64", 8}, {"float16", 2},
-                                          {"bfloat16", 2}, {"int8", 1}, {"uint8", 1},
-                                          {"int32", 4}, {"int64", 8}}};
+constexpr std::array<TypeInfo, 8> kTypes{{{"float32", 4},
+                                          {"float64", 8},
+                                          {"float16", 2},
+                                          {"bfloat16", 2},
+                                          {"int8", 1},
+                                          {"uint8", 1},
+                                          {"int32", 4},
+                                          {"int64", 8}}};
 constexpr std::array kOperations{"all_reduce", "broadcast", "all_gather", "reduce_scatter",
                                  "barrier"};
 constexpr std::array kReduceOps{"sum", "min", "max"};
@@ -28,10 +33,9 @@ std::size_t size_of(DataType type) { return kTypes[static_cast<int>(type)].size;
 std::string_view name_of(DataType type) { return kTypes[static_cast<int>(type)].name; }
 
 std::uint64_t Collective::signature() const {
-  const std::uint64_t kind = static_cast<std::uint64_t>(operation) |
-                             static_cast<std::uint64_t>(buffer.type) << 8 |
-                             static_cast<std::uint64_t>(op) << 16 |
-                             static_cast<std::uint64_t>(root) << 24;
+  const std::uint64_t kind =
+      static_cast<std::uint64_t>(operation) | static_cast<std::uint64_t>(buffer.type) << 8 |
+      static_cast<std::uint64_t>(op) << 16 | static_cast<std::uint64_t>(root) << 24;
   return mix(mix(stable_hash(call.label, sequence), kind), buffer.count);
 }
 
@@ -97,7 +101,8 @@ WorkPtr Communicator::submit(Collective collective) {
   if (collective.root < 0 || collective.root >= size_) {
     refuse(concat("the root must be between 0 and ", size_ - 1));
   }
-  if (collective.buffer.data == nullptr && collective.buffer.count > 0) refuse("the buffer is null");
+  if (collective.buffer.data == nullptr && collective.buffer.count > 0)
+    refuse("the buffer is null");
   collective.sequence = ++sequence_;
   return start(std::move(collective));
 }

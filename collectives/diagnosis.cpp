@@ -35,8 +35,8 @@ PeerError died_error(int rank, int peer, const std::string& call) {
 }
 
 PeerError left_error(int rank, int peer, const std::string& call) {
-  return {peer, concat("rank ", peer, " left the group while rank ", rank, " waited for it in ",
-                       call)};
+  return {peer,
+          concat("rank ", peer, " left the group while rank ", rank, " waited for it in ", call)};
 }
 
 PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,

@@ -153,22 +153,33 @@ void reduce_with(Sources sources, Targets targets, std::size_t count) {
 template <class Format>
 void reduce_as(ReduceOp op, Sources sources, Targets targets, std::size_t count) {
   switch (op) {
-    case ReduceOp::Sum: return reduce_with<Format, ReduceOp::Sum>(sources, targets, count);
-    case ReduceOp::Min: return reduce_with<Format, ReduceOp::Min>(sources, targets, count);
-    case ReduceOp::Max: return reduce_with<Format, ReduceOp::Max>(sources, targets, count);
+    case ReduceOp::Sum:
+      return reduce_with<Format, ReduceOp::Sum>(sources, targets, count);
+    case ReduceOp::Min:
+      return reduce_with<Format, ReduceOp::Min>(sources, targets, count);
+    case ReduceOp::Max:
+      return reduce_with<Format, ReduceOp::Max>(sources, targets, count);
   }
 }
 
 void reduce_any(DataType type, ReduceOp op, Sources sources, Targets targets, std::size_t count) {
   switch (type) {
-    case DataType::Float32: return reduce_as<Plain<float>>(op, sources, targets, count);
-    case DataType::Float64: return reduce_as<Plain<double>>(op, sources, targets, count);
-    case DataType::Float16: return reduce_as<Half<Float16Bits>>(op, sources, targets, count);
-    case DataType::BFloat16: return reduce_as<Half<BFloat16Bits>>(op, sources, targets, count);
-    case DataType::Int8: return reduce_as<Plain<std::int8_t>>(op, sources, targets, count);
-    case DataType::UInt8: return reduce_as<Plain<std::uint8_t>>(op, sources, targets, count);
-    case DataType::Int32: return reduce_as<Plain<std::int32_t>>(op, sources, targets, count);
-    case DataType::Int64: return reduce_as<Plain<std::int64_t>>(op, sources, targets, count);
+    case DataType::Float32:
+      return reduce_as<Plain<float>>(op, sources, targets, count);
+    case DataType::Float64:
+      return reduce_as<Plain<double>>(op, sources, targets, count);
+    case DataType::Float16:
+      return reduce_as<Half<Float16Bits>>(op, sources, targets, count);
+    case DataType::BFloat16:
+      return reduce_as<Half<BFloat16Bits>>(op, sources, targets, count);
+    case DataType::Int8:
+      return reduce_as<Plain<std::int8_t>>(op, sources, targets, count);
+    case DataType::UInt8:
+      return reduce_as<Plain<std::uint8_t>>(op, sources, targets, count);
+    case DataType::Int32:
+      return reduce_as<Plain<std::int32_t>>(op, sources, targets, count);
+    case DataType::Int64:
+      return reduce_as<Plain<std::int64_t>>(op, sources, targets, count);
   }
 }
 

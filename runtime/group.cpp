@@ -95,11 +95,7 @@ at::Tensor Group::all_gather(const at::Tensor& tensor, const Call& call) const {
 void Group::barrier(const Call& call) const { state_->wait(state_->host().barrier(call)); }
 
 bool Group::any(bool flag, const Call& call) const {
-  // On the heap, because an interrupted wait returns before the collective ends.
-  auto value = std::make_shared<std::uint8_t>(flag);
-  state_->wait(state_->host().all_reduce({value.get(), 1, detail::DataType::UInt8, value},
-                                         ReduceOp::Max, call));
-  return *value != 0;
+  return state_->reduce<std::uint8_t>({flag}, ReduceOp::Max, call)[0] != 0;
 }
 
 void Group::extend_timeout(std::chrono::duration<double> extra) const {

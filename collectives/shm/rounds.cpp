@@ -30,7 +30,8 @@ void relax() {
 #endif
 }
 
-/// A record lock is dropped when its process ends, and unlike a socket is not kept by forked children.
+/// A record lock is dropped when its process ends, and unlike a socket is not kept by forked
+/// children.
 struct flock life_lock(int rank) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
 }

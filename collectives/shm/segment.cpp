@@ -23,7 +23,7 @@ std::size_t round_up(std::size_t bytes, std::size_t unit) {
 
 std::size_t stride_for(std::size_t part_bytes, int ranks) {
   // Past the machine's memory, reserving would not fail but wake the OOM killer.
-  struct sysinfo machine {};
+  struct sysinfo machine{};
   if (::sysinfo(&machine) == 0) {
     const std::size_t memory = (machine.totalram + machine.totalswap) * machine.mem_unit;
     if (part_bytes > memory / ranks) {

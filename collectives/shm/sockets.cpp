@@ -24,7 +24,8 @@ constexpr const char* kActivity = "the set-up of shared memory";
 /// An abstract address: it is no file, and vanishes with its socket.
 struct Address {
   explicit Address(const std::string& name) {
-    const std::size_t copied = name.copy(unix_address.sun_path + 1, sizeof(sockaddr_un::sun_path) - 1);
+    const std::size_t copied =
+        name.copy(unix_address.sun_path + 1, sizeof(sockaddr_un::sun_path) - 1);
     length = offsetof(sockaddr_un, sun_path) + 1 + copied;
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&unix_address); }
@@ -113,8 +114,9 @@ void Sockets::connect_to_first(Store& store) {
   peers_[0] = open_socket();
   while (::connect(peers_[0].get(), address.get(), address.length) != 0) {
     if (errno == EINTR) continue;
-    throw PeerError(0, concat("rank ", rank_, " cannot reach rank 0 to share memory: it has ended, ",
-                              "or is on another host or in another network namespace"));
+    throw PeerError(0,
+                    concat("rank ", rank_, " cannot reach rank 0 to share memory: it has ended, ",
+                           "or is on another host or in another network namespace"));
   }
   if (!is_same_user(peers_[0])) throw Error("ranks that share memory must run as the same user");
   if (::send(peers_[0].get(), &rank_, sizeof rank_, MSG_NOSIGNAL) != sizeof rank_) {

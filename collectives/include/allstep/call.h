@@ -8,8 +8,8 @@ namespace allstep {
 
 /// The last argument of every collective: where it was called, and an optional label.
 ///
-/// Ranks must agree on the label, so it tells apart two collectives of the same shape. They need not
-/// agree on the place, which is only reported.
+/// Ranks must agree on the label, so it tells apart two collectives of the same shape. They need
+/// not agree on the place, which is only reported.
 struct Call {
   Call(std::source_location where = std::source_location::current())
       : file(where.file_name()), line(static_cast<int>(where.line())) {}

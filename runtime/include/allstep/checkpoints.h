@@ -9,8 +9,9 @@
 #include <optional>
 
 namespace torch::optim {
+class LRScheduler;
 class Optimizer;
-}
+}  // namespace torch::optim
 
 namespace allstep {
 
@@ -24,7 +25,8 @@ struct CheckpointOptions {
 /// Saves a job as it runs, and resumes it on any number of ranks.
 ///
 /// All ranks track the same things under the same names, and these must outlive the last save() or
-/// resume(). They are restored in the order in which they were tracked.
+/// resume(). They are restored in the order in which they were tracked. The default random
+/// generators are always saved.
 class Checkpoints {
  public:
   /// Collective. Makes the directory, checks that all ranks share it, and locks it against other
@@ -40,6 +42,8 @@ class Checkpoints {
   void track(const std::string& name, Optimizer& optimizer);
   /// A stock optimizer.
   void track(const std::string& name, torch::optim::Optimizer& optimizer);
+  /// The count of a scheduler's steps. The rate that it has reached is the optimizer's state.
+  void track(const std::string& name, torch::optim::LRScheduler& scheduler);
   /// State that is the same on all ranks. Its tensors come back on the CPU. `restore` may throw to
   /// refuse the checkpoint.
   void track(const std::string& name, std::function<Value()> save,
@@ -71,7 +75,8 @@ class Checkpoints {
   std::unique_ptr<State> state_;
 };
 
-/// The tensors that were tracked as `name` in the checkpoint `folder`: for a replica, its state dict.
+/// The tensors that were tracked as `name` in the checkpoint `folder`: for a replica, its state
+/// dict.
 NamedTensors read_checkpoint(const std::filesystem::path& folder, const std::string& name);
 
 }  // namespace allstep

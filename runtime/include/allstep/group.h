@@ -17,7 +17,8 @@ struct Connection;
 struct GroupState;
 }  // namespace detail
 
-/// The processes of one job. Copies are handles to the same group, which ends with the last of them.
+/// The processes of one job. Copies are handles to the same group, which ends with the last of
+/// them.
 ///
 /// A collective is a function that all ranks must call, in the same order, one thread at a time.
 /// Tensors may be on the CPU or on device(); on a GPU the work is queued on the current stream.

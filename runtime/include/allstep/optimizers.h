@@ -1,5 +1,6 @@
 #pragma once
 
+#include <allstep/detail/update_rule.h>
 #include <allstep/replica.h>
 #include <torch/optim/optimizer.h>
 
@@ -54,26 +55,17 @@ namespace detail {
 
 class OptimizerState;
 
-enum class Algorithm : std::uint8_t { Sgd, Adam, AdamW };
-
-/// The options of any of the algorithms, as torch::optim's parameter groups hold them.
+/// An update rule, as torch::optim's parameter groups hold their options.
 struct Hyperparameters : torch::optim::OptimizerOptions {
   Hyperparameters(const SGDOptions& options);
   Hyperparameters(const AdamOptions& options);
   Hyperparameters(const AdamWOptions& options);
 
   std::unique_ptr<OptimizerOptions> clone() const override;
-  double get_lr() const override { return lr; }
-  void set_lr(double rate) override { lr = rate; }
+  double get_lr() const override { return rule.lr; }
+  void set_lr(double rate) override { rule.lr = rate; }
 
-  Algorithm algorithm;
-  double lr;
-  double weight_decay;
-  double beta1 = 0;  ///< SGD's momentum.
-  double beta2 = 0;
-  double eps = 0;
-  double dampening = 0;
-  bool nesterov = false;
+  UpdateRule rule;
 };
 
 }  // namespace detail

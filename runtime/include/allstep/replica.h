@@ -65,8 +65,8 @@ struct StepResult {
 
 /// Keeps one model the same on all ranks, and gives it the gradients of the global batch.
 ///
-/// A step adds sum(weight * gradient) / sum(weight), over ranks and micro-batches, for each term. It
-/// is one call of backward() or skip() on every rank, or begin_step() and one such call for each
+/// A step adds sum(weight * gradient) / sum(weight), over ranks and micro-batches, for each term.
+/// It is one call of backward() or skip() on every rank, or begin_step() and one such call for each
 /// micro-batch. Forward is not wrapped: call the model as always.
 ///
 /// After each call the default random generators are seeded from the seed, step, rank and

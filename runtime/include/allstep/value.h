@@ -38,6 +38,13 @@ class Value {
   using Variant = std::variant<std::monostate, bool, std::int64_t, double, std::string, at::Tensor,
                                List, Tuple, Dict>;
 
+  // Out of line: inlined, they are slow to compile and draw false warnings from GCC 12.
+  Value(const Value& other);
+  Value(Value&& other) noexcept;
+  Value& operator=(const Value& other);
+  Value& operator=(Value&& other) noexcept;
+  ~Value();
+
   Value() = default;
   Value(bool flag) : data_(flag) {}
   template <std::integral Integer>

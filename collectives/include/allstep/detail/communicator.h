@@ -23,7 +23,14 @@ using Seconds = std::chrono::duration<double>;
 
 /// Bytes travel as UInt8.
 enum class DataType : std::uint8_t {
-  Float32, Float64, Float16, BFloat16, Int8, UInt8, Int32, Int64
+  Float32,
+  Float64,
+  Float16,
+  BFloat16,
+  Int8,
+  UInt8,
+  Int32,
+  Int64
 };
 
 std::size_t size_of(DataType type);

@@ -1,0 +1,104 @@
+#include "checkpoint/adapters.h"
+
+#include <allstep/detail/text.h>
+#include <allstep/gather.h>
+
+#include <mutex>
+
+#include "random.h"
+
+namespace allstep::detail {
+namespace {
+
+class Replicated : public Stateful {
+ public:
+  Replicated(std::function<Value()> save, std::function<void(const Value&)> restore)
+      : save_(std::move(save)), restore_(std::move(restore)) {}
+
+  void save_state(StateWriter& writer) override { writer.value("value", save_()); }
+  void load_state(const StateReader& reader) override { restore_(reader.value("value")); }
+
+ private:
+  std::function<Value()> save_;
+  std::function<void(const Value&)> restore_;
+};
+
+/// Stored in the order of the global batch, whose position r + i * N is sample i of rank r.
+class PerSample : public Stateful {
+ public:
+  PerSample(Group group, at::Tensor& state, std::int64_t dim)
+      : group_(std::move(group)), state_(state), dim_(dim) {}
+
+  void save_state(StateWriter& writer) override {
+    std::vector<std::int64_t> positions(state_.defined() ? state_.size(dim_) : 0);
+    for (std::int64_t sample = 0; sample < std::ssize(positions); ++sample) {
+      positions[sample] = group_.rank() + sample * group_.size();
+    }
+    writer.value("batch",
+                 gather(group_, state_, {.dim = dim_, .indices = positions}, "state per sample"));
+  }
+
+  void load_state(const StateReader& reader) override {
+    const Value batch = reader.value("batch");
+    if (batch.is_none()) return state_.reset();
+    const at::Device device = state_.defined() ? state_.device() : group_.device();
+    state_ = batch.as<at::Tensor>()
+                 .slice(dim_, group_.rank(), std::nullopt, group_.size())
+                 .clone(at::MemoryFormat::Contiguous)
+                 .to(device);
+  }
+
+ private:
+  Group group_;
+  at::Tensor& state_;
+  std::int64_t dim_;
+};
+
+class Random : public Stateful {
+ public:
+  explicit Random(Group group) : group_(std::move(group)) {}
+
+  void save_state(StateWriter& writer) override {
+    writer.value("job", job());
+    for (at::Generator& generator : default_generators(group_.device())) {
+      const std::lock_guard lock(generator.mutex());
+      const at::Tensor state = generator.get_state();
+      writer.shard(name_of(generator), state, 0, state);
+    }
+  }
+
+  void load_state(const StateReader& reader) override {
+    if (reader.value("job").as<std::string>() != job()) return;
+    for (at::Generator& generator : default_generators(group_.device())) {
+      const std::lock_guard lock(generator.mutex());
+      const at::Tensor state = reader.tensor(name_of(generator));
+      // Another LibTorch may have another layout; a replica's seed then stands.
+      if (state.sizes() == generator.get_state().sizes()) generator.set_state(state.clone());
+    }
+  }
+
+ private:
+  std::string job() const { return concat(group_.size(), " x ", group_.device().type()); }
+  std::string name_of(const at::Generator& generator) const {
+    return concat(generator.device().type(), '/', group_.rank());
+  }
+
+  Group group_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stateful> replicated_state(std::function<Value()> save,
+                                           std::function<void(const Value&)> restore) {
+  return std::make_unique<Replicated>(std::move(save), std::move(restore));
+}
+
+std::unique_ptr<Stateful> per_sample_state(Group group, at::Tensor& state, std::int64_t dim) {
+  return std::make_unique<PerSample>(std::move(group), state, dim);
+}
+
+std::unique_ptr<Stateful> random_state(Group group) {
+  return std::make_unique<Random>(std::move(group));
+}
+
+}  // namespace allstep::detail

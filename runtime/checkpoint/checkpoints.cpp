@@ -1,0 +1,274 @@
+#include <allstep/checkpoints.h>
+#include <allstep/detail/diagnosis.h>
+#include <allstep/detail/text.h>
+#include <allstep/gather.h>
+#include <allstep/trace.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "checkpoint/adapters.h"
+#include "checkpoint/stored.h"
+#include "checkpoint/writer.h"
+#include "group_state.h"
+
+namespace allstep {
+
+namespace fs = std::filesystem;
+using detail::concat;
+using detail::Seconds;
+
+namespace {
+
+constexpr const char* kRandomName = ".random";
+// How long a network file system may take to show one host what another has written.
+constexpr Seconds kVisibility{10};
+
+}  // namespace
+
+class Checkpoints::State {
+ public:
+  State(const Group& group, const CheckpointOptions& options, const Call& call)
+      : group_(group),
+        directory_(options.directory),
+        keep_(options.keep),
+        snapshot_(group.rank(), group.size()),
+        random_(detail::random_state(group)) {
+    if (keep_ < 1) throw Error(concat("keep must be at least 1, not ", keep_));
+    token_ = broadcast(group, concat(std::hex, std::random_device()()), 0, call.as("checkpoints"))
+                 .as<std::string>();
+    const fs::path probe = directory_.partial(0, token_);
+    on_first_rank(call, [&] {
+      directory_.take();
+      std::error_code error;
+      fs::create_directory(probe, error);
+      if (error)
+        throw Error(concat("cannot write to ", directory_.path().string(), ": ", error.message()));
+    });
+    const auto tidy = c10::make_scope_exit([&] {
+      if (group_.rank() == 0) detail::Directory::remove(probe);
+    });
+    together(call, [&] { check_shared(probe); });
+  }
+
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  ~State() {
+    if (!writer_) return;
+    // After an error the peers may be gone, and the job should end quickly.
+    const bool failing = std::uncaught_exceptions() > 0;
+    const std::string problem = writer_->wait_for_commit(failing ? Seconds(0) : kVisibility);
+    if (!problem.empty() && !failing) detail::warn("the last checkpoint was not saved: " + problem);
+  }
+
+  const Group& group() const { return group_; }
+  const detail::Directory& directory() const { return directory_; }
+
+  void track(const std::string& name, detail::Stateful& object) {
+    if (name.empty() || name.front() == '.' || name.find('/') != std::string::npos) {
+      throw Error(concat("cannot track \"", name,
+                         "\": a name is not empty, has no slash and does not start with a dot"));
+    }
+    if (std::ranges::count(tracked_, name, &Tracked::first) > 0) {
+      throw Error(concat('"', name, "\" is tracked already"));
+    }
+    tracked_.emplace_back(name, &object);
+  }
+
+  void adopt(const std::string& name, std::unique_ptr<detail::Stateful> object) {
+    track(name, *object);
+    owned_.push_back(std::move(object));
+  }
+
+  std::optional<std::int64_t> resume(const Call& call) {
+    wait(call);
+    List steps;
+    on_first_rank(call, [&] { std::ranges::copy(directory_.steps(), std::back_inserter(steps)); });
+    steps = broadcast(group_, steps, 0, call).as<List>();
+
+    std::vector<std::string> problems;
+    for (const Value& step : steps) {
+      std::optional<detail::Stored> stored;
+      const std::string problem = open(step.as<std::int64_t>(), stored, call);
+      if (!problem.empty()) {
+        problems.push_back(problem);
+        continue;
+      }
+      together(call, [&] { restore(*stored); });
+      // Left in place, the damaged ones would count among the latest, and push sound ones out.
+      on_first_rank(call, [&] {
+        for (std::size_t index = 0; index < problems.size(); ++index) {
+          detail::warn(concat("a checkpoint is damaged, so the job resumes from step ",
+                              stored->step(), ": ", problems[index]));
+          directory_.set_aside(steps[index].as<std::int64_t>());
+        }
+      });
+      return stored->step();
+    }
+    if (problems.empty()) return std::nullopt;
+    throw Error(concat("all checkpoints in ", directory_.path().string(), " are damaged:\n  ",
+                       detail::join(problems, "\n  ")));
+  }
+
+  void save(std::int64_t step, std::optional<double> score, const Call& call) {
+    const Span span(group_, "checkpoint");
+    if (step < 0) throw Error(concat("cannot save step ", step, " at ", call.place()));
+    wait(call);
+    std::uint64_t names = 0;
+    for (const auto& [name, object] : tracked_) names = detail::stable_hash(name + "/", names);
+    const Call labelled = call.as(concat("save step ", step, " of objects ", std::hex, names));
+    on_first_rank(labelled, [&] {
+      if (const auto steps = directory_.steps(); !steps.empty() && steps[0] > step) {
+        throw Error(concat("cannot save step ", step, ": ", directory_.folder(steps[0]).string(),
+                           " is later. Call resume() or clear() first"));
+      }
+    });
+    snapshot_.clear();
+    for (const auto& [name, object] : tracked_) snapshot_.add(name, *object);
+    snapshot_.add(kRandomName, *random_);
+    if (score && !std::isfinite(*score)) score.reset();
+    partial_ = directory_.partial(step, concat(token_, '-', ++saves_));
+    writer_.emplace(detail::Writer::Job{directory_, snapshot_, partial_, step, score, group_.rank(),
+                                        group_.size(), keep_});
+  }
+
+  void wait(const Call& call) {
+    if (!writer_) return;
+    std::string problem = agree(writer_->wait_for_file(), call.as("checkpoint written"));
+    const std::string uncommitted = writer_->wait_for_commit(
+        problem.empty() ? group_.state().host().timeout() / 2 : Seconds(0));
+    writer_.reset();
+    if (problem.empty()) problem = agree(uncommitted, call.as("checkpoint committed"));
+    if (problem.empty()) return;
+    if (group_.rank() == 0) detail::Directory::remove(partial_);
+    throw Error("a checkpoint was not saved: " + problem);
+  }
+
+  void clear(const Call& call) {
+    wait(call);
+    on_first_rank(call, [&] { directory_.clear(); });
+  }
+
+ private:
+  using Tracked = std::pair<std::string, detail::Stateful*>;
+
+  /// Collective. The lowest rank's problem, or "" if none has one.
+  std::string agree(const std::string& mine, const Call& call) const {
+    if (!group_.any(!mine.empty(), call)) return "";
+    for (const Value& problem : gather_each(group_, mine, call)) {
+      if (!problem.as<std::string>().empty()) return problem.as<std::string>();
+    }
+    return "";
+  }
+
+  /// Collective. Throws on all ranks if `action` does on any: its own exception where it has one.
+  void together(const Call& call, const std::function<void()>& action) const {
+    std::exception_ptr failure;
+    std::string mine;
+    try {
+      action();
+    } catch (const std::exception& error) {
+      failure = std::current_exception();
+      mine = *error.what() != '\0' ? error.what() : "an error without a message";
+    }
+    const std::string problem = agree(mine, call);
+    if (failure) std::rethrow_exception(failure);
+    if (!problem.empty()) throw Error(problem);
+  }
+
+  void on_first_rank(const Call& call, const std::function<void()>& action) const {
+    together(call, [&] {
+      if (group_.rank() == 0) action();
+    });
+  }
+
+  void check_shared(const fs::path& probe) const {
+    const auto deadline = std::chrono::steady_clock::now() +
+                          std::min(kVisibility, group_.state().host().timeout() / 2);
+    while (!fs::exists(probe)) {
+      if (std::chrono::steady_clock::now() > deadline) {
+        throw Error(concat("rank ", group_.rank(), " does not see what rank 0 wrote to ",
+                           directory_.path().string(),
+                           ": checkpoints need a directory that all ranks share"));
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+    detail::OutputFile(probe / detail::rank_file_name(group_.rank())).write("");
+  }
+
+  /// Collective. Returns the damage that any rank finds, or "".
+  std::string open(std::int64_t step, std::optional<detail::Stored>& stored,
+                   const Call& call) const {
+    std::string damage;
+    together(call, [&] {
+      try {
+        stored.emplace(directory_.folder(step), group_.rank(), group_.size());
+      } catch (const detail::NewerFormat&) {
+        throw;
+      } catch (const Error& error) {
+        damage = error.what();
+      }
+    });
+    return agree(damage, call);
+  }
+
+  void restore(detail::Stored& stored) {
+    for (const auto& [name, object] : tracked_) {
+      stored.select(name);
+      object->load_state(stored);
+    }
+    stored.select(kRandomName);
+    random_->load_state(stored);
+  }
+
+  Group group_;
+  detail::Directory directory_;
+  int keep_;
+  std::string token_;  ///< Keeps this job's unfinished folders apart from those of a dying one.
+  std::int64_t saves_ = 0;
+  detail::Snapshot snapshot_;
+  std::unique_ptr<detail::Stateful> random_;
+  std::vector<std::unique_ptr<detail::Stateful>> owned_;
+  std::vector<Tracked> tracked_;
+  fs::path partial_;
+  std::optional<detail::Writer> writer_;
+};
+
+Checkpoints::Checkpoints(const Group& group, const CheckpointOptions& options, const Call& call)
+    : state_(std::make_unique<State>(group, options, call)) {}
+
+Checkpoints::~Checkpoints() = default;
+
+void Checkpoints::track(const std::string& name, detail::Stateful& object) {
+  state_->track(name, object);
+}
+
+void Checkpoints::track(const std::string& name, std::function<Value()> save,
+                        std::function<void(const Value&)> restore) {
+  state_->adopt(name, detail::replicated_state(std::move(save), std::move(restore)));
+}
+
+void Checkpoints::track_per_sample(const std::string& name, at::Tensor& state, std::int64_t dim) {
+  state_->adopt(name, detail::per_sample_state(state_->group(), state, dim));
+}
+
+std::optional<std::int64_t> Checkpoints::resume(const Call& call) {
+  return state_->resume(call.as("resume"));
+}
+
+void Checkpoints::save(std::int64_t step, std::optional<double> score, const Call& call) {
+  state_->save(step, score, call);
+}
+
+void Checkpoints::wait(const Call& call) { state_->wait(call); }
+void Checkpoints::clear(const Call& call) { state_->clear(call.as("clear checkpoints")); }
+
+std::optional<fs::path> Checkpoints::best() const {
+  const std::optional<std::int64_t> step = state_->directory().best();
+  return step ? std::optional(state_->directory().folder(*step)) : std::nullopt;
+}
+
+}  // namespace allstep

@@ -1,0 +1,198 @@
+#include "checkpoint/directory.h"
+
+#include <allstep/detail/diagnosis.h>
+#include <allstep/detail/text.h>
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <chrono>
+#include <iomanip>
+#include <thread>
+
+#include "formats/files.h"
+
+namespace allstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPrefix = "step-";
+
+std::vector<fs::path> list(const fs::path& directory) {
+  std::error_code error;
+  const fs::directory_iterator first(directory, error);
+  if (error && error != std::errc::no_such_file_or_directory) {
+    throw Error(concat("cannot list ", directory.string(), ": ", error.message()));
+  }
+  return {first, fs::directory_iterator()};
+}
+
+bool is_ours(const std::string& name) {
+  const std::size_t dot = name.find_first_not_of("0123456789", 5);
+  if (!name.starts_with("rank-") || dot == 5 || dot == std::string::npos)
+    return name == kManifestName;
+  const std::string suffix = name.substr(dot);
+  return suffix == ".safetensors" || suffix == ".receipt" || suffix == ".receipt.partial";
+}
+
+}  // namespace
+
+Manifest read_manifest(const fs::path& folder) {
+  const fs::path path = folder / kManifestName;
+  const MappedFile file(path);
+  try {
+    return parse_manifest(file.bytes());
+  } catch (const NewerFormat& error) {
+    throw NewerFormat(concat("cannot read ", path.string(), ": ", error.what()));
+  } catch (const Error& error) {
+    throw Error(concat("cannot read ", path.string(), ": ", error.what()));
+  }
+}
+
+// Absolute, because a background thread uses it while the program may change its directory.
+Directory::Directory(const fs::path& path) {
+  if (path.empty()) throw Error("checkpoints need a directory");
+  path_ = fs::absolute(path);
+}
+
+fs::path Directory::folder(std::int64_t step) const {
+  return path_ / concat(kPrefix, std::setfill('0'), std::setw(9), step);
+}
+
+fs::path Directory::partial(std::int64_t step, const std::string& token) const {
+  return folder(step) += ".partial-" + token;
+}
+
+std::vector<Directory::Entry> Directory::entries() const {
+  std::vector<Entry> entries;
+  for (const fs::path& path : list(path_)) {
+    const std::string name = path.filename();
+    std::int64_t step = -1;
+    if (name.starts_with(kPrefix)) {
+      std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
+    }
+    const std::string plain = folder(step).filename();
+    if (step >= 0 && name.starts_with(plain) && fs::is_directory(fs::symlink_status(path))) {
+      entries.push_back({step, name.substr(plain.size()), path});
+    }
+  }
+  std::ranges::sort(entries, std::greater(), &Entry::step);
+  return entries;
+}
+
+// A record lock ends with its process, is not inherited by forked loader workers, and works on NFS.
+void Directory::lock() {
+  const fs::path path = path_ / ".lock";
+  lock_ = FileDescriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock_) throw_errno("write to the checkpoint directory " + path_.string());
+  // The holder may be a killed job that has not quite ended.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  struct flock whole{.l_type = F_WRLCK, .l_whence = SEEK_SET};
+  while (::fcntl(lock_.get(), F_SETLK, &whole) != 0) {
+    if (errno != EAGAIN && errno != EACCES && errno != EINTR) {
+      return warn(concat("the file system of ", path_.string(),
+                         " has no locks, so nothing keeps a second job out of it"));
+    }
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw Error(concat("another job is using the checkpoint directory ", path_.string()));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
+void Directory::take() {
+  std::error_code error;
+  if (fs::create_directories(path_, error)) sync_directory(path_ / "..");
+  if (error) {
+    throw Error(
+        concat("cannot make the checkpoint directory ", path_.string(), ": ", error.message()));
+  }
+  lock();
+  for (const Entry& entry : entries()) {
+    if (entry.suffix == ".old" && !fs::exists(folder(entry.step)) &&
+        fs::exists(entry.path / kManifestName)) {
+      rename_path(entry.path, folder(entry.step));
+    } else if (entry.suffix == ".old" || entry.suffix.starts_with(".partial-")) {
+      remove(entry.path);
+    }
+  }
+}
+
+std::vector<std::int64_t> Directory::steps() const {
+  std::vector<std::int64_t> steps;
+  for (const Entry& entry : entries()) {
+    if (entry.suffix.empty()) steps.push_back(entry.step);
+  }
+  return steps;
+}
+
+std::optional<std::int64_t> Directory::best() const {
+  std::optional<std::pair<double, std::int64_t>> best;
+  for (const std::int64_t step : steps()) {
+    try {
+      const std::optional<double> score = read_manifest(folder(step)).score;
+      if (score && (!best || *score <= best->first)) best = {*score, step};
+    } catch (const Error&) {
+      continue;  // A damaged one is not the best; resume() reports it if it is ever needed.
+    }
+  }
+  return best ? std::optional(best->second) : std::nullopt;
+}
+
+void Directory::commit(const fs::path& partial, std::int64_t step) const {
+  sync_directory(partial);
+  const fs::path old = folder(step) += ".old";
+  const bool replaces = fs::exists(folder(step));
+  if (replaces) rename_path(folder(step), old);
+  rename_path(partial, folder(step));
+  sync_directory(path_);
+  if (!replaces) return;
+  // What the user has put beside the old files stays with the step.
+  for (const fs::path& path : list(old)) {
+    if (!is_ours(path.filename())) rename_path(path, folder(step) / path.filename());
+  }
+  remove(old);
+}
+
+void Directory::set_aside(std::int64_t step) const {
+  fs::path target = folder(step) += ".damaged";
+  while (fs::exists(target)) target += "_";
+  rename_path(folder(step), target);
+}
+
+void Directory::retire(std::int64_t step) const {
+  fs::path target = partial(step, "deleted");
+  while (fs::exists(target)) target += "_";
+  rename_path(folder(step), target);
+  remove(target);
+}
+
+void Directory::prune(int keep) const {
+  const std::vector<std::int64_t> all = steps();
+  if (std::ssize(all) <= keep) return;
+  const std::optional<std::int64_t> kept = best();
+  for (std::size_t index = keep; index < all.size(); ++index) {
+    if (all[index] != kept) retire(all[index]);
+  }
+}
+
+void Directory::clear() const {
+  for (const Entry& entry : entries()) {
+    if (entry.suffix.empty()) retire(entry.step);
+    if (entry.suffix.starts_with(".damaged")) remove(entry.path);
+  }
+  sync_directory(path_);
+}
+
+void Directory::remove(const fs::path& folder) {
+  std::error_code ignored;  // What cannot be deleted now is tried again by the next job.
+  const fs::directory_iterator end;
+  for (fs::directory_iterator entry(folder, ignored); entry != end; entry.increment(ignored)) {
+    if (is_ours(entry->path().filename())) fs::remove(entry->path(), ignored);
+  }
+  fs::remove(folder, ignored);
+}
+
+}  // namespace allstep::detail

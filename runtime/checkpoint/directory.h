@@ -1,0 +1,61 @@
+#pragma once
+
+#include <allstep/detail/file_descriptor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "formats/manifest.h"
+
+namespace allstep::detail {
+
+/// Throws an Error that names the file.
+Manifest read_manifest(const std::filesystem::path& folder);
+
+/// The folders of a checkpoint directory. Only rank 0 changes them.
+///
+/// A checkpoint is visible as step-N, and comes and goes by a rename. It is written as
+/// step-N.partial-X, is step-N.old while another takes its place, and is set aside as
+/// step-N.damaged.
+class Directory {
+ public:
+  explicit Directory(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path folder(std::int64_t step) const;
+  std::filesystem::path partial(std::int64_t step, const std::string& token) const;
+
+  /// Makes and locks the directory, and tidies up after a job that was killed.
+  void take();
+
+  /// The latest first.
+  std::vector<std::int64_t> steps() const;
+  std::optional<std::int64_t> best() const;
+
+  void commit(const std::filesystem::path& partial, std::int64_t step) const;
+  void set_aside(std::int64_t step) const;
+  /// Deletes all but the latest `keep` and the best.
+  void prune(int keep) const;
+  void clear() const;
+
+  /// Deletes the files that allstep writes, and the folder if that leaves it empty.
+  static void remove(const std::filesystem::path& folder);
+
+ private:
+  struct Entry {
+    std::int64_t step;
+    std::string suffix;
+    std::filesystem::path path;
+  };
+
+  std::vector<Entry> entries() const;
+  void lock();
+  void retire(std::int64_t step) const;
+
+  std::filesystem::path path_;
+  FileDescriptor lock_;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,167 @@
+// All that needs torch::optim, whose headers are slow to compile.
+
+#include <ATen/ops/from_blob.h>
+#include <allstep/checkpoints.h>
+#include <allstep/detail/text.h>
+#include <allstep/optimizers.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/serialize/archive.h>
+
+#include <sstream>
+
+#include "optim/optimizer_state.h"
+
+namespace allstep {
+namespace detail {
+
+Hyperparameters::Hyperparameters(const SGDOptions& options)
+    : rule{.algorithm = Algorithm::Sgd,
+           .lr = options.lr,
+           .weight_decay = options.weight_decay,
+           .beta1 = options.momentum,
+           .dampening = options.dampening,
+           .nesterov = options.nesterov} {}
+
+Hyperparameters::Hyperparameters(const AdamOptions& options)
+    : rule{Algorithm::Adam, options.lr,    options.weight_decay,
+           options.beta1,   options.beta2, options.eps} {}
+
+Hyperparameters::Hyperparameters(const AdamWOptions& options)
+    : rule{Algorithm::AdamW, options.lr,    options.weight_decay,
+           options.beta1,    options.beta2, options.eps} {}
+
+std::unique_ptr<torch::optim::OptimizerOptions> Hyperparameters::clone() const {
+  return std::make_unique<Hyperparameters>(*this);
+}
+
+}  // namespace detail
+
+namespace {
+
+std::vector<at::Tensor> all_parameters(const Replica& replica) {
+  const detail::Gradients& gradients = replica.state()->gradients();
+  std::vector<at::Tensor> parameters;
+  parameters.reserve(gradients.count());
+  for (int index = 0; index < gradients.count(); ++index) {
+    parameters.push_back(gradients.parameter(index));
+  }
+  return parameters;
+}
+
+detail::OptimizerState::Groups rules_of(const Optimizer& optimizer) {
+  detail::OptimizerState::Groups groups;
+  for (const auto& group : optimizer.param_groups()) {
+    const auto* options = dynamic_cast<const detail::Hyperparameters*>(&group.options());
+    if (options == nullptr) {
+      throw Error("a group added to an allstep optimizer cannot have torch::optim's options");
+    }
+    groups.push_back({&group.params(), options->rule});
+  }
+  return groups;
+}
+
+template <typename Groups>
+std::unique_ptr<torch::optim::OptimizerOptions> defaults_of(const Groups& groups) {
+  if (groups.empty()) throw Error("an optimizer needs at least one group of parameters");
+  return groups[0].options.clone();
+}
+
+[[noreturn]] void refuse_archive() {
+  throw Error("an allstep optimizer is saved and loaded by allstep::Checkpoints");
+}
+
+/// Reaches the one piece of state that LibTorch's schedulers have.
+struct SchedulerAccess : torch::optim::LRScheduler {
+  static unsigned& steps(LRScheduler& scheduler) {
+    return scheduler.*&SchedulerAccess::step_count_;
+  }
+};
+
+}  // namespace
+
+Optimizer::Optimizer(Replica& replica, const detail::Hyperparameters& options, Sharding sharding,
+                     const Call& call)
+    : Optimizer(replica, Groups{{all_parameters(replica), options}}, sharding, call) {}
+
+Optimizer::Optimizer(Replica& replica, const Groups& groups, Sharding sharding, const Call& call)
+    : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
+                              defaults_of(groups)) {
+  for (const auto& group : groups) {
+    param_groups_.emplace_back(group.parameters, group.options.clone());
+  }
+  std::optional<bool> shard;
+  if (sharding != Sharding::Auto) shard = sharding == Sharding::On;
+  shards_ = std::make_unique<detail::OptimizerState>(replica.state(), rules_of(*this), shard, call);
+}
+
+Optimizer::~Optimizer() = default;
+
+void Optimizer::step(const Call& call) { shards_->step(rules_of(*this), call); }
+
+at::Tensor Optimizer::step(LossClosure closure) {
+  at::Tensor loss = closure ? closure() : at::Tensor();
+  step();
+  return loss;
+}
+
+void Optimizer::set_lr(double rate) {
+  for (auto& group : param_groups_) group.options().set_lr(rate);
+}
+
+bool Optimizer::sharded() const { return shards_->sharded(); }
+std::size_t Optimizer::state_bytes() const { return shards_->bytes(); }
+
+void Optimizer::save_state(detail::StateWriter& writer) {
+  shards_->save(writer);
+  List rates;
+  for (const auto& group : param_groups_) rates.emplace_back(group.options().get_lr());
+  writer.value("lr", std::move(rates));
+}
+
+void Optimizer::load_state(const detail::StateReader& reader) {
+  const List rates = reader.value("lr").as<List>();
+  if (rates.size() != param_groups_.size()) {
+    throw Error(detail::concat("the saved optimizer has ", rates.size(),
+                               " groups of parameters, not ", param_groups_.size()));
+  }
+  shards_->load(reader);
+  for (std::size_t group = 0; group < rates.size(); ++group) {
+    param_groups_[group].options().set_lr(rates[group].as<double>());
+  }
+}
+
+void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }
+void Optimizer::load(torch::serialize::InputArchive& /*archive*/) { refuse_archive(); }
+
+void Checkpoints::track(const std::string& name, Optimizer& optimizer) {
+  track(name, static_cast<detail::Stateful&>(optimizer));
+}
+
+void Checkpoints::track(const std::string& name, torch::optim::Optimizer& optimizer) {
+  if (auto* ours = dynamic_cast<Optimizer*>(&optimizer)) return track(name, *ours);
+  const auto save = [&optimizer]() -> Value {
+    torch::serialize::OutputArchive archive;
+    optimizer.save(archive);
+    std::ostringstream stream;
+    archive.save_to(stream);
+    std::string bytes = std::move(stream).str();
+    return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone();
+  };
+  const auto restore = [&optimizer](const Value& saved) {
+    const auto& bytes = saved.as<at::Tensor>();
+    torch::serialize::InputArchive archive;
+    archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
+                      optimizer.param_groups().at(0).params().at(0).device());
+    optimizer.load(archive);
+  };
+  track(name, save, restore);
+}
+
+void Checkpoints::track(const std::string& name, torch::optim::LRScheduler& scheduler) {
+  unsigned& steps = SchedulerAccess::steps(scheduler);
+  track(
+      name, [&steps] { return Value(steps); },
+      [&steps](const Value& saved) { steps = saved.as<std::int64_t>(); });
+}
+
+}  // namespace allstep

@@ -1,0 +1,132 @@
+#include "reducer/autograd.h"
+
+#include <ATen/ops/full.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include <unordered_set>
+
+#include "group_state.h"
+
+namespace allstep::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::variable_list;
+
+// A shared_ptr in older versions of LibTorch, an intrusive_ptr in newer ones.
+using NodePointer = decltype(autograd::Edge::function);
+
+template <typename Kind, typename Pointer = NodePointer, typename... Arguments>
+Pointer make_node(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
+    return std::make_shared<Kind>(std::forward<Arguments>(arguments)...);
+  } else {
+    return c10::make_intrusive<Kind>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+class TakingHook : public autograd::FunctionPreHook {
+ public:
+  explicit TakingHook(std::function<bool(const at::Tensor&)> take) : take_(std::move(take)) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    return take_(gradients.at(0)) ? variable_list(1) : gradients;
+  }
+
+ private:
+  std::function<bool(const at::Tensor&)> take_;
+};
+
+class CollectiveNode : public autograd::Node {
+ public:
+  CollectiveNode(const Group& group, const variable_list& saved, CollectiveBackward backward)
+      : group_(group), backward_(std::move(backward)) {
+    for (const at::Tensor& tensor : saved) saved_.emplace_back(tensor, /*is_output=*/false);
+    ++group.state().graph_collectives_alive;
+  }
+  CollectiveNode(const CollectiveNode&) = delete;
+  CollectiveNode& operator=(const CollectiveNode&) = delete;
+  ~CollectiveNode() override { --group_.state().graph_collectives_alive; }
+
+  std::string name() const override { return "allstep::CollectiveBackward"; }
+
+  void release_variables() override {
+    for (auto& variable : saved_) variable.reset_data();
+  }
+
+ private:
+  variable_list apply(variable_list&& gradients) override {
+    if (at::GradMode::is_enabled()) {
+      throw Error("SyncBatchNorm and gather_with_grad() cannot be differentiated twice");
+    }
+    variable_list saved;
+    for (const auto& variable : saved_) saved.push_back(variable.unpack());
+    return backward_(gradients[0].defined() ? gradients[0] : input_metadata(0).zeros_like(), saved);
+  }
+
+  Group group_;
+  std::vector<autograd::SavedVariable> saved_;
+  CollectiveBackward backward_;
+};
+
+std::vector<NodePointer> collectives_under(std::vector<NodePointer> pending) {
+  std::vector<NodePointer> found;
+  std::unordered_set<const autograd::Node*> seen;
+  while (!pending.empty()) {
+    const NodePointer node = std::move(pending.back());
+    pending.pop_back();
+    if (!node || !seen.insert(node.get()).second) continue;
+    if (dynamic_cast<const CollectiveNode*>(node.get()) != nullptr) found.push_back(node);
+    for (const autograd::Edge& edge : node->next_edges()) pending.push_back(edge.function);
+  }
+  return found;
+}
+
+}  // namespace
+
+GradientHook::GradientHook(const at::Tensor& parameter,
+                           std::function<bool(const at::Tensor&)> take) {
+  // The parameter only has a weak reference to this node, so it is kept here.
+  const NodePointer accumulator = autograd::impl::grad_accumulator(parameter);
+  accumulator->add_pre_hook(std::make_unique<TakingHook>(std::move(take)));
+  remove_ = [accumulator, mine = accumulator->pre_hooks().back().get()] {
+    std::erase_if(accumulator->pre_hooks(), [&](const auto& hook) { return hook.get() == mine; });
+  };
+}
+
+GradientHook::~GradientHook() { remove_(); }
+
+void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses) {
+  autograd::edge_list roots;
+  variable_list seeds;
+  std::vector<NodePointer> unseeded;
+  for (const auto& [loss, seed] : losses) {
+    if (!loss.defined() || !loss.requires_grad()) continue;
+    if (seed != 0) {
+      roots.push_back(autograd::impl::gradient_edge(loss));
+      seeds.push_back(at::full(loss.sizes(), seed, loss.options()));
+    } else if (group.graph_collectives_alive > 0) {
+      unseeded.push_back(loss.grad_fn());
+    }
+  }
+  for (const NodePointer& node : collectives_under(std::move(unseeded))) {
+    roots.emplace_back(node, 0);
+    seeds.push_back(node->input_metadata(0).zeros_like());
+  }
+  if (roots.empty()) return;
+  autograd::Engine::get_default_engine().execute(roots, seeds, /*keep_graph=*/false,
+                                                 /*create_graph=*/false, /*accumulate_grad=*/true);
+}
+
+void set_collective_backward(const Group& group, const at::Tensor& output,
+                             const std::vector<at::Tensor>& inputs,
+                             const std::vector<at::Tensor>& saved, CollectiveBackward backward) {
+  NodePointer node = make_node<CollectiveNode>(group, saved, std::move(backward));
+  node->set_next_edges(autograd::collect_next_edges(inputs));
+  const std::uint32_t input = node->add_input_metadata(output);
+  autograd::impl::set_gradient_edge(output, {std::move(node), input});
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <allstep/group.h>
+
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+// All that allstep needs of autograd's internals.
+namespace allstep::detail {
+
+/// While it lives, offers a parameter's gradients to `take` before they accumulate in `.grad`. They
+/// only get there if it returns false. A gradient may be undefined.
+class GradientHook {
+ public:
+  GradientHook(const at::Tensor& parameter, std::function<bool(const at::Tensor&)> take);
+  GradientHook(const GradientHook&) = delete;
+  GradientHook& operator=(const GradientHook&) = delete;
+  ~GradientHook();
+
+ private:
+  std::function<void()> remove_;
+};
+
+struct SeededLoss {
+  at::Tensor loss;
+  double seed;
+};
+
+/// Backward from the sum of seed * loss. A loss with a seed of 0 adds nothing, not even NaN, but
+/// the collectives in its graph still run, since other ranks send gradients through them.
+void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses);
+
+/// Ends the label of each collective that is part of a model's graph.
+inline constexpr std::string_view kInGraph = " in the model";
+
+using CollectiveBackward = std::function<std::vector<at::Tensor>(
+    const at::Tensor& gradient, const std::vector<at::Tensor>& saved)>;
+
+/// Makes `output` a function of `inputs` whose backward is a collective.
+void set_collective_backward(const Group& group, const at::Tensor& output,
+                             const std::vector<at::Tensor>& inputs,
+                             const std::vector<at::Tensor>& saved, CollectiveBackward backward);
+
+}  // namespace allstep::detail

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace allstep::detail {
+
+/// What a parameter was like when its replica was made. Its elements fill a run of memory.
+struct Shape {
+  c10::ScalarType type;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;
+  std::int64_t count;
+};
+
+/// Elements of a parameter, in memory order.
+struct Slice {
+  std::int64_t begin = 0;
+  std::int64_t count = 0;
+
+  bool operator==(const Slice&) const = default;
+};
+
+/// Where each parameter, or its gradient, lies in one block of memory.
+///
+/// The block is a row of buckets. A bucket holds one type, and is padded so that it splits into a
+/// part per rank at cache lines.
+class Layout {
+ public:
+  struct Bucket {
+    c10::ScalarType type;
+    std::vector<int> parameters;
+    std::size_t offset = 0;  ///< Bytes from the start of the block.
+    std::int64_t count = 0;
+  };
+
+  /// Places the parameters in `order`, which is the order their gradients are expected in.
+  Layout(std::vector<Shape> shapes, const std::vector<int>& order, std::size_t bucket_bytes,
+         int ranks);
+
+  const std::vector<Bucket>& buckets() const { return buckets_; }
+  std::size_t bytes() const { return bytes_; }
+  const Shape& shape(int parameter) const { return shapes_[parameter]; }
+  bool has(int parameter) const { return bucket_of(parameter) >= 0; }
+  int bucket_of(int parameter) const { return places_[parameter].bucket; }
+
+  /// Bytes from the start of the block to an element of a parameter.
+  std::size_t offset_of(int parameter, std::int64_t element = 0) const;
+  /// What falls in a rank's part of the parameter's bucket.
+  Slice slice_of(int parameter, int rank) const;
+
+  /// Whether both have the same parameters in each bucket, in whatever order.
+  bool groups_like(const Layout& other) const;
+
+ private:
+  struct Place {
+    int bucket = -1;
+    std::int64_t begin = 0;  ///< Elements from the start of the bucket.
+  };
+
+  void fill_buckets(const std::vector<int>& order, std::size_t bucket_bytes);
+
+  std::vector<Shape> shapes_;
+  int ranks_;
+  std::vector<Bucket> buckets_;
+  std::vector<Place> places_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace allstep::detail
