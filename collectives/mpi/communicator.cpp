@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "monitor/monitor.h"
+#include "mpi/memory.h"
 #include "mpi/schedule.h"
 
 namespace allstep::detail::mpi {
@@ -14,12 +15,16 @@ using Clock = Monitor::Clock;
 using Progress = Schedule::Progress;
 
 /// MPI moves data only while it is being called. These are the pauses between calls.
+constexpr Seconds kSpin{100e-6};
 constexpr Seconds kShortestPause{50e-6};
 constexpr Seconds kLongestPause{1e-3};
 
-/// For this long after a collective the progress thread looks for the next by itself. Waking it
-/// would tax every collective, also those that the caller waits for at once.
-constexpr Seconds kStayAlert{1};
+/// Waking the progress thread only costs a caller that waits at once. After this many such waits in
+/// a row it is left asleep, and merely looks in now and then.
+constexpr int kPromptWaits = 16;
+constexpr Seconds kPrompt{50e-6};
+constexpr Seconds kLookIn{0.02};
+
 constexpr Seconds kBetweenChecks{5e-3};
 constexpr Seconds kBetweenInterruptChecks{0.1};
 
@@ -44,6 +49,11 @@ class MpiCommunicator final : public Communicator {
   std::string_view backend() const override { return "mpi"; }
   void extend_timeout(Seconds extra) override { monitor_.excuse(extra); }
 
+  Allocation allocate(std::size_t bytes, const Call& /*call*/) override {
+    const auto memory = message_memory(bytes);
+    return {memory, memory.get(), {}};
+  }
+
  private:
   struct Job final : Work {
     Job(MpiCommunicator& owner, Collective collective)
@@ -53,6 +63,7 @@ class MpiCommunicator final : public Communicator {
 
     MpiCommunicator& owner;
     Collective collective;
+    Clock::time_point started = Clock::now();
     std::atomic<bool> ended = false;
     std::exception_ptr failure;
   };
@@ -63,19 +74,20 @@ class MpiCommunicator final : public Communicator {
     const std::lock_guard lock(queue_mutex_);
     if (failure_) std::rethrow_exception(failure_);
     queue_.push_back(job);
-    ++jobs_started_;
-    if (dozing_) work_to_do_.notify_one();
+    if (prompt_waits_ < kPromptWaits) work_to_do_.notify_one();
     return job;
   }
 
   void wait_for(const Job& job) {
+    const bool prompt = Clock::now() - job.started < kPrompt;
+    prompt_waits_ = prompt ? std::min(prompt_waits_ + 1, kPromptWaits) : 0;
     ++waiters_;
     try {
       Pacer stalled;
       for (Pacer unchecked; !job.ended;) {
         if (drive() != Progress::None) {
           stalled = {};
-        } else {
+        } else if (stalled.waited() > kSpin) {
           stalled.pause(kLongestPause);
         }
         if (unchecked.waited() < kBetweenInterruptChecks) continue;
@@ -87,34 +99,28 @@ class MpiCommunicator final : public Communicator {
       const std::lock_guard lock(drive_mutex_);
       fail(std::current_exception());
     }
-    --waiters_;
+    const std::lock_guard lock(queue_mutex_);
+    if (--waiters_ == 0 && !queue_.empty()) work_to_do_.notify_one();
     if (job.failure) std::rethrow_exception(job.failure);
   }
 
   void make_progress() {
     Pacer stalled;
-    std::uint64_t jobs_seen = 0;
     std::unique_lock lock(queue_mutex_);
     while (!closing_) {
-      if (std::exchange(jobs_seen, jobs_started_) != jobs_started_) stalled = {};
-      Seconds pause = kLongestPause;
-      if (!queue_.empty() && waiters_ == 0) {
-        lock.unlock();
-        const bool moved = drive() != Progress::None;
-        lock.lock();
-        if (moved) {
-          stalled = {};
-          continue;
-        }
-        pause = std::clamp(stalled.waited() / 10, kShortestPause, kLongestPause);
+      if (queue_.empty() || waiters_ > 0) {
+        work_to_do_.wait_for(lock, kLookIn);
+        stalled = {};
+        continue;
       }
-      dozing_ = queue_.empty() && stalled.waited() > kStayAlert;
-      if (dozing_) {
-        work_to_do_.wait(lock, [&] { return closing_ || jobs_started_ != jobs_seen; });
-        dozing_ = false;
+      lock.unlock();
+      if (drive() != Progress::None) {
+        stalled = {};
       } else {
-        work_to_do_.wait_for(lock, pause);
+        std::this_thread::sleep_for(
+            std::clamp(stalled.waited() / 10, kShortestPause, kLongestPause));
       }
+      lock.lock();
     }
   }
 
@@ -215,12 +221,11 @@ class MpiCommunicator final : public Communicator {
   std::mutex queue_mutex_;
   std::condition_variable work_to_do_;
   std::deque<std::shared_ptr<Job>> queue_;
-  std::uint64_t jobs_started_ = 0;
   std::exception_ptr failure_;
-  bool dozing_ = false;
   bool closing_ = false;
 
   std::atomic<int> waiters_ = 0;
+  std::atomic<int> prompt_waits_ = 0;
   std::thread progress_;
   Library::Closers::iterator closer_;
 };

@@ -5,12 +5,15 @@
 #include <algorithm>
 #include <bit>
 
+#include "mpi/memory.h"
+
 namespace allstep::detail::mpi {
 namespace {
 
 /// Up to this many bytes from all peers together, latency counts for more than volume.
 constexpr std::size_t kGatherWhole = std::size_t{16} << 10;
 constexpr std::size_t kWidestType = 8;
+constexpr std::size_t kCacheLine = 64;
 
 std::size_t divide_up(std::size_t number, std::size_t by) { return (number + by - 1) / by; }
 
@@ -37,8 +40,12 @@ void Schedule::begin(const Collective& collective) {
   step_ = 0;
   last_step_ = whole_ ? std::bit_width(unsigned(size_ - 1)) : divide_up(part_bytes_, piece_bytes_);
   const bool reduces = operation == Operation::AllReduce || operation == Operation::ReduceScatter;
-  const std::size_t slot = whole_ ? buffer_.size() : std::min(part_bytes_, piece_bytes_);
-  if (reduces && size_ > 1 && scratch_.size() < slot * size_) scratch_.resize(slot * size_);
+  const std::size_t slot =
+      whole_ ? buffer_.size() : std::min(part_bytes_, piece_bytes_) + 2 * kCacheLine;
+  if (reduces && size_ > 1 && scratch_bytes_ < slot * size_) {
+    scratch_ = message_memory(slot * size_);
+    scratch_bytes_ = slot * size_;
+  }
 }
 
 Schedule::Progress Schedule::advance() {
@@ -52,8 +59,8 @@ Schedule::Progress Schedule::advance() {
 }
 
 void Schedule::abandon() {
-  channel_.abandon(std::make_shared<std::pair<std::vector<std::byte>, std::shared_ptr<void>>>(
-      std::move(scratch_), collective_ != nullptr ? collective_->buffer.owner : nullptr));
+  channel_.abandon(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+      scratch_, collective_ != nullptr ? collective_->buffer.owner : nullptr));
   collective_ = nullptr;
 }
 
@@ -61,14 +68,15 @@ void Schedule::abandon() {
 // each step doubles the slots that are filled.
 void Schedule::gather_whole(std::size_t step) {
   const std::size_t bytes = buffer_.size();
-  if (step == 0) std::ranges::copy(buffer_, scratch_.begin());
+  if (step == 0) std::ranges::copy(buffer_, scratch_.get());
   if (step < last_step_) {
     const int filled = 1 << step;
     const std::size_t moved = std::min(filled, size_ - filled) * bytes;
-    channel_.receive(peer_at(filled), tag_, scratch_.data() + filled * bytes, moved);
-    channel_.send(peer_at(-filled), tag_, scratch_.data(), moved);
+    channel_.receive(peer_at(filled), tag_, scratch_.get() + filled * bytes, moved);
+    channel_.send(peer_at(-filled), tag_, scratch_.get(), moved);
   } else if (bytes > 0) {
-    for (int slot = 0; slot < size_; ++slot) sources_[peer_at(slot)] = &scratch_[slot * bytes];
+    for (int slot = 0; slot < size_; ++slot)
+      sources_[peer_at(slot)] = scratch_.get() + slot * bytes;
     reduce_into(buffer_);
   }
 }
@@ -91,7 +99,7 @@ void Schedule::scatter(std::size_t index) {
   for (int distance = 1; distance < size_; ++distance) {
     const int peer = peer_at(-distance);
     if (broadcasts && peer != collective_->root) continue;
-    std::byte* target = broadcasts ? own.data() : scratch_.data() + (distance - 1) * own.size();
+    std::byte* target = broadcasts ? own.data() : slot_like(own, distance - 1);
     sources_[peer] = target;
     channel_.receive(peer, tag_, target, own.size());
   }
@@ -113,6 +121,12 @@ void Schedule::gather(std::size_t index) {
   for (int distance = 1; distance < size_; ++distance) {
     channel_.send(peer_at(distance), tag_, own.data(), peer_at(distance) == root ? 0 : own.size());
   }
+}
+
+std::byte* Schedule::slot_like(std::span<std::byte> piece, int index) {
+  std::byte* slot = scratch_.get() + index * (piece.size() + kCacheLine);
+  const auto address = [](const std::byte* at) { return reinterpret_cast<std::uintptr_t>(at); };
+  return slot + (address(piece.data()) - address(slot)) % kCacheLine;
 }
 
 void Schedule::reduce_into(std::span<std::byte> target) {

@@ -30,6 +30,8 @@ class Schedule {
   void exchange_pieces(std::size_t step);
   void scatter(std::size_t index);
   void gather(std::size_t index);
+  /// Scratch memory as long as `piece` and aligned as it is, which makes copies and sums faster.
+  std::byte* slot_like(std::span<std::byte> piece, int index);
   void reduce_into(std::span<std::byte> target);
   /// Piece number `index` of the part that `rank` is in charge of. It may be empty.
   std::span<std::byte> piece(int rank, std::size_t index) const;
@@ -39,7 +41,8 @@ class Schedule {
   int rank_;
   int size_;
   std::size_t piece_bytes_;
-  std::vector<std::byte> scratch_;
+  std::shared_ptr<std::byte> scratch_;
+  std::size_t scratch_bytes_ = 0;
   std::vector<const std::byte*> sources_;
 
   const Collective* collective_ = nullptr;
