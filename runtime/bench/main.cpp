@@ -24,7 +24,7 @@ class GroupSubject : public Subject {
 
   void barrier() override { group_.barrier(); }
   void take_slowest(std::vector<double>& seconds) override {
-    group_.state().host().all_reduce(detail::buffer_of(seconds), ReduceOp::Max)->wait();
+    seconds = group_.state().reduce(std::move(seconds), ReduceOp::Max, {});
   }
 
  protected:
