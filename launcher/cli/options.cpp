@@ -129,7 +129,7 @@ void locate_coordinator(const Flags& flags, bool fixed_ranks, Rendezvous& rendez
   if (by_endpoint && (flags.given("master-addr") || flags.given("master-port"))) {
     warn("--master-addr and --master-port have no effect beside --rdzv-endpoint");
   }
-  rendezvous.host = host == "localhost" ? "127.0.0.1" : host;
+  if (host != "localhost" && (!alone || !by_endpoint || is_loopback(host))) rendezvous.host = host;
   rendezvous.port = port.value_or(alone ? 0 : fixed_ranks ? 29500 : 29400);
   if (!alone && rendezvous.port == 0) {
     throw UsageError("several nodes cannot meet at port 0; name a port");
@@ -286,6 +286,14 @@ Job job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
 void share_machine(const Flags& flags, Job& job) {
   if (job.workers > 1 && !job.environment.contains("OMP_NUM_THREADS")) {
     job.environment["OMP_NUM_THREADS"] = concat(std::max(1, usable_cores() / job.workers));
+  }
+  if (const auto visible = job.environment.find("CUDA_VISIBLE_DEVICES");
+      job.virtual_local_rank && visible != job.environment.end()) {
+    const auto gpus = std::ssize(split(visible->second, ","));
+    if (gpus < job.workers) {
+      throw UsageError(concat("--virtual-local-rank: CUDA_VISIBLE_DEVICES=", visible->second,
+                              " has no GPU for local rank ", gpus));
+    }
   }
   if (const auto mode = flags.given("numa-binding")) {
     const auto binding = parse_numa_binding(*mode);

@@ -17,7 +17,7 @@ struct DefaultWorkers {
 /// for a flag that cannot apply.
 Job job_from_flags(const Flags& flags, DefaultWorkers default_workers);
 
-/// Divides this machine's cores among the job's workers.
+/// Divides this machine's cores and GPUs among the job's workers.
 void share_machine(const Flags& flags, Job& job);
 
 /// `what` names the flag or variable in errors.

@@ -37,6 +37,13 @@ std::string abridge(Words names) {
   return join(names);
 }
 
+/// The launchers below mpirun have reported on their workers.
+Finish mpirun_verdict(const Exit& mpirun, int user_signal) {
+  if (mpirun.signal == 0) return {mpirun.code};
+  if (mpirun.ended_by_launcher && user_signal != 0) return {signal_code(user_signal)};
+  return {mpirun.code, "mpirun was killed by " + signal_name(mpirun.signal)};
+}
+
 }  // namespace
 
 Coordinator::Coordinator(const Job& job, int master_port, Time now)
@@ -101,7 +108,8 @@ void Coordinator::receive(NodeId id, const Message& message) {
 }
 
 void Coordinator::note_exit(const Exit& exit) {
-  current_.exits.push_back(exit);
+  // Another node's text goes into messages, whose length is limited.
+  current_.exits.emplace_back(exit).last_words = last_lines(exit.last_words);
   if (exit.code == 0 || (exit.asked && !exit.frozen)) return;
   const auto blame = find_blame(exit);
   Stop order{.signal = SIGTERM, .failed = exit.code != kSavedCode};
@@ -143,6 +151,7 @@ void Coordinator::lose(NodeId id, const std::string& how) {
   });
   if (current_.loss.empty() && !failed_before) {
     current_.loss = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
+    current_.growing = false;
   }
   stop_all({.signal = SIGTERM, .failed = true});
 }
@@ -232,8 +241,10 @@ Finish Coordinator::verdict() const {
   const auto cause = find_cause(current_.exits, current_.interrupted);
   if (!cause) return {0, departure};
   const int code = cause->code();
+  if (job_.layer == Layer::AboveMpirun)
+    return mpirun_verdict(cause->culprit, current_.departure_signal);
   const bool as_asked = current_.interrupted && code == signal_code(current_.departure_signal);
-  if (as_asked || code == kSavedCode || job_.layer == Layer::AboveMpirun) return {code, departure};
+  if (as_asked || code == kSavedCode) return {code, departure};
   if (code == kUsageCode && job_.own_program && !several) return {code};
   return {code, describe(*cause)};
 }

@@ -1,19 +1,12 @@
 #include "job/environment.h"
 
-#include "system/posix.h"
-
 namespace allstep::launcher {
 namespace {
 
 std::string own_gpu(const Environment& environment, int local_rank) {
   const auto visible = environment.find("CUDA_VISIBLE_DEVICES");
   if (visible == environment.end()) return std::to_string(local_rank);
-  const Words gpus = split(visible->second, ",");
-  if (local_rank >= std::ssize(gpus)) {
-    throw UsageError(concat("--virtual-local-rank: CUDA_VISIBLE_DEVICES=", visible->second,
-                            " has no GPU for local rank ", local_rank));
-  }
-  return gpus[local_rank];
+  return split(visible->second, ",").at(local_rank);
 }
 
 }  // namespace

@@ -142,7 +142,7 @@ class HostLink final : public Link {
     // In a static job the port is rank 0's from the moment that any node is told to start.
     const bool listening = several_nodes() && (worker_port_ || coordinator_.gathering());
     if (!listening) listener_ = {};
-    if (listening && !listener_) listener_ = port_.listen(rendezvous_.host);
+    if (listening && !listener_) listener_ = port_.listen(rendezvous_.local_addr);
     for (auto& [id, message] : coordinator_.take_mail()) {
       if (id == kOwnNode) {
         finished_ = finished_ || std::holds_alternative<Finish>(message);

@@ -66,7 +66,7 @@ class Node {
       if (workers_) throw Error("the coordinator started a generation during another");
       // The coordinator had not yet heard that this node is leaving.
       if (first_signal_ != 0) throw Error("stopped before the start", signal_code(first_signal_));
-      workers_.emplace(job_, *start, *folder_, console_).spawn_all();
+      workers_.emplace(job_, *start, *folder_, console_, open_files_).spawn_all();
     } else if (const auto* stop = std::get_if<Stop>(&message)) {
       if (workers_) workers_->stop(*stop);
     } else if (const auto* note = std::get_if<Note>(&message)) {
@@ -129,6 +129,7 @@ class Node {
 
   const Job& job_;
   Lifeline& lifeline_;
+  rlimit open_files_ = raise_open_file_limit();
   Console console_;
   std::unique_ptr<Link> link_;
   std::optional<LogFolder> folder_;

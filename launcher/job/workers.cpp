@@ -17,27 +17,21 @@ using namespace std::chrono_literals;
 constexpr Duration kFreezeLimit = 5s;
 /// Lets what a successful worker leaves behind, such as a `tee`, end by itself.
 constexpr Duration kLinger = 250ms;
+/// A stop that takes longer is explained to the user.
+constexpr Duration kSlowStop = 6s;
 /// A process that survives SIGKILL for so long is stuck in the kernel.
 constexpr Duration kKillLimit = 60s;
 
-/// Allows two descriptors and two files for each of many workers. Returns the previous limit.
-rlimit raise_open_file_limit() {
-  rlimit before{};
-  getrlimit(RLIMIT_NOFILE, &before);
-  const rlimit raised{before.rlim_max, before.rlim_max};
-  setrlimit(RLIMIT_NOFILE, &raised);
-  return before;
-}
-
 }  // namespace
 
-Workers::Workers(const Job& job, Start start, const LogFolder& folder, Console& console)
+Workers::Workers(const Job& job, Start start, const LogFolder& folder, Console& console,
+                 rlimit open_files)
     : job_(job),
       start_(std::move(start)),
       folder_(folder),
       console_(console),
       host_(host_name()),
-      open_files_(raise_open_file_limit()) {}
+      open_files_(open_files) {}
 
 Workers::~Workers() {
   kill_descendants();
@@ -46,7 +40,7 @@ Workers::~Workers() {
       if (stream) stream->close();
     }
   }
-  setrlimit(RLIMIT_NOFILE, &open_files_);
+  console_.forget_echoes();
 }
 
 void Workers::spawn_all() {
@@ -112,7 +106,8 @@ void Workers::watch(Poller& poller) const {
     for (const auto& stream : worker.streams) stream->watch(poller);
     poller.wake_at(freeze_deadline(worker));
   }
-  poller.wake_at(std::min(signal_at_, give_up_at_ == kNever ? kill_at_ : give_up_at_));
+  poller.wake_at(
+      std::min({signal_at_, explain_at_, give_up_at_ == kNever ? kill_at_ : give_up_at_}));
   if (asked_ && !any_alive()) poller.wake_at(next_sweep_);
 }
 
@@ -185,6 +180,7 @@ void Workers::stop(const Stop& order) {
     }
   }
   const Time now = Clock::now();
+  if (kill_at_ == kNever) explain_at_ = now + kSlowStop;
   kill_at_ = std::min(kill_at_, now + job_.grace);
   if (asked_) return;
   stop_signal_ = order.signal;
@@ -193,14 +189,16 @@ void Workers::stop(const Stop& order) {
 
 void Workers::forward(int signal) {
   kill_at_ = std::min(kill_at_, Clock::now() + job_.grace);
-  ask_to_stop(signal);
+  // When a scheduler signals all nodes, another node's signal may have come here first.
+  const bool already_sent = asked_ && std::exchange(stop_signal_, 0) == signal;
+  if (!already_sent) ask_to_stop(signal);
 }
 
 void Workers::ask_to_stop(int signal) {
   asked_ = true;
   signal_at_ = kNever;
   for (Worker& worker : workers_) {
-    if (worker.alive) asked_groups_.insert(worker.pid);
+    if (worker.alive) asked_groups_[worker.pid] = signal;
     send(worker, signal);
   }
 }
@@ -216,7 +214,10 @@ void Workers::end_leftovers() {
   } else if (Clock::now() >= next_sweep_) {
     // They get the grace period too: the program that saves may be the child of a shell script.
     for (const Child& orphan : list_children()) {
-      if (!asked_groups_.insert(orphan.group).second) continue;
+      int& sent = asked_groups_[orphan.group];
+      // A shell's background jobs ignore SIGINT.
+      if (sent == SIGTERM || (sent != 0 && !orphan.ignores(sent))) continue;
+      sent = SIGTERM;
       kill(-orphan.group, SIGTERM);
       kill(-orphan.group, SIGCONT);
     }
@@ -238,6 +239,12 @@ void Workers::enforce_deadlines(std::vector<Exit>& exits) {
     if (now >= freeze_deadline(worker)) send(worker, SIGKILL);
   }
   if (now >= signal_at_) ask_to_stop(stop_signal_);
+  if (now >= explain_at_) {
+    explain_at_ = kNever;
+    const auto left = std::chrono::ceil<std::chrono::seconds>(kill_at_ - now).count();
+    if (left > 0)
+      console_.say(concat("processes that are slow to stop are killed in ", left, " s"));
+  }
   if (now >= kill_at_ && give_up_at_ == kNever) {
     give_up_at_ = now + kKillLimit;
     for (Worker& worker : workers_) send(worker, SIGKILL);

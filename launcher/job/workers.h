@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
 #include <set>
 #include <vector>
@@ -15,7 +16,8 @@ namespace allstep::launcher {
 /// process, which must be a subreaper.
 class Workers {
  public:
-  Workers(const Job& job, Start start, const LogFolder& folder, Console& console);
+  Workers(const Job& job, Start start, const LogFolder& folder, Console& console,
+          rlimit open_files);
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
   /// Kills what is left, and passes on its last output.
@@ -66,17 +68,19 @@ class Workers {
   const LogFolder& folder_;
   Console& console_;
   std::string host_;
-  rlimit open_files_{};
+  rlimit open_files_;
   std::array<std::shared_ptr<LogFile>, 2> filtered_files_;
   std::vector<Worker> workers_;
 
   int stop_signal_ = 0;
   Time signal_at_ = kNever;
+  Time explain_at_ = kNever;
   Time kill_at_ = kNever;
   Time give_up_at_ = kNever;
   Time next_sweep_;
   bool asked_ = false;
-  std::set<pid_t> asked_groups_;
+  /// The last signal that each process group was sent.
+  std::map<pid_t, int> asked_groups_;
   bool suspended_ = false;
   bool done_ = false;
 };

@@ -44,7 +44,7 @@ void Console::say(std::string_view message) {
 }
 
 bool Console::is_echo(int rank, std::string_view line) {
-  if (first_printers_.size() > 4096) first_printers_.clear();
+  if (first_printers_.size() > 4096) forget_echoes();
   return first_printers_.try_emplace(std::hash<std::string_view>()(line), rank).first->second !=
          rank;
 }

@@ -41,6 +41,7 @@ class Console {
   void say(std::string_view message);
   /// Whether another rank was lately the first to print this line.
   bool is_echo(int rank, std::string_view line);
+  void forget_echoes() { first_printers_.clear(); }
 
   void watch(Poller& poller);
   bool drained() const;

@@ -48,6 +48,10 @@ void Screen::release(Line& line) {
   line.shown = 0;
 }
 
+void Screen::forget(const Line& line) {
+  if (unfinished_ == &line) unfinished_ = &forgotten_;
+}
+
 std::string Screen::take() { return std::exchange(bytes_, {}); }
 
 }  // namespace allstep::launcher

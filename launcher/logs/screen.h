@@ -30,6 +30,9 @@ class Screen {
   /// Shows the line for good, but without an ending unless another source needs one. Empties it.
   void release(Line& line);
 
+  /// Call it before a line that was released is destroyed.
+  void forget(const Line& line);
+
   /// The bytes to write, since the last call.
   std::string take();
 
@@ -37,6 +40,8 @@ class Screen {
   void draw(Line& line);
 
   bool terminal_;
+  /// Stands in for an unfinished line whose source has gone.
+  Line forgotten_;
   const Line* unfinished_ = nullptr;
   /// Whether the unfinished line's source no longer has its text.
   bool released_ = false;

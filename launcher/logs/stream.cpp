@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 constexpr Duration kPreviewDelay = 30ms;
 constexpr std::size_t kTailBytes = 8192;
 
-std::optional<Pipe> make_pseudo_terminal(const winsize& window) {
+std::optional<Pipe> make_pseudo_terminal() {
   Descriptor reader(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC));
   std::array<char, 64> name{};
   if (!reader || unlockpt(reader.get()) != 0 ||
@@ -30,7 +30,6 @@ std::optional<Pipe> make_pseudo_terminal(const winsize& window) {
   if (!writer || tcgetattr(writer.get(), &settings) != 0) return std::nullopt;
   settings.c_oflag &= ~OPOST;  // The real terminal turns \n into \r\n.
   tcsetattr(writer.get(), TCSANOW, &settings);
-  ioctl(reader.get(), TIOCSWINSZ, &window);
   return Pipe{std::move(reader), std::move(writer)};
 }
 
@@ -45,7 +44,7 @@ Stream::Stream(Route route, Console& console)
 Descriptor Stream::open() {
   std::optional<Pipe> pipe;
   if (route_.shown && !route_.file && outlet_.screen.terminal()) {
-    pipe = make_pseudo_terminal({});
+    pipe = make_pseudo_terminal();
   }
   if (!pipe) pipe = make_pipe();
   source_ = std::move(pipe->read);
@@ -94,6 +93,7 @@ void Stream::close() {
   catch_up();
   source_ = {};
   release_line();
+  outlet_.screen.forget(line_);
 }
 
 bool Stream::read_once() {

@@ -29,12 +29,6 @@ bool is_ipv6(std::string_view text) {
   return inet_pton(AF_INET6, std::string(text.substr(0, text.find('%'))).c_str(), &ignored) == 1;
 }
 
-bool is_loopback(const std::string& host) {
-  in_addr address{};
-  return host == "localhost" || host == "::1" ||
-         (inet_pton(AF_INET, host.c_str(), &address) == 1 && ntohl(address.s_addr) >> 24 == 127);
-}
-
 [[noreturn]] void throw_port_error(int port) {
   if (errno == EADDRINUSE) throw Error(concat("port ", port, " is in use by another program"));
   throw_errno(concat("use port ", port));
@@ -130,6 +124,12 @@ std::vector<Address> resolve(const std::string& host, int port) {
   return addresses;
 }
 
+bool is_loopback(const std::string& host) {
+  in_addr address{};
+  return host == "localhost" || host == "::1" ||
+         (inet_pton(AF_INET, host.c_str(), &address) == 1 && ntohl(address.s_addr) >> 24 == 127);
+}
+
 bool is_this_machine(const std::string& host) {
   if (is_loopback(host) || host == host_name()) return true;
   try {
@@ -155,9 +155,9 @@ std::optional<Port> Port::reserve(int number) {
   return port;
 }
 
-Descriptor Port::listen(const std::string& host) const {
-  Descriptor socket =
-      bound_socket(is_loopback(host) ? resolve(host, number_).front() : every_interface(number_));
+Descriptor Port::listen(const std::string& own_address) const {
+  Descriptor socket = bound_socket(is_loopback(own_address) ? resolve(own_address, number_).front()
+                                                            : every_interface(number_));
   if (::listen(socket.get(), SOMAXCONN) != 0) throw_port_error(number_);
   return socket;
 }

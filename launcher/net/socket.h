@@ -38,6 +38,7 @@ struct Address {
 /// Asks DNS only for a name other than localhost. Throws an Error if there is no address.
 std::vector<Address> resolve(const std::string& host, int port);
 
+bool is_loopback(const std::string& host);
 bool is_this_machine(const std::string& host);
 
 /// A TCP port that is kept for a job. It is bound, so that the kernel gives it to nobody else, but
@@ -49,9 +50,9 @@ class Port {
   static std::optional<Port> reserve(int number);
 
   int number() const { return number_; }
-  /// Listens on loopback if `host` says so, else on all interfaces: a machine often knows its own
-  /// name by another address than its peers do.
-  Descriptor listen(const std::string& host) const;
+  /// Listens on all interfaces, since a machine often knows itself by another address than its
+  /// peers do, unless `own_address` is a loopback address.
+  Descriptor listen(const std::string& own_address) const;
 
  private:
   Port() = default;

@@ -49,6 +49,14 @@ Environment current_environment() {
   return environment;
 }
 
+rlimit raise_open_file_limit() {
+  rlimit before{};
+  getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit raised{before.rlim_max, before.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  return before;
+}
+
 pid_t spawn(const Launch& launch) {
   Words settings;
   for (const auto& [name, value] : launch.environment) {
@@ -112,10 +120,12 @@ std::vector<Child> list_children() {
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     const auto pid = to_number<pid_t>(entry.path().filename().native());
     if (!pid) continue;
-    // "pid (name) state parent group ...", where the name may hold anything.
-    const std::string status = read_file(entry.path() / "stat", 128).value_or("");
+    // "pid (name) state parent group ...", where the name may hold anything; see proc_pid_stat(5).
+    const std::string status = read_file(entry.path() / "stat", 1024).value_or("");
     const Words fields = split(status.substr(status.rfind(')') + 1), " ");
-    if (fields.size() > 3 && fields[1] == self) children.push_back({*pid, std::stoi(fields[2])});
+    if (fields.size() > 30 && fields[1] == self) {
+      children.push_back({*pid, std::stoi(fields[2]), std::stoul(fields[30])});
+    }
   }
   return children;
 }
@@ -127,10 +137,10 @@ void kill_descendants(const std::vector<Child>& spared) {
       return std::ranges::count(spared, child.pid, &Child::pid) > 0;
     });
     if (children.empty()) return;
-    for (const auto& [pid, group] : children) {
+    for (const Child& child : children) {
       // A whole group dies at once, so that it cannot fork faster than it is killed.
-      if (group != getpgrp()) kill(-group, SIGKILL);
-      kill(pid, SIGKILL);
+      if (child.group != getpgrp()) kill(-child.group, SIGKILL);
+      kill(child.pid, SIGKILL);
     }
     std::this_thread::sleep_for(1ms);
     for (const auto& child : children) waitpid(child.pid, nullptr, WNOHANG);

@@ -16,6 +16,9 @@ using Environment = std::map<std::string, std::string>;
 
 Environment current_environment();
 
+/// Allows descriptors for many workers and nodes. Returns the limit before, which programs expect.
+rlimit raise_open_file_limit();
+
 struct Launch {
   /// The first word is the program's path.
   Words command;
@@ -39,6 +42,10 @@ int exit_code(int status);
 struct Child {
   pid_t pid;
   pid_t group;
+  /// Bit n - 1 stands for signal n.
+  unsigned long ignored_signals;
+
+  bool ignores(int signal) const { return (ignored_signals >> (signal - 1) & 1) != 0; }
 };
 
 /// Whether this process has children, dead ones included.

@@ -1,0 +1,17 @@
+allstep_gtest(launcher_test SOURCES parts_test.cpp protocol_test.cpp fuzz_messages.cpp
+              LIBRARIES allstep_launcher LABELS native)
+
+add_library(fake_cuda_driver MODULE fake_cuda_driver.cpp)
+set_target_properties(fake_cuda_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake_driver")
+
+foreach(file test_commands.py test_logs.py test_nodes.py test_supervision.py)
+  allstep_pytest(${file} LABELS native)
+endforeach()
+find_program(ALLSTEP_MPIRUN mpirun)
+if(ALLSTEP_WITH_MPI AND ALLSTEP_MPIRUN)
+  allstep_pytest(test_mpirun.py)
+endif()
+if(ALLSTEP_WITH_TORCH AND NOT ALLSTEP_LAUNCHER_ONLY)
+  allstep_pytest(test_pytorch.py)
+endif()

@@ -1,0 +1,96 @@
+"""Runs the launcher on shell scripts, and watches what happens."""
+
+import contextlib
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from support.programs import ALLSTEP, run, started
+
+DEADLINE = 60
+# Longer than any deadline here, so that a test fails if it has to sit out the grace period.
+LONG_GRACE = ("--shutdown-timeout", 600)
+# Says "ready <pid>", then sleeps in a way that lets the shell run its traps.
+READY_THEN_SLEEP = "sleep 600 & echo ready $$; wait"
+
+
+def shell(script, *flags):
+    return (ALLSTEP, "run", *flags, "sh", "-c", script)
+
+
+def launch(script, *flags, **options):
+    return run(*shell(script, *flags), deadline=DEADLINE, **options)
+
+
+def wait_until(condition, explain=lambda: ""):
+    deadline = time.monotonic() + DEADLINE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
+        time.sleep(0.005)
+    return result
+
+
+def state(pid):
+    """The letter that ps shows, or None if the process has ended."""
+    try:
+        letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return None
+    return None if letter in "ZX" else letter
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Running:
+    """A launcher in the background, whose stdout and stderr go to one file."""
+
+    def __init__(self, process, log):
+        self.process = process
+        self.log = log
+
+    def text(self):
+        return self.log.read_text(errors="replace")
+
+    def lines(self, start, count=1):
+        """Waits for `count` lines that begin with `start`, and returns the rest of each."""
+
+        def found():
+            whole = self.text().split("\n")[:-1]
+            rests = [line.removeprefix(start).strip() for line in whole if line.startswith(start)]
+            return rests if len(rests) >= count else None
+
+        return wait_until(found, self.text)
+
+    def pids(self, count=1):
+        return [int(pid) for pid in self.lines("ready ", count)]
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def end(self, code):
+        wait_until(lambda: self.process.poll() is not None, self.text)
+        assert self.process.returncode == code, self.text()
+        return self.text()
+
+
+@contextlib.contextmanager
+def background(folder):
+    """Yields a function that starts commands in `folder`. They are killed on the way out."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*command, **options):
+            log = folder / f"launcher{len(list(folder.glob('launcher*.log')))}.log"
+            with log.open("w") as file:
+                streams = {"stdout": file, "stderr": subprocess.STDOUT, "cwd": folder}
+                process = stack.enter_context(started(*command, **{**streams, **options}))
+            return Running(process, log)
+
+        yield start
