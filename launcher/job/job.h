@@ -47,6 +47,8 @@ enum class Layer {
 /// Everything that one launcher is asked to do.
 struct Job {
   Words command;
+  /// The command for all generations but the first, if it differs.
+  std::optional<Words> later_command;
   /// What the workers inherit.
   Environment environment;
   int workers = 1;

@@ -9,7 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kHoldBack = 1s;
+/// mpirun takes a second or two to get round to the other ranks.
+constexpr Duration kHoldBack = 3s;
 
 class RankLink final : public Link {
  public:
@@ -22,9 +23,10 @@ class RankLink final : public Link {
       const auto blame = find_blame(exit_);
       // Only rank 0 explains bad input.
       const bool waits = (blame && !blame->timed_out) || (explains_itself() && exit_.rank != 0);
-      finish_at_ = Clock::now() + (waits ? kHoldBack : 0s);
+      finish_at_ = Clock::now() + (waits && !leaving_ ? kHoldBack : 0s);
     } else if (std::holds_alternative<Leaving>(message)) {
       leaving_ = true;
+      if (finish_at_ != kNever) finish_at_ = Time();
     }
   }
 
@@ -35,11 +37,18 @@ class RankLink final : public Link {
     if (Clock::now() < finish_at_) return {};
     const bool silent =
         exit_.code == 0 || exit_.code == kSavedCode || leaving_ || explains_itself();
-    return {Finish{exit_.code, silent ? "" : describe({exit_})}};
+    return {Finish{exit_.code, silent ? "" : report()}};
   }
 
  private:
   bool explains_itself() const { return job_.own_program && exit_.code == kUsageCode; }
+
+  std::string report() const {
+    const auto blame = find_blame(exit_);
+    if (!blame || !blame->rank) return describe({exit_});
+    return concat("rank ", *blame->rank, blame->timed_out ? " did not answer" : " went away", "; ",
+                  describe({exit_}));
+  }
 
   const Job& job_;
   bool started_ = false;

@@ -64,11 +64,12 @@ void Workers::spawn_one(int local_rank) {
     ends[kind] = worker.streams[kind]->open();
   }
   const std::string error_file = folder.empty() ? folder : folder / "error.json";
-  Launch launch{.command = job_.command,
-                .environment = worker_environment(job_, start_, local_rank, error_file),
-                .out = ends[Stdout].get(),
-                .err = ends[Stderr].get(),
-                .open_files = open_files_};
+  Launch launch{
+      .command = start_.generation > 0 ? job_.later_command.value_or(job_.command) : job_.command,
+      .environment = worker_environment(job_, start_, local_rank, error_file),
+      .out = ends[Stdout].get(),
+      .err = ends[Stderr].get(),
+      .open_files = open_files_};
   if (!job_.cpus.empty()) launch.cpus = job_.cpus[local_rank];
   if (!job_.own_program && job_.layer != Layer::AboveMpirun) {
     for (auto& word : launch.command) word = replace_all(word, "${local_rank}", concat(local_rank));
@@ -82,14 +83,15 @@ Stream::Route Workers::route(int local_rank, StreamKind kind,
   const LogOptions& logs = job_.logs;
   const bool teed = logs.tee.has(local_rank, kind);
   const bool redirected = logs.redirects.has(local_rank, kind);
-  Stream::Route route{.kind = kind,
-                      .rank = start_.first_rank + local_rank,
-                      .shown = (teed || !redirected) &&
-                               (logs.shown_ranks.empty() || logs.shown_ranks.contains(local_rank)),
-                      .merge_echoes = logs.merge_errors && kind == Stderr,
-                      .prefix = logs.prefix.value_or(teed ? "[${role_name}${local_rank}]:" : ""),
-                      .filtered_file = filtered_files_[kind],
-                      .filters = logs.duplicate_filters[kind]};
+  Stream::Route route{
+      .kind = kind,
+      .rank = job_.layer == Layer::AboveMpirun ? -1 : start_.first_rank + local_rank,
+      .shown = (teed || !redirected) &&
+               (logs.shown_ranks.empty() || logs.shown_ranks.contains(local_rank)),
+      .merge_echoes = logs.merge_errors && kind == Stderr,
+      .prefix = logs.prefix.value_or(teed ? "[${role_name}${local_rank}]:" : ""),
+      .filtered_file = filtered_files_[kind],
+      .filters = logs.duplicate_filters[kind]};
   route.prefix = replace_all(route.prefix, "${rank}", concat(route.rank));
   route.prefix = replace_all(route.prefix, "${local_rank}", concat(local_rank));
   route.prefix = replace_all(route.prefix, "${hostname}", host_);

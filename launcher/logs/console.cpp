@@ -45,8 +45,9 @@ void Console::say(std::string_view message) {
 
 bool Console::is_echo(int rank, std::string_view line) {
   if (first_printers_.size() > 4096) forget_echoes();
-  return first_printers_.try_emplace(std::hash<std::string_view>()(line), rank).first->second !=
-         rank;
+  const auto [first, fresh] =
+      first_printers_.try_emplace(std::hash<std::string_view>()(line), rank);
+  return !fresh && (first->second != rank || rank < 0);
 }
 
 void Console::watch(Poller& poller) {

@@ -39,7 +39,7 @@ class Console {
 
   /// Prints "allstep: <message>" to stderr.
   void say(std::string_view message);
-  /// Whether another rank was lately the first to print this line.
+  /// Whether another rank was lately the first to print this line. Rank -1 is always another.
   bool is_echo(int rank, std::string_view line);
   void forget_echoes() { first_printers_.clear(); }
 

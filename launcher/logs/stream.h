@@ -17,6 +17,7 @@ class Stream {
 
   struct Route {
     StreamKind kind = Stdout;
+    /// -1: all ranks, through mpirun.
     int rank = 0;
     bool shown = true;
     bool merge_echoes = false;

@@ -62,8 +62,8 @@ bool valid(const Join& join) {
   return is_name(join.run_id) && is_name(join.host) && is_name(join.role) &&
          within(join.max_nodes, 1, kMostNodes) && within(join.min_nodes, 1, join.max_nodes) &&
          within(join.node_rank, -1, join.max_nodes - 1) &&
-         within(join.workers, 1, kMostWorkersPerNode) && within(join.generations, 0, kMostCount) &&
-         within(join.restarts, 0, kMostCount);
+         within(join.workers, 1, kMostWorkersPerNode) &&
+         within(join.generations, 0, kMostCount / 2) && within(join.restarts, 0, kMostCount);
 }
 
 bool valid(const Start& start) {

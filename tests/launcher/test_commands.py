@@ -133,6 +133,12 @@ def test_commands_start_their_programs(allstep, words, expected):
     assert distinct_lines(allstep, *words.split()) == ["allstep-" + expected]
 
 
+def test_only_the_first_generation_starts_over(allstep, tmp_path):
+    script(tmp_path / "bin/allstep-train", 'echo "$@"; exit 1')
+    result = run(allstep, "train", "job.toml", "--restart", "-n", 1, "--max-restarts", 1, expect=1)
+    assert result.stdout == "job.toml --restart\njob.toml\n"
+
+
 def test_the_config_chooses_the_program_and_the_device(allstep, tmp_path):
     script(tmp_path / "my job/tools/own", "echo own $WORLD_SIZE")
     script(tmp_path / "other", "echo other $WORLD_SIZE")
