@@ -49,6 +49,11 @@ def need_gpus(count):
     pytest.skip(reason)
 
 
+def need_mpi():
+    if not (BUILD / "lib" / "liballstep_mpi.so").exists():
+        pytest.skip("built without MPI")
+
+
 def mpirun(ranks, *flags):
     """The start of a command line. Skips where there is no mpirun."""
     if shutil.which("mpirun") is None:

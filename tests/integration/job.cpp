@@ -1,0 +1,161 @@
+// A worker for whole-job tests: `job MODE [RANK]`. Each rank prints one JSON object.
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/full.h>
+#include <allstep/detail/exchange.h>
+#include <allstep/detail/text.h>
+
+#include <csignal>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "bootstrap/cores.h"
+#include "bootstrap/environment.h"
+#include "bootstrap/plugins.h"
+#include "connection.h"
+#include "integration/regression.h"
+
+namespace allstep::test {
+namespace {
+
+using detail::Communicator;
+using Json = nlohmann::json;
+
+/// Passes all-reduces on, and keeps them for a look.
+class Spy final : public Communicator {
+ public:
+  explicit Spy(std::shared_ptr<Communicator> real)
+      : Communicator(real->rank(), real->size(), real->timeout()), real_(std::move(real)) {}
+
+  std::string_view backend() const override { return real_->backend(); }
+  void extend_timeout(detail::Seconds extra) override { real_->extend_timeout(extra); }
+
+  std::vector<detail::WorkPtr> sums;
+
+ private:
+  detail::WorkPtr start(detail::Collective what) override {
+    if (what.operation == detail::Operation::Broadcast) {
+      return real_->broadcast(what.buffer, what.root, what.call);
+    }
+    return sums.emplace_back(real_->all_reduce(what.buffer, what.op, what.call));
+  }
+
+  std::shared_ptr<Communicator> real_;
+};
+
+bool has_loaded(const std::string& library) {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find(library) != std::string::npos) return true;
+  }
+  return false;
+}
+
+Json describe(const Group& group) {
+  const at::Device device = group.device();
+  return {{"rank", group.rank()},
+          {"size", group.size()},
+          {"local_rank", group.local_rank()},
+          {"local_size", group.local_size()},
+          {"host", detail::host_name()},
+          {"backend", group.backend()},
+          {"device", device.is_cpu() ? "cpu" : detail::cuda_plugin().pci_address(device)},
+          {"cores", detail::allowed_cores()},
+          {"threads", at::get_num_threads()},
+          {"loaded_mpi", has_loaded("libmpi.so")},
+          {"loaded_cuda", has_loaded("libtorch_cuda.so")}};
+}
+
+/// Trains with and without sharding. In its first attempt `victim` is killed on the way.
+Json train(int victim) {
+  const Group group = Group::from_environment();
+  const bool first_attempt =
+      detail::process_variable("TORCHELASTIC_RESTART_COUNT").value_or("0") == "0";
+  const at::Tensor reference = Regression::reference();
+  Json report = describe(group);
+  for (const Sharding sharding : {Sharding::Off, Sharding::On}) {
+    const Regression job(group.device(), group.rank());
+    Replica replica(group, job.model(), Regression::kReplica, {});
+    SGD optimizer(replica, Regression::kSgd, sharding);
+    for (std::size_t step = 0; step < Regression::kBatchSizes.size(); ++step) {
+      if (step == 3 && group.rank() == victim && first_attempt) std::raise(SIGKILL);
+      optimizer.zero_grad();
+      job.backward(replica, step);
+      optimizer.step();
+    }
+    const at::Tensor weights = job.flat_weights();
+    report["errors"].push_back((weights - reference).abs().max().item<double>());
+    report["hashes"].push_back(
+        detail::stable_hash({static_cast<const char*>(weights.data_ptr()), weights.nbytes()}));
+  }
+  report["distance_trained"] = (Regression().flat_weights() - reference).abs().max().item<double>();
+  report["gradient_bytes"] = 2 * Regression::kBatchSizes.size() * reference.nbytes();
+  return report;
+}
+
+/// Holds backward before its last gradient until the buckets that have left so far are summed.
+Json overlap() {
+  detail::Connection connection = detail::connect({});
+  const auto spy = std::make_shared<Spy>(connection.tensors);
+  connection.tensors = spy;
+  const Group group(std::move(connection));
+  const Regression job(group.device());
+  Replica replica(group, job.model(), Regression::kReplica, {});
+  Json report = describe(group);
+  job.first_weight().register_hook([&](const at::Tensor& /*gradient*/) {
+    for (const auto& sum : spy->sums) sum->wait();
+    report["summed_during_backward"] = spy->sums.size();
+  });
+  job.backward(replica, 3);
+  spy->sums.clear();
+  return report;
+}
+
+/// Makes groups one after another and side by side.
+Json groups() {
+  const auto count_ranks = [](const Group& group, int weight) {
+    const at::Tensor count = at::full({}, weight, at::dtype(at::kInt).device(group.device()));
+    group.all_reduce(count);
+    return count.item<int>();
+  };
+  Json sums;
+  sums.push_back(count_ranks(Group::from_environment(), 1));
+  const Group second = Group::from_environment();
+  const Group third = Group::from_environment({.pin = true});
+  sums.push_back(count_ranks(third, 2));
+  sums.push_back(count_ranks(second, 3));
+  Json report = describe(third);
+  report["sums"] = sums;
+  return report;
+}
+
+/// One rank exits with success, and without closing its group, while the others go on.
+Json desert(int deserter) {
+  const Group group = Group::from_environment();
+  group.barrier();
+  if (group.rank() == deserter) std::exit(0);
+  group.barrier("one too many");
+  return describe(group);
+}
+
+}  // namespace
+}  // namespace allstep::test
+
+int main(int argc, char** argv) {
+  using namespace allstep::test;
+  try {
+    const std::string mode = argc > 1 ? argv[1] : "";
+    const int chosen = argc > 2 ? std::stoi(argv[2]) : -1;
+    const Json report = mode == "train"     ? train(chosen)
+                        : mode == "overlap" ? overlap()
+                        : mode == "groups"  ? groups()
+                        : mode == "desert"  ? desert(chosen)
+                                            : throw allstep::Error("unknown mode " + mode);
+    std::cout << report.dump() + '\n';
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << std::string(error.what()) + '\n';
+    return 1;
+  }
+}

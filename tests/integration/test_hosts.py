@@ -1,0 +1,72 @@
+"""CPU jobs on two hosts, which are network namespaces with names of their own."""
+
+import contextlib
+import os
+import shlex
+import signal
+import threading
+
+import pytest
+from integration.jobs import JOB, assert_exact, reports_in
+from support.hardware import mpirun, need_mpi
+from support.namespaces import SUBNET, cluster
+from support.programs import BIN, run, started
+
+
+@pytest.fixture
+def hosts():
+    need_mpi()
+    with cluster(2) as pair:
+        yield pair
+
+
+def across(hosts, slots, *command):
+    places = ",".join(f"{host.name}:{count}" for host, count in zip(hosts, slots, strict=True))
+    settings = {
+        "plm_rsh_agent": hosts[0].remote_shell,
+        "btl": "self,tcp",
+        "btl_tcp_if_include": SUBNET,
+    }
+    flags = [word for setting in settings.items() for word in ("--mca", *setting)]
+    start = mpirun(sum(slots), "--host", places, "-x", "ALLSTEP_DEVICE=cpu", *flags)
+    return hosts[0].command(*start, *command)
+
+
+def test_training_crosses_the_link_and_reaches_the_weights_of_one_process(hosts):
+    before = [host.bytes_sent() for host in hosts]
+    reports = reports_in(run(*across(hosts, (2, 1), JOB, "train")).stdout, 3)
+    assert_exact(reports)
+    places = [(each["backend"], each["host"], each["local_rank"]) for each in reports]
+    assert places == [("mpi", "host0", 0), ("mpi", "host0", 1), ("mpi", "host1", 0)]
+    # Each host must send something for every element: its addend, or the sum.
+    for host, sent in zip(hosts, before, strict=True):
+        assert host.bytes_sent() - sent > reports[0]["gradient_bytes"]
+
+
+def test_a_cut_link_is_a_timeout_that_names_the_other_side(hosts):
+    bench = [BIN / "allstep-bench", "--json", "--bytes", ",".join(["4096"] * 10_000)]
+    with started(*across(hosts, (1, 1), "-x", "ALLSTEP_TIMEOUT=5", *bench)) as job:
+        deadline = threading.Timer(120, os.killpg, (job.pid, signal.SIGKILL))
+        deadline.start()
+        try:
+            assert job.stdout.readline().startswith("{")
+            with hosts[1].partitioned():
+                warning, error = job.stderr.readline(), job.stderr.readline()
+        finally:
+            deadline.cancel()
+    assert "warning: rank 0 has waited" in warning and "for rank 1 in #" in warning
+    assert "timeout" in error and "(caused by rank 1)" in error
+
+
+def test_without_mpirun_the_error_gives_the_command_to_use(hosts):
+    def start(rank):
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "ALLSTEP_DEVICE": "cpu"}
+        master = {"MASTER_ADDR": hosts[0].name, "MASTER_PORT": "29500"}
+        return started(*hosts[rank].command(JOB, "train"), env=place | master)
+
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(start(rank)) for rank in (1, 0)]
+        errors = [worker.communicate(timeout=60)[1] for worker in workers]
+    command = f"mpirun -n 2 --host host0:1,host1:1 --bind-to none {shlex.quote(str(JOB))} train"
+    assert all("several hosts need MPI" in text and command in text for text in errors)
+    assert [worker.returncode for worker in workers] == [1, 1]
