@@ -14,10 +14,13 @@ add_library(allstep_launcher STATIC
 target_include_directories(allstep_launcher PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_include_directories(allstep_launcher SYSTEM PRIVATE
   "${CXXOPTS_INCLUDE_DIR}" "${TOMLPLUSPLUS_INCLUDE_DIR}")
-target_compile_definitions(allstep_launcher PRIVATE CXXOPTS_NO_REGEX TOML_ENABLE_FORMATTERS=0)
-set_source_files_properties(cli/commands.cpp cli/doctor.cpp PROPERTIES
-  COMPILE_DEFINITIONS "ALLSTEP_VERSION=\"${PROJECT_VERSION}\"")
+target_compile_definitions(allstep_launcher PRIVATE
+  CXXOPTS_NO_REGEX TOML_ENABLE_FORMATTERS=0 "ALLSTEP_VERSION=\"${PROJECT_VERSION}\"")
 target_link_libraries(allstep_launcher PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# Small files spend their time in the standard headers. A developer's build keeps them apart.
+if(ALLSTEP_SANITIZE OR NOT ALLSTEP_BUILD_TESTS)
+  set_target_properties(allstep_launcher PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+endif()
 
 allstep_program(allstep main.cpp)
 target_link_libraries(allstep PRIVATE allstep_launcher)

@@ -33,8 +33,6 @@ constexpr auto kCommands = std::to_array<Command>({
     {"doctor", "", "Show what this installation and this machine can do"},
 });
 
-int print(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
-
 Words command_names() {
   Words names;
   for (const Command& command : kCommands) names.emplace_back(command.name);

@@ -28,8 +28,6 @@ using namespace std::chrono_literals;
 
 constexpr Duration kCheckLimit = 90s;
 
-void print(std::string_view text) { write_all(STDOUT_FILENO, text); }
-
 void section(std::string_view title, const Words& lines) {
   print(concat(title, "\n  ", join(lines, "\n  "), '\n'));
 }

@@ -10,10 +10,6 @@
 namespace allstep::launcher {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr Duration kFirstReminder = 5s;
-constexpr Duration kReminderInterval = 60s;
 /// For the rank that another one blames to print its own error and exit.
 constexpr int kBlamedPatienceMs = 1000;
 /// For ranks that have agreed to end, and may still be saving or explaining why.

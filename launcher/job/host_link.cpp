@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kHandshakeLimit = 10s;
+constexpr Duration kTimeToIntroduce = 10s;
 /// Connections that have not yet proved anything. The oldest makes way for a new one.
 constexpr std::ptrdiff_t kMostStrangers = 256;
 constexpr int kMostRefusalsTold = 10;
@@ -104,7 +104,7 @@ class HostLink final : public Link {
     if (std::ranges::count_if(peers_, stranger) >= kMostStrangers) {
       peers_.erase(std::ranges::find_if(peers_, stranger));
     }
-    Peer peer{Channel(std::move(socket), kHandshakeLimit), from.host(),
+    Peer peer{Channel(std::move(socket), kTimeToIntroduce), from.host(),
               Hello{.challenge = random_bytes(16)}};
     peer.channel.send(peer.hello);
     peers_.emplace(++last_id_, std::move(peer));

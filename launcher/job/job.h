@@ -11,6 +11,10 @@
 
 namespace allstep::launcher {
 
+/// When a launcher that waits for nodes says so.
+inline constexpr Duration kFirstReminder = std::chrono::seconds(5);
+inline constexpr Duration kReminderInterval = std::chrono::seconds(60);
+
 /// How the nodes of a job find each other.
 struct Rendezvous {
   int min_nodes = 1;

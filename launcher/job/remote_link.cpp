@@ -18,8 +18,6 @@ using namespace std::chrono_literals;
 constexpr Duration kHandshakeLimit = 5s;
 constexpr Duration kShortestPause = 10ms;
 constexpr Duration kLongestPause = 500ms;
-constexpr Duration kFirstReminder = 5s;
-constexpr Duration kReminderInterval = 60s;
 
 class RemoteLink final : public Link {
  public:

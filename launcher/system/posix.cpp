@@ -111,6 +111,8 @@ std::optional<int> signal_number(std::string_view name) {
   return std::nullopt;
 }
 
+int print(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
+
 void say(std::string_view message) { write_all(STDERR_FILENO, concat("allstep: ", message, '\n')); }
 
 }  // namespace allstep::launcher

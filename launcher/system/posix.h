@@ -81,6 +81,9 @@ std::string random_bytes(std::size_t count);
 std::string signal_name(int signal);
 std::optional<int> signal_number(std::string_view name);
 
+/// Prints to stdout, and returns an exit code.
+int print(std::string_view text);
+
 /// Prints "allstep: <message>" to stderr. Not for use while workers run: it may block.
 void say(std::string_view message);
 
