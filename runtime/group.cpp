@@ -1,3 +1,4 @@
+#include <allstep/detail/interrupt.h>
 #include <allstep/detail/text.h>
 #include <allstep/group.h>
 
@@ -44,6 +45,11 @@ void GroupState::wait(const WorkPtr& work) {
 
 void GroupState::join(const WorkPtr& work) {
   timed(*this, [&] { ordering().join(*work); });
+}
+
+void set_interrupt_check(const Group& group, const std::function<void()>& check) {
+  group.state().host().set_interrupt_check(check);
+  group.state().tensors().set_interrupt_check(check);
 }
 
 }  // namespace detail

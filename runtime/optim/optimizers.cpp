@@ -38,16 +38,6 @@ std::unique_ptr<torch::optim::OptimizerOptions> Hyperparameters::clone() const {
 
 namespace {
 
-std::vector<at::Tensor> all_parameters(const Replica& replica) {
-  const detail::Gradients& gradients = replica.state()->gradients();
-  std::vector<at::Tensor> parameters;
-  parameters.reserve(gradients.count());
-  for (int index = 0; index < gradients.count(); ++index) {
-    parameters.push_back(gradients.parameter(index));
-  }
-  return parameters;
-}
-
 detail::OptimizerState::Groups rules_of(const Optimizer& optimizer) {
   detail::OptimizerState::Groups groups;
   for (const auto& group : optimizer.param_groups()) {
@@ -79,9 +69,14 @@ struct SchedulerAccess : torch::optim::LRScheduler {
 
 }  // namespace
 
-Optimizer::Optimizer(Replica& replica, const detail::Hyperparameters& options, Sharding sharding,
-                     const Call& call)
-    : Optimizer(replica, Groups{{all_parameters(replica), options}}, sharding, call) {}
+Optimizer::Groups Optimizer::whole(const Replica& replica, const detail::Hyperparameters& options) {
+  const detail::Gradients& gradients = replica.state()->gradients();
+  Groups groups{{{}, options}};
+  for (int index = 0; index < gradients.count(); ++index) {
+    groups[0].parameters.push_back(gradients.parameter(index));
+  }
+  return groups;
+}
 
 Optimizer::Optimizer(Replica& replica, const Groups& groups, Sharding sharding, const Call& call)
     : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),

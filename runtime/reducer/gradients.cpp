@@ -1,7 +1,7 @@
 #include "reducer/gradients.h"
 
 #include <ATen/ops/_foreach_norm.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 #include <allstep/detail/text.h>
@@ -13,11 +13,13 @@ namespace {
 
 /// A tensor like `parameter` whose elements cannot be read or written.
 at::Tensor make_stand_in(const at::Tensor& parameter) {
-  const at::Tensor stand_in = at::empty({}, parameter.options()).expand(parameter.sizes()).detach();
+  at::Tensor stand_in = at::from_blob(
+      nullptr, parameter.sizes(), parameter.strides(), [](void* /*data*/) {}, parameter.options(),
+      parameter.device());
   stand_in.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
       "allstep: this gradient is sharded across the ranks, so .grad cannot be used. Clip it with "
       "the replica's clip_grad_norm(), or turn the optimizer's sharding off.");
-  return stand_in.variable_data();
+  return stand_in;
 }
 
 }  // namespace

@@ -94,8 +94,8 @@ class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
  protected:
   using Groups = std::vector<ParameterGroup<detail::Hyperparameters>>;
 
-  Optimizer(Replica& replica, const detail::Hyperparameters& options, Sharding sharding,
-            const Call& call);
+  static Groups whole(const Replica& replica, const detail::Hyperparameters& options);
+
   Optimizer(Replica& replica, const Groups& groups, Sharding sharding, const Call& call);
 
  private:
@@ -109,11 +109,13 @@ class BasicOptimizer : public Optimizer {
   /// For all of the replica's parameters.
   explicit BasicOptimizer(Replica& replica, const Options& options = {},
                           Sharding sharding = Sharding::Auto, const Call& call = {})
-      : Optimizer(replica, detail::Hyperparameters(options), sharding, call) {}
+      : Optimizer(replica, whole(replica, options), sharding, call) {}
 
+  /// An empty `{}` comes here, but means the default options.
   BasicOptimizer(Replica& replica, std::initializer_list<ParameterGroup<Options>> groups,
                  Sharding sharding = Sharding::Auto, const Call& call = {})
-      : Optimizer(replica, generic(groups), sharding, call) {}
+      : Optimizer(replica, groups.size() == 0 ? whole(replica, Options()) : generic(groups),
+                  sharding, call) {}
 
   // A template, or GCC 12 would take {.lr = 0.1} for a vector too.
   template <std::same_as<std::vector<ParameterGroup<Options>>> Vector>

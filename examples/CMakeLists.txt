@@ -1,0 +1,15 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/examples")
+# Their time is spent in LibTorch, so they are compiled for build speed.
+add_compile_options(-O0)
+
+add_library(example_support OBJECT example.cpp)
+target_link_libraries(example_support PUBLIC allstep::runtime)
+
+foreach(name angular_margin captioning detection learnable_loss recurrent_state seq2seq)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE example_support)
+endforeach()
+
+if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/custom_task/CMakeLists.txt")
+  add_subdirectory(custom_task)
+endif()

@@ -1,0 +1,28 @@
+if(NOT Python_EXECUTABLE)
+  set(Python_EXECUTABLE "${ALLSTEP_PYTHON}")
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_library(ALLSTEP_TORCH_PYTHON torch_python PATHS "${LibTorch_LIBRARY_DIR}" NO_DEFAULT_PATH REQUIRED)
+
+# pybind11 is the copy among torch's headers, which its tensor conversions were compiled with.
+set(package "${CMAKE_CURRENT_BINARY_DIR}/allstep")
+Python_add_library(allstep_python MODULE WITH_SOABI
+  core/checkpoints.cpp core/convert.cpp core/module.cpp core/training.cpp)
+target_link_libraries(allstep_python PRIVATE allstep::runtime "${ALLSTEP_TORCH_PYTHON}")
+target_compile_definitions(allstep_python PRIVATE ALLSTEP_VERSION="${PROJECT_VERSION}")
+# Glue is called a few times a step, and compiles in half the time like this.
+target_compile_options(allstep_python PRIVATE -O0)
+set_target_properties(allstep_python PROPERTIES
+  OUTPUT_NAME _core CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY "${package}")
+
+# With this folder on PYTHONPATH the package works from the build tree.
+file(GLOB sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS */*.py)
+foreach(source IN LISTS sources)
+  configure_file("${source}" "${source}" COPYONLY)
+endforeach()
+file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${LibTorch_VERSION}\n")
+
+if(SKBUILD)
+  install(TARGETS allstep_python LIBRARY DESTINATION .)
+  install(FILES "${package}/torch-version.txt" DESTINATION .)
+endif()

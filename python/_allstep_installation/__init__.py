@@ -1,0 +1,61 @@
+"""Starts the programs that come with the package.
+
+This is no part of `allstep`, because importing that imports torch, which takes seconds.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+PACKAGE = Path(__file__).resolve().parent.parent / "allstep"
+# The commands whose workers are the package's own programs, which link torch.
+TORCH_COMMANDS = {"train", "eval", "predict", "check", "init", "bench", "doctor"}
+
+
+def check_torch(installed: str) -> None:
+    """Raises ImportError unless the package was built for this version of torch."""
+    built = (PACKAGE / "torch-version.txt").read_text().strip()
+    release = installed.split("+")[0]
+    if release != built and not release.startswith((f"{built}a", f"{built}rc", f"{built}.dev")):
+        raise ImportError(
+            f"allstep was built for torch {built}, but torch {installed} is installed. Either "
+            f"`pip install torch=={built}`, or build allstep again for your torch with "
+            "`pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps SOURCE`."
+        )
+
+
+def _expose_torch() -> None:
+    from importlib import metadata, util
+
+    try:
+        check_torch(metadata.version("torch"))
+    except ImportError as error:
+        sys.exit(f"allstep: {error}")
+    # The programs find a torch that is installed beside the package by themselves.
+    spec = util.find_spec("torch")
+    if spec and spec.origin and not (PACKAGE.parent / "torch").is_dir():
+        paths = [str(Path(spec.origin).parent / "lib"), os.environ.get("LD_LIBRARY_PATH", "")]
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
+
+
+def _become(name: str) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)  # Python ignores them, and exec would pass that on.
+    program = PACKAGE / "bin" / name
+    os.execv(program, [str(program), *sys.argv[1:]])
+
+
+def main() -> NoReturn:
+    """The `allstep` command."""
+    if TORCH_COMMANDS.intersection(sys.argv[1:2]):
+        _expose_torch()
+    os.environ.setdefault("ALLSTEP_PYTHON", sys.executable)
+    _become("allstep")
+
+
+def train() -> NoReturn:
+    """The `allstep-train` command, for other launchers."""
+    _expose_torch()
+    _become("allstep-train")

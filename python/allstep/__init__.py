@@ -1,0 +1,68 @@
+"""Exact data-parallel training: N ranks get the result that one process would get."""
+
+import _allstep_installation
+import torch
+
+# With another torch, loading the binding would fail on some symbol, or crash later.
+_allstep_installation.check_torch(torch.__version__)
+
+from allstep._checkpoints import Checkpoints  # noqa: E402
+from allstep._core import (  # noqa: E402
+    Error,
+    Group,
+    Mean,
+    Metrics,
+    MismatchError,
+    PeerError,
+    PerSample,
+    Span,
+    StepResult,
+    StopSignal,
+    __version__,
+    broadcast,
+    gather,
+    gather_each,
+    gather_with_grad,
+    pad_collate,
+    read_checkpoint,
+    start_trace,
+    tune_allocator,
+    write_trace,
+)
+from allstep._data import DistributedSampler, collate  # noqa: E402
+from allstep._optimizers import SGD, Adam, AdamW, Optimizer  # noqa: E402
+from allstep._replica import LossScaling, Replica  # noqa: E402
+from allstep._sync_batch_norm import SyncBatchNorm  # noqa: E402
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Checkpoints",
+    "DistributedSampler",
+    "Error",
+    "Group",
+    "LossScaling",
+    "Mean",
+    "Metrics",
+    "MismatchError",
+    "Optimizer",
+    "PeerError",
+    "PerSample",
+    "Replica",
+    "Span",
+    "StepResult",
+    "StopSignal",
+    "SyncBatchNorm",
+    "__version__",
+    "broadcast",
+    "collate",
+    "gather",
+    "gather_each",
+    "gather_with_grad",
+    "pad_collate",
+    "read_checkpoint",
+    "start_trace",
+    "tune_allocator",
+    "write_trace",
+]

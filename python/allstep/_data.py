@@ -1,0 +1,37 @@
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from allstep import _core
+
+
+class DistributedSampler(_core.DistributedSampler):
+    """Splits each global batch among the ranks, without padding or repeating a sample.
+
+    It is a DataLoader's `batch_sampler`. Each pass is the next epoch. All ranks get the same
+    number of batches, so a share may be empty: see `collate`.
+    """
+
+    _next_epoch = 0
+    _chosen_epoch: int | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass."""
+        self._chosen_epoch = epoch
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch
+
+    # A generator, because a DataLoader with workers makes iterators that it never uses.
+    def __iter__(self) -> Iterator[list[int]]:
+        epoch, self._chosen_epoch = self._chosen_epoch, None
+        if epoch is None:
+            epoch = max(self._next_epoch, self.first_epoch)
+        self._next_epoch = epoch + 1
+        yield from self.epoch(epoch)
+
+
+def collate(samples: list[Any], function: Callable[[list[Any]], Any] = default_collate) -> Any:
+    """A DataLoader's `collate_fn` that gives None for an empty share, on which others raise."""
+    return function(samples) if len(samples) > 0 else None

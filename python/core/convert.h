@@ -1,0 +1,51 @@
+#pragma once
+
+#include <allstep/call.h>
+#include <allstep/value.h>
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <initializer_list>
+#include <string>
+#include <utility>
+
+// Between Python's objects and allstep's. All of it needs the GIL.
+namespace allstep::python {
+
+namespace py = pybind11;
+
+Value to_value(py::handle object);
+py::object from_value(const Value& value);
+
+/// A copy that is never freed, for what takes a literal.
+const char* as_literal(const std::string& text);
+
+/// The innermost line of Python that is neither allstep's nor torch's.
+Call caller(const std::string& label = "");
+
+/// Runs `action(call)` without the GIL.
+template <typename Action>
+auto collective(const Action& action, const std::string& label = "") {
+  const Call call = caller(label);
+  const py::gil_scoped_release released;
+  return action(call);
+}
+
+template <typename Choice>
+Choice choose(const char* argument, const std::string& name,
+              std::initializer_list<std::pair<const char*, Choice>> choices) {
+  std::string names;
+  for (const auto& [candidate, choice] : choices) {
+    if (name == candidate) return choice;
+    names += std::string(names.empty() ? "'" : ", '") + candidate + "'";
+  }
+  throw py::value_error(std::string(argument) + " must be one of " + names + ", not '" + name +
+                        "'");
+}
+
+void bind_training(py::module_& module);
+void bind_checkpoints(py::module_& module);
+
+}  // namespace allstep::python

@@ -1,0 +1,1 @@
+allstep_pytest(test_examples.py)
