@@ -1,0 +1,244 @@
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "support/prefetcher.h"
+#include "trainer/fixtures.h"
+
+namespace allstep::trainer {
+namespace {
+
+using Doubles = std::vector<double>;
+using Ids = std::vector<std::int64_t>;
+
+Doubles values_of(const Array& array) {
+  Doubles values(array.rows() * array.row_size());
+  array.read(0, array.rows(), values.data());
+  return values;
+}
+
+Doubles values_of_npy(const std::string& file) {
+  return values_of(parse_npy("a.npy", Bytes(file)));
+}
+
+TEST(Npy, ReadsEveryKindOfNumber) {
+  EXPECT_EQ(values_of_npy(npy(">i2", "2,", "\xff\xfe\x01\x02")), (Doubles{-2, 258}));
+  EXPECT_EQ(values_of_npy(npy("<u8", "1L, 1L", raw<std::uint64_t>({1ULL << 63}))), Doubles{0x1p63});
+  EXPECT_EQ(values_of_npy(npy("<f2", "3,", raw<std::uint16_t>({0xc100, 0x0001, 0x7c00}))),
+            (Doubles{-2.5, 0x1p-24, INFINITY}));
+  EXPECT_EQ(
+      values_of_npy(npy_with_header("{'shape': (2, 2, 2), 'fortran_order': True, 'descr': '|i1'}",
+                                    raw<char>({0, 4, 2, 6, 1, 5, 3, 7}))),
+      (Doubles{0, 1, 2, 3, 4, 5, 6, 7}));
+}
+
+TEST(Npy, SaysWhatIsWrong) {
+  EXPECT_REFUSED(values_of_npy(npy("<f4", "3,", "12345678")), "a.npy is cut off");
+  EXPECT_REFUSED(values_of_npy(npy("<f4", "1,", "12345678")), "more than one array");
+  EXPECT_REFUSED(values_of_npy(npy("<f4", "4294967296, 4294967296", "")), "is damaged");
+  EXPECT_REFUSED(values_of_npy(npy("<f4", "", "1234")), "a single number");
+  EXPECT_REFUSED(values_of_npy(npy("|O", "1,", "")), "pickled");
+  EXPECT_REFUSED(values_of_npy(npy("<U3", "1,", "")), "holds text");
+  EXPECT_REFUSED(values_of_npy(npy("<c8", "1,", "")), "complex");
+  EXPECT_REFUSED(values_of_npy("PK\x03\x04"), ".npz");
+  EXPECT_REFUSED(values_of_npy("1,2,3\n4,5,6\n7,8,9"), "is not a .npy file");
+  EXPECT_REFUSED(values_of_npy(concat("\x93NUMPY\x02", '\0', "\xff\xff\xff\xff")),
+                 "the limit is 65,536");
+}
+
+using Idx = FolderTest;
+
+TEST_F(Idx, RefusesStreamsThatDoNotFitTheirHeader) {
+  const std::string packed = gzipped(idx({3}, "abc"));
+  EXPECT_EQ(values_of(open_idx(write("a.gz", packed), "")), (Doubles{97, 98, 99}));
+  EXPECT_REFUSED(open_idx(write("a.gz", packed.substr(0, packed.size() - 5)), ""), "is cut off");
+  EXPECT_REFUSED(open_idx(write("a.gz", gzipped(idx({1 << 30, 1 << 10}, "abc"))), ""),
+                 "is cut off");
+  EXPECT_REFUSED(open_idx(write("a.gz", gzipped(idx({3}, std::string(3 << 20, 0)))), ""),
+                 "holds more");
+  EXPECT_REFUSED(open_idx(write("a", "<html>"), ""), "is not an IDX file");
+}
+
+TEST_F(Idx, UnpacksALargeFileOnceAndCleansUp) {
+  std::string noise(1200000, 0);
+  std::ranges::generate(noise, std::minstd_rand(1));  // NOLINT(bugprone-random-generator-seed)
+  const Path file = write("a.gz", gzipped(idx({1200, 1000}, noise)));
+  const Path mine = write("unpacked/notes.txt", "mine");
+  const std::uint64_t in_memory = open_idx(file, "").fingerprint();
+  EXPECT_EQ(open_idx(file, folder / "unpacked").fingerprint(), in_memory);
+  EXPECT_EQ(open_idx(file, folder / "unpacked").fingerprint(), in_memory);
+  EXPECT_EQ(list_files(folder / "unpacked").size(), 3U);
+  noise[600000] ^= 1;
+  EXPECT_NE(
+      open_idx(write("a.gz", gzipped(idx({1200, 1000}, noise))), folder / "unpacked").fingerprint(),
+      in_memory);
+  remove_unpacked(folder / "unpacked");
+  EXPECT_EQ(list_files(folder / "unpacked"), std::vector<Path>{mine});
+}
+
+TEST_F(Idx, FindsItsFilesPlainOrCompressed) {
+  write("train-images.idx3-ubyte", idx({2, 1, 2}, "\x33\x33\xff\xff"));
+  write("train-labels.idx1-ubyte.gz", gzipped(idx({2}, std::string{1, 0})));
+  const Dataset data = open({"data.format=idx"});
+  Doubles input(2);
+  std::int64_t label = 0;
+  data.train.source->read(0, {}, input.data(), &label);
+  EXPECT_EQ(input, (Doubles{0.2, 0.2}));
+  EXPECT_EQ(label, 1);
+  write("t10k-images-idx3-ubyte", idx({1, 1, 2}, "ab"));
+  EXPECT_REFUSED(open({"data.format=idx"}), "t10k-labels-idx1-ubyte: No such file");
+}
+
+class Arrays : public FolderTest {
+ protected:
+  Arrays() {
+    write("train_x.npy", npy("<f8", "3, 2", raw<double>({1, 2, 3, 4, 5, 6})));
+    write_labels("train_y.npy", {0, 2, 1});
+  }
+
+  void write_labels(const Path& name, const Doubles& labels) {
+    write(name, npy("<f8", concat(labels.size(), ", 1"), raw(labels)));
+  }
+
+  Doubles first_input(const std::vector<std::string>& assignments, Augmentation seed = {}) {
+    const Dataset data = open(assignments);
+    Doubles input(count_elements(data.signature.input));
+    std::int64_t label = 0;
+    data.train.source->read(0, seed, input.data(), &label);
+    return input;
+  }
+};
+
+TEST_F(Arrays, NameTheSampleOfABadLabel) {
+  EXPECT_EQ(open().signature.outputs, 3);
+  EXPECT_REFUSED(open({"data.classes=2"}),
+                 "train_y.npy: sample 1 has the label 2, but labels go from 0 to 1");
+  write("test_x.npy", npy("<f8", "1, 2", raw<double>({1, 2})));
+  write_labels("test_y.npy", {3});
+  EXPECT_REFUSED(open(), "test_y.npy: sample 0 has the label 3");
+  for (const double bad : {-1.0, 0.5, 1e9, static_cast<double>(NAN)}) {
+    write_labels("train_y.npy", {0, 1, bad});
+    EXPECT_REFUSED(open(), "train_y.npy: sample 2 has the label");
+  }
+}
+
+TEST_F(Arrays, MustFitEachOtherAndTheModel) {
+  EXPECT_REFUSED(open({"model.name=cnn"}), "need images");
+  EXPECT_REFUSED(open({"data.mean=1,2,3"}), "data.mean has 3 values, but the input has 2 features");
+  EXPECT_REFUSED(open({"data.path=" + (folder / "absent").string()}), "does not exist");
+  EXPECT_REFUSED(open({"data.validation=0.01"}), "leaves none for validation");
+  write_labels("test_y.npy", {0});
+  EXPECT_REFUSED(open(), "has no test_x.npy");
+  write("test_x.npy", npy("<f8", "1, 1", raw<double>({1})));
+  EXPECT_REFUSED(open(), "has samples of the shape [1], but the model takes [2]");
+  write("test_x.npy", npy("<f8", "1, 2", raw<double>({1, INFINITY})));
+  EXPECT_REFUSED(open(), "test_x.npy: sample 0 holds inf at position 1");
+  write_labels("train_y.npy", {0, 1});
+  EXPECT_REFUSED(open(), "has 3 samples, but");
+  write("train_y.npy", npy("|u1", "3, 2", "abcdef"));
+  EXPECT_REFUSED(open(), "one-hot");
+}
+
+TEST_F(Arrays, ValidationTakesASeededPartOfTheTrainingData) {
+  write("train_x.npy", npy("|u1", "200, 1", std::string(200, 1)));
+  write_labels("train_y.npy", Doubles(200));
+  const Dataset data = open({"data.validation=0.25"});
+  EXPECT_EQ(data.validation.size(), 50);
+  Ids all;
+  std::ranges::merge(*data.train.rows, *data.validation.rows, std::back_inserter(all));
+  Ids expected(200);
+  std::iota(expected.begin(), expected.end(), 0);
+  EXPECT_EQ(all, expected);
+  EXPECT_EQ(open({"data.validation=0.25"}).validation.rows, data.validation.rows);
+  EXPECT_NE(open({"data.validation=0.25", "train.seed=1"}).validation.rows, data.validation.rows);
+}
+
+TEST_F(Arrays, PicturesComeOutChannelsFirstAndNormalised) {
+  Doubles pixels(45);
+  for (int i = 0; i < 45; ++i) pixels[i] = 10 * (i % 3) + 1;
+  write("train_x.npy", npy("<f8", "1, 5, 3, 3", raw(pixels)));
+  write_labels("train_y.npy", {0});
+  const Doubles input = first_input({"model.name=cnn", "data.mean=0,1,2", "data.std=2"});
+  EXPECT_EQ((Doubles{input[14], input[15], input[30]}), (Doubles{0.5, 5, 9.5}));
+}
+
+TEST_F(Arrays, AugmentationReachesEveryCropAndOnlyInTraining) {
+  write("train_x.npy", npy("<f8", "1, 2, 2", raw<double>({1, 2, 3, 4})));
+  write_labels("train_y.npy", {0});
+  const std::vector<std::string> keys{"data.padding=1", "data.flip=true"};
+  EXPECT_EQ(first_input(keys), (Doubles{1, 2, 3, 4}));
+  std::set<Doubles> seen;
+  for (int seed = 0; seed < 150; ++seed) seen.insert(first_input(keys, seed));
+  EXPECT_EQ(seen.size(), 18U);
+  EXPECT_TRUE(seen.contains({0, 0, 0, 1}) && seen.contains({2, 1, 4, 3}) &&
+              seen.contains({4, 0, 0, 0}));
+  EXPECT_EQ(first_input(keys, 7), first_input(keys, 7));
+}
+
+class Text : public FolderTest {
+ protected:
+  Dataset open_text(const Path& path, const std::string& extra = "data.sequence_length=4") {
+    return open({"model.name=gpt", "data.format=text", "data.path=" + path.string(), extra});
+  }
+};
+
+TEST_F(Text, EveryTokenButTheFirstIsATargetOnce) {
+  write("a.txt",
+        "\xef\xbb\xbf"
+        "abc");
+  write("b/empty.txt", "");
+  write("c.txt", "defghij");
+  write("index.dat", std::string(9, '\0'));
+  std::filesystem::create_symlink("c.txt", folder / "d.txt");
+  const Dataset data = open_text(folder);
+  std::string targets;
+  for (std::int64_t i = 0; i < data.train.size(); ++i) {
+    Ids input(4);
+    Ids target(4);
+    const std::int64_t count = data.train.source->read(i, {}, input.data(), target.data());
+    EXPECT_EQ(input[0] + 1, target[0]);
+    EXPECT_EQ(std::ranges::count(target, kNoToken), 4 - count);
+    targets.append(target.begin(), target.begin() + count);
+  }
+  EXPECT_EQ(targets, "bcdefghij");
+}
+
+TEST_F(Text, IdsSetTheVocabularyOrMustFitIt) {
+  write("train.npy", npy("<u2", "2, 3", raw<std::uint16_t>({1, 2, 3, 4, 500, 6})));
+  write("val.npy", npy("<u2", "2,", raw<std::uint16_t>({1, 600})));
+  const Dataset data = open_text(folder);
+  EXPECT_EQ((Ids{data.signature.outputs, data.train.size(), data.validation.size()}),
+            (Ids{601, 2, 1}));
+  EXPECT_REFUSED(open_text(folder, "model.vocabulary=500"),
+                 "train.npy: sample 1 has the token id 500");
+  EXPECT_REFUSED(open_text(folder, "data.sequence_length=1"), "has rows of 3 tokens");
+  EXPECT_REFUSED(open_text(write("short.txt", "a")), "too little text");
+  EXPECT_REFUSED(open_text(write("wide.txt",
+                                 "\xff\xfe"
+                                 "ab")),
+                 "UTF-16");
+}
+
+TEST_F(Text, AFolderThatHoldsItselfIsRefused) {
+  write("a/a.txt", "abc");
+  std::filesystem::create_directory_symlink("..", folder / "a/up");
+  EXPECT_REFUSED(open_text(folder), "is a link to a folder that holds it");
+}
+
+TEST(Prefetcher, KeepsTheOrderAndBoundsItsLead) {
+  for (const int threads : {0, 1, 4}) {
+    std::atomic<std::int64_t> taken = 3;
+    Prefetcher<std::int64_t> prefetcher(3, 1000, threads, [&](std::int64_t index) {
+      EXPECT_LE(index, taken + threads + 1);
+      if (index == 200) refuse("item 200");
+      return index;
+    });
+    for (; taken < 200; ++taken) ASSERT_EQ(prefetcher.next(), taken);
+    EXPECT_THROW(prefetcher.next(), InputError);
+  }
+}
+
+}  // namespace
+}  // namespace allstep::trainer

@@ -1,0 +1,71 @@
+#include <cmath>
+
+#include "report/console.h"
+#include "report/output_folder.h"
+#include "report/table.h"
+#include "trainer/fixtures.h"
+
+namespace allstep::trainer {
+namespace {
+
+TEST(Table, TextStaysText) {
+  EXPECT_EQ(
+      csv_line({"007", "a,\"b\"\n", "=1+1", " -x", "-1", "\x1b[0m\xff", std::int64_t{7}, 0.1F, {}}),
+      "\"007\",\"a,\"\"b\"\"\n\",\"'=1+1\",\"' -x\",\"-1\",\"\\x1b[0m\\xff\",7,0.1,\n");
+  EXPECT_EQ(json_line({"a", "b", "c"}, {"=\"é\"", NAN, {}}),
+            "{\"a\": \"=\\\"é\\\"\", \"b\": null, \"c\": null}\n");
+}
+
+TEST(Status, FitsAnyTerminal) {
+  const Status status{2, 5, 500, 1000, 0.41234, 51234.5, 187};
+  EXPECT_EQ(status.text(std::nullopt),
+            "epoch 2/5  step 500/1000  loss 0.4123  51,235 samples/s  3:07 left");
+  EXPECT_EQ(status.text(80),
+            "epoch 2/5  [####....] 500/1000  loss 0.4123  51,235 samples/s  3:07 left");
+  for (int columns = 1; columns < 200; ++columns)
+    EXPECT_LT(std::ssize(status.text(columns)), columns);
+}
+
+TEST(Signature, QuotesClassNames) {
+  const Signature signature{{3, 8, 8}, 2, {"a \"b\"", "é"}};
+  EXPECT_EQ(signature.to_json(),
+            "{\"input\": [3, 8, 8], \"outputs\": 2, \"classes\": [\"a \\\"b\\\"\", \"é\"]}\n");
+}
+
+class Output : public FolderTest {
+ protected:
+  Config config = config_with({"output.dir=" + folder.string()});
+};
+
+TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
+  const std::string line = R"({"event": "eval", "epoch": 1, "step": 2, "samples": 3, "loss": null})"
+                           "\n";
+  OutputFolder output(config);
+  for (const auto& [saved, kept] :
+       {std::pair(4, "one\n"), {6, "one\n"}, {99, "one\ntwo\n"}, {0, ""}}) {
+    write("metrics.jsonl", "one\ntwo\ntor");
+    output.open_logs(1, saved);
+    output.log({"eval", 1, 2, 3, {{"loss", NAN}}});
+    EXPECT_EQ(read_file(folder / "metrics.jsonl", 999), kept + line);
+  }
+}
+
+TEST_F(Output, ClearsOnlyItsOwnFiles) {
+  OutputFolder output(config);
+  output.open_logs(0, 0);
+  write("model.safetensors", "ours");
+  const std::vector<Path> kept{folder / "job.lock", write("notes.txt", "theirs"),
+                               write("tensorboard/events.out.tfevents.1.host", "theirs")};
+  output.clear();
+  EXPECT_EQ(list_files(folder), kept);
+}
+
+TEST_F(Output, LeavesAnotherProgramsResultsAlone) {
+  const Path model = write("model.safetensors", "theirs");
+  EXPECT_REFUSED(OutputFolder{config}, "model.safetensors is not from an allstep job");
+  config.model.init = model;
+  EXPECT_REFUSED(OutputFolder{config}, "model.init is the file that this job would replace");
+}
+
+}  // namespace
+}  // namespace allstep::trainer

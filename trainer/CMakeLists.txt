@@ -1,0 +1,81 @@
+find_package(tomlplusplus 3.3 REQUIRED)
+find_package(cxxopts 3.1 REQUIRED)
+find_package(JPEG QUIET)
+find_package(PNG 1.6.31 QUIET)
+find_path(Exif_INCLUDE_DIR libexif/exif-data.h)
+find_library(Exif_LIBRARY exif)
+
+# Only two files loop over a sample's numbers. More optimisation of the rest only slows the build.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+if(NOT ALLSTEP_SANITIZE)
+  set_source_files_properties(data/array.cpp data/transform.cpp
+                              PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+endif()
+
+# All that needs no LibTorch, and so builds quickly and runs under the sanitizers.
+add_library(allstep_trainer_native OBJECT
+  config/arguments.cpp
+  config/config.cpp
+  config/document.cpp
+  config/identity.cpp
+  config/keys.cpp
+  config/render.cpp
+  config/schedule.cpp
+  config/settings.cpp
+  data/array.cpp
+  data/array_format.cpp
+  data/dataset.cpp
+  data/idx.cpp
+  data/image_format.cpp
+  data/npy.cpp
+  data/text_format.cpp
+  data/transform.cpp
+  report/console.cpp
+  report/output_folder.cpp
+  report/record.cpp
+  report/table.cpp
+  report/tensorboard.cpp
+  support/bytes.cpp
+  support/file.cpp
+  support/text.cpp)
+target_include_directories(allstep_trainer_native PUBLIC . include)
+target_link_libraries(allstep_trainer_native
+  PUBLIC allstep::collectives Threads::Threads
+  PRIVATE cxxopts::cxxopts nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus ZLIB::ZLIB)
+
+if(JPEG_FOUND AND PNG_FOUND AND Exif_INCLUDE_DIR AND Exif_LIBRARY)
+  message(STATUS "allstep: image folders through libjpeg, libpng and libexif")
+  target_sources(allstep_trainer_native PRIVATE data/image.cpp)
+  target_include_directories(allstep_trainer_native SYSTEM PRIVATE "${Exif_INCLUDE_DIR}")
+  target_link_libraries(allstep_trainer_native PRIVATE JPEG::JPEG PNG::PNG "${Exif_LIBRARY}")
+else()
+  message(STATUS "allstep: no image folders, which need libjpeg, libpng and libexif")
+  target_sources(allstep_trainer_native PRIVATE data/image_absent.cpp)
+endif()
+
+if(NOT ALLSTEP_WITH_TORCH)
+  return()
+endif()
+
+allstep_library(trainer
+  job/agreement.cpp
+  job/built_in_task.cpp
+  job/commands.cpp
+  job/evaluation.cpp
+  job/feed.cpp
+  job/job.cpp
+  job/learner.cpp
+  job/predict.cpp
+  job/progress.cpp
+  job/stopwatch.cpp
+  job/train.cpp
+  job/worker.cpp
+  models/classifiers.cpp
+  models/gpt.cpp
+  models/module.cpp
+  models/weights.cpp)
+target_link_libraries(allstep_trainer PUBLIC allstep::runtime PRIVATE allstep_trainer_native)
+
+
+allstep_program(allstep-train main.cpp)
+target_link_libraries(allstep-train PRIVATE allstep::trainer)

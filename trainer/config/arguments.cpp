@@ -1,0 +1,125 @@
+#include "config/arguments.h"
+
+// A comma in a value or a path is text. Without regular expressions, cxxopts also builds and
+// starts faster.
+#define CXXOPTS_VECTOR_DELIMITER '\0'
+#define CXXOPTS_NO_REGEX
+#include <algorithm>
+#include <array>
+#include <cxxopts.hpp>
+
+#include "config/render.h"
+
+namespace allstep::trainer {
+namespace {
+
+constexpr std::array<std::string_view, 5> kCommands{"train", "eval", "predict", "check", "init"};
+
+struct Flag {
+  std::string name;
+  /// Empty for a switch.
+  std::string placeholder;
+  std::string help;
+  std::vector<Command> commands;
+};
+
+std::vector<Flag> flags() {
+  using enum Command;
+  return {
+      {"set",
+       "KEY=VALUE",
+       "Override a key of the config, as in train.epochs=5; may be repeated",
+       {Train, Eval, Predict, Check, Init}},
+      {"restart", "", "Start over, in place of resuming the job in output.dir", {Train}},
+      {"trace", "", "Write a Chrome trace of all ranks to trace.json in output.dir", {Train}},
+      {"weights",
+       "FILE",
+       "A safetensors file or a checkpoint folder (default: model.safetensors in output.dir)",
+       {Eval, Predict}},
+      {"input",
+       "PATH",
+       "Data to use (default: the test data, else the validation data)",
+       {Eval, Predict}},
+      {"output",
+       "FILE",
+       "Where to write: .csv, .jsonl, or .safetensors for the model's raw outputs "
+       "(default: predictions.csv in output.dir)",
+       {Predict}},
+      {"kind",
+       "KIND",
+       concat("The kind of job: ", join(template_kinds()), " (default: images)"),
+       {Init}},
+  };
+}
+
+/// With `only`, the flags of that command and no others.
+cxxopts::Options make_options(const std::string& program, std::optional<Command> only) {
+  cxxopts::Options options(program);
+  options.custom_help("CONFIG [OPTION...]").positional_help("").set_width(100);
+  auto add = options.add_options();
+  for (const Flag& flag : flags()) {
+    if (only && std::ranges::count(flag.commands, *only) == 0) continue;
+    if (flag.placeholder.empty()) {
+      add(flag.name, flag.help);
+    } else {
+      add(flag.name, flag.help, cxxopts::value<std::string>(), flag.placeholder);
+    }
+  }
+  add("command", concat("One of ", join(kCommands)),
+      cxxopts::value<std::string>()->default_value("train"), "NAME");
+  add("h,help", "Print this help");
+  add("config", "", cxxopts::value<std::string>());
+  options.parse_positional("config");
+  return options;
+}
+
+Arguments interpret(const cxxopts::ParseResult& parsed, const std::string& program) {
+  Arguments arguments;
+  const auto& name = parsed["command"].as<std::string>();
+  const auto* found = std::ranges::find(kCommands, name);
+  if (found == kCommands.end())
+    refuse("--command must be one of ", join(kCommands), ", not ", name);
+  arguments.command = static_cast<Command>(found - kCommands.begin());
+  if (parsed.count("help") > 0) {
+    arguments.help = make_options(program, arguments.command).help();
+    return arguments;
+  }
+  if (!parsed.unmatched().empty()) {
+    refuse("unexpected argument ", parsed.unmatched().front(),
+           "; each override needs its own --set");
+  }
+  for (const Flag& flag : flags()) {
+    if (parsed.count(flag.name) > 0 && std::ranges::count(flag.commands, arguments.command) == 0) {
+      refuse("--", flag.name, " does not apply to ", name);
+    }
+  }
+  for (const cxxopts::KeyValue& given : parsed.arguments()) {
+    const std::string& flag = given.key();
+    if (flag == "set") arguments.assignments.push_back(given.value());
+    if (flag == "config") arguments.config = given.value();
+    if (flag == "kind") arguments.kind = given.value();
+    if (flag == "weights") arguments.weights = given.value();
+    if (flag == "input") arguments.input = given.value();
+    if (flag == "output") arguments.output = given.value();
+  }
+  arguments.restart = parsed["restart"].as<bool>();
+  arguments.trace = parsed["trace"].as<bool>();
+  if (arguments.config.empty()) {
+    if (arguments.command != Command::Init) refuse("name a config file; allstep init writes one");
+    arguments.config = "job.toml";
+  }
+  return arguments;
+}
+
+}  // namespace
+
+Arguments parse_arguments(int argc, const char* const* argv) {
+  const std::string program = Path(argv[0]).filename();
+  try {
+    return interpret(make_options(program, std::nullopt).parse(argc, argv), program);
+  } catch (const cxxopts::exceptions::exception& error) {
+    refuse(error.what(), "; see --help");
+  }
+}
+
+}  // namespace allstep::trainer

@@ -1,0 +1,130 @@
+#include "config/config.h"
+
+#include <algorithm>
+#include <array>
+
+#include "config/keys.h"
+
+namespace allstep::trainer {
+namespace {
+
+/// What other tools call our keys. These are too far from ours for spelling to find.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kOtherNames{{
+    {"learning_rate", "optimizer.lr"},
+    {"num_epochs", "train.epochs"},
+    {"max_epochs", "train.epochs"},
+    {"num_workers", "data.threads"},
+    {"workers", "data.threads"},
+    {"num_classes", "data.classes"},
+    {"vocab_size", "model.vocabulary"},
+    {"max_grad_norm", "train.clip_norm"},
+    {"gradient_accumulation_steps", "train.accumulate"},
+    {"early_stopping", "eval.patience"},
+}};
+
+void reject_if_unknown(const std::string& name, const std::string& origin,
+                       const std::vector<Key>& keys, bool custom_task) {
+  if (std::ranges::count(keys, name, &Key::name) > 0) return;
+  if (custom_task && name.starts_with("task.")) return;
+  std::vector<std::string> names;
+  for (const Key& key : keys) {
+    if (key.section() == name) refuse(origin, ": ", name, " is a section; write [", name, "]");
+    names.push_back(key.name);
+  }
+  std::string suggestion = nearest(name, names);
+  for (const auto& [theirs, ours] : kOtherNames) {
+    if (name.substr(name.rfind('.') + 1) == theirs) suggestion = ours;
+  }
+  refuse(origin, ": unknown key ", name, "; the nearest is ", suggestion);
+}
+
+/// Throws about a key, at the line that set it.
+template <typename... Parts>
+void require(bool holds, const Config& config, const std::string& key, const Parts&... problem) {
+  if (!holds) refuse(config.document.origin(key), ": ", key, " ", problem...);
+}
+
+void check_built_in(Config& config) {
+  ModelConfig& model = config.model;
+  DataConfig& data = config.data;
+  require(!model.name.empty(), config, "model.name", "is missing");
+  require(!data.format.empty(), config, "data.format", "is missing");
+  require(!data.path.empty(), config, "data.path", "is missing");
+  require((model.name == "gpt") == (data.format == "text"), config, "data.format",
+          R"("text" and model.name "gpt" go with each other only)");
+  require(model.width % model.heads == 0, config, "model.heads", "(", model.heads,
+          ") must divide model.width (", model.width, ")");
+  require(!model.replace_head || !model.init.empty(), config, "model.replace_head",
+          "needs model.init");
+  require(data.resize.size() <= 2, config, "data.resize", "must be one side or [height, width]");
+  require(data.crop.size() <= 2, config, "data.crop", "must be one side or [height, width]");
+  require(data.channels != 2, config, "data.channels", "must be 1 or 3");
+  if (model.name == "gpt") {
+    data.sequence_length = data.sequence_length.value_or(model.context);
+    require(*data.sequence_length <= model.context, config, "data.sequence_length",
+            "must be at most model.context (", model.context, ")");
+  }
+  if (data.format == "images") data.channels = data.channels.value_or(3);
+}
+
+void check_recipe(Config& config) {
+  TrainConfig& train = config.train;
+  OptimizerConfig& optimizer = config.optimizer;
+  require(optimizer.betas.size() == 2, config, "optimizer.betas", "must be two numbers");
+  require(!optimizer.nesterov || optimizer.momentum > 0, config, "optimizer.nesterov",
+          "needs an optimizer.momentum above 0");
+  require(train.precision == "full" || train.dtype == "float32", config, "train.precision",
+          R"(needs train.dtype = "float32")");
+  require(config.schedule.min_lr <= optimizer.lr, config, "schedule.min_lr",
+          "must be at most optimizer.lr");
+  if (!train.epochs && !train.max_steps) train.epochs = 1;
+  if (!optimizer.weight_decay) optimizer.weight_decay = optimizer.name == "adamw" ? 0.01 : 0.0;
+  if (config.eval.goal == "auto") {
+    config.eval.goal = config.eval.metric.ends_with("accuracy") ? "max" : "min";
+  }
+  if (config.output.dir.empty()) {
+    const Path& file = config.document.file();
+    config.output.dir = file.parent_path() / "runs" / file.stem();
+  }
+}
+
+}  // namespace
+
+Config resolve(Document document, bool custom_task) {
+  Config config;
+  config.custom = custom_task;
+  config.document = std::move(document);
+  const std::vector<Key> keys = keys_of(config);
+
+  if (const Entry* program = config.document.find("task.program"); program && !custom_task) {
+    refuse(program->origin, ": this job has its own worker; start ", program->value.to_toml(),
+           " in place of allstep-train, or use allstep train");
+  }
+  for (const auto& [name, entry] : config.document.entries()) {
+    reject_if_unknown(name, entry.origin, keys, custom_task);
+  }
+  for (const std::string& name : config.document.removed()) {
+    reject_if_unknown(name, "--set", keys, custom_task);
+  }
+  for (const Key& key : keys) {
+    if (const Entry* entry = config.document.find(key.name)) key.assign(*entry);
+  }
+
+  // A key without effect is no error, so that --set can swap a model or an optimizer.
+  Config defaults;
+  const std::vector<Key> default_keys = keys_of(defaults);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const Entry* entry = config.document.find(keys[i].name);
+    if (!entry || keys[i].scope.includes(config)) continue;
+    config.warnings.push_back(concat(entry->origin, ": ", keys[i].name,
+                                     " has no effect here; it is for ", keys[i].scope.description));
+    std::visit([&]<typename T>(T* field) { *field = *std::get<T*>(default_keys[i].field); },
+               keys[i].field);
+  }
+
+  if (!custom_task) check_built_in(config);
+  check_recipe(config);
+  return config;
+}
+
+}  // namespace allstep::trainer

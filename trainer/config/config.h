@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/document.h"
+
+namespace allstep::trainer {
+
+// The table in keys.cpp describes every field.
+
+struct ModelConfig {
+  std::string name;
+  std::vector<std::int64_t> hidden{256, 256};
+  bool batch_norm = false;
+  double dropout = 0;
+  std::int64_t layers = 4;
+  std::int64_t width = 128;
+  std::int64_t heads = 4;
+  std::int64_t context = 128;
+  std::optional<std::int64_t> vocabulary;
+  Path init;
+  bool replace_head = false;
+  std::vector<std::string> freeze;
+
+  bool convolutional() const { return name == "cnn" || name == "resnet18"; }
+};
+
+struct DataConfig {
+  std::string format;
+  Path path;
+  std::string target = "class";
+  std::optional<std::int64_t> classes;
+  double validation = 0;
+  bool shuffle = true;
+  std::optional<std::int64_t> sequence_length;
+  std::optional<std::int64_t> channels;
+  std::vector<std::int64_t> resize;
+  std::vector<std::int64_t> crop;
+  std::int64_t padding = 0;
+  bool flip = false;
+  std::vector<double> mean;
+  std::vector<double> std;
+  bool skip_bad_files = false;
+  std::optional<std::int64_t> threads;
+};
+
+struct TrainConfig {
+  std::optional<std::int64_t> epochs;
+  std::optional<std::int64_t> max_steps;
+  std::int64_t batch_size = 128;
+  std::int64_t accumulate = 1;
+  std::int64_t seed = 0;
+  std::string device = "auto";
+  std::string dtype = "float32";
+  std::string precision = "full";
+  std::optional<double> clip_norm;
+  std::string non_finite = "stop";
+  double label_smoothing = 0;
+  bool sync_batch_norm = false;
+};
+
+struct OptimizerConfig {
+  std::string name = "adamw";
+  double lr = 1e-3;
+  double momentum = 0;
+  bool nesterov = false;
+  std::vector<double> betas{0.9, 0.999};
+  double eps = 1e-8;
+  std::optional<double> weight_decay;
+  bool decay_norms_and_biases = true;
+};
+
+struct ScheduleConfig {
+  std::string name = "constant";
+  std::int64_t warmup_steps = 0;
+  double min_lr = 0;
+  std::int64_t every_epochs = 30;
+  double gamma = 0.1;
+};
+
+struct EvalConfig {
+  std::optional<std::int64_t> every_steps;
+  std::string metric = "loss";
+  std::string goal = "auto";
+  std::optional<std::int64_t> patience;
+};
+
+struct DistributedConfig {
+  std::string backend = "auto";
+  double bucket_mb = 25;
+  std::optional<bool> shard;
+  bool pin = true;
+  std::optional<double> timeout;
+};
+
+struct CheckpointConfig {
+  std::optional<std::int64_t> every_steps;
+  std::int64_t keep = 2;
+};
+
+struct OutputConfig {
+  Path dir;
+  std::int64_t log_every = 50;
+  bool tensorboard = true;
+};
+
+/// A job with every key checked, and the defaults that depend on other keys filled in.
+struct Config {
+  ModelConfig model;
+  DataConfig data;
+  TrainConfig train;
+  OptimizerConfig optimizer;
+  ScheduleConfig schedule;
+  EvalConfig eval;
+  DistributedConfig distributed;
+  CheckpointConfig checkpoint;
+  OutputConfig output;
+  Path program;
+
+  /// The model and the data are a user's Task, not the built-in ones.
+  bool custom = false;
+  Document document;
+  /// About keys that are set but have no effect on this job.
+  std::vector<std::string> warnings;
+};
+
+/// Throws an InputError about the first key that is wrong.
+Config resolve(Document document, bool custom_task);
+
+}  // namespace allstep::trainer

@@ -1,0 +1,256 @@
+#include "config/document.h"
+
+#include <pwd.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+
+#include "support/file.h"
+
+namespace allstep::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// toml++ recurses once for each part of a dotted key, with no limit of its own.
+constexpr std::size_t kMaxLineBytes = 4096;
+
+Literal to_literal(const toml::node& node) {
+  if (const auto* flag = node.as_boolean()) return {flag->get()};
+  if (const auto* integer = node.as_integer()) return {integer->get()};
+  if (const auto* number = node.as_floating_point()) return {number->get()};
+  if (const auto* text = node.as_string()) return {text->get()};
+  const auto* array = node.as_array();
+  if (!array) return {};
+  Literal::List items;
+  for (const toml::node& item : *array) items.push_back(to_literal(item));
+  return {std::move(items)};
+}
+
+void flatten(const toml::table& table, const std::string& prefix, const Path& file,
+             std::map<std::string, Entry>& entries) {
+  const std::string name = short_path(file);
+  for (const auto& [part, node] : table) {
+    const std::string key = concat(prefix, part.str());
+    if (const auto* inner = node.as_table()) {
+      flatten(*inner, key + ".", file, entries);
+    } else {
+      const std::string origin = concat(name, ":", node.source().begin.line);
+      entries[key] = {key, to_literal(node), origin, file.parent_path()};
+    }
+  }
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (std::size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {
+    end = text.find(separator);
+    parts.push_back(text.substr(0, end));
+  }
+  return parts;
+}
+
+std::string_view trimmed(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\r");
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\r") - first + 1);
+}
+
+/// What an editor or a habit from another format did to the line, if we can tell.
+std::string_view likely_cause(std::string_view line) {
+  const auto has = [&](std::string_view part) { return line.find(part) != std::string_view::npos; };
+  if (has("“") || has("”") || has("‘") || has("’")) return "Use straight quotes, not curly ones.";
+  if (has("\u00a0")) return "The line holds a no-break space; use an ordinary one.";
+  if (has("\r")) return "Save the file with LF or CRLF line ends, not CR.";
+  if (has("\\")) return "Write paths with / or in 'single quotes'.";
+  if (has("= .") || has("=.")) return "Write a digit before the point, as in 0.5.";
+  if (has("True") || has("False")) return "Write true and false in lower case.";
+  if (!has("=") && has(":")) return "Write key = value.";
+  const std::string_view value = trimmed(line.substr(line.find('=') + 1));
+  if (has("=") && !value.empty() && value.find_first_of("\"'[{0123456789+-") != 0) {
+    return "Text goes in quotes.";
+  }
+  if (has("=") && has(",") && !has("[")) return "Write numbers as 0.5 or 1000, and lists in [ ].";
+  return "";
+}
+
+void check_encoding(std::string_view text, const std::string& name) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    refuse(name, " is saved as UTF-16; save it as UTF-8");
+  }
+  if (text.find('\0') != std::string_view::npos) refuse(name, " is not a UTF-8 text file");
+  int number = 0;
+  for (const std::string_view line : split(text, '\n')) {
+    ++number;
+    if (line.size() > kMaxLineBytes) {
+      refuse(name, ":", number, ": the line is longer than ", counted(kMaxLineBytes, "byte"));
+    }
+    std::string high_bytes(line);
+    std::ranges::replace_if(high_bytes, [](unsigned char byte) { return byte < 0x80; }, ' ');
+    if (printable(high_bytes) != high_bytes) {
+      refuse(name, ":", number, ": the line is not UTF-8; save the file as UTF-8");
+    }
+  }
+}
+
+/// TOML if it is, and otherwise what people type in a shell: .5, a,b and words without quotes.
+Literal parse_typed_value(std::string_view text) {
+  if (text.size() > kMaxLineBytes)
+    refuse("--set: a value is longer than ", kMaxLineBytes, " bytes");
+  try {
+    const toml::table table = toml::parse(concat("value = ", text));
+    if (table.size() == 1) return to_literal(*table.get("value"));
+  } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): the other forms follow
+  }
+  const bool bracketed = text.starts_with('[') && text.ends_with(']');
+  if (bracketed || text.find(',') != std::string_view::npos) {
+    if (bracketed) text = text.substr(1, text.size() - 2);
+    Literal::List items;
+    for (const std::string_view item : split(text, ',')) {
+      items.push_back(parse_typed_value(trimmed(item)));
+    }
+    return {std::move(items)};
+  }
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error == std::errc() && end == text.data() + text.size()) return {number};
+  return {std::string(text)};
+}
+
+Path expand_home(const std::string& text) {
+  if (!text.starts_with('~')) return text;
+  const std::size_t slash = std::min(text.find('/'), text.size());
+  const std::string user = text.substr(1, slash - 1);
+  const char* home = user.empty() ? std::getenv("HOME") : nullptr;
+  if (!home) {
+    const passwd* account = user.empty() ? ::getpwuid(::getuid()) : ::getpwnam(user.c_str());
+    if (account) home = account->pw_dir;
+  }
+  return home ? home + text.substr(slash) : text;
+}
+
+/// Drops "." and a closing "/". ".." stays, since behind a symbolic link it is not the parent.
+Path tidy(const Path& path) {
+  Path result;
+  for (const Path& part : path) {
+    std::error_code error;
+    if (part == ".." && fs::is_directory(fs::symlink_status(result, error))) {
+      result = result.filename() == ".." ? result / part : result.parent_path();
+    } else if (!part.empty() && part != ".") {
+      result /= part;
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+std::string Literal::to_toml() const {
+  if (const auto* flag = std::get_if<bool>(&content)) return *flag ? "true" : "false";
+  if (const auto* integer = std::get_if<std::int64_t>(&content)) return std::to_string(*integer);
+  if (const auto* number = std::get_if<double>(&content)) return exact_number(*number);
+  if (const auto* text = std::get_if<std::string>(&content)) return in_quotes(*text);
+  const auto* list = std::get_if<List>(&content);
+  if (!list) return "a date or table";
+  std::vector<std::string> items;
+  items.reserve(list->size());
+  for (const Literal& item : *list) items.push_back(item.to_toml());
+  return concat("[", join(items), "]");
+}
+
+void Entry::must_be(std::string_view wanted) const {
+  refuse(origin, ": ", key, " must be ", wanted, ", not ", bare_text.value_or(value.to_toml()));
+}
+
+void Entry::read(bool& result) const {
+  if (!std::holds_alternative<bool>(value.content)) must_be("true or false");
+  result = std::get<bool>(value.content);
+}
+
+void Entry::read(std::int64_t& result) const {
+  const auto* number = std::get_if<double>(&value.content);
+  if (const auto* integer = std::get_if<std::int64_t>(&value.content)) {
+    result = *integer;
+  } else if (number && std::abs(*number) <= 0x1p53 && *number == std::floor(*number)) {
+    result = static_cast<std::int64_t>(*number);  // As in max_steps = 1e5.
+  } else {
+    must_be("a whole number");
+  }
+}
+
+void Entry::read(double& result) const {
+  const auto* number = std::get_if<double>(&value.content);
+  if (const auto* integer = std::get_if<std::int64_t>(&value.content)) {
+    result = static_cast<double>(*integer);
+  } else if (number && std::isfinite(*number)) {
+    result = *number;
+  } else {
+    must_be("a number");
+  }
+}
+
+void Entry::read(std::string& result) const {
+  if (!bare_text && !std::holds_alternative<std::string>(value.content)) must_be("text in quotes");
+  result = bare_text ? *bare_text : std::get<std::string>(value.content);
+}
+
+void Entry::read(Path& result) const {
+  std::string text;
+  read(text);
+  // "data\new" is valid TOML, and holds a line break.
+  if (text.empty() || std::ranges::any_of(text, [](unsigned char byte) { return byte < 0x20; })) {
+    must_be("a path, with / between its parts");
+  }
+  result = tidy(folder / expand_home(text));
+}
+
+Document Document::load(const Path& file) { return parse(read_file(file, kMaxBytes), file); }
+
+Document Document::parse(std::string_view text, const Path& file) {
+  Document document;
+  document.file_ = tidy(fs::absolute(file));
+  const std::string name = short_path(document.file_);
+  check_encoding(text, name);
+  try {
+    flatten(toml::parse(text), "", document.file_, document.entries_);
+  } catch (const toml::parse_error& error) {
+    const auto lines = split(text, '\n');
+    const auto number = std::clamp<std::size_t>(error.source().begin.line, 1, lines.size());
+    const std::string_view line = trimmed(lines[number - 1]);
+    const std::string_view cause = likely_cause(line);
+    refuse(name, ":", number, ": ", error.description(), "\n  ", line.substr(0, 200),
+           cause.empty() ? "" : "\n", cause);
+  }
+  return document;
+}
+
+void Document::set(std::string_view assignment) {
+  const std::size_t equals = assignment.find('=');
+  if (equals == std::string_view::npos) refuse("--set takes section.key=value, not ", assignment);
+  const std::string key(trimmed(assignment.substr(0, equals)));
+  const std::string_view text = trimmed(assignment.substr(equals + 1));
+  if (text.empty()) {
+    entries_.erase(key);
+    removed_.push_back(key);
+    return;
+  }
+  Entry& entry = entries_[key] = {key, parse_typed_value(text), "--set", fs::current_path()};
+  const bool in_quotes = (text.front() == '"' || text.front() == '\'') &&
+                         std::holds_alternative<std::string>(entry.value.content);
+  if (!in_quotes) entry.bare_text = text;
+}
+
+const Entry* Document::find(const std::string& key) const {
+  const auto found = entries_.find(key);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+std::string Document::origin(const std::string& key) const {
+  const Entry* entry = find(key);
+  return entry ? entry->origin : short_path(file_);
+}
+
+}  // namespace allstep::trainer

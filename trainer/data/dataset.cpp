@@ -1,0 +1,124 @@
+#include "data/dataset.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "data/formats.h"
+#include "support/file.h"
+
+namespace allstep::trainer {
+namespace {
+
+/// Moves a seeded choice of the training samples to the validation part. Both keep their order.
+void hold_out(Dataset& data, const Config& config) {
+  const std::string origin = config.document.origin("data.validation");
+  if (data.validation.source)
+    refuse(origin, ": data.validation is set, but the data has its own validation part");
+  const std::int64_t size = data.train.size();
+  std::int64_t wanted = std::llround(config.data.validation * static_cast<double>(size));
+  if (wanted == 0 || wanted == size) {
+    refuse(origin, ": data.validation = ", exact_number(config.data.validation), " of ",
+           counted(size, "sample"), " leaves none for ", wanted == 0 ? "validation" : "training");
+  }
+  data.train.rows.emplace();
+  data.validation = data.train;
+  const std::uint64_t seed = detail::mix(detail::stable_hash("validation"), config.train.seed);
+  for (std::int64_t row = 0; row < size; ++row) {
+    const bool chosen = std::cmp_less(detail::mix(seed, row) % (size - row), wanted);
+    (chosen ? data.validation : data.train).rows->push_back(row);
+    wanted -= chosen ? 1 : 0;
+  }
+}
+
+void require_present(const Path& path, const std::string& subject) {
+  std::error_code error;
+  if (!std::filesystem::exists(path, error)) {
+    refuse(subject, " ", short_path(path), error ? ": " + error.message() : " does not exist");
+  }
+}
+
+}  // namespace
+
+std::string Signature::to_json() const {
+  std::vector<std::string> names(class_names.size());
+  std::ranges::transform(class_names, names.begin(), in_quotes);
+  return concat(R"({"input": )", shape_text(input), R"(, "outputs": )", outputs,
+                R"(, "classes": [)", join(names), "]}\n");
+}
+
+Signature Signature::load(const Path& file) {
+  Signature signature;
+  try {
+    const auto json = nlohmann::json::parse(read_file(file, 256 << 20));
+    signature = {json.at("input"), json.at("outputs"), json.at("classes")};
+  } catch (const nlohmann::json::exception& error) {
+    refuse(short_path(file), " is damaged: ", error.what());
+  }
+  const std::int64_t names = std::ssize(signature.class_names);
+  if ((signature.input.size() != 1 && signature.input.size() != 3) ||
+      count_elements(signature.input) <= 0 || signature.outputs < 1 ||
+      signature.outputs > kMaxOutputs || (names != 0 && names != signature.outputs)) {
+    refuse(short_path(file), " is damaged: its sizes fit no model");
+  }
+  return signature;
+}
+
+std::string Dataset::fingerprint() const {
+  std::uint64_t hash = 0;
+  for (const Part* part : {&train, &validation, &test}) {
+    const bool own = part->source && (part == &train || part->source != train.source);
+    hash = detail::mix(hash, own ? part->source->fingerprint() : 0);
+  }
+  const std::int64_t samples = train.size() + validation.size() + test.size();
+  return concat(counted(samples, "sample"), " (checksum ", std::hex, hash, ")");
+}
+
+std::int64_t check_ids(const Array& ids, std::int64_t end, std::string_view noun,
+                       std::string_view advice) {
+  const std::int64_t rows_at_once =
+      std::max<std::int64_t>(4096 / std::max<std::int64_t>(ids.row_size(), 1), 1);
+  std::vector<double> values;
+  double largest = 0;
+  for (std::int64_t first = 0; first < ids.rows(); first += rows_at_once) {
+    const std::int64_t rows = std::min(rows_at_once, ids.rows() - first);
+    values.resize(rows * ids.row_size());
+    ids.read(first, rows, values.data());
+    for (const double& id : values) {
+      largest = std::max(largest, id);
+      const bool in_range = id >= 0 && id < static_cast<double>(end);
+      if (in_range && id == static_cast<double>(static_cast<std::int64_t>(id))) continue;
+      const bool whole = id == std::floor(id) && std::abs(id) < 1e18;
+      refuse(ids.name(), ": sample ", first + (&id - values.data()) / ids.row_size(), " has the ",
+             noun, " ", whole ? std::to_string(std::llround(id)) : exact_number(id), ", but ", noun,
+             "s ",
+             !whole   ? "are whole numbers"
+             : id < 0 ? "start at 0"
+                      : concat("go from 0 to ", end - 1, advice));
+    }
+  }
+  return static_cast<std::int64_t>(largest);
+}
+
+Dataset open_dataset(const DataContext& context) {
+  const DataConfig& config = context.config.data;
+  require_present(config.path, context.config.document.origin("data.path") + ": data.path");
+  Dataset data = config.format == "images" ? open_images(context)
+                 : config.format == "text" ? open_text(context)
+                                           : open_arrays(context);
+  if (config.validation > 0) hold_out(data, context.config);
+  return data;
+}
+
+Dataset open_input(const DataContext& context, const Signature& signature, const Path& path,
+                   bool labelled) {
+  const std::string& format = context.config.data.format;
+  require_present(path, "--input");
+  Dataset data = format == "images" ? open_images(context, signature, path, labelled)
+                 : format == "text" ? open_text(context, signature, path, labelled)
+                                    : open_arrays(context, signature, path, labelled);
+  data.signature = signature;
+  return data;
+}
+
+}  // namespace allstep::trainer

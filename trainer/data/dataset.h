@@ -1,0 +1,94 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "config/config.h"
+#include "data/array.h"
+#include "data/transform.h"
+
+namespace allstep::trainer {
+
+/// Room for one sample's input or target. Classes and tokens are integers.
+using Slot = std::variant<float*, double*, std::int64_t*>;
+
+/// The target at a position of a text sample that holds no token.
+inline constexpr std::int64_t kNoToken = -100;
+
+/// A sample's file cannot be read: the error that data.skip_bad_files is about.
+class BadFile : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// Samples on disk. Several threads may read at once.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  virtual std::int64_t size() const = 0;
+  /// Returns how many predictions the sample asks for: 1, or its tokens. Unlabelled data leaves
+  /// the target alone. An InputError names the sample.
+  virtual std::int64_t read(std::int64_t index, Augmentation seed, Slot input,
+                            Slot target) const = 0;
+  /// What the user calls the sample, if it has more than a number.
+  virtual std::optional<std::string> name(std::int64_t /*index*/) const { return std::nullopt; }
+  virtual std::uint64_t fingerprint() const = 0;
+};
+
+/// All samples of a source, or some.
+struct Part {
+  std::shared_ptr<const Source> source;
+  std::optional<std::vector<std::int64_t>> rows;
+
+  std::int64_t size() const { return rows ? std::ssize(*rows) : source ? source->size() : 0; }
+  std::int64_t row(std::int64_t index) const { return rows ? (*rows)[index] : index; }
+};
+
+/// What the data settles about the model. It is saved with the weights, so that predicting needs
+/// no training data.
+struct Signature {
+  Shape input;               ///< [features], [channels, height, width] or [tokens].
+  std::int64_t outputs = 0;  ///< Classes, values, or the size of the vocabulary.
+  std::vector<std::string> class_names;
+
+  std::string to_json() const;
+  static Signature load(const Path& file);
+};
+
+struct Dataset {
+  Signature signature;
+  Part train;
+  Part validation;
+  Part test;
+  /// Why each file was left out, under data.skip_bad_files.
+  std::vector<std::string> skipped;
+  std::vector<std::string> warnings;
+
+  /// Differs between data sets, but not between copies of one.
+  std::string fingerprint() const;
+};
+
+/// What a reader needs besides the config.
+struct DataContext {
+  const Config& config;
+  Path unpack_folder;
+  /// The ranks share the work of looking at every image.
+  int rank = 0;
+  int ranks = 1;
+  /// Collective. Joins the ranks' lists.
+  std::function<std::vector<std::string>(const std::vector<std::string>&)> pool =
+      [](const std::vector<std::string>& mine) { return mine; };
+};
+
+/// Opens data.path and checks it. Throws an InputError that names the file and the sample.
+Dataset open_dataset(const DataContext& context);
+
+/// Opens other data for a trained model, as the test part.
+Dataset open_input(const DataContext& context, const Signature& signature, const Path& path,
+                   bool labelled);
+
+}  // namespace allstep::trainer

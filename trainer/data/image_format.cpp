@@ -1,0 +1,259 @@
+// data.format = "images": a folder of JPEG and PNG files for each class.
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "data/formats.h"
+#include "support/file.h"
+
+namespace allstep::trainer {
+namespace {
+
+/// The formats that we cannot read are here too: such a file is a bad one, not a stray one.
+constexpr std::array<std::string_view, 13> kExtensions{".jpg",  ".jpeg", ".jpe",  ".jfif", ".png",
+                                                       ".bmp",  ".gif",  ".webp", ".tif",  ".tiff",
+                                                       ".heic", ".avif", ".jxl"};
+
+bool is_picture(const Path& file) {
+  return std::ranges::count(kExtensions, lower_case(file.extension())) > 0;
+}
+
+Image load(const Path& file, const DecodeOptions& options) {
+  std::optional<Bytes> bytes;
+  try {
+    return decode_image(bytes.emplace(Bytes::map(file)).view(), options);
+  } catch (const InputError& error) {
+    // Errors of the file system name the file themselves.
+    throw BadFile(bytes ? concat("cannot read ", short_path(file), ": ", error.what())
+                        : error.what());
+  }
+}
+
+void check_size(const Path& file, const Image& image, const Transform& transform) {
+  const Shape& shape = transform.shape();
+  if (!transform.needs_equal_sizes()) return;
+  if (image.upright_height() == shape[1] && image.upright_width() == shape[2]) return;
+  refuse(short_path(file), " is ", image.upright_width(), " x ", image.upright_height(),
+         " pixels, but the first training image is ", shape[2], " x ", shape[1],
+         "; set data.resize");
+}
+
+struct Picture {
+  std::string name;  ///< Its path below the folder.
+  std::int64_t label = 0;
+};
+
+struct Listing {
+  Path folder;
+  std::vector<Picture> pictures;
+
+  /// Returns how many it found.
+  std::size_t add(const Path& below, std::int64_t label) {
+    const std::size_t before = pictures.size();
+    for (const Path& file : list_files(below)) {
+      if (is_picture(file)) pictures.push_back({file.lexically_relative(folder), label});
+    }
+    return pictures.size() - before;
+  }
+};
+
+/// Lists a folder of classes. With `learn`, the classes are those that it finds.
+Listing list_classes(const Path& folder, std::vector<std::string>& classes, bool learn,
+                     std::vector<std::string>& warnings) {
+  std::map<std::string, std::int64_t> labels;
+  for (const std::string& name : classes) labels.emplace(name, labels.size());
+  Listing listing{folder};
+  std::int64_t loose = 0;
+  for (const auto& entry : list_folder(folder)) {
+    const std::string name = entry.path().filename();
+    const auto known = labels.find(name);
+    if (!is_folder(entry.path())) {
+      loose += is_picture(entry.path()) ? 1 : 0;
+    } else if (listing.add(entry.path(),
+                           known == labels.end() ? std::ssize(classes) : known->second) == 0) {
+      warnings.push_back(concat(short_path(entry.path()), " has no images, and is left out"));
+    } else if (learn) {
+      classes.push_back(name);
+    } else if (known == labels.end()) {
+      refuse(short_path(entry.path()), " is no class of the training data; the nearest is ",
+             nearest(name, classes));
+    }
+  }
+  if (loose > 0) {
+    warnings.push_back(concat("leaving out ", counted(loose, "image"), " in ", short_path(folder),
+                              " outside any class's subfolder"));
+  }
+  return listing;
+}
+
+/// Collective. Looks at each file's header and end, and refuses or leaves out the bad ones.
+void drop_bad_files(const DataContext& context, const Transform& transform, Listing& listing,
+                    std::vector<std::string>& skipped) {
+  std::vector<std::string> findings;
+  for (std::size_t i = context.rank; i < listing.pictures.size(); i += context.ranks) {
+    const Path file = listing.folder / listing.pictures[i].name;
+    try {
+      check_size(file, load(file, {.probe = true}), transform);
+    } catch (const BadFile& error) {
+      findings.push_back(concat(i, " ", error.what()));
+    }
+  }
+  std::map<std::size_t, std::string> bad;
+  for (const std::string& finding : context.pool(findings)) {
+    bad[std::stoull(finding)] = finding.substr(finding.find(' ') + 1);
+  }
+  if (!bad.empty() && !context.config.data.skip_bad_files) {
+    refuse(bad.begin()->second, ".\nRemove ",
+           bad.size() == 1 ? "it" : concat("all ", bad.size(), " bad files"),
+           ", or set data.skip_bad_files = true.");
+  }
+  for (const auto& [index, reason] : bad) {
+    listing.pictures[index].name.clear();
+    skipped.push_back(reason);
+  }
+  std::erase_if(listing.pictures, [](const Picture& picture) { return picture.name.empty(); });
+}
+
+class ImageSource : public Source {
+ public:
+  ImageSource(Listing listing, Transform transform)
+      : listing_(std::move(listing)), transform_(std::move(transform)) {}
+
+  std::int64_t size() const override { return std::ssize(listing_.pictures); }
+
+  std::int64_t read(std::int64_t index, Augmentation seed, Slot input, Slot target) const override {
+    const Path file = listing_.folder / listing_.pictures[index].name;
+    const Image image = load(file, {.enough = transform_.enough_pixels()});
+    check_size(file, image, transform_);
+    const auto apply = [&]<typename Pixel>(const std::vector<Pixel>& pixels, double white) {
+      const PixelView<Pixel> stored{pixels.data(),
+                                    image.channels,
+                                    image.height,
+                                    image.width,
+                                    1,
+                                    image.width * image.channels,
+                                    image.channels,
+                                    white};
+      with_reals(input, [&](auto* out) {
+        transform_.apply(stored.upright(image.orientation), seed, out);
+      });
+    };
+    image.wide.empty() ? apply(image.narrow, 255) : apply(image.wide, 65535);
+    *std::get<std::int64_t*>(target) = listing_.pictures[index].label;
+    return 1;
+  }
+
+  std::optional<std::string> name(std::int64_t index) const override {
+    return listing_.pictures[index].name;
+  }
+
+  /// Of the names and sizes: reading every file would take as long as an epoch.
+  std::uint64_t fingerprint() const override {
+    std::uint64_t hash = 0;
+    for (const Picture& picture : listing_.pictures) {
+      std::error_code error;
+      hash = detail::mix(detail::stable_hash(picture.name, hash),
+                         std::filesystem::file_size(listing_.folder / picture.name, error));
+    }
+    return hash;
+  }
+
+ private:
+  Listing listing_;
+  Transform transform_;
+};
+
+/// The size of the first picture that can be read, for a config that sets no size.
+Shape first_size(const Listing& listing) {
+  std::string first_problem;
+  for (const Picture& picture : listing.pictures) {
+    try {
+      const Image image = load(listing.folder / picture.name, {.probe = true});
+      return {image.channels, image.upright_height(), image.upright_width()};
+    } catch (const BadFile& error) {
+      if (first_problem.empty()) first_problem = error.what();
+    }
+  }
+  refuse("no image in ", short_path(listing.folder), " can be read; ", first_problem);
+}
+
+/// Collective.
+Part checked_part(const DataContext& context, const Signature& signature, Listing listing,
+                  std::vector<std::string>& skipped) {
+  Transform transform(context.config, signature.input);
+  drop_bad_files(context, transform, listing, skipped);
+  if (listing.pictures.empty()) return {};
+  return {std::make_shared<ImageSource>(std::move(listing), std::move(transform))};
+}
+
+/// Empty if there is none.
+Path subfolder(const Path& folder, const PartNames& names) {
+  for (const auto& entry : list_folder(folder)) {
+    const bool named = std::ranges::count(names, lower_case(entry.path().filename())) > 0;
+    if (named && is_folder(entry.path())) return entry.path();
+  }
+  return {};
+}
+
+/// "train" is also a class of vehicles. As a part of the data, it holds folders and no images.
+bool holds_classes(const Path& folder) {
+  const auto entries = list_folder(folder);
+  return std::ranges::any_of(entries, is_folder) && std::ranges::none_of(entries, is_picture);
+}
+
+}  // namespace
+
+Dataset open_images(const DataContext& context) {
+  require_image_support();
+  const Config& config = context.config;
+  const Path& root = config.data.path;
+  const Path train = subfolder(root, kTrainNames);
+  const bool has_parts = !train.empty() && holds_classes(train);
+
+  Dataset data;
+  std::vector<std::string>& classes = data.signature.class_names;
+  Listing listing = list_classes(has_parts ? train : root, classes, /*learn=*/true, data.warnings);
+  if (classes.size() < 2) {
+    refuse(config.document.origin("data.path"), ": ", short_path(listing.folder),
+           " must have a subfolder of JPEG or PNG files for each class, and has ",
+           classes.empty() ? "none" : "only " + classes[0]);
+  }
+  data.signature.outputs = std::ssize(classes);
+  data.signature.input = Transform::picture_shape(config.data, first_size(listing));
+  data.train = checked_part(context, data.signature, std::move(listing), data.skipped);
+  if (!has_parts) return data;
+  for (const auto& [part, names] :
+       {std::pair(&data.validation, &kValidationNames), {&data.test, &kTestNames}}) {
+    const Path folder = subfolder(root, *names);
+    if (folder.empty()) continue;
+    listing = list_classes(folder, classes, /*learn=*/false, data.warnings);
+    *part = checked_part(context, data.signature, std::move(listing), data.skipped);
+  }
+  return data;
+}
+
+Dataset open_images(const DataContext& context, const Signature& signature, const Path& path,
+                    bool labelled) {
+  require_image_support();
+  if (signature.input.size() != 3) refuse("the model in output.dir was not trained on images");
+  Dataset data{signature};
+  Listing listing{path};
+  if (labelled) {
+    listing = list_classes(path, data.signature.class_names, /*learn=*/false, data.warnings);
+  } else if (is_folder(path)) {
+    listing.add(path, 0);
+  } else {
+    listing = {path.parent_path(), {{path.filename()}}};
+  }
+  if (listing.pictures.empty()) {
+    refuse(short_path(path), " has no JPEG or PNG files",
+           labelled ? " in subfolders named after the classes" : "");
+  }
+  // A bad file keeps its row among the predictions, so it is left for the loader to find.
+  data.test = labelled ? checked_part(context, signature, std::move(listing), data.skipped)
+                       : Part{std::make_shared<ImageSource>(
+                             std::move(listing), Transform(context.config, signature.input))};
+  return data;
+}
+
+}  // namespace allstep::trainer

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <set>
+#include <string>
+
+namespace allstep {
+
+namespace trainer {
+class Document;
+}
+
+/// The config's [task] table, after --set. A key that the task has not asked for by the time it is
+/// constructed is reported as misspelt.
+///
+/// T is bool, std::int64_t, double, std::string, std::filesystem::path, or a std::vector of
+/// std::int64_t, double or std::string. A relative path starts where the built-in keys' paths do.
+class Settings {
+ public:
+  explicit Settings(const trainer::Document& document) : document_(document) {}
+
+  /// Throws an InputError if the key is absent or has another type.
+  template <typename T>
+  T get(const std::string& key);
+
+  template <typename T>
+  T get(const std::string& key, T fallback) {
+    return has(key) ? get<T>(key) : fallback;
+  }
+
+  bool has(const std::string& key);
+
+  /// Throws an InputError for a key that was never asked for. The trainer calls this.
+  void reject_unread() const;
+
+ private:
+  const trainer::Document& document_;
+  std::set<std::string> asked_;
+};
+
+}  // namespace allstep

@@ -1,0 +1,34 @@
+#include "report/record.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/text.h"
+
+namespace allstep::trainer {
+
+std::string Record::to_json() const {
+  std::string line = R"({"event": )" + in_quotes(event);
+  if (step > 0) line += concat(R"(, "epoch": )", epoch, R"(, "step": )", step);
+  line += concat(R"(, "samples": )", samples);
+  for (const auto& [name, value] : figures) {
+    line +=
+        concat(", ", in_quotes(name), ": ", std::isfinite(value) ? exact_number(value) : "null");
+  }
+  return line + "}";
+}
+
+std::string Record::figures_text() const {
+  std::vector<std::string> parts;
+  parts.reserve(figures.size());
+  for (const auto& [name, value] : figures)
+    parts.push_back(concat(name, " ", rounded_number(value)));
+  return join(parts);
+}
+
+const double* Record::find(const std::string& name) const {
+  const auto found = std::ranges::find(figures, name, &Figures::value_type::first);
+  return found == figures.end() ? nullptr : &found->second;
+}
+
+}  // namespace allstep::trainer
