@@ -2,7 +2,9 @@
 
 find_package(Threads REQUIRED)
 
-if(NOT ALLSTEP_PYTHON)
+if(SKBUILD)
+  set(ALLSTEP_PYTHON "${Python_EXECUTABLE}")
+elseif(NOT ALLSTEP_PYTHON)
   find_program(ALLSTEP_PYTHON NAMES python3 python HINTS "${PROJECT_SOURCE_DIR}/.venv/bin"
                DOC "The Python whose torch is used, and that runs the Python tests")
 endif()

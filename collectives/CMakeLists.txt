@@ -11,8 +11,6 @@ allstep_library(collectives
   shm/sockets.cpp)
 target_link_libraries(allstep_collectives PRIVATE Highway::hwy Threads::Threads)
 
-foreach(folder monitor mpi nccl)
-  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
-    add_subdirectory(${folder})
-  endif()
-endforeach()
+add_subdirectory(monitor)
+add_subdirectory(mpi)
+add_subdirectory(nccl)

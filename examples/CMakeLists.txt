@@ -10,6 +10,4 @@ foreach(name angular_margin captioning detection learnable_loss recurrent_state 
   target_link_libraries(${name} PRIVATE example_support)
 endforeach()
 
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/custom_task/CMakeLists.txt")
-  add_subdirectory(custom_task)
-endif()
+add_subdirectory(custom_task)

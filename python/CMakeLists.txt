@@ -23,6 +23,8 @@ endforeach()
 file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${LibTorch_VERSION}\n")
 
 if(SKBUILD)
+  # torch's libraries are loaded by the time that this one is.
+  set_target_properties(allstep_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
   install(TARGETS allstep_python LIBRARY DESTINATION .)
   install(FILES "${package}/torch-version.txt" DESTINATION .)
 endif()

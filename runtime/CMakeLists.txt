@@ -43,8 +43,13 @@ target_link_libraries(allstep_runtime
   PUBLIC allstep::collectives LibTorch::cpu
   PRIVATE Highway::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads)
 
-foreach(folder bootstrap cuda bench)
-  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
-    add_subdirectory(${folder})
+add_subdirectory(bootstrap)
+add_subdirectory(cuda)
+add_subdirectory(bench)
+
+# The runtime loads these by name, so nothing else would have them built along with it.
+foreach(plugin allstep_cuda allstep_mpi)
+  if(TARGET ${plugin})
+    add_dependencies(allstep_runtime ${plugin})
   endif()
 endforeach()
