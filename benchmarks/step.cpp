@@ -2,6 +2,7 @@
 //
 //   step CASE.safetensors KIND sharded|unsharded BLOCKS STEPS [CHECKPOINT_FOLDER]
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/embedding.h>

@@ -1,0 +1,14 @@
+# A user's project around the program MAIN. With ALLSTEP_SOURCE it builds allstep too.
+cmake_minimum_required(VERSION 3.22)
+project(consumer LANGUAGES CXX)
+
+if(ALLSTEP_SOURCE)
+  include(FetchContent)
+  FetchContent_Declare(allstep SOURCE_DIR "${ALLSTEP_SOURCE}")
+  FetchContent_MakeAvailable(allstep)
+else()
+  find_package(allstep 0.1 REQUIRED)
+endif()
+
+add_executable(train "${MAIN}")
+target_link_libraries(train PRIVATE allstep::runtime)

@@ -1,0 +1,48 @@
+"""A wheel, installed in an environment of its own outside the checkout."""
+
+import json
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support.programs import SOURCE, run
+from support.projects import cached, one_process_result, sibling_build, write_readme_program
+
+CLEAN = {"ALLSTEP_DEVICE": "cpu", "PYTHONPATH": "", "LD_LIBRARY_PATH": ""}
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """The environment's bin folder. It borrows torch, which takes minutes to install."""
+    folder = tmp_path_factory.mktemp("wheel")
+    pip = (sys.executable, "-m", "pip")
+    with sibling_build("wheel") as build:
+        settings = [f"-Cbuild-dir={build}", f"-Ccmake.define.ALLSTEP_WERROR={cached('ALLSTEP_WERROR')}"]
+        settings = [setting.replace("-C", "--config-settings=", 1) for setting in settings]
+        flags = ("--no-build-isolation", "--no-deps", "-w", folder)
+        run(*pip, "wheel", *flags, *settings, SOURCE, deadline=800)
+    run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
+    python = folder / "env" / "bin" / "python"
+    run(*pip, "--python", python, "install", "--no-deps", next(folder.glob("allstep-*.whl")))
+    (packages,) = (folder / "env").glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
+    return python.parent
+
+
+def test_the_readme_loop_equals_one_process(programs, tmp_path):
+    script = write_readme_program(tmp_path, "python")
+    printed = run(programs / "allstep", "run", "-n", 2, script, env=CLEAN, cwd=tmp_path).stdout
+    assert float(printed) == pytest.approx(one_process_result(), rel=1e-9)
+
+
+def test_the_command_trains_the_demo_job(programs, tmp_path):
+    (package,) = programs.parent.glob("lib/*/site-packages/allstep")
+    assert (package / "_core.pyi").exists() and (package / "py.typed").exists()
+    config = package / "share" / "allstep" / "configs" / "fashion-mnist.toml"
+    command = (programs / "allstep", "train", config, "-n", 2, "--set", "output.dir=out")
+    run(*command, env=CLEAN, cwd=tmp_path, deadline=300)
+    lines = Path(tmp_path / "out" / "metrics.jsonl").read_text().splitlines()
+    last = [line for line in map(json.loads, lines) if line["event"] == "eval"][-1]
+    assert last["samples"] == 10_000
+    assert last["accuracy"] >= 0.86

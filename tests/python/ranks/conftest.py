@@ -1,0 +1,40 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import allstep
+
+
+@pytest.fixture(scope="session")
+def group():
+    return allstep.Group.from_environment()
+
+
+@pytest.fixture(autouse=True)
+def same_seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def folder(group):
+    path = Path(allstep.broadcast(group, tempfile.mkdtemp() if group.rank == 0 else None))
+    yield path
+    group.barrier()
+    if group.rank == 0:
+        shutil.rmtree(path)
+
+
+@pytest.fixture
+def uneven(group):
+    """This rank's rows of a batch: rank r has r + 1 of them."""
+    first = sum(range(group.rank + 1))
+    return slice(first, first + group.rank + 1)
+
+
+@pytest.fixture
+def rows(group):
+    """How many rows the uneven shares add up to."""
+    return sum(range(group.size + 1))
