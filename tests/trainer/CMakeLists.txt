@@ -12,6 +12,9 @@ target_compile_definitions(trainer_test PRIVATE "SOURCE_DIR=\"${PROJECT_SOURCE_D
 
 if(ALLSTEP_WITH_TORCH)
   allstep_pytest(test_commands.py)
+  allstep_marked_pytest(test_devices.py cpu)
+  allstep_marked_pytest(test_devices.py gpu gpu)
+  allstep_marked_pytest(test_devices.py multi_gpu multi-gpu)
   allstep_pytest(test_exact.py)
   allstep_pytest(test_published.py)
   allstep_pytest(test_resume.py)

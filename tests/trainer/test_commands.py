@@ -174,8 +174,9 @@ def test_tensorboard_reads_the_metrics_of_an_extended_job(job):
         assert len(scalars) == 3
 
 
-def test_trace_and_summary(job):
-    output = job.train("--trace").stdout
+@pytest.mark.parametrize("sharded", [True, False])
+def test_trace_and_summary(job, sharded):
+    output = job.train("--trace", *([] if sharded else ["distributed.shard=false"])).stdout
     assert re.search(
         r"7 steps in .* samples/s\nexposed to communication: .*; slowest: rank [01]", output
     )
@@ -184,7 +185,9 @@ def test_trace_and_summary(job):
     ]
     for rank in (0, 1):
         names = {span["name"].split()[0] for span in spans if span["pid"] == rank}
-        assert names >= {"data", "forward", "backward", "bucket", "optimizer"}
+        assert names >= {"data", "forward", "backward", "optimizer"}
+        # By default the optimizer sums its slice from the peers' memory, and no bucket is sent.
+        assert ("bucket" in names) != sharded
 
 
 def test_a_terminal_gets_a_live_bar(job):

@@ -76,7 +76,8 @@ def job(tmp_path):
     (tmp_path / "data/.DS_Store").write_text("stray")
     keys = {"data.format": "images", "model.name": "cnn", "train.dtype": "float64"}
     keys |= {"data.resize": 10, "data.crop": 8, "data.flip": True, "data.validation": 0.2}
-    return Job(tmp_path, {**keys, "train.batch_size": 5, "train.epochs": 4, "optimizer.eps": 1e-5})
+    keys |= {"data.mean": 0.5, "data.std": 0.2, "optimizer.lr": 3e-3, "optimizer.eps": 1e-5}
+    return Job(tmp_path, {**keys, "train.batch_size": 5, "train.epochs": 8})
 
 
 def test_from_a_folder_to_predictions(job, tmp_path):
@@ -113,4 +114,4 @@ def test_bad_files_are_named_or_skipped_and_counted(job, tmp_path):
     assert "007/1.PNG" in job.refusal("train", "data.validation=0")
     warnings = job.train("data.validation=0", "data.skip_bad_files=true").stderr
     assert "007/1.PNG" in warnings
-    assert [(r["samples"], r["skipped"]) for r in job.records()] == [(25, 1)] * 4
+    assert [(r["samples"], r["skipped"]) for r in job.records()] == [(25, 1)] * 8

@@ -17,6 +17,13 @@ torch.set_num_threads(1)
 TEXT = "Each rank holds a replica of the model, and reads its own share of every batch. "
 
 
+@pytest.fixture(autouse=True)
+def without_large_leftovers(tmp_path):
+    yield
+    for file in tmp_path.rglob("*.safetensors"):
+        file.unlink()
+
+
 def logits_of(job, *arguments, ranks):
     file = job.config.parent / "outputs.safetensors"
     job.run("predict", "--output", file, *arguments, ranks=ranks)
@@ -37,16 +44,31 @@ def test_resnet18(tmp_path):
         "model.replace_head=true",
         "model.freeze=conv1,bn1",
         "train.sync_batch_norm=true",
-        "train.epochs=2",
-        "optimizer.lr=3e-4",
+        "train.epochs=3",
+        "optimizer.lr=3e-3",
     )
-    first, last = (record["loss"] for record in job.records("train"))
+    first, *_, last = (record["loss"] for record in job.records("train"))
     assert last < first / 2
     tuned = resnet18(num_classes=3)
     tuned.load_state_dict(load_file(job.out / "model.safetensors"))
     assert torch.equal(tuned.conv1.weight, model.conv1.weight)
     assert torch.equal(tuned.bn1.running_mean, model.bn1.running_mean)
     assert not torch.equal(tuned.layer1[0].bn1.running_mean, model.layer1[0].bn1.running_mean)
+
+
+def test_a_step_of_resnet18_is_torchvisions(tmp_path):
+    arrays = save_arrays(tmp_path / "data", shape=(3, 40, 33), train=5, test=1)
+    torch.manual_seed(0)
+    model = resnet18(num_classes=3).double()
+    save_file(model.state_dict(), tmp_path / "start.safetensors")
+    logits = model(torch.tensor(arrays["train_x"]).double())
+    torch.nn.functional.cross_entropy(logits, torch.tensor(arrays["train_y"])).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    keys = {"model.name": "resnet18", "model.init": "start.safetensors", "train.dtype": "float64"}
+    keys |= {"train.sync_batch_norm": True, "optimizer.name": "sgd", "optimizer.lr": 0.1}
+    job = Job(tmp_path, keys)
+    job.train()
+    assert largest_difference(job.weights(), model.state_dict()) < 1e-9
 
 
 def test_distilgpt2(tmp_path):
@@ -70,8 +92,6 @@ def test_distilgpt2(tmp_path):
     assert before == pytest.approx(expected.loss.item(), abs=1e-4)
     job.train("train.max_steps=2")
     assert job.records("eval")[-1]["loss"] < before - 0.2
-    for large in job.out.rglob("*.safetensors"):
-        large.unlink()
 
 
 def test_a_small_gpt_trains_and_continues_text_like_transformers(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -10,11 +11,18 @@ import time
 from pathlib import Path
 
 import pytest
+from launcher.helpers import free_port
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trainer.jobs import Job, largest_difference, save_arrays, wait_for
 
 ENDLESS = "train.max_steps=1e9"
 STOPPED = 75
+INDEPENDENT_OF_RANKS = {
+    "model.dropout": 0,
+    "train.sync_batch_norm": True,
+    "train.dtype": "float64",
+    "optimizer.eps": 1e-4,
+}
 
 
 @pytest.fixture
@@ -58,15 +66,7 @@ def test_a_finished_job_says_so_and_can_be_extended(job):
 
 
 def test_any_number_of_ranks_goes_on_mid_epoch(job):
-    job = job.twin(
-        "exact",
-        {
-            "model.dropout": 0,
-            "train.sync_batch_norm": True,
-            "train.dtype": "float64",
-            "optimizer.eps": 1e-4,
-        },
-    )
+    job = job.twin("exact", INDEPENDENT_OF_RANKS)
     job.train("train.max_steps=13", ranks=3)
     job.train("train.max_steps=31", "distributed.shard=false", ranks=2)
     job.train("train.max_steps=60", ranks=5)
@@ -74,6 +74,30 @@ def test_any_number_of_ranks_goes_on_mid_epoch(job):
     alone.train("train.max_steps=60", ranks=1)
     assert largest_difference(job.weights(), alone.weights()) < 1e-9
     assert sum(r["samples"] for r in job.records("train") if r["epoch"] == 1) == 346
+
+
+def test_a_node_range_goes_on_with_the_nodes_that_are_left(job):
+    job = job.twin("exact", INDEPENDENT_OF_RANKS)
+    meeting = ["--rdzv-endpoint", f"localhost:{free_port()}", "--local-addr", "127.0.0.1"]
+    flags = [ENDLESS, "--nnodes", "1:2", *meeting, "--rdzv-conf=last_call_timeout=0", "--restart"]
+    with job.start(*flags, "--max-restarts", 1) as first:
+        job.wait_for_step(12)
+        with job.start(*flags, ranks=1) as second:
+            wait_for(lambda: len(job.workers()) == 3, "the second node's worker")
+            job.wait_for_step(job.logged_step() + 12)
+            before = job.workers()
+            second.kill()
+            wait_for(lambda: not set(before) & set(job.workers()), "a restart")
+        job.wait_for_step(job.logged_step() + 12)
+        first.terminate()
+        output, _ = first.communicate(timeout=60)
+    assert re.findall(r"(\d) ranks on", output) == ["2", "3", "2"]
+    assert output.count("resuming the job") == 2
+    end = beyond(job)
+    job.train(end)
+    alone = job.twin("alone", {"checkpoint.every_steps": 1e9})
+    alone.train(end, ranks=1)
+    assert largest_difference(job.weights(), alone.weights()) < 1e-9
 
 
 def test_changed_optimizer_settings_take_effect(job):

@@ -100,7 +100,7 @@ class Training {
           });
       learner_.track_in(*checkpoints_);
       if (restart) checkpoints_->clear();
-      checkpoints_->resume();
+      resume();
     });
     const bool resumed = progress_.step > 0;
     if (!resumed && !initialised) job_.load_initial_weights();
@@ -111,6 +111,18 @@ class Training {
     on_first_rank(group_, [&] {
       if (restart) folder_->clear();
     });
+  }
+
+  void resume() {
+    try {
+      checkpoints_->resume();
+    } catch (const InputError&) {
+      throw;
+    } catch (const PeerError&) {
+      throw;
+    } catch (const Error& error) {
+      refuse(error.what(), "\nChoose another output.dir, or start over with --restart.");
+    }
   }
 
   void announce() {

@@ -8,6 +8,12 @@ NamedTensors named_parameters(const torch::nn::Module& module) {
   return module.named_parameters().pairs();
 }
 
+NamedTensors named_tensors(const torch::nn::Module& module) {
+  NamedTensors tensors = named_parameters(module);
+  for (const auto& buffer : module.named_buffers()) tensors.push_back(buffer.pair());
+  return tensors;
+}
+
 void set_training(torch::nn::Module& module, bool training) { module.train(training); }
 
 Node::Node() : module_(std::make_shared<torch::nn::Module>()) {}

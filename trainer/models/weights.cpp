@@ -42,7 +42,7 @@ void load_weights(const torch::nn::Module& model, const NamedTensors& weights, c
                   bool keep_head) {
   const std::string file = short_path(origin);
   const std::string head = module_of(named_parameters(model).back().first);
-  const NamedTensors state = state_dict(model);
+  const NamedTensors state = named_tensors(model);
   std::set<std::string> names;
   for (const auto& [name, tensor] : state) names.insert(name);
   std::map<std::string, at::Tensor> unused;
@@ -83,7 +83,7 @@ void load_weights(const torch::nn::Module& model, const NamedTensors& weights, c
 }
 
 void convert(const torch::nn::Module& model, at::Device device, at::ScalarType dtype) {
-  for (const auto& [name, tensor] : state_dict(model)) {
+  for (const auto& [name, tensor] : named_tensors(model)) {
     tensor.set_data(
         tensor.detach().to(device, tensor.is_floating_point() ? dtype : tensor.scalar_type()));
   }
