@@ -51,7 +51,9 @@ class Case {
 
   Tensor loss() const {
     const Tensor& x = tensors_.at("inputs");
-    const Tensor logits = kind_ == "cnn" ? cnn(x) : kind_ == "transformer" ? transformer(x) : mlp(x);
+    const Tensor logits = kind_ == "cnn"           ? cnn(x)
+                          : kind_ == "transformer" ? transformer(x)
+                                                   : mlp(x);
     return at::cross_entropy_loss(logits, tensors_.at("targets"));
   }
 

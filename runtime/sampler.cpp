@@ -40,7 +40,8 @@ std::vector<DistributedSampler::Indices> DistributedSampler::epoch(std::int64_t 
           : at::arange(size_, at::kLong);
   const auto* samples = order.const_data_ptr<std::int64_t>();
   std::vector<Indices> shares;
-  for (auto step = std::max<std::int64_t>(first_step_ - epoch * steps_, 0); step < steps_; ++step) {
+  for (auto step = std::max<std::int64_t>(start_->step - epoch * steps_, 0); step < steps_;
+       ++step) {
     const std::int64_t begin = step * options_.batch_size;
     const bool takes_rest = step + 1 == steps_ && !options_.drop_last;
     const std::int64_t end = takes_rest ? size_ : begin + options_.batch_size;
@@ -52,15 +53,15 @@ std::vector<DistributedSampler::Indices> DistributedSampler::epoch(std::int64_t 
 
 void DistributedSampler::seek(std::int64_t steps) {
   if (steps < 0) throw Error(concat("a sampler cannot seek to step ", steps));
-  first_step_ = steps;
-  passes_ = 0;
+  *start_ = {steps, start_->seeks + 1};
 }
 
 std::int64_t DistributedSampler::first_epoch() const {
-  return steps_ == 0 ? 0 : first_step_ / steps_;
+  return steps_ == 0 ? 0 : start_->step / steps_;
 }
 
 void DistributedSampler::reset() {
+  if (std::exchange(seeks_seen_, start_->seeks) != start_->seeks) passes_ = 0;
   pass_ = epoch(first_epoch() + passes_++);
   position_ = 0;
 }

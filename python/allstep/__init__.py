@@ -17,7 +17,6 @@ from allstep._core import (  # noqa: E402
     PerSample,
     Span,
     StepResult,
-    StopSignal,
     __version__,
     broadcast,
     gather,
@@ -32,6 +31,7 @@ from allstep._core import (  # noqa: E402
 from allstep._data import DistributedSampler, collate  # noqa: E402
 from allstep._optimizers import SGD, Adam, AdamW, Optimizer  # noqa: E402
 from allstep._replica import LossScaling, Replica  # noqa: E402
+from allstep._stop_signal import StopSignal  # noqa: E402
 from allstep._sync_batch_norm import SyncBatchNorm  # noqa: E402
 
 __all__ = [

@@ -1,5 +1,9 @@
+import atexit
+import functools
 import io
+import weakref
 from collections.abc import Callable
+from os import PathLike
 from types import TracebackType
 from typing import Any
 
@@ -19,6 +23,11 @@ def _from_bytes(saved: torch.Tensor) -> Any:
     return torch.load(io.BytesIO(saved.numpy().tobytes()), map_location="cpu", weights_only=True)
 
 
+def _finish(reference: "weakref.ref[Checkpoints]") -> None:
+    if (checkpoints := reference()) is not None:
+        checkpoints._finish_writing()
+
+
 class Checkpoints(_core.Checkpoints):
     """Saves a job as it runs, and resumes it on any number of ranks.
 
@@ -26,9 +35,26 @@ class Checkpoints(_core.Checkpoints):
     waits for the last save.
     """
 
-    def track(
-        self, name: str, state: Any, restore: Callable[[Any], object] | None = None
+    def __init__(
+        self, group: _core.Group, directory: str | PathLike[str], *, keep: int = 3
     ) -> None:
+        super().__init__(group, directory, keep=keep)
+        # The garbage collector cannot follow references from C++, so the strong ones are here.
+        self._tracked: list[object] = []
+        atexit.register(_finish, weakref.ref(self))
+
+    def _track_object(self, name: str, state: _core.Stateful) -> None:
+        super()._track_object(name, state)
+        self._tracked.append(state)
+
+    def _track_value(
+        self, name: str, save: Callable[[], Any], restore: Callable[[Any], object]
+    ) -> None:
+        functions = functools.partial(save), functools.partial(restore)
+        super()._track_value(name, weakref.proxy(functions[0]), weakref.proxy(functions[1]))
+        self._tracked.append(functions)
+
+    def track(self, name: str, state: Any, restore: Callable[[Any], object] | None = None) -> None:
         """Tracks an object of allstep's, or anything with `state_dict` and `load_state_dict`.
 
         With `restore`, `state` is a function that returns a value which is the same on all ranks.

@@ -13,11 +13,10 @@ class DistributedSampler(_core.DistributedSampler):
     number of batches, so a share may be empty: see `collate`.
     """
 
-    _next_epoch = 0
     _chosen_epoch: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass."""
+        """Chooses the epoch of the next pass, from which later ones count on."""
         self._chosen_epoch = epoch
 
     def __len__(self) -> int:
@@ -25,11 +24,11 @@ class DistributedSampler(_core.DistributedSampler):
 
     # A generator, because a DataLoader with workers makes iterators that it never uses.
     def __iter__(self) -> Iterator[list[int]]:
-        epoch, self._chosen_epoch = self._chosen_epoch, None
-        if epoch is None:
-            epoch = max(self._next_epoch, self.first_epoch)
-        self._next_epoch = epoch + 1
-        yield from self.epoch(epoch)
+        if self._chosen_epoch is None:
+            yield from self._next_pass()
+        else:
+            self._chosen_epoch += 1
+            yield from self.epoch(self._chosen_epoch - 1)
 
 
 def collate(samples: list[Any], function: Callable[[list[Any]], Any] = default_collate) -> Any:

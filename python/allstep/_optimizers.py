@@ -53,7 +53,9 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> NoReturn:
-        raise _core.Error("no rank has all of this optimizer's state: track it in allstep.Checkpoints")
+        raise _core.Error(
+            "no rank has all of this optimizer's state: track it in allstep.Checkpoints"
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         self.state_dict()

@@ -1,3 +1,4 @@
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, SupportsFloat
@@ -22,7 +23,10 @@ def _buffers(
 ) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in modules:
         for name, buffer in module._buffers.items():
-            if buffer is not None and (name not in module._non_persistent_buffers_set) == persistent:
+            if (
+                buffer is not None
+                and (name not in module._non_persistent_buffers_set) == persistent
+            ):
                 yield (f"{prefix}.{name}" if prefix else name), buffer
 
 
@@ -46,10 +50,12 @@ class Replica(_core.Replica):
     ) -> None:
         self.module = module.to(group.device)
         modules = list(module.named_modules(remove_duplicate=False))
+        # The garbage collector cannot follow references from C++, so the strong one is here.
+        self._buffers = lambda: list(_buffers(modules, persistent=True))
         super().__init__(
             group,
             list(module.named_parameters(remove_duplicate=False)),
-            lambda: list(_buffers(modules, persistent=True)),
+            weakref.proxy(self._buffers),
             bucket_mb,
             seed,
             non_finite,

@@ -30,7 +30,9 @@ class SyncBatchNorm(_BatchNorm):
         running: tuple[Tensor | None, Tensor | None] = (None, None)
         if self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
-            momentum = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+            momentum = (
+                1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+            )
             running = (self.running_mean, self.running_var)
         return _core.sync_batch_norm(
             self.group, input, self.weight, self.bias, *running, momentum, self.eps

@@ -8,6 +8,11 @@ namespace {
 
 using namespace py::literals;
 
+struct BoundCheckpoints : Checkpoints {
+  using Checkpoints::Checkpoints;
+  using Checkpoints::finish_writing;
+};
+
 struct PerSample {
   at::Tensor value;
 };
@@ -17,7 +22,7 @@ struct StopBlock {
   std::unique_ptr<StopSignal> signal;
 };
 
-void track_value(Checkpoints& checkpoints, const std::string& name, const py::function& save,
+void track_value(BoundCheckpoints& checkpoints, const std::string& name, const py::function& save,
                  const py::function& restore) {
   checkpoints.track(
       name,
@@ -31,7 +36,7 @@ void track_value(Checkpoints& checkpoints, const std::string& name, const py::fu
       });
 }
 
-std::unique_ptr<PerSample> track_per_sample(Checkpoints& checkpoints, const std::string& name,
+std::unique_ptr<PerSample> track_per_sample(BoundCheckpoints& checkpoints, const std::string& name,
                                             std::int64_t dim) {
   auto state = std::make_unique<PerSample>();
   checkpoints.track_per_sample(name, state->value, dim);
@@ -39,7 +44,7 @@ std::unique_ptr<PerSample> track_per_sample(Checkpoints& checkpoints, const std:
 }
 
 auto without_arguments(void (Checkpoints::*method)(const Call&)) {
-  return [method](Checkpoints& checkpoints) {
+  return [method](BoundCheckpoints& checkpoints) {
     collective([&](const Call& call) { (checkpoints.*method)(call); });
   };
 }
@@ -54,29 +59,29 @@ void bind_checkpoints(py::module_& module) {
           [](PerSample& state, const std::optional<at::Tensor>& value) {
             state.value = value.value_or(at::Tensor());
           });
-  py::class_<Checkpoints>(module, "Checkpoints")
+  py::class_<BoundCheckpoints>(module, "Checkpoints")
       .def(py::init([](const Group& group, const std::filesystem::path& directory, int keep) {
              return collective([&](const Call& call) {
-               return std::make_unique<Checkpoints>(group, CheckpointOptions{directory, keep},
-                                                    call);
+               return std::make_unique<BoundCheckpoints>(group, CheckpointOptions{directory, keep},
+                                                         call);
              });
            }),
            "group"_a, "directory"_a, py::kw_only(), "keep"_a = 3)
       .def("_track_object",
-           py::overload_cast<const std::string&, detail::Stateful&>(&Checkpoints::track),
-           py::keep_alive<1, 3>())
+           py::overload_cast<const std::string&, detail::Stateful&>(&Checkpoints::track))
+      .def("_finish_writing", [](BoundCheckpoints& checkpoints) { checkpoints.finish_writing(); })
       .def("_track_value", track_value)
       .def("track_per_sample", track_per_sample, "name"_a, "dim"_a, py::keep_alive<1, 0>(),
            "Keep such state in the result's `value`. It is split anew when the job resumes.")
       .def(
           "resume",
-          [](Checkpoints& checkpoints) {
+          [](BoundCheckpoints& checkpoints) {
             return collective([&](const Call& call) { return checkpoints.resume(call); });
           },
           "Collective. Restores the latest sound checkpoint and returns its step, or None.")
       .def(
           "save",
-          [](Checkpoints& checkpoints, std::int64_t step, std::optional<double> score) {
+          [](BoundCheckpoints& checkpoints, std::int64_t step, std::optional<double> score) {
             collective([&](const Call& call) { checkpoints.save(step, score, call); });
           },
           "step"_a, "score"_a = py::none(),

@@ -146,6 +146,13 @@ void bind_sampler(py::module_& module) {
            "group"_a, "size"_a, py::kw_only(), "batch_size"_a = 1, "shuffle"_a = true, "seed"_a = 0,
            "drop_last"_a = false, "min_batch"_a = 1)
       .def("epoch", &DistributedSampler::epoch, "epoch"_a, "This rank's share of each batch.")
+      .def("_next_pass",
+           [](DistributedSampler& sampler) {
+             std::vector<std::vector<std::size_t>> shares;
+             sampler.reset();
+             while (auto share = sampler.next(0)) shares.push_back(std::move(share->indices));
+             return shares;
+           })
       .def("seek", &DistributedSampler::seek, "steps"_a, "Leaves out the job's first batches.")
       .def_property_readonly("steps_per_epoch", &DistributedSampler::steps_per_epoch)
       .def_property_readonly("first_epoch", &DistributedSampler::first_epoch);

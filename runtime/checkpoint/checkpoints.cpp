@@ -56,11 +56,14 @@ class Checkpoints::State {
   State(const State&) = delete;
   State& operator=(const State&) = delete;
 
-  ~State() {
+  ~State() { finish_writing(); }
+
+  void finish_writing() {
     if (!writer_) return;
     // After an error the peers may be gone, and the job should end quickly.
     const bool failing = std::uncaught_exceptions() > 0;
     const std::string problem = writer_->wait_for_commit(failing ? Seconds(0) : kVisibility);
+    writer_.reset();
     if (!problem.empty() && !failing) detail::warn("the last checkpoint was not saved: " + problem);
   }
 
@@ -208,6 +211,8 @@ class Checkpoints::State {
         stored.emplace(directory_.folder(step), group_.rank(), group_.size());
       } catch (const detail::NewerFormat&) {
         throw;
+      } catch (const detail::Unavailable&) {
+        throw;
       } catch (const Error& error) {
         damage = error.what();
       }
@@ -241,6 +246,8 @@ Checkpoints::Checkpoints(const Group& group, const CheckpointOptions& options, c
     : state_(std::make_unique<State>(group, options, call)) {}
 
 Checkpoints::~Checkpoints() = default;
+
+void Checkpoints::finish_writing() { state_->finish_writing(); }
 
 void Checkpoints::track(const std::string& name, detail::Stateful& object) {
   state_->track(name, object);

@@ -128,15 +128,21 @@ std::vector<std::int64_t> Directory::steps() const {
   return steps;
 }
 
+std::optional<double> Directory::score(std::int64_t step) const {
+  try {
+    return read_manifest(folder(step)).score;
+  } catch (const Unavailable&) {
+    throw;
+  } catch (const Error&) {
+    return std::nullopt;  // resume() reports a damaged one if it is ever needed.
+  }
+}
+
 std::optional<std::int64_t> Directory::best() const {
   std::optional<std::pair<double, std::int64_t>> best;
   for (const std::int64_t step : steps()) {
-    try {
-      const std::optional<double> score = read_manifest(folder(step)).score;
-      if (score && (!best || *score <= best->first)) best = {*score, step};
-    } catch (const Error&) {
-      continue;  // A damaged one is not the best; resume() reports it if it is ever needed.
-    }
+    const std::optional<double> found = score(step);
+    if (found && (!best || *found <= best->first)) best = {*found, step};
   }
   return best ? std::optional(best->second) : std::nullopt;
 }

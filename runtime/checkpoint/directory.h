@@ -32,6 +32,7 @@ class Directory {
 
   /// The latest first.
   std::vector<std::int64_t> steps() const;
+  std::optional<double> score(std::int64_t step) const;
   std::optional<std::int64_t> best() const;
 
   void commit(const std::filesystem::path& partial, std::int64_t step) const;

@@ -82,6 +82,7 @@ std::vector<Manifest::File> Writer::collect_receipts() const {
 
 void Writer::commit() const {
   Manifest manifest{job_.step, job_.score, collect_receipts()};
+  if (!manifest.score) manifest.score = job_.directory.score(job_.step);
   manifest.values = job_.snapshot.values();
   for (int rank = 0; rank < job_.ranks; ++rank) fs::remove(receipt_of(job_.partial, rank));
   {

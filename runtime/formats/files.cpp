@@ -1,7 +1,6 @@
 #include "formats/files.h"
 
 #include <allstep/detail/text.h>
-#include <allstep/error.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -72,15 +71,22 @@ void replace_file(const fs::path& path, const std::function<void(OutputFile&)>& 
 }
 
 MappedFile::MappedFile(const fs::path& path) {
+  const auto fail = [&](const char* action) {
+    const std::error_code error(errno, std::generic_category());
+    const std::string message =
+        concat("cannot ", action, ' ', path.string(), ": ", error.message());
+    if (error == std::errc::no_such_file_or_directory) throw Error(message);
+    throw Unavailable(message);
+  };
   // Without O_NONBLOCK, opening a pipe would wait for ever.
   const FileDescriptor file(::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   struct stat status{};
-  if (!file || ::fstat(file.get(), &status) != 0) throw_errno("open " + path.string());
+  if (!file || ::fstat(file.get(), &status) != 0) fail("open");
   if (!S_ISREG(status.st_mode)) throw Error(path.string() + " is not a regular file");
   if (status.st_size == 0) return;
   void* data = ::mmap(nullptr, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
                       file.get(), 0);
-  if (data == MAP_FAILED) throw_errno("read " + path.string());
+  if (data == MAP_FAILED) fail("read");
   data_ = static_cast<char*>(data);
   size_ = status.st_size;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <allstep/detail/file_descriptor.h>
+#include <allstep/error.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -37,6 +38,12 @@ void rename_path(const std::filesystem::path& from, const std::filesystem::path&
 
 /// Has `fill` write a file beside `path`, which then takes its place.
 void replace_file(const std::filesystem::path& path, const std::function<void(OutputFile&)>& fill);
+
+/// The system will not read a file that may well be sound, as for lack of permission or memory.
+class Unavailable : public Error {
+ public:
+  using Error::Error;
+};
 
 /// A regular file in memory. Writing to that does not change the file.
 class MappedFile {

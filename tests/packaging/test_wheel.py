@@ -18,7 +18,10 @@ def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     pip = (sys.executable, "-m", "pip")
     with sibling_build("wheel") as build:
-        settings = [f"-Cbuild-dir={build}", f"-Ccmake.define.ALLSTEP_WERROR={cached('ALLSTEP_WERROR')}"]
+        settings = [
+            f"-Cbuild-dir={build}",
+            f"-Ccmake.define.ALLSTEP_WERROR={cached('ALLSTEP_WERROR')}",
+        ]
         settings = [setting.replace("-C", "--config-settings=", 1) for setting in settings]
         flags = ("--no-build-isolation", "--no-deps", "-w", folder)
         run(*pip, "wheel", *flags, *settings, SOURCE, deadline=800)

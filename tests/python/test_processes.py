@@ -63,6 +63,33 @@ def test_ctrl_c_ends_a_wait(tmp_path):
         assert process.wait(timeout=60) == 7
 
 
+def test_sigterm_with_loader_workers_saves_although_the_script_never_waits(tmp_path):
+    body = f"""
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x).mean()
+
+        replica = allstep.Replica(group, Model(2, 1_000_000))
+        checkpoints = allstep.Checkpoints(group, {str(tmp_path / "saved")!r})
+        checkpoints.track("model", replica)
+        stop = allstep.StopSignal(group)
+        for x in torch.utils.data.DataLoader(torch.ones(100_000, 2), num_workers=1):
+            replica.backward(replica.module(x), 1)
+            if replica.steps == 2 and group.rank == 0:
+                print("training")
+            if stop.requested():
+                time.sleep(0.5)  # Long enough to hear of a dead worker.
+                checkpoints.save(replica.steps)
+                raise SystemExit(75)
+    """
+    with started(*job(tmp_path, body), env=ENVIRONMENT) as process:
+        assert process.stdout.readline() == "training\n"
+        process.terminate()
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 75, errors
+    assert [path.parent.suffix for path in tmp_path.glob("saved/*/manifest.json")] == [""]
+
+
 @pytest.mark.parametrize("version", ["2.10.0+cpu", "99.1.0"])
 def test_another_torch_is_refused_at_import(tmp_path, version):
     (tmp_path / "torch.py").write_text(f"__version__ = {version!r}")

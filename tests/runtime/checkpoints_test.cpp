@@ -201,7 +201,7 @@ TEST(Checkpoints, TheLatestAndTheBestAreKeptAndForeignFilesNeverDeleted) {
   Job job(world(), folder.path());
   on_first_rank([&] { std::ofstream(folder.path() / "notes.txt") << "mine"; });
   for (const auto& [step, score] :
-       {std::pair(1, 0.9), {2, 0.3}, {3, NAN}, {4, 0.5}, {5, 0.4}, {5, 0.6}}) {
+       {std::pair(1, 0.9), {2, 0.3}, {2, NAN}, {3, NAN}, {4, 0.5}, {5, 0.4}, {5, 0.6}}) {
     job.checkpoints.save(step, score);
   }
   job.checkpoints.wait();
@@ -253,6 +253,19 @@ TEST(Checkpoints, ADamagedOneIsNamedAndTheOneBeforeIsUsed) {
   }
 }
 
+TEST(Checkpoints, OneThatTheSystemWillNotReadIsNotTakenForDamaged) {
+  const SharedFolder folder;
+  for (const int steps : {1, 2}) Job(world(), folder.path()).run(steps);
+  const fs::path file = folder.path() / "step-000000002" / "rank-0.safetensors";
+  on_first_rank([&] {
+    fs::remove(file);
+    fs::create_symlink(file, file);  // Unlike permissions, a loop also stops root.
+  });
+  EXPECT_TRUE(
+      throws([&] { Job(world(), folder.path()).run(3); }, {"cannot open " + file.string()}));
+  EXPECT_EQ(names_in(folder.path()), (std::set<std::string>{"step-000000001", "step-000000002"}));
+}
+
 TEST(Checkpoints, WhatAKilledJobLeftIsTidiedUpOrPutBack) {
   const SharedFolder folder;
   Job(world(), folder.path()).run(2);
@@ -302,6 +315,7 @@ TEST(Checkpoints, ADirectoryThatIsUnwritableUnsharedOrInUseIsRefused) {
     alone.host = alone.tensors = allstep::detail::connect_shm(store, 0, 1);
     EXPECT_TRUE(throws([&] { Checkpoints(Group(alone), {folder.path()}); }, {"another job"}));
   }
+  world().barrier();  // Rank 0 holds the lock until here.
 }
 
 TEST(Checkpoints, AChangedModelOrSamplerIsRefusedByName) {

@@ -81,11 +81,13 @@ struct Numbers : torch::data::Dataset<Numbers> {
 
 TEST(Sampler, PlugsIntoADataLoaderAndReshufflesByItself) {
   for (const std::size_t workers : {0, 2}) {
-    const DistributedSampler sampler(world(), 9, {.batch_size = 4, .seed = 5});
+    DistributedSampler sampler(world(), 9, {.batch_size = 4, .seed = 5});
     const auto loader =
         torch::data::make_data_loader(Numbers().map(allstep::Stack()), sampler,
                                       torch::data::DataLoaderOptions().workers(workers));
-    for (int epoch = 0; epoch < 3; ++epoch) {
+    for (int passes = 0; const int epoch : {0, 1, 2, 1, 2}) {
+      // As a resume does, after the loader has made its copy.
+      if (++passes == 4) sampler.seek(4);
       std::vector<Indices> shares;
       for (const auto& batch : *loader) {
         const auto* first =

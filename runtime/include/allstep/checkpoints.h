@@ -58,7 +58,7 @@ class Checkpoints {
 
   /// Collective; call it between steps. Copies the state and writes it in the background, after the
   /// save before has ended. `step` is the number of batches done. The lowest `score` is the best.
-  /// Saving a step again replaces it.
+  /// Saving a step again replaces it, and keeps its score unless there is a new one.
   void save(std::int64_t step, std::optional<double> score = std::nullopt, const Call& call = {});
 
   /// Collective. Returns once the last save is on disk, and throws on all ranks if it failed.
@@ -69,6 +69,10 @@ class Checkpoints {
 
   /// The folder of the checkpoint with the lowest score, among those on disk.
   std::optional<std::filesystem::path> best() const;
+
+ protected:
+  /// What the destructor does, for bindings to languages that may never run it.
+  void finish_writing();
 
  private:
   class State;

@@ -4,6 +4,7 @@
 #include <allstep/group.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -34,6 +35,7 @@ class DistributedSampler : public detail::Stateful {
   std::vector<Indices> epoch(std::int64_t epoch) const;
 
   /// Leaves out the job's first `steps` batches. Checkpoints::resume() does so if it is tracked.
+  /// Copies of the sampler, such as a data loader's, follow.
   void seek(std::int64_t steps);
   /// The first epoch that has batches left.
   std::int64_t first_epoch() const;
@@ -53,6 +55,11 @@ class DistributedSampler : public detail::Stateful {
   void load_state(const detail::StateReader& reader) override;
 
  private:
+  struct Start {
+    std::int64_t step = 0;
+    std::int64_t seeks = 0;
+  };
+
   Dict settings() const;
 
   int rank_;
@@ -60,7 +67,8 @@ class DistributedSampler : public detail::Stateful {
   std::int64_t size_;
   SamplerOptions options_;
   std::int64_t steps_ = 0;
-  std::int64_t first_step_ = 0;
+  std::shared_ptr<Start> start_ = std::make_shared<Start>();
+  std::int64_t seeks_seen_ = 0;
   std::int64_t passes_ = 0;
   std::vector<Indices> pass_;
   std::size_t position_ = 0;

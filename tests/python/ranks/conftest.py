@@ -2,10 +2,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import allstep
 import pytest
 import torch
-
-import allstep
 
 
 @pytest.fixture(scope="session")

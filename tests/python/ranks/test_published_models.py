@@ -2,6 +2,7 @@
 
 import copy
 
+import allstep
 import torch
 from torch import nn
 from torchvision.models.detection import MaskRCNN
@@ -10,8 +11,6 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import MultiScaleRoIAlign
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-import allstep
 
 
 def flat(tensors):
@@ -91,7 +90,7 @@ def test_distilgpt2_with_padding_tied_weights_and_checkpointing(group, rows, une
     if group.rank == 0:
         group.barrier()
     tokenizer.pad_token = tokenizer.eos_token
-    words = "the quick brown fox jumps over the lazy dog and then runs far away".split()
+    words = ["the", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog", "and", "then", "runs", "far", "away"]
     texts = [" ".join(words[row : 2 * row + 3]) for row in range(rows)]
 
     def loss_on(texts):

@@ -1,17 +1,18 @@
 import copy
 import dataclasses
+import gc
 import json
 import threading
 import time
+import weakref
 
+import allstep
 import numpy
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-
-import allstep
 
 
 def network(*between):
@@ -88,6 +89,43 @@ def test_terms_and_micro_batches_with_a_stock_optimizer(group, rows, uneven):
     assert_same(model, reference)
 
 
+def test_an_exception_in_backward_reaches_all_ranks(group):
+    model = network()
+    replica = allstep.Replica(group, model)
+    output = model(batches(1, 2)[0])
+    if group.rank == 1:
+        output.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError if group.rank == 1 else allstep.PeerError):
+        replica.backward(output.mean(), 2)
+    assert model[0].weight.grad is None
+
+
+def test_loss_scaling_backs_off_until_float16_has_room(group, rows, uneven):
+    model = network().float()
+    reference = copy.deepcopy(model)
+    replica = allstep.Replica(group, model, loss_scaling=allstep.LossScaling(initial=2.0**24))
+    x = batches(1, rows)[0].float()
+    while model[0].weight.grad is None and replica.steps < 20:
+        with torch.autocast("cpu", torch.float16):
+            output = model(x[uneven])
+        replica.backward(output.float().square().mean(), len(output))
+    reference(x).square().mean().backward()
+    assert 1 < replica.loss_scale < 2**24
+    torch.testing.assert_close(model[0].weight.grad, reference[0].weight.grad, rtol=0, atol=1e-3)
+
+
+def test_a_cycle_through_the_model_is_collected(group, folder):
+    model = network()
+    model.replica = allstep.Replica(group, model)
+    model.checkpoints = allstep.Checkpoints(group, folder)
+    model.checkpoints.track("model", model.replica)
+    model.checkpoints.track("mode", lambda model=model: model.training, model.train)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
 def test_sync_batch_norm_with_an_empty_share(group, rows):
     reference = network(nn.BatchNorm1d(9, momentum=None))
     model = allstep.SyncBatchNorm.convert(group, copy.deepcopy(reference))
@@ -110,6 +148,10 @@ def test_even_shares_are_those_of_pytorchs_sampler(group):
     for epoch in range(3):
         theirs.set_epoch(epoch)
         assert [index for share in ours for index in share] == list(theirs)
+    ours.seek(ours.steps_per_epoch + 1)
+    assert list(ours) == ours.epoch(1)
+    ours.set_epoch(7)
+    assert [list(ours), list(ours)] == [ours.epoch(7), ours.epoch(8)]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,0 +1,28 @@
+import os
+import weakref
+from typing import ClassVar
+
+from allstep import _core
+
+
+class StopSignal(_core.StopSignal):
+    """Makes SIGTERM, SIGINT and SIGUSR1 ask the job to stop, until its `with` block ends."""
+
+    _listening: ClassVar["weakref.WeakSet[StopSignal]"] = weakref.WeakSet()
+
+    def __init__(self, group: _core.Group) -> None:
+        super().__init__(group)
+        self._listening.add(self)
+
+    def __exit__(self, *details: object) -> None:
+        self._listening.discard(self)
+        super().__exit__(*details)
+
+
+def _leave_process_group() -> None:
+    """Launchers signal a rank's whole group, and a DataLoader raises if its workers are killed."""
+    if StopSignal._listening:
+        os.setpgid(0, 0)
+
+
+os.register_at_fork(after_in_child=_leave_process_group)
