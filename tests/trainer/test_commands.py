@@ -113,7 +113,15 @@ def test_a_problem_gets_one_message_before_anything_is_written(job, tmp_path):
     assert "has no layers.0.weight; the nearest that it has is layer.0.weight" in job.refusal(
         "train", f"model.init={weights}"
     )
+    assert "is a folder, but no checkpoint" in job.refusal("train", f"model.init={tmp_path}")
     assert not job.out.exists()
+
+
+def test_batch_norm_needs_two_samples(job):
+    job = job.twin("normed", {"model.batch_norm": True, "train.max_steps": 1})
+    assert "must be at least 2" in job.refusal("train", "train.batch_size=1")
+    assert job.train("train.batch_size=3").stderr.count("micro-batches of one sample") == 1
+    assert job.train("train.batch_size=4", "--restart").stderr == ""
 
 
 def test_one_message_under_a_launcher_that_does_not_merge_them(job):

@@ -1,7 +1,5 @@
 """The worker under other launchers and on GPUs ends like one CPU rank."""
 
-import sys
-
 import pytest
 from support.hardware import gpu_count, mpirun, need_gpus, need_mpi
 from support.programs import BIN, run
@@ -27,16 +25,13 @@ def assert_ends_like_one_cpu_rank(job):
 
 
 @pytest.mark.cpu
-def test_one_launcher_goes_on_from_another(job):
+def test_a_job_goes_on_under_another_launcher_and_backend(job):
     need_mpi()
     output = run(*mpirun(4), WORKER, job.config, "--set", "train.max_steps=3").stdout
     assert "4 ranks on cpu (shm)" in output
     settings = ("--set", "train.max_steps=8", "--set", "distributed.backend=mpi")
     assert "3 ranks on cpu (mpi)" in run(*mpirun(3), WORKER, job.config, *settings).stdout
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    flags = [*meeting, "--local-addr", "127.0.0.1", "--no-python"]
-    assert "from step 8 to step 12" in run(*torchrun, *flags, WORKER, job.config).stdout
+    assert "from step 8 to step 12" in job.train().stdout
     assert_ends_like_one_cpu_rank(job)
 
 

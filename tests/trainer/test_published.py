@@ -118,8 +118,8 @@ def test_a_small_gpt_trains_and_continues_text_like_transformers(tmp_path):
     job.train(ranks=3)
     assert largest_difference(job.weights(), model.state_dict()) < 1e-9
 
-    prompts = ["Each", "holds a replica of"]
-    (tmp_path / "prompts.txt").write_bytes("\r\n".join(prompts).encode("utf-8-sig"))
+    prompts = ["Each", "holds a replica of", "the"]
+    (tmp_path / "prompts.txt").write_bytes("{}\r\n{}\r{}\n".format(*prompts).encode("utf-8-sig"))
     job.run("predict", "--input", tmp_path / "prompts.txt")
     for prompt, row in zip(prompts, read_csv(job.out / "predictions.csv"), strict=True):
         text = list(prompt.encode())

@@ -214,7 +214,9 @@ def test_chaos(job):
     """ALLSTEP_CHAOS_KILLS=200 gives the long form."""
     chance = random.Random(7)
     shared_memory = set(Path("/dev/shm").glob("*allstep*"))
-    for kill in range(int(os.environ.get("ALLSTEP_CHAOS_KILLS", 9))):
+    kills = int(os.environ.get("ALLSTEP_CHAOS_KILLS", 9))
+    cut_short = set()
+    for kill in range(kills):
         with job.start(ENDLESS) as process:
             if chance.random() < 0.25:
                 wait_for(job.workers, "a worker")
@@ -230,6 +232,8 @@ def test_chaos(job):
         assert process.returncode == (137 if kill % 3 == 0 else -signal.SIGKILL), errors
         assert "damaged" not in errors
         wait_for(lambda: not job.processes(), "every process to end", deadline=20)
+        cut_short |= set(job.out.glob("checkpoints/*.partial-*"))
+    print(f"{kills} kills in {job.logged_step()} steps; {len(cut_short)} cut a save short")
     assert_ends_like_an_undisturbed_job(job, beyond(job))
     assert set(Path("/dev/shm").glob("*allstep*")) == shared_memory
     assert len(list((job.out / "checkpoints").glob("*step*"))) <= 3

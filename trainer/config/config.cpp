@@ -56,6 +56,8 @@ void check_built_in(Config& config) {
           ") must divide model.width (", model.width, ")");
   require(!model.replace_head || !model.init.empty(), config, "model.replace_head",
           "needs model.init");
+  require(!model.batch_norm || config.train.batch_size >= 2, config, "train.batch_size",
+          "must be at least 2 with model.batch_norm");
   require(data.resize.size() <= 2, config, "data.resize", "must be one side or [height, width]");
   require(data.crop.size() <= 2, config, "data.crop", "must be one side or [height, width]");
   require(data.channels != 2, config, "data.channels", "must be 1 or 3");

@@ -61,7 +61,8 @@ std::string template_line(const Key& key, const Key& unset, const Config& config
   const std::string text = value ? value->to_toml() : std::string(key.example);
   std::string line = concat(live ? "" : "# ", key.leaf(), " = ", text);
   line.resize(std::max<std::size_t>(line.size(), 28), ' ');
-  return concat(line, " # ", key.help, key.choices.empty() ? "" : " " + key.describe_type(), "\n");
+  return concat(line, " # ", key.help,
+                key.choices.empty() ? "" : " Takes " + key.describe_type() + ".", "\n");
 }
 
 }  // namespace

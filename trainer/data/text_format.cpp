@@ -64,9 +64,10 @@ class Tokens {
     std::vector<std::string_view> lines;
     for (std::string_view text : texts_) {
       while (!text.empty()) {
-        const std::string_view line = text.substr(0, text.find('\n'));
-        text.remove_prefix(std::min(line.size() + 1, text.size()));
-        lines.push_back(line.substr(0, line.size() - (line.ends_with('\r') ? 1 : 0)));
+        lines.push_back(text.substr(0, text.find_first_of("\r\n")));
+        text.remove_prefix(lines.back().size());
+        if (text.starts_with('\r')) text.remove_prefix(1);
+        if (text.starts_with('\n')) text.remove_prefix(1);
       }
     }
     return lines;

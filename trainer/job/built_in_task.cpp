@@ -15,6 +15,10 @@ namespace {
 
 using at::Tensor;
 
+bool has_batch_norm(const ModelConfig& model) {
+  return model.batch_norm || model.name == "resnet18";
+}
+
 Slot slot(const Tensor& batch, std::int64_t row) {
   const std::int64_t offset = row * batch.stride(0);
   if (batch.scalar_type() == at::kLong) return batch.data_ptr<std::int64_t>() + offset;
@@ -90,9 +94,7 @@ class BuiltInTask : public Task {
   }
 
   bool collective() const override {
-    const Config& config = job_.config;
-    return config.train.sync_batch_norm &&
-           (config.model.batch_norm || config.model.name == "resnet18");
+    return job_.config.train.sync_batch_norm && has_batch_norm(job_.config.model);
   }
 
   std::string fingerprint() const override { return data_.fingerprint(); }
@@ -248,6 +250,13 @@ std::unique_ptr<Task> make_built_in_task(Job& job) {
   warnings.insert(warnings.end(), data.skipped.begin(), data.skipped.end());
   if (!data.skipped.empty())
     warnings.push_back("skipped " + counted(std::ssize(data.skipped), "bad file"));
+  const TrainConfig& train = job.config.train;
+  if (job.arguments.command == Command::Train && has_batch_norm(job.config.model) &&
+      !train.sync_batch_norm && train.batch_size < 2 * job.group.size() * train.accumulate) {
+    warnings.emplace_back(
+        "BatchNorm gets micro-batches of one sample; raise train.batch_size, or set "
+        "train.sync_batch_norm = true");
+  }
 
   if (job.config.data.format == "text") return std::make_unique<LanguageModelling>(job, data);
   if (job.config.data.target == "value") return std::make_unique<Regression>(job, data);

@@ -87,10 +87,11 @@ void Learner::step(const Share& share, double learning_rate) {
   std::vector<Outcome> outcomes;
   for (const Batch& batch : share.micro_batches) {
     Outcome& outcome = outcomes.emplace_back(forward(job_, batch));
-    latest_terms_.clear();
+    std::vector<Term> terms;
     for (const at::Tensor& loss : outcome.losses)
-      latest_terms_.push_back({loss, batch.weights[latest_terms_.size()]});
-    replica_.backward(latest_terms_);
+      terms.push_back({loss, batch.weights[terms.size()]});
+    replica_.backward(terms);
+    if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
   }
 
   if (const std::vector<int>& ranks = replica_.last_step().non_finite_ranks; !ranks.empty()) {
@@ -104,14 +105,16 @@ void Learner::step(const Share& share, double learning_rate) {
   }
   optimizer_->set_lr(learning_rate);
   optimizer_->step();
-  for (Term& term : latest_terms_) term.loss = term.weight > 0 ? term.loss.detach() : at::Tensor();
 }
 
-std::optional<double> Learner::latest_loss() const {
-  if (latest_terms_.empty() || !job_.group.device().is_cpu()) return std::nullopt;
-  double sum = 0;
-  for (const Term& term : latest_terms_) sum += term.weight > 0 ? term.loss.item<double>() : 0;
-  return sum;
+void Learner::note_loss(const std::vector<Term>& terms) {
+  constexpr std::int64_t kWindow = 20;
+  double loss = 0;
+  for (const Term& term : terms) loss += term.weight > 0 ? term.loss.item<double>() : 0;
+  if (!std::isfinite(loss)) return;
+  losses_seen_ = std::min(losses_seen_ + 1, kWindow);
+  recent_loss_ =
+      std::lerp(recent_loss_.value_or(loss), loss, 1 / static_cast<double>(losses_seen_));
 }
 
 void Learner::check_loss(double loss) const {

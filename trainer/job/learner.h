@@ -21,8 +21,8 @@ class Learner {
 
   /// Of the steps since its last reset.
   Tally& tally() { return tally_; }
-  /// This rank's latest loss, if reading it needs no wait for a device.
-  std::optional<double> latest_loss() const;
+  /// A moving mean of rank 0's losses, if reading them needs no wait for a device.
+  std::optional<double> recent_loss() const { return recent_loss_; }
   /// Steps that were left out for a gradient that was not finite, since this process started.
   std::int64_t skipped_steps() const { return skipped_steps_; }
 
@@ -31,6 +31,7 @@ class Learner {
   void check_loss(double loss) const;
 
  private:
+  void note_loss(const std::vector<Term>& terms);
   bool skips_non_finite() const;
   [[noreturn]] void diverged(const std::string& what) const;
 
@@ -38,7 +39,8 @@ class Learner {
   Replica replica_;
   std::unique_ptr<Optimizer> optimizer_;
   Tally tally_;
-  std::vector<Term> latest_terms_;
+  std::optional<double> recent_loss_;
+  std::int64_t losses_seen_ = 0;
   std::int64_t skipped_steps_ = 0;
 };
 

@@ -179,7 +179,7 @@ class Training {
 
     if (schedule_.logs(progress_.step)) log_training(learning_rate);
     if (!job_.console.wants_status()) return;
-    const std::optional<double> loss = learner_.latest_loss();
+    const std::optional<double> loss = learner_.recent_loss();
     job_.console.show({schedule_.epoch_of(progress_.step), schedule_.epochs(), progress_.step,
                        schedule_.steps(), loss ? loss : logged_loss_,
                        stopwatch_.samples_per_second(),

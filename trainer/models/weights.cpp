@@ -35,7 +35,12 @@ std::string module_of(const std::string& name) { return name.substr(0, name.rfin
 }  // namespace
 
 NamedTensors read_weights(const Path& path) {
-  return is_folder(path) ? read_checkpoint(path, kModelName) : load_safetensors(path);
+  if (!is_folder(path)) return load_safetensors(path);
+  if (!is_present(path / "manifest.json")) {
+    refuse(short_path(path), " is a folder, but no checkpoint. Name a .safetensors file, or a ",
+           "folder such as checkpoints/step-000000500.");
+  }
+  return read_checkpoint(path, kModelName);
 }
 
 void load_weights(const torch::nn::Module& model, const NamedTensors& weights, const Path& origin,
