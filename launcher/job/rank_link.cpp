@@ -9,8 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// mpirun takes a second or two to get round to the other ranks.
-constexpr Duration kHoldBack = 3s;
+/// mpirun takes up to three seconds to get round to the ranks on other hosts.
+constexpr Duration kHoldBack = 8s;
 
 class RankLink final : public Link {
  public:
@@ -21,8 +21,7 @@ class RankLink final : public Link {
       exit_ = *exit;
     } else if (std::holds_alternative<Idle>(message)) {
       const auto blame = find_blame(exit_);
-      // Only rank 0 explains bad input.
-      const bool waits = (blame && !blame->timed_out) || (explains_itself() && exit_.rank != 0);
+      const bool waits = (blame && !blame->timed_out) || leaves_the_word_to_rank_zero();
       finish_at_ = Clock::now() + (waits && !leaving_ ? kHoldBack : 0s);
     } else if (std::holds_alternative<Leaving>(message)) {
       leaving_ = true;
@@ -42,6 +41,12 @@ class RankLink final : public Link {
 
  private:
   bool explains_itself() const { return job_.own_program && exit_.code == kUsageCode; }
+
+  /// Only rank 0 explains bad input, or a failure that all ranks share, such as divergence.
+  bool leaves_the_word_to_rank_zero() const {
+    const bool wordless = job_.own_program && exit_.code == 1 && exit_.last_words.empty();
+    return exit_.rank != 0 && (explains_itself() || wordless);
+  }
 
   std::string report() const {
     const auto blame = find_blame(exit_);

@@ -5,6 +5,7 @@ import signal
 import pytest
 from launcher.helpers import LONG_GRACE, READY_THEN_SLEEP, launch, shell, state, wait_until
 from support.namespaces import cluster
+from support.programs import ALLSTEP
 
 
 @pytest.fixture
@@ -31,6 +32,15 @@ def test_a_remote_failure_is_reported_and_restarted(start_on_hosts):
     text = start_on_hosts(*shell(script, *flags)).end(7)
     assert text.count("on host1) exited with code 7") == 2 and "    try 1" in text
     assert "rank 0" not in text
+
+
+def test_a_failure_that_all_ranks_share_is_reported_once(start_on_hosts, tmp_path):
+    worker = tmp_path / "worker"
+    worker.write_text("#!/bin/sh\n[ $RANK = 0 ] && sleep 0.2 && echo diverged >&2\nexit 1\n")
+    worker.chmod(0o755)
+    (tmp_path / "job.toml").write_text('[task]\nprogram = "worker"\n')
+    text = start_on_hosts(ALLSTEP, "train", "job.toml", "--hosts", "host0:1,host1:2").end(1)
+    assert text.count("exited with code 1") == 1 and "rank 0" in text and "diverged" in text
 
 
 def test_a_signal_gives_remote_workers_time_to_save(start_on_hosts):
