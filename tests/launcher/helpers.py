@@ -11,8 +11,9 @@ from support.programs import ALLSTEP, run, started
 DEADLINE = 60
 # Longer than any deadline here, so that a test fails if it has to sit out the grace period.
 LONG_GRACE = ("--shutdown-timeout", 600)
-# Says "ready <pid>", then sleeps in a way that lets the shell run its traps.
-READY_THEN_SLEEP = "sleep 600 & echo ready $$; wait"
+# Says "ready <pid>", then sleeps in a way that lets the shell run its traps. The sleeper says it,
+# because until its exec it has the shell's handlers and would swallow a signal.
+READY_THEN_SLEEP = 'sh -c "echo ready $$; exec sleep 600" & wait'
 
 
 def shell(script, *flags):
