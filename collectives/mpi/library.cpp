@@ -43,6 +43,18 @@ int initialize_within(Seconds timeout) {
   return level;
 }
 
+/// The others may rightly go on alone for hours, so this wait gets a warning but no deadline.
+void finalize() {
+  std::promise<void> done;
+  const std::jthread watchdog([future = done.get_future()] {
+    if (future.wait_for(Seconds(30)) == std::future_status::ready) return;
+    warn(concat("a rank on ", host_name(),
+                " has ended, and has waited 30 s in MPI_Finalize for the others to end too"));
+  });
+  MPI_Finalize();
+  done.set_value();
+}
+
 }  // namespace
 
 void Library::start(Seconds timeout) {
@@ -57,8 +69,7 @@ void Library::start(Seconds timeout) {
     if (level < MPI_THREAD_MULTIPLE) {
       throw Error(
           "allstep calls MPI from a thread of its own, so a program that starts MPI itself must "
-          "ask "
-          "MPI_Init_thread for MPI_THREAD_MULTIPLE");
+          "ask MPI_Init_thread for MPI_THREAD_MULTIPLE");
     }
   } else if (initialize_within(timeout) < MPI_THREAD_SERIALIZED) {
     throw Error("this MPI library lacks MPI_THREAD_SERIALIZED; use one built with thread support");
@@ -77,7 +88,7 @@ void Library::end(int exit_status) {
   }
   // After a failure the exit must not wait for anybody: it is what makes mpirun end the job.
   const std::lock_guard lock(mutex_);
-  if (started_here_ && exit_status == 0 && may_finalize_ && !is_finalized()) MPI_Finalize();
+  if (started_here_ && exit_status == 0 && may_finalize_ && !is_finalized()) finalize();
 }
 
 void Library::refuse(int code, const char* action, int peer) {
