@@ -7,7 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.hardware import mpirun, need_gpus
+from support.hardware import mpirun, need_gpus, sharing_a_gpu
 from support.programs import TEST_BIN, started
 
 BACKENDS = [
@@ -26,10 +26,10 @@ def mpi_environment():
     return {name: f"{os.environ.get(name, '')}:{extra}" for name, extra in extras.items()}
 
 
-def run_suite(backend, ranks, tests, folder, victim=None, rank_environment=lambda rank: {}):
+def run_suite(backend, ranks, tests, folder, victim=None, prefix=()):
     folder.mkdir(exist_ok=True)
     program = TEST_BIN / ("conformance_gpu" if backend == "nccl" else "conformance")
-    command = ["sh", "-c", RECORD, folder, program, f"--gtest_filter={tests}"]
+    command = ["sh", "-c", RECORD, folder, *prefix, program, f"--gtest_filter={tests}"]
     env = {
         "ALLSTEP_TEST_BACKEND": "nccl" if backend == "emulated" else backend,
         "ALLSTEP_TEST_FOLDER": str(folder / "store"),
@@ -37,13 +37,17 @@ def run_suite(backend, ranks, tests, folder, victim=None, rank_environment=lambd
     }
     if backend == "mpi":
         flags = ["--enable-recovery", "--mca", "btl", "self,vader"]
+        if tests.startswith("Faults"):
+            # Ranks that saw a fault skip MPI_Finalize. mpirun would then end the job, but with
+            # --enable-recovery it may leave the others waiting there.
+            flags += ["--mca", "async_mpi_finalize", "1"]
         jobs = [([*mpirun(ranks, *flags), *command], mpi_environment())]
     else:
-        jobs = [(command, {"RANK": str(rank), **rank_environment(rank)}) for rank in range(ranks)]
+        jobs = [(command, {"RANK": str(rank)}) for rank in range(ranks)]
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(started(*job, env=env | own)) for job, own in jobs]
         for process in processes:
-            process.wait(timeout=400)
+            process.wait(timeout=180)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # A victim's child.
 
@@ -100,20 +104,9 @@ def test_conformance_on_one_gpu(tmp_path):
 
 @pytest.mark.gpu
 def test_two_ranks_that_share_a_gpu(tmp_path):
-    """NCCL does not support this, but takes ranks with different host ids for two hosts."""
     need_gpus(1)
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-
-    def pose_as_a_host(rank):
-        return {
-            "CUDA_VISIBLE_DEVICES": first,
-            "NCCL_HOSTID": f"host{rank}",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-        }
-
     tests = "Conformance.All*:Conformance.ReduceScatter*:Conformance.Broadcast*"
-    run_suite("nccl", 2, tests, tmp_path, rank_environment=pose_as_a_host)
+    run_suite("nccl", 2, tests, tmp_path, prefix=sharing_a_gpu())
 
 
 @pytest.mark.multi_gpu

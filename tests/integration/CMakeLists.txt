@@ -9,5 +9,8 @@ allstep_test_program(job FOLDER runtime SOURCES job.cpp
 allstep_marked_pytest(test_jobs.py cpu)
 allstep_marked_pytest(test_jobs.py gpu gpu)
 allstep_marked_pytest(test_jobs.py multi_gpu multi-gpu)
+allstep_marked_pytest(test_trainer.py cpu)
+allstep_marked_pytest(test_trainer.py gpu gpu)
+allstep_marked_pytest(test_trainer.py multi_gpu multi-gpu)
 allstep_pytest(test_hosts.py)
 allstep_pytest(test_bench.py)

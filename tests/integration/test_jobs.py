@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 from integration.jobs import JOB, assert_exact, reports_in
-from support.hardware import gpu_count, mpirun, need_gpus, need_mpi
+from support.hardware import gpu_count, mpirun, need_gpus, need_mpi, sharing_a_gpu
 from support.programs import ALLSTEP, run
 
 
@@ -17,6 +17,7 @@ class Setting:
     launcher: str
     backend: str
     ranks: int
+    one_gpu: bool = False
 
     def run(self, *words, **options):
         start = [ALLSTEP, "run", "-n", self.ranks]
@@ -24,7 +25,8 @@ class Setting:
             start = mpirun(self.ranks)
         device = "cuda" if self.backend == "nccl" else "cpu"
         env = {"ALLSTEP_DEVICE": device, "ALLSTEP_BACKEND": "mpi" if self.backend == "mpi" else ""}
-        return run(*start, JOB, *words, env=env, **options)
+        worker = sharing_a_gpu(JOB) if self.one_gpu else [JOB]
+        return run(*start, *worker, *words, env=env, **options)
 
     def reports(self, mode):
         reports = reports_in(self.run(mode).stdout, self.ranks)
@@ -40,6 +42,7 @@ SEVERAL_RANKS = [
     case("allstep", "shm", 2, pytest.mark.cpu),
     case("mpirun", "shm", 4, pytest.mark.cpu),
     case("mpirun", "mpi", 3, pytest.mark.cpu),
+    case("allstep", "nccl", "sharing", pytest.mark.gpu),
     *(
         case(launcher, "nccl", ranks, pytest.mark.multi_gpu)
         for launcher in ("allstep", "mpirun")
@@ -52,6 +55,9 @@ ANY_RANKS = [*SEVERAL_RANKS, case("allstep", "nccl", 1, pytest.mark.gpu)]
 @pytest.fixture
 def setting(request):
     launcher, backend, ranks = request.param
+    if ranks == "sharing":
+        need_gpus(1)
+        return Setting(launcher, backend, 2, one_gpu=True)
     ranks = max(gpu_count(), 2) if ranks == "all" else ranks
     if backend == "nccl":
         need_gpus(ranks)
@@ -66,7 +72,8 @@ def test_reaches_the_weights_of_one_process_with_a_device_for_each_rank(setting)
     assert_exact(reports)
     assert [report["local_rank"] for report in reports] == list(range(setting.ranks))
     on_gpus = setting.backend == "nccl"
-    assert len({report["device"] for report in reports}) == (setting.ranks if on_gpus else 1)
+    devices = setting.ranks if on_gpus and not setting.one_gpu else 1
+    assert len({report["device"] for report in reports}) == devices
     for report in reports:
         assert report["loaded_cuda"] == on_gpus
         assert report["loaded_mpi"] == (setting.backend == "mpi")
@@ -140,5 +147,5 @@ def test_asking_for_a_gpu_never_falls_back_to_the_cpu(wish):
 @pytest.mark.gpu
 def test_more_ranks_than_gpus_are_refused():
     need_gpus(1)
-    errors = Setting("allstep", "nccl", gpu_count() + 1).run("train", expect=None).stderr
-    assert "GPU" in errors and "rank" in errors
+    errors = Setting("allstep", "nccl", gpu_count() + 1).run("train", expect=1).stderr
+    assert "more ranks than visible GPUs" in errors

@@ -49,6 +49,16 @@ def need_gpus(count):
     pytest.skip(reason)
 
 
+def sharing_a_gpu(*command):
+    """A rank's command for a job on one GPU.
+
+    NCCL does not support that, but takes ranks with different host ids for two hosts.
+    """
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    settings = [f"CUDA_VISIBLE_DEVICES={first}", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"]
+    return ["env", *settings, "sh", "-c", 'NCCL_HOSTID=host$RANK exec "$@"', "sh", *command]
+
+
 def need_mpi():
     if not (BUILD / "lib" / "liballstep_mpi.so").exists():
         pytest.skip("built without MPI")
