@@ -10,6 +10,8 @@ allstep_library(collectives
   shm/segment.cpp
   shm/sockets.cpp)
 target_link_libraries(allstep_collectives PRIVATE Highway::hwy Threads::Threads)
+# Lets the small functions on a collective's path be inlined, although the library is shared.
+target_compile_options(allstep_collectives PRIVATE -fno-semantic-interposition)
 
 add_subdirectory(monitor)
 add_subdirectory(mpi)

@@ -1,3 +1,4 @@
+#include <allstep/detail/prefetch.h>
 #include <allstep/detail/reduce.h>
 
 #include <array>
@@ -122,6 +123,7 @@ template <class Format, ReduceOp kOp, class D, class SourceList, class TargetLis
 HWY_INLINE std::size_t reduce_vectors(D d, SourceList sources, TargetList targets,
                                       std::size_t index, std::size_t count) {
   using Stored = typename Format::Stored;
+  constexpr std::size_t kAhead = kPrefetchBytes / sizeof(Stored);
   for (; index + hn::Lanes(d) <= count; index += hn::Lanes(d)) {
     auto result = Format::load(d, reinterpret_cast<const Stored*>(sources[0]) + index);
     for (std::size_t source = 1; source < sources.size(); ++source) {
@@ -130,6 +132,9 @@ HWY_INLINE std::size_t reduce_vectors(D d, SourceList sources, TargetList target
     }
     for (std::byte* target : targets) {
       Format::store(d, result, reinterpret_cast<Stored*>(target) + index);
+      // What lies past the end is another rank's to write.
+      if (index + kAhead < count)
+        prefetch_to_write(reinterpret_cast<Stored*>(target) + index + kAhead);
     }
   }
   return index;

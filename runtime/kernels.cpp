@@ -1,7 +1,14 @@
 #include "kernels.h"
 
+#include <allstep/detail/prefetch.h>
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <array>
+
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels.cpp"
@@ -21,6 +28,9 @@ using Wide = hn::ScalableTag<T>;
 template <typename T>
 using Lane = hn::CappedTag<T, 1>;
 
+template <typename T>
+constexpr std::size_t kAhead = kPrefetchBytes / sizeof(T);
+
 template <class D>
 HWY_INLINE hn::Vec<D> constant(D d, double value) {
   return hn::Set(d, static_cast<hn::TFromD<D>>(value));
@@ -29,6 +39,8 @@ HWY_INLINE hn::Vec<D> constant(D d, double value) {
 template <class D, class List>
 HWY_INLINE hn::Vec<D> sum_at(D d, const List& copies, std::size_t index) {
   using T = hn::TFromD<D>;
+  for (const std::byte* copy : copies)
+    __builtin_prefetch(copy + index * sizeof(T) + kPrefetchBytes);
   auto sum = hn::LoadU(d, reinterpret_cast<const T*>(copies[0]) + index);
   for (std::size_t copy = 1; copy < copies.size(); ++copy) {
     sum = hn::Add(sum, hn::LoadU(d, reinterpret_cast<const T*>(copies[copy]) + index));
@@ -37,28 +49,44 @@ HWY_INLINE hn::Vec<D> sum_at(D d, const List& copies, std::size_t index) {
 }
 
 template <class D, typename T = hn::TFromD<D>>
-HWY_INLINE bool store_vectors(D d, const T* source, double scale, bool add, T* target,
+HWY_INLINE void put(D d, hn::Vec<D> value, Write write, T* target) {
+  if constexpr (hn::MaxLanes(D()) > 1) {
+    if (write == Write::Stream) return hn::Stream(value, d, target);
+    prefetch_to_write(target + kAhead<T>);
+  }
+  hn::StoreU(value, d, target);
+}
+
+/// Takes `kRuns` equal runs side by side, because one alone cannot keep the memory busy.
+template <std::size_t kRuns, class D, typename T = hn::TFromD<D>>
+HWY_INLINE bool store_vectors(D d, const T* source, double scale, Write write, T* target,
                               std::size_t& index, std::size_t count) {
   const auto factor = constant(d, scale);
+  const std::size_t unit = kRuns == 1 ? hn::Lanes(d) : std::max(hn::Lanes(d), 64 / sizeof(T));
+  const std::size_t run = (count - index) / (kRuns * unit) * unit;
+  const std::size_t end = index + run;
   auto marks = hn::Zero(d);
-  std::size_t at = index;
-  for (; at + hn::Lanes(d) <= count; at += hn::Lanes(d)) {
-    auto value = hn::Mul(hn::LoadU(d, source + at), factor);
-    if (add) value = hn::Add(value, hn::LoadU(d, target + at));
-    hn::StoreU(value, d, target + at);
-    marks = hn::Or(marks, hn::Mul(value, hn::Zero(d)));  // NaN unless the value is finite.
+  for (std::size_t first = index; first < end; first += hn::Lanes(d)) {
+    for (std::size_t at = first; at < first + kRuns * run; at += run) {
+      __builtin_prefetch(source + at + kAhead<T>, 0, 2);
+      auto value = hn::Mul(hn::LoadU(d, source + at), factor);
+      if (write == Write::Add) value = hn::Add(value, hn::LoadU(d, target + at));
+      put(d, value, write, target + at);
+      marks = hn::Or(marks, hn::Mul(value, hn::Zero(d)));  // NaN unless the value is finite.
+    }
   }
-  index = at;
+  index += kRuns * run;
   return hn::AllFalse(d, hn::IsNaN(marks));
 }
 
 template <typename T>
-bool store_as(const void* from, double scale, bool add, void* to, std::size_t count) {
+bool store_as(const void* from, double scale, Write write, void* to, std::size_t count) {
   const auto* source = static_cast<const T*>(from);
   auto* target = static_cast<T*>(to);
   std::size_t index = 0;
-  const bool finite = store_vectors(Wide<T>(), source, scale, add, target, index, count);
-  return store_vectors(Lane<T>(), source, scale, add, target, index, count) && finite;
+  const bool finite = store_vectors<4>(Wide<T>(), source, scale, write, target, index, count);
+  if (write == Write::Stream) hwy::FlushStream();
+  return store_vectors<1>(Lane<T>(), source, scale, write, target, index, count) && finite;
 }
 
 template <class D, typename T = hn::TFromD<D>>
@@ -108,18 +136,21 @@ HWY_INLINE std::size_t update_vectors(D d, const Update update, const List gradi
     auto direction = gradient;
     if (kAdam || first != nullptr) {
       direction = hn::MulAdd(hn::LoadU(d, first + index), momentum, hn::Mul(gradient, share));
-      hn::StoreU(direction, d, first + index);
+      put(d, direction, Write::Replace, first + index);
     }
     if constexpr (kAdam) {
       const auto squares = hn::MulAdd(hn::Mul(gradient, square_share), gradient,
                                       hn::Mul(hn::LoadU(d, second + index), beta2));
-      hn::StoreU(squares, d, second + index);
+      put(d, squares, Write::Replace, second + index);
       direction = hn::Div(direction, hn::MulAdd(hn::Sqrt(squares), correction, eps));
     } else if (update.nesterov) {
       direction = hn::MulAdd(direction, momentum, gradient);
     }
     const auto updated = hn::NegMulAdd(direction, step_size, hn::Mul(weight, kept));
-    for (std::byte* copy : weights) hn::StoreU(updated, d, reinterpret_cast<T*>(copy) + index);
+    put(d, updated, Write::Replace, reinterpret_cast<T*>(weights[0]) + index);
+    for (std::size_t peer = 1; peer < weights.size(); ++peer) {
+      put(d, updated, update.to_peers, reinterpret_cast<T*>(weights[peer]) + index);
+    }
   }
   return index;
 }
@@ -127,8 +158,15 @@ HWY_INLINE std::size_t update_vectors(D d, const Update update, const List gradi
 template <bool kAdam, typename T>
 void update_with(const Update& update, Copies gradients, Copies weights, T* first, T* second,
                  std::size_t count) {
-  const std::size_t index =
-      update_vectors<kAdam>(Wide<T>(), update, gradients, weights, first, second, 0, count);
+  std::size_t index = 0;
+  if (gradients.size() == 2 && weights.size() == 2) {
+    // With a known number of pointers they stay in registers.
+    index = update_vectors<kAdam>(Wide<T>(), update, std::array{gradients[0], gradients[1]},
+                                  std::array{weights[0], weights[1]}, first, second, 0, count);
+  } else {
+    index = update_vectors<kAdam>(Wide<T>(), update, gradients, weights, first, second, 0, count);
+  }
+  if (update.to_peers == Write::Stream) hwy::FlushStream();
   update_vectors<kAdam>(Lane<T>(), update, gradients, weights, first, second, index, count);
 }
 
@@ -140,9 +178,9 @@ void update_as(const Update& update, Copies gradients, Copies weights, void* fir
                                                                static_cast<T*>(second), count);
 }
 
-bool store_any(Precision precision, const void* source, double scale, bool add, void* target,
+bool store_any(Precision precision, const void* source, double scale, Write write, void* target,
                std::size_t count) {
-  return (precision == Precision::Single ? store_as<float> : store_as<double>)(source, scale, add,
+  return (precision == Precision::Single ? store_as<float> : store_as<double>)(source, scale, write,
                                                                                target, count);
 }
 
@@ -169,9 +207,9 @@ HWY_EXPORT(store_any);
 HWY_EXPORT(square_any);
 HWY_EXPORT(update_any);
 
-bool store_scaled(Precision precision, const void* source, double scale, bool add, void* target,
+bool store_scaled(Precision precision, const void* source, double scale, Write write, void* target,
                   std::size_t count) {
-  return HWY_DYNAMIC_DISPATCH(store_any)(precision, source, scale, add, target, count);
+  return HWY_DYNAMIC_DISPATCH(store_any)(precision, source, scale, write, target, count);
 }
 
 double sum_and_square(Precision precision, Copies sources, void* target, std::size_t count) {
@@ -180,8 +218,17 @@ double sum_and_square(Precision precision, Copies sources, void* target, std::si
 
 void apply_update(Precision precision, const Update& update, Copies gradients, Copies weights,
                   void* first_moment, void* second_moment, std::size_t count) {
+#ifdef __SSE__
+  // The moments of a weight without gradient decay to subnormal numbers and stay there, which makes
+  // the pass three times slower on Intel cores.
+  const unsigned mode = _MM_GET_FLUSH_ZERO_MODE();
+  _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+#endif
   HWY_DYNAMIC_DISPATCH(update_any)
   (precision, update, gradients, weights, first_moment, second_moment, count);
+#ifdef __SSE__
+  _MM_SET_FLUSH_ZERO_MODE(mode);
+#endif
 }
 
 }  // namespace allstep::detail

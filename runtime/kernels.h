@@ -12,8 +12,17 @@ enum class Precision : std::uint8_t { Single, Double };
 /// The same elements in the memory of one rank or of all, in rank order.
 using Copies = std::span<std::byte* const>;
 
-/// target = scale * source, or += if `add`. Returns whether all results are finite.
-bool store_scaled(Precision precision, const void* source, double scale, bool add, void* target,
+/// How results are written. To stream is to replace without reading the old values into the cache,
+/// and needs a target that is aligned to a cache line.
+enum class Write : std::uint8_t { Replace, Stream, Add };
+
+/// What suits a model of so many bytes: streaming, if it would not stay in the cache anyway.
+constexpr Write replacing(std::size_t model_bytes) {
+  return model_bytes > (std::size_t{8} << 20) ? Write::Stream : Write::Replace;
+}
+
+/// Writes scale * source to `target`. Returns whether all results are finite.
+bool store_scaled(Precision precision, const void* source, double scale, Write write, void* target,
                   std::size_t count);
 
 /// Sums the copies into `target`, which may be one of them, and returns the sum of its squares.
@@ -32,6 +41,7 @@ struct Update {
   double beta2 = 0;
   double inverse_root_correction = 1;
   double eps = 0;
+  Write to_peers = Write::Replace;  ///< Or Stream.
 };
 
 /// Sums the gradients, updates weights[0] and the moments, and writes the result to all weights.

@@ -1,5 +1,6 @@
 #include "shm/algorithms.h"
 
+#include <allstep/detail/prefetch.h>
 #include <allstep/detail/reduce.h>
 
 #include <algorithm>
@@ -18,6 +19,24 @@ std::byte* bytes_of(const Collective& collective) {
 bool reduces(const Collective& collective) {
   return collective.operation == Operation::AllReduce ||
          collective.operation == Operation::ReduceScatter;
+}
+
+void claim(const std::byte* data, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += kCacheLine) prefetch_to_write(data + at);
+}
+
+/// Empties a slot into `result` and refills it from `input`, while each piece is in the cache.
+void turn_over(std::byte* slot, std::span<std::byte> result, std::span<const std::byte> input) {
+  const std::size_t bytes = std::max(result.size(), input.size());
+  claim(slot, std::min(kPrefetchBytes, bytes));
+  for (std::size_t at = 0; at < bytes; at += kPrefetchBytes) {
+    const auto piece = [](std::size_t from, std::size_t end) {
+      return from < end ? std::min(kPrefetchBytes, end - from) : 0;
+    };
+    claim(slot + at + kPrefetchBytes, piece(at + kPrefetchBytes, bytes));
+    if (at < result.size()) std::memcpy(&result[at], slot + at, piece(at, result.size()));
+    if (at < input.size()) std::memcpy(slot + at, &input[at], piece(at, input.size()));
+  }
 }
 
 }  // namespace
@@ -59,6 +78,14 @@ void Algorithms::run(const Waiter& waiter, const Residence& residence) {
 
   Notice notice{.segment = residence.id};
   if (residence.segment) notice.offset = bytes_of(collective) - residence.segment->part(rank_);
+  if (residence.segment && collective.operation == Operation::AllReduce) {
+    // Peers nearly always use the same offset, so their first lines can travel during the round.
+    const Range first = part(collective, rank_).chunk(0, 2 * kPrefetchBytes / (size_ - 1));
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != rank_)
+        claim(residence.segment->part(peer) + notice.offset + first.begin, first.bytes);
+    }
+  }
   rounds_.open(notice, waiter);
   bool all_shared = residence.segment != nullptr;
   for (int peer = 0; peer < size_; ++peer) {
@@ -133,31 +160,36 @@ void Algorithms::copy_staged(const Waiter& waiter) {
 }
 
 // A staging area has a slot per rank. Slot p carries this rank's input to rank p's next chunk, and
-// its own slot the chunk that it has just reduced, so one round serves both halves of the pipeline.
+// rank p writes the result over it, so that each line moves between cores twice, not four times.
+// The result is there when the area's turn comes again, two rounds later.
 void Algorithms::reduce_staged(const Waiter& waiter) {
   const Collective& collective = waiter.collective;
   std::byte* data = bytes_of(collective);
   const bool gathers = collective.operation == Operation::AllReduce;
   const std::size_t slot = rounds_.staging_bytes() / size_ / kCacheLine * kCacheLine;
-  const std::size_t end = part(collective, 0).bytes + (gathers ? slot : 0);
-  for (std::size_t done = 0; done < end; done += slot) {
+  const std::size_t chunks = (part(collective, 0).bytes + slot - 1) / slot;
+  const auto chunk_of = [&](int rank, std::size_t chunk) {
+    const Range range = part(collective, rank).chunk(chunk * slot, slot);
+    return std::span(data + range.begin, range.bytes);
+  };
+  for (std::size_t chunk = 0; chunk < chunks + (gathers ? 2 : 0); ++chunk) {
     for (int peer = 0; peer < size_; ++peer) {
-      const Range input = part(collective, peer).chunk(done, slot);
       if (peer == rank_) continue;
-      std::memcpy(rounds_.outbox() + peer * slot, data + input.begin, input.bytes);
+      turn_over(rounds_.outbox() + peer * slot,
+                gathers && chunk >= 2 ? chunk_of(peer, chunk - 2) : std::span<std::byte>(),
+                chunk_of(peer, chunk));
     }
+    if (chunk > chunks) return;
     rounds_.next(waiter);
 
-    const Range mine = part(collective, rank_).chunk(done, slot);
+    const std::span mine = chunk_of(rank_, chunk);
+    targets_.clear();
     for (int peer = 0; peer < size_; ++peer) {
-      sources_[peer] = peer == rank_ ? data + mine.begin : rounds_.inbox(peer) + rank_ * slot;
-      if (peer == rank_ || !gathers || done == 0) continue;
-      const Range result = part(collective, peer).chunk(done - slot, slot);
-      std::memcpy(data + result.begin, rounds_.inbox(peer) + peer * slot, result.bytes);
+      std::byte* source = peer == rank_ ? mine.data() : rounds_.inbox(peer) + rank_ * slot;
+      sources_[peer] = source;
+      if (gathers || peer == rank_) targets_.push_back(source);
     }
-    targets_.assign(1, data + mine.begin);
-    if (gathers) targets_.push_back(rounds_.outbox() + rank_ * slot);
-    reduce_bytes(collective, mine.bytes);
+    reduce_bytes(collective, mine.size());
   }
 }
 

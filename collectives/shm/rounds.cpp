@@ -113,6 +113,10 @@ void Rounds::exchange(const Notice& notice, const Waiter& waiter) {
     mine.core.store(core, std::memory_order_relaxed);
   }
   Board::Post& post = mine.posts[++round_ % 2];
+  // The store below waits for its line, and meanwhile the peers' can come.
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_) __builtin_prefetch(&board(peer).posts[round_ % 2]);
+  }
   post.notice = notice;
   post.round = round_;  // Sequentially consistent: a sleeper sees this, or is seen below.
   for (int peer = 0; peer < size_; ++peer) {

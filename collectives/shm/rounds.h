@@ -33,7 +33,7 @@ struct Waiter {
 ///
 /// In a round every rank publishes a notice and a staging area, then waits until all have. Two of
 /// each are used in turn. So what was published stays valid until the reader enters the next round,
-/// and no round needs a closing barrier. Every word has one writer.
+/// and no round needs a closing barrier. Every word has one writer at a time.
 class Rounds {
  public:
   /// Collective.
@@ -57,7 +57,7 @@ class Rounds {
 
   /// What a rank published in the latest round.
   const Notice& notice(int rank) const;
-  const std::byte* inbox(int rank) const { return staging(rank, round_); }
+  std::byte* inbox(int rank) const { return staging(rank, round_); }
 
   /// Peers count their timeout for this rank from `extra` after now. Any thread may call it.
   void excuse(Seconds extra);

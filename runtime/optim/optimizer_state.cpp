@@ -163,9 +163,10 @@ void OptimizerState::update_natively(int index, const UpdateRule& rule) {
     targets_.assign(1,
                     static_cast<std::byte*>(parameter.data_ptr()) + begin * parameter.itemsize());
   }
-  apply_update(*precision_of(parameter.scalar_type()),
-               update_at(rule, entries_[index].steps, gradients_.pending_scale()), sources_,
-               targets_, first.defined() ? first.data_ptr() : nullptr,
+  Update update = update_at(rule, entries_[index].steps, gradients_.pending_scale());
+  update.to_peers = replacing(gradients_.layout().bytes());
+  apply_update(*precision_of(parameter.scalar_type()), update, sources_, targets_,
+               first.defined() ? first.data_ptr() : nullptr,
                second.defined() ? second.data_ptr() : nullptr, count);
 }
 

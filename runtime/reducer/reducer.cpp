@@ -112,7 +112,8 @@ void Reducer::store(int index, const at::Tensor& gradient, double scale) {
   const bool add = std::exchange(uses_[index], Used) != Unused;
   const auto precision = precision_of(view.scalar_type());
   if (precision && group_.host_computes() && same_memory_order(view, gradient)) {
-    const bool finite = store_scaled(*precision, gradient.const_data_ptr(), scale, add,
+    const Write write = add ? Write::Add : replacing(gradients_.layout().bytes());
+    const bool finite = store_scaled(*precision, gradient.const_data_ptr(), scale, write,
                                      view.mutable_data_ptr(), view.numel());
     if (!finite && settings_.check_finite && non_finite_name_.empty()) {
       non_finite_name_ = gradients_.name(index);
