@@ -9,22 +9,22 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 BATCH = 128
 SAVE_EVERY = 500
 
 
 def read(file: Path, header: int) -> torch.Tensor:
-    return torch.frombuffer(bytearray(gzip.decompress(file.read_bytes())), dtype=torch.uint8)[
-        header:
-    ]
+    content = bytearray(gzip.decompress(file.read_bytes()))
+    return torch.frombuffer(content, dtype=torch.uint8, offset=header)
 
 
 def main(data: Path, out: Path) -> None:
     # torchrun's store outlives a restart, and with it the dead workers' addresses.
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    attempt = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    attempt = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("gloo", store=attempt, rank=rank, world_size=size)
     images = read(data / "train-images-idx3-ubyte.gz", 16).view(-1, 784)
     labels = read(data / "train-labels-idx1-ubyte.gz", 8).long()
@@ -44,7 +44,7 @@ def main(data: Path, out: Path) -> None:
     while True:
         epoch, passed = divmod(step, len(images) // BATCH + 1)
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(epoch))
-        for batch in order.split(BATCH)[passed:]:
+        for batch in torch.split(order, BATCH)[passed:]:
             share = batch[rank::size]
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(replica(images[share] / 255), labels[share])

@@ -1,6 +1,4 @@
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/shm/CMakeLists.txt")
-  add_subdirectory(shm)
-endif()
+add_subdirectory(shm)
 
 # One suite for all backends. test_backends.py runs it as a process for each rank.
 add_library(conformance_suite OBJECT conformance_test.cpp faults_test.cpp)

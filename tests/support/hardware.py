@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-
 from support.programs import BUILD
 
 ALL_SKIPPED = 77

@@ -90,7 +90,7 @@ def test_distilgpt2_with_padding_tied_weights_and_checkpointing(group, rows, une
     if group.rank == 0:
         group.barrier()
     tokenizer.pad_token = tokenizer.eos_token
-    words = ["the", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog", "and", "then", "runs", "far", "away"]
+    words = [f"word{number}" for number in range(14)]
     texts = [" ".join(words[row : 2 * row + 3]) for row in range(rows)]
 
     def loss_on(texts):
