@@ -19,12 +19,12 @@ def programs(tmp_path_factory):
     pip = (sys.executable, "-m", "pip")
     with sibling_build("wheel") as build:
         settings = [
-            f"-Cbuild-dir={build}",
-            f"-Ccmake.define.ALLSTEP_WERROR={cached('ALLSTEP_WERROR')}",
+            f"--config-settings=build-dir={build}",
+            f"--config-settings=cmake.define.ALLSTEP_WERROR={cached('ALLSTEP_WERROR')}",
         ]
-        settings = [setting.replace("-C", "--config-settings=", 1) for setting in settings]
         flags = ("--no-build-isolation", "--no-deps", "-w", folder)
-        run(*pip, "wheel", *flags, *settings, SOURCE, deadline=800)
+        same_compiler = {"CXX": cached("CMAKE_CXX_COMPILER")}
+        run(*pip, "wheel", *flags, *settings, SOURCE, env=same_compiler, deadline=800)
     run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
     python = folder / "env" / "bin" / "python"
     run(*pip, "--python", python, "install", "--no-deps", next(folder.glob("allstep-*.whl")))
