@@ -146,7 +146,7 @@ void run(const std::vector<std::string>& arguments) {
   std::map<std::string, std::vector<double>> results;
   const auto step = [&](const auto& look) {
     optimizer.zero_grad();
-    const Tensor loss = trained.loss();
+    Tensor loss = trained.loss();
     look();
     replica.backward(loss, trained.samples());
     look();

@@ -14,6 +14,13 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
+# A file spends most of its time in LibTorch's or the standard headers, so files are compiled and
+# linted in batches. Names in anonymous namespaces must therefore differ within a target.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -12,6 +12,8 @@ allstep_library(collectives
 target_link_libraries(allstep_collectives PRIVATE Highway::hwy Threads::Threads)
 # Lets the small functions on a collective's path be inlined, although the library is shared.
 target_compile_options(allstep_collectives PRIVATE -fno-semantic-interposition)
+# Highway includes it once for each instruction set.
+set_source_files_properties(reduce.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_subdirectory(monitor)
 add_subdirectory(mpi)

@@ -17,10 +17,6 @@ target_include_directories(allstep_launcher SYSTEM PRIVATE
 target_compile_definitions(allstep_launcher PRIVATE
   CXXOPTS_NO_REGEX TOML_ENABLE_FORMATTERS=0 "ALLSTEP_VERSION=\"${PROJECT_VERSION}\"")
 target_link_libraries(allstep_launcher PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-# Small files spend their time in the standard headers. A developer's build keeps them apart.
-if(ALLSTEP_SANITIZE OR NOT ALLSTEP_BUILD_TESTS)
-  set_target_properties(allstep_launcher PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
-endif()
 
 allstep_program(allstep main.cpp)
 target_link_libraries(allstep PRIVATE allstep_launcher)

@@ -42,6 +42,8 @@ allstep_library(runtime
 target_link_libraries(allstep_runtime
   PUBLIC allstep::collectives LibTorch::cpu
   PRIVATE Highway::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads)
+# Highway includes it once for each instruction set.
+set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_subdirectory(bootstrap)
 add_subdirectory(cuda)

@@ -76,6 +76,5 @@ allstep_library(trainer
   models/weights.cpp)
 target_link_libraries(allstep_trainer PUBLIC allstep::runtime PRIVATE allstep_trainer_native)
 
-
 allstep_program(allstep-train main.cpp)
 target_link_libraries(allstep-train PRIVATE allstep::trainer)

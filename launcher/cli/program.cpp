@@ -71,7 +71,7 @@ fs::path own_executable() { return fs::read_symlink("/proc/self/exe"); }
 
 std::optional<std::string> find_on_path(const std::string& name) {
   for (const auto& folder : split(variable("PATH").value_or("/usr/bin:/bin"), ":")) {
-    if (const auto path = fs::path(folder) / name; is_executable(path)) return path;
+    if (auto path = fs::path(folder) / name; is_executable(path)) return path;
   }
   return std::nullopt;
 }

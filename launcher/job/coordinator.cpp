@@ -136,7 +136,7 @@ void Coordinator::note_leaving(Node& node, int signal) {
 void Coordinator::lose(NodeId id, const std::string& how) {
   const auto found = std::ranges::find(nodes_, id, &Node::id);
   if (found == nodes_.end() || phase_ == Phase::Finished) return;
-  const Node node = *found;
+  const Node node = std::move(*found);
   nodes_.erase(found);
   if (!node.rank) return;
   lost_hosts_.push_back(node.join.host);

@@ -1,5 +1,7 @@
 #include "convert.h"
 
+#include <allstep/detail/text.h>
+
 #include <unordered_set>
 
 namespace allstep::python {
@@ -37,7 +39,7 @@ Dict convert_fields(py::handle mapping, const std::string& path, int depth) {
     }
     const std::string name = bytes_of(py::str(key));
     fields.emplace_back(py::isinstance<py::str>(key) ? name : std::string(kIntegerKey) + name,
-                        convert(mapping[key], path + "/" + name, depth + 1));
+                        convert(mapping[key], detail::concat(path, "/", name), depth + 1));
   }
   return fields;
 }
@@ -80,7 +82,7 @@ struct ToPython {
   py::object operator()(const List& items) const { return list_of(items); }
   py::object operator()(const Tuple& fields) const { return py::tuple(list_of(fields)); }
   py::object operator()(const Dict& fields) const {
-    const py::dict dict;
+    py::dict dict;
     for (const auto& [key, field] : fields) {
       dict[key.starts_with(kIntegerKey) ? py::int_(text_of(key.substr(1))) : text_of(key)] =
           from_value(field);

@@ -219,6 +219,7 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
 void OptimizerState::share_weights(const Call& call) {
   GroupState& group = group_.state();
   std::vector<WorkPtr> works;
+  works.reserve(weights_->layout().buckets().size());
   for (int bucket = 0; bucket < std::ssize(weights_->layout().buckets()); ++bucket) {
     works.push_back(group.tensors().all_gather(
         buffer_of(weights_->bucket(bucket), {group.ordering().current_stream()}), call));

@@ -219,7 +219,8 @@ TEST_P(Conformance, LeavesNeighbouringMemoryAlone) {
   const Inputs inputs{DataType::Int8};
   for (const std::size_t count : kCounts) {
     const Bytes margin(67, 'x');
-    const Buffer whole = rig().upload(margin + inputs.of(rank(), count) + margin, inputs.type);
+    const Buffer whole =
+        rig().upload((margin + inputs.of(rank(), count)).append(margin), inputs.type);
     Buffer middle = whole;
     middle.data = static_cast<char*>(whole.data) + margin.size();
     middle.count = count;

@@ -146,8 +146,9 @@ TEST(Store, NamesTheMissingRankToAllWhoCame) {
     expect_error<PeerError>([&] { meet_at_master(rank_at(address, rank, 3), Seconds(timeout)); },
                             {"timeout", "for rank 1 in the rendezvous", "(caused by rank 1)"});
   };
-  const auto last = std::async(std::launch::async, come, 2, 30);
+  auto last = std::async(std::launch::async, come, 2, 30);
   come(0, 1);
+  last.get();
 }
 
 TEST(Store, NamesABusyPortAtOnce) {

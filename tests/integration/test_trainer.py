@@ -80,7 +80,9 @@ def start(launcher, ranks, job):
 @pytest.mark.parametrize(("launcher", "ranks"), [("allstep", 2), ("mpirun", 4), ("torchrun", 3)])
 def test_each_launcher(trial, launcher, ranks):
     job = trial("cpu")
-    job.check(run(*start(launcher, ranks, job)), ranks, "shm")
+    result = run(*start(launcher, ranks, job), env={"TERM": "xterm"})
+    job.check(result, ranks, "shm")
+    assert "\x1b" not in result.stdout  # A pipe gets plain lines.
 
 
 @pytest.mark.cpu

@@ -1,5 +1,6 @@
 allstep_gtest(launcher_test SOURCES parts_test.cpp protocol_test.cpp fuzz_messages.cpp
               LIBRARIES allstep_launcher LABELS native)
+set_source_files_properties(fuzz_messages.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(fake_cuda_driver MODULE fake_cuda_driver.cpp)
 set_target_properties(fake_cuda_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1

@@ -157,7 +157,7 @@ TEST(Screen, LastWordsWithoutALineEndAreKept) {
 }
 
 TEST(Screen, ShowsEveryLineWholeHoweverSourcesInterleave) {
-  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(2);
   Screen screen(true);
   std::array<Screen::Line, 3> lines{{{"a:"}, {"b:"}, {"c:"}}};
   Words expected;

@@ -71,7 +71,7 @@ TEST(Messages, BadOnesAreRefused) {
 TEST(Messages, SurviveFuzzing) {
   const std::string seed = conversation();
   if (const auto corpus = variable("ALLSTEP_FUZZ_CORPUS")) std::ofstream(*corpus + "/seed") << seed;
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(1);
   for (int round = 0; round < 10'000; ++round) {
     std::string bytes = seed;
     for (auto edits = 1 + random() % 3; edits > 0; --edits) {

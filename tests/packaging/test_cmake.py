@@ -22,9 +22,9 @@ def tree(tmp_path_factory):
     return next(folder.glob("allstep-*"))
 
 
-def build(source, folder, *options, targets=(), env=None):
-    run("cmake", "-G", "Ninja", "-S", source, "-B", folder, *options, env=env)
-    run("ninja", "-C", folder, f"-j{len(os.sched_getaffinity(0))}", *targets, env=env, deadline=800)
+def build(source, folder, *options, targets=()):
+    run("cmake", "-G", "Ninja", "-S", source, "-B", folder, *options)
+    run("ninja", "-C", folder, f"-j{len(os.sched_getaffinity(0))}", *targets, deadline=800)
 
 
 def test_the_tree_names_nothing_in_the_build_or_source_folder_but_torch(tree):
@@ -72,17 +72,12 @@ def test_fetch_content(tmp_path):
     options = [
         f"-DALLSTEP_SOURCE={SOURCE}",
         f"-DMAIN={main}",
-        "-DCMAKE_BUILD_TYPE=Release",
-        "-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG",
         *(f"-D{name}={cached(name)}" for name in ("ALLSTEP_PYTHON", "ALLSTEP_WERROR")),
     ]
-    if Path(cached("ALLSTEP_CCACHE")).exists():
-        options.append("-DCMAKE_CXX_COMPILER_LAUNCHER=ccache")
-    with sibling_build("fetched") as folder:
-        env = {"CCACHE_BASEDIR": str(SOURCE)}
-        build(CONSUMER, folder, *options, targets=["train", "allstep"], env=env)
-        launcher = folder / "_deps" / "allstep-build" / "bin" / "allstep"
-        run(launcher, "run", "-n", 2, folder / "train", env=CPU)
+    folder = tmp_path / "build"
+    build(CONSUMER, folder, *options, targets=["train", "allstep"])
+    launcher = folder / "_deps" / "allstep-build" / "bin" / "allstep"
+    run(launcher, "run", "-n", 2, folder / "train", env=CPU)
 
 
 def test_the_launcher_builds_alone(tmp_path):

@@ -123,9 +123,9 @@ TEST(Step, StreamsMayEndAtDifferentSteps) {
 
 /// Whether the gradient of `last` is summed over all ranks while backward is still at `first`.
 bool reduced_during_backward(Replica& replica, const Tensor& first, const Tensor& last) {
-  const Tensor view = last.grad();  // The bucket's memory, which the next step reuses.
+  // The bucket's memory, which the next step reuses.
+  const Tensor view = std::exchange(last.mutable_grad(), {});
   first.mutable_grad().reset();
-  last.mutable_grad().reset();
   view.zero_();
   bool reduced = false;
   const Tensor inner = first * 1;

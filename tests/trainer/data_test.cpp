@@ -63,7 +63,7 @@ TEST_F(Idx, RefusesStreamsThatDoNotFitTheirHeader) {
 
 TEST_F(Idx, UnpacksALargeFileOnceAndCleansUp) {
   std::string noise(1200000, 0);
-  std::ranges::generate(noise, std::minstd_rand(1));  // NOLINT(bugprone-random-generator-seed)
+  std::ranges::generate(noise, std::minstd_rand(1));
   const Path file = write("a.gz", gzipped(idx({1200, 1000}, noise)));
   const Path mine = write("unpacked/notes.txt", "mine");
   const std::uint64_t in_memory = open_idx(file, "").fingerprint();

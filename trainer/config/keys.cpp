@@ -241,7 +241,7 @@ bool Range::contains(double value) const {
 
 std::string Range::describe() const {
   if (std::isinf(low)) return "";
-  const std::string from = concat(open_low ? "above " : "at least ", low);
+  std::string from = concat(open_low ? "above " : "at least ", low);
   if (std::isinf(high)) return from;
   return concat(from, open_high ? " and below " : " and at most ",
                 high == kLargest ? "1e12" : grouped_number(std::llround(high)));

@@ -172,7 +172,7 @@ class PngDecoder {
     png_set_read_fn(png_, &rest_, [](png_structp png, png_bytep out, std::size_t count) {
       auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(png));
       if (count > rest.size()) png_error(png, "cut off");
-      std::copy_n(rest.data(), count, out);
+      std::copy_n(rest.begin(), count, out);
       rest.remove_prefix(count);
     });
     png_read_info(png_, info_);

@@ -16,7 +16,7 @@ using TensorChange = std::function<at::Tensor(const at::Tensor&)>;
 
 Value change_tensors(const Value& value, const TensorChange& change) {
   return std::visit(
-      [&]<typename Kind>(Kind content) -> Value {
+      [&]<typename Kind>(Kind content) -> Value {  // NOLINT(performance-unnecessary-value-param)
         if constexpr (std::is_same_v<Kind, at::Tensor>) {
           return change(content);
         } else if constexpr (std::is_same_v<Kind, Dict>) {

@@ -88,8 +88,10 @@ void Learner::step(const Share& share, double learning_rate) {
   for (const Batch& batch : share.micro_batches) {
     Outcome& outcome = outcomes.emplace_back(forward(job_, batch));
     std::vector<Term> terms;
-    for (const at::Tensor& loss : outcome.losses)
+    terms.reserve(outcome.losses.size());
+    for (const at::Tensor& loss : outcome.losses) {
       terms.push_back({loss, batch.weights[terms.size()]});
+    }
     replica_.backward(terms);
     if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
   }

@@ -21,14 +21,17 @@ void print(std::FILE* stream, const std::string& text) {
   std::fflush(stream);
 }
 
-bool on_terminal() {
-  const char* kind = std::getenv("TERM");
-  return ::isatty(STDOUT_FILENO) == 1 && (!kind || std::string_view(kind) != "dumb");
-}
-
+/// 0 if unknown.
 int terminal_columns() {
   winsize size{};
-  return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+  return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;
+}
+
+bool on_terminal() {
+  // mpirun gives a rank a terminal without a size, even if its own output goes to a file.
+  if (std::getenv("OMPI_COMM_WORLD_RANK") && terminal_columns() == 0) return false;
+  const char* kind = std::getenv("TERM");
+  return ::isatty(STDOUT_FILENO) == 1 && (!kind || std::string_view(kind) != "dumb");
 }
 
 }  // namespace
@@ -63,7 +66,8 @@ void Console::warn(const std::string& line) {
 }
 
 void Console::show(const Status& status) {
-  print(stdout, terminal_ ? "\r" + status.text(terminal_columns()) + "\x1b[K"
+  const int columns = terminal_columns();
+  print(stdout, terminal_ ? "\r" + status.text(columns > 0 ? columns : 80) + "\x1b[K"
                           : status.text(std::nullopt) + "\n");
   status_shown_ = terminal_;
   next_status_ = std::chrono::steady_clock::now() + (terminal_ ? kRedraw : kPlainLine);
