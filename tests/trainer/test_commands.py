@@ -127,8 +127,9 @@ def test_batch_norm_needs_two_samples(job):
 def test_one_message_under_a_launcher_that_does_not_merge_them(job):
     worker = (BIN / "allstep-train", job.config, "--set", "train.epohcs=1")
     output = run(ALLSTEP, "run", "-n", 3, *worker, expect=2)
-    from_workers, _launchers_report = output.stderr.split("allstep: rank 0 (pid")
-    assert from_workers.count("unknown key") == 1
+    # The launcher's report, which quotes the first rank to end, is indented.
+    unquoted = [line for line in output.stderr.splitlines() if not line.startswith(" ")]
+    assert sum("unknown key" in line for line in unquoted) == 1
 
 
 def test_divergence_stops_the_job_or_skips_steps(job):
