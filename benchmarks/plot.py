@@ -15,7 +15,7 @@ COLOURS = ("#0b5394", "#6fa8dc", "#45a29e", "#e69138", "#b45f06")
 def draw_steps(axes: Axes, results: dict[str, step.Samples]) -> None:
     for place, (contender, colour) in enumerate(zip(step.CONTENDERS, COLOURS, strict=True)):
         heights = [
-            median(samples[contender]["step"]) / median(samples["sharded"]["alone"])
+            median(step.ratios(samples[contender]["step"], samples["sharded"]["alone"]))
             for samples in results.values()
         ]
         places = [model + (place - 2) / 6 for model in range(len(results))]

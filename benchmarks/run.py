@@ -22,15 +22,15 @@ def main() -> int:
     build = options.build.resolve()
 
     steps = {
-        name: step.measure(build, name, ranks=2, rounds=2 if model.over_alone else 1)
+        name: step.measure(build, name, ranks=2, turns=step.TURNS if model.over_alone else 9)
         for name, model in step.MODELS.items()
     }
     step.print_results(steps, 2)
-    sums = all_reduce.measure(build, ranks=2, rounds=5)
+    sums = all_reduce.measure(build, ranks=2, rounds=9)
     all_reduce.print_results(sums, 2)
     for ranks in (4, 8):
         crowded = {
-            name: step.measure(build, name, ranks, rounds=1, contenders=("sharded", "ddp-tuned"))
+            name: step.measure(build, name, ranks, turns=9, contenders=("sharded", "ddp-tuned"))
             for name in ("mlp-small", "mlp-large")
         }
         step.print_results(crowded, ranks)

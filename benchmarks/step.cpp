@@ -1,6 +1,8 @@
 // allstep's worker in step.py: times training steps, and between them forward and backward alone.
 //
-//   step CASE.safetensors KIND sharded|unsharded BLOCKS STEPS [CHECKPOINT_FOLDER]
+//   step CASE.safetensors KIND sharded|unsharded STEPS [CHECKPOINT_FOLDER]
+//
+// Each byte that a rank reads starts a block of STEPS. With a folder, saves are timed instead.
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/conv2d.h>
@@ -15,11 +17,14 @@
 #include <allstep/checkpoints.h>
 #include <allstep/optimizers.h>
 #include <allstep/safetensors.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <fstream>
+#include <iomanip>
 #include <iostream>
 #include <map>
+#include <utility>
 
 namespace {
 
@@ -27,6 +32,7 @@ using at::Tensor;
 using Clock = std::chrono::steady_clock;
 
 constexpr int kWarmUpSteps = 4;
+constexpr int kSaves = 9;
 constexpr std::int64_t kHeads = 6;
 
 /// The networks of step_models.py, on the weights and the batch that it wrote.
@@ -134,8 +140,7 @@ double time_block(const allstep::Group& group, const Tensor& on_device, int call
 void run(const std::vector<std::string>& arguments) {
   allstep::tune_allocator();
   const auto group = allstep::Group::from_environment({.pin = true});
-  const int blocks = std::stoi(arguments.at(3));
-  const int steps = std::stoi(arguments.at(4));
+  const int steps = std::stoi(arguments.at(3));
   const Case trained(arguments[0], arguments[1], group);
   const Tensor& weight = trained.parameters().front().second;
   allstep::Replica replica(group, {trained.parameters()}, {}, {});
@@ -144,6 +149,14 @@ void run(const std::vector<std::string>& arguments) {
       arguments[2] == "sharded" ? allstep::Sharding::On : allstep::Sharding::Off);
 
   std::map<std::string, std::vector<double>> results;
+  const auto report = [&] {
+    for (const auto& [name, values] : std::exchange(results, {})) {
+      if (group.rank() != 0) return;
+      std::cout << name;
+      for (const double value : values) std::cout << ' ' << std::setprecision(9) << value;
+      std::cout << '\n' << std::flush;
+    }
+  };
   const auto step = [&](const auto& look) {
     optimizer.zero_grad();
     Tensor loss = trained.loss();
@@ -158,27 +171,17 @@ void run(const std::vector<std::string>& arguments) {
     const Tensor loss = step([&] { results["megabytes"].push_back(pss_megabytes()); });
     results["losses"].push_back(loss.item<double>());
   }
+  report();
 
-  const Case plain(arguments[0], arguments[1], group);
-  const auto compute = [&] {
-    for (const auto& [name, parameter] : plain.parameters()) parameter.mutable_grad().reset();
-    plain.loss().backward();
-  };
-  time_block(group, weight, 2, compute);
-  for (int block = 0; block < blocks; ++block) {
-    results["alone"].push_back(time_block(group, weight, steps, compute));
-    results["step"].push_back(time_block(group, weight, steps, [&] { step([] {}); }));
-  }
-
-  if (arguments.size() > 5) {
-    allstep::Checkpoints checkpoints(group, {.directory = arguments[5], .keep = 1});
+  if (arguments.size() > 4) {
+    allstep::Checkpoints checkpoints(group, {.directory = arguments[4], .keep = 1});
     checkpoints.track("model", replica);
     checkpoints.track("optimizer", optimizer);
     std::size_t bytes = optimizer.state_bytes();
     for (const auto& [name, parameter] : trained.parameters()) bytes += parameter.nbytes();
     const std::vector<char> state(bytes, 1);
     std::vector<char> copy(bytes, 2);
-    for (int block = 0; block < blocks; ++block) {
+    for (int save = 0; save < kSaves; ++save) {
       step([] {});
       results["copy"].push_back(time_block(group, weight, 1, [&] { copy = state; }));
       step([] {});
@@ -187,14 +190,19 @@ void run(const std::vector<std::string>& arguments) {
       checkpoints.wait();
     }
     if (copy != state) throw std::logic_error("the copy differs");
+    return report();
   }
 
-  if (group.rank() != 0) return;
-  std::cout.precision(9);
-  for (const auto& [name, values] : results) {
-    std::cout << name;
-    for (const double value : values) std::cout << ' ' << value;
-    std::cout << '\n';
+  const Case plain(arguments[0], arguments[1], group);
+  const auto compute = [&] {
+    for (const auto& [name, parameter] : plain.parameters()) parameter.mutable_grad().reset();
+    plain.loss().backward();
+  };
+  for (char word = 0; ::read(STDIN_FILENO, &word, 1) == 1; report()) {
+    // Wakes the core and fills its caches, which the first of the two blocks would pay for.
+    compute();
+    results["alone"].push_back(time_block(group, weight, steps, compute));
+    results["step"].push_back(time_block(group, weight, steps, [&] { step([] {}); }));
   }
 }
 

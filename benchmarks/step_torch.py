@@ -1,4 +1,4 @@
-"""The Python worker of step.py: CASE_FILE MODEL ddp|ddp-tuned|allstep-python BLOCKS STEPS."""
+"""The Python worker of step.py: CASE_FILE MODEL ddp|ddp-tuned|allstep-python STEPS."""
 
 import os
 import sys
@@ -50,7 +50,7 @@ def pss_megabytes() -> float:
     return int(words[words.index("Pss:") + 1]) * 1024 / 1e6
 
 
-def main(file: str, name: str, contender: str, blocks: int, steps: int) -> None:
+def main(file: str, name: str, contender: str, steps: int) -> None:
     rank = int(os.environ["RANK"])
     device = torch.device("cpu")
     if os.environ["ALLSTEP_DEVICE"] == "cuda":
@@ -82,21 +82,22 @@ def main(file: str, name: str, contender: str, blocks: int, steps: int) -> None:
         training.barrier()
         return time.perf_counter()
 
+    def report(key: str, *values: float) -> None:
+        if rank == 0:
+            print(key, *values, flush=True)
+
     megabytes: list[float] = []
     losses = [step(lambda: megabytes.append(pss_megabytes())).item() for _ in range(WARM_UP_STEPS)]
-    milliseconds = []
-    for _ in range(blocks):
+    report("losses", *losses)
+    report("megabytes", *megabytes)
+    while os.read(0, 1):
         begin = finish()
         for _ in range(steps):
             step()
-        milliseconds.append((finish() - begin) * 1e3 / steps)
-    if rank == 0:
-        print("losses", *losses)
-        print("megabytes", *megabytes)
-        print("step", *milliseconds)
+        report("step", (finish() - begin) * 1e3 / steps)
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))
+    main(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]))

@@ -124,7 +124,7 @@ stage "Tests labelled gpu and multi-gpu, on $gpus GPU(s)" \
   ctest --test-dir "$build" --label-regex '^(multi-)?gpu$' --no-tests=error --parallel 3 --verbose
 stage "A step beside DDP, on $gpus GPU(s)" \
   timeout 180 "$python" benchmarks/step.py --device cuda --ranks "$gpus" \
-  --models mlp-large transformer --build "$build"
+  --models mlp-large transformer --turns 7 --build "$build"
 
 say "Summary"
 printf '%s\n' "${summary[@]}"
