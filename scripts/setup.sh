@@ -12,7 +12,8 @@ packages=(ccache cmake dataset-fashion-mnist g++ libcxxopts-dev libexif-dev libh
           libopenmpi-dev libpng-dev libtomlplusplus-dev ninja-build nlohmann-json3-dev openmpi-bin
           python3-venv zlib1g-dev)
 wheels=(torch==2.14.1 numpy safetensors)
-case "${1-}" in
+dev=${1-}
+case $dev in
   "") [[ -z ${LibTorch_ROOT-} ]] || wheels=() ;;
   --dev)
     packages+=(fortunes git iproute2 libgtest-dev nftables pocketsphinx-en-us python3-dev util-linux)
@@ -67,6 +68,9 @@ install_wheels() {
   .venv/bin/python -m pip install -q --disable-pip-version-check --no-compile "${missing[@]}" ||
     fail "pip failed. Without the torch wheel, set LibTorch_ROOT to any LibTorch 2.11 or later," \
          "such as a conda environment with conda-forge's libtorch."
+  # Tests and benchmarks import torch many times, and Python may be set to keep no bytecode. A few
+  # of the wheels' files are for other versions of Python, and do not compile.
+  [[ -z $dev ]] || .venv/bin/python -m compileall -qq -j0 .venv/lib || true
   printf '%s\n' "${missing[@]}" >>$record
 }
 
