@@ -3,10 +3,9 @@
 import contextlib
 import socket
 import subprocess
-import time
 from pathlib import Path
 
-from support.programs import ALLSTEP, run, started
+from support.programs import ALLSTEP, poll, run, started
 
 DEADLINE = 60
 # Longer than any deadline here, so that a test fails if it has to sit out the grace period.
@@ -25,11 +24,7 @@ def launch(script, *flags, **options):
 
 
 def wait_until(condition, explain=lambda: ""):
-    deadline = time.monotonic() + DEADLINE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
-        time.sleep(0.005)
-    return result
+    return poll(condition, DEADLINE, lambda: f"waited in vain\n{explain()}")
 
 
 def state(pid):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[2]
@@ -40,3 +41,12 @@ def run(*command, expect=0, deadline=120, **options):
         f"{process.args} exited with {process.returncode}, not {expect}:\n{out}\n{err}"
     )
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def poll(condition, deadline, complain):
+    """Returns the first true result of `condition`, or fails with what `complain` says by then."""
+    end = time.monotonic() + deadline
+    while not (result := condition()):
+        assert time.monotonic() < end, complain()
+        time.sleep(0.002)
+    return result

@@ -3,12 +3,11 @@
 import contextlib
 import csv
 import json
-import time
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
-from support.programs import ALLSTEP, run, started
+from support.programs import ALLSTEP, poll, run, started
 
 DEFAULTS = {
     "model.name": "mlp",
@@ -39,11 +38,7 @@ def write_arrays(folder, arrays):
 
 
 def wait_for(condition, what, deadline=90):
-    end = time.monotonic() + deadline
-    while not (result := condition()):
-        assert time.monotonic() < end, f"gave up waiting for {what}"
-        time.sleep(0.002)
-    return result
+    return poll(condition, deadline, lambda: f"gave up waiting for {what}")
 
 
 def read_csv(file):
