@@ -16,6 +16,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(AllstepTargets)
 include(AllstepDependencies)
 
+add_subdirectory(common)
 set(allstep_folders launcher)
 if(NOT ALLSTEP_LAUNCHER_ONLY)
   list(APPEND allstep_folders collectives)
@@ -39,3 +40,5 @@ if(ALLSTEP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+allstep_batch_by_folder("${PROJECT_SOURCE_DIR}")

@@ -14,12 +14,39 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
-# A file spends most of its time in LibTorch's or the standard headers, so files are compiled and
-# linted in batches. Names in anonymous namespaces must therefore differ within a target.
+# A file spends most of its time in LibTorch's or the standard headers, so the files of a folder are
+# compiled and linted as one batch. Names in anonymous namespaces must therefore differ within it.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD ON)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 endif()
+
+function(allstep_batch_by_folder directory)
+  get_directory_property(targets DIRECTORY "${directory}" BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+    get_property(sources TARGET ${target} PROPERTY SOURCES)
+    list(FILTER sources INCLUDE REGEX "\\.cpp$")
+    foreach(source IN LISTS sources)
+      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY "${directory}" NORMALIZE)
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(RELATIVE_PATH folder BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
+      string(MAKE_C_IDENTIFIER "${folder}" batch)
+      set_source_files_properties("${source}" DIRECTORY "${directory}"
+                                  PROPERTIES UNITY_GROUP ${batch})
+    endforeach()
+  endforeach()
+  get_directory_property(children DIRECTORY "${directory}" SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    allstep_batch_by_folder("${child}")
+  endforeach()
+endfunction()
+
+# Sets `result` to the .cpp files that lie directly in the folders.
+function(allstep_folder_sources result)
+  list(TRANSFORM ARGN APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -44,8 +71,7 @@ if(ALLSTEP_SANITIZE)
   add_link_options(-fsanitize=${ALLSTEP_SANITIZE})
 endif()
 
-# A shared library allstep_<name>, exported as allstep::<name>. It sees its own folder and the
-# public headers of what it links, which is what keeps dependencies pointing one way.
+# A shared library allstep_<name>, exported as allstep::<name>.
 function(allstep_library name)
   add_library(allstep_${name} SHARED ${ARGN})
   add_library(allstep::${name} ALIAS allstep_${name})
@@ -53,7 +79,8 @@ function(allstep_library name)
   target_compile_features(allstep_${name} PUBLIC cxx_std_20)
   target_include_directories(allstep_${name}
     PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>"
-    PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+           "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/common/include>")
+  target_link_libraries(allstep_${name} PRIVATE allstep_common)
   if(NOT ALLSTEP_SANITIZE)
     target_link_options(allstep_${name} PRIVATE LINKER:--no-undefined)
   endif()
@@ -64,13 +91,13 @@ endfunction()
 # A module lib/liballstep_<name>.so that is loaded only when a job needs it.
 function(allstep_plugin name)
   add_library(allstep_${name} MODULE ${ARGN})
-  target_include_directories(allstep_${name} PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(allstep_${name} PRIVATE allstep_common)
   install(TARGETS allstep_${name} LIBRARY DESTINATION lib)
 endfunction()
 
 # An installed program in bin/.
 function(allstep_program name)
   add_executable(${name} ${ARGN})
-  target_include_directories(${name} PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(${name} PRIVATE allstep_common)
   install(TARGETS ${name} RUNTIME DESTINATION bin)
 endfunction()

@@ -1,11 +1,12 @@
-#include <allstep/detail/communicator.h>
-#include <allstep/detail/text.h>
+#include "collectives/communicator.h"
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
 #include <new>
+
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

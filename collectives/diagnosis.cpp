@@ -1,9 +1,10 @@
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/text.h>
+#include "collectives/diagnosis.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

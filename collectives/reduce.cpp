@@ -1,10 +1,11 @@
-#include <allstep/detail/prefetch.h>
-#include <allstep/detail/reduce.h>
+#include "collectives/reduce.h"
 
 #include <array>
 
+#include "common/prefetch.h"
+
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "reduce.cpp"
+#define HWY_TARGET_INCLUDE "collectives/reduce.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 

@@ -1,8 +1,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "cli/commands.h"
-#include "system/posix.h"
+#include "launcher/cli/commands.h"
+#include "launcher/process/posix.h"
 
 int main(int argc, char** argv) {
   using namespace allstep::launcher;

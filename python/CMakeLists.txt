@@ -6,9 +6,9 @@ find_library(ALLSTEP_TORCH_PYTHON torch_python PATHS "${LibTorch_LIBRARY_DIR}" N
 
 # pybind11 is the copy among torch's headers, which its tensor conversions were compiled with.
 set(package "${CMAKE_CURRENT_BINARY_DIR}/allstep")
-Python_add_library(allstep_python MODULE WITH_SOABI
-  core/checkpoints.cpp core/convert.cpp core/module.cpp core/training.cpp)
-target_link_libraries(allstep_python PRIVATE allstep::runtime "${ALLSTEP_TORCH_PYTHON}")
+allstep_folder_sources(binding core)
+Python_add_library(allstep_python MODULE WITH_SOABI ${binding})
+target_link_libraries(allstep_python PRIVATE allstep::runtime allstep_common "${ALLSTEP_TORCH_PYTHON}")
 target_compile_definitions(allstep_python PRIVATE ALLSTEP_VERSION="${PROJECT_VERSION}")
 # Glue is called a few times a step, and compiles in half the time like this.
 target_compile_options(allstep_python PRIVATE -O0)

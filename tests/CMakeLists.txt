@@ -6,23 +6,18 @@ if(NOT ALLSTEP_SANITIZE)
 endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 
-# A program in tests/bin that sees the private headers of the product folder FOLDER.
+# A program in tests/bin.
 function(allstep_test_program name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FOLDER" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
-  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} Threads::Threads)
-  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
-  if(arg_FOLDER)
-    target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/${arg_FOLDER}")
-  endif()
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} allstep_common)
 endfunction()
 
 # A GoogleTest program, run as one test. Those labelled "native" need no LibTorch and are also run
 # under the sanitizers.
 function(allstep_gtest name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FOLDER" "SOURCES;LIBRARIES;LABELS")
-  allstep_test_program(${name} FOLDER ${arg_FOLDER} SOURCES ${arg_SOURCES}
-                       LIBRARIES ${arg_LIBRARIES} GTest::gtest_main)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
+  allstep_test_program(${name} SOURCES ${arg_SOURCES} LIBRARIES ${arg_LIBRARIES} GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
 endfunction()

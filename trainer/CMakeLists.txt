@@ -13,34 +13,12 @@ if(NOT ALLSTEP_SANITIZE)
 endif()
 
 # All that needs no LibTorch, and so builds quickly and runs under the sanitizers.
-add_library(allstep_trainer_native OBJECT
-  config/arguments.cpp
-  config/config.cpp
-  config/document.cpp
-  config/identity.cpp
-  config/keys.cpp
-  config/render.cpp
-  config/schedule.cpp
-  config/settings.cpp
-  data/array.cpp
-  data/array_format.cpp
-  data/dataset.cpp
-  data/idx.cpp
-  data/image_format.cpp
-  data/npy.cpp
-  data/text_format.cpp
-  data/transform.cpp
-  report/console.cpp
-  report/output_folder.cpp
-  report/record.cpp
-  report/table.cpp
-  report/tensorboard.cpp
-  support/bytes.cpp
-  support/file.cpp
-  support/text.cpp)
-target_include_directories(allstep_trainer_native PUBLIC . include)
+allstep_folder_sources(sources config data report support)
+list(FILTER sources EXCLUDE REGEX "/image(_absent)?\\.cpp$")
+add_library(allstep_trainer_native OBJECT ${sources})
+target_include_directories(allstep_trainer_native PUBLIC include)
 target_link_libraries(allstep_trainer_native
-  PUBLIC allstep::collectives Threads::Threads
+  PUBLIC allstep::collectives allstep_common
   PRIVATE cxxopts::cxxopts nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus ZLIB::ZLIB)
 
 if(JPEG_FOUND AND PNG_FOUND AND Exif_INCLUDE_DIR AND Exif_LIBRARY)
@@ -57,23 +35,8 @@ if(NOT ALLSTEP_WITH_TORCH)
   return()
 endif()
 
-allstep_library(trainer
-  job/agreement.cpp
-  job/built_in_task.cpp
-  job/commands.cpp
-  job/evaluation.cpp
-  job/feed.cpp
-  job/job.cpp
-  job/learner.cpp
-  job/predict.cpp
-  job/progress.cpp
-  job/stopwatch.cpp
-  job/train.cpp
-  job/worker.cpp
-  models/classifiers.cpp
-  models/gpt.cpp
-  models/module.cpp
-  models/weights.cpp)
+allstep_folder_sources(sources commands loop tasks)
+allstep_library(trainer ${sources})
 target_link_libraries(allstep_trainer PUBLIC allstep::runtime PRIVATE allstep_trainer_native)
 
 allstep_program(allstep-train main.cpp)

@@ -1,4 +1,4 @@
-#include "monitor/hub.h"
+#include "collectives/monitor/hub.h"
 
 #include <algorithm>
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <thread>
 
-#include "monitor/protocol.h"
+#include "collectives/monitor/protocol.h"
 
 namespace allstep::detail::monitor {
 

@@ -1,12 +1,12 @@
-#include "monitor/monitor.h"
-
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/text.h>
+#include "collectives/monitor/monitor.h"
 
 #include <algorithm>
 #include <cmath>
+
+#include "collectives/diagnosis.h"
+#include "collectives/store_gather.h"
+#include "common/pacing.h"
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

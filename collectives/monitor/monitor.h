@@ -1,12 +1,11 @@
 #pragma once
 
-#include <allstep/detail/store.h>
-
 #include <condition_variable>
 #include <exception>
 #include <mutex>
 
-#include "monitor/hub.h"
+#include "collectives/monitor/hub.h"
+#include "collectives/store.h"
 
 namespace allstep::detail {
 

@@ -1,13 +1,14 @@
-#include "monitor/protocol.h"
+#include "collectives/monitor/protocol.h"
 
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/text.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+
+#include "collectives/store_gather.h"
+#include "common/text.h"
 
 namespace allstep::detail::monitor {
 

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <allstep/detail/net.h>
-#include <allstep/detail/wire.h>
-
 #include <chrono>
+
+#include "collectives/communicator.h"
+#include "common/net.h"
+#include "common/wire.h"
 
 // What each rank's Monitor and rank 0's Hub tell each other.
 namespace allstep::detail::monitor {

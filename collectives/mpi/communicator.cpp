@@ -1,12 +1,11 @@
-#include "mpi/communicator.h"
-
-#include <allstep/detail/pacing.h>
+#include "collectives/mpi/communicator.h"
 
 #include <deque>
 
-#include "monitor/monitor.h"
-#include "mpi/memory.h"
-#include "mpi/schedule.h"
+#include "collectives/monitor/monitor.h"
+#include "collectives/mpi/memory.h"
+#include "collectives/mpi/schedule.h"
+#include "common/pacing.h"
 
 namespace allstep::detail::mpi {
 namespace {

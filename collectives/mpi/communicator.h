@@ -1,8 +1,7 @@
 #pragma once
 
-#include <allstep/detail/mpi.h>
-
-#include "mpi/library.h"
+#include "collectives/mpi/library.h"
+#include "collectives/mpi/plugin.h"
 
 namespace allstep::detail::mpi {
 

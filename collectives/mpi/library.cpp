@@ -1,15 +1,16 @@
-#include "mpi/library.h"
+#include "collectives/mpi/library.h"
 
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/text.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <future>
+
+#include "collectives/diagnosis.h"
+#include "collectives/store_gather.h"
+#include "common/pacing.h"
+#include "common/text.h"
 
 namespace allstep::detail::mpi {
 namespace {

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
 #include <mpi.h>
 
 #include <list>
 #include <mutex>
+
+#include "collectives/communicator.h"
 
 namespace allstep::detail::mpi {
 

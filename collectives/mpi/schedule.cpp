@@ -1,11 +1,10 @@
-#include "mpi/schedule.h"
-
-#include <allstep/detail/reduce.h>
+#include "collectives/mpi/schedule.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "mpi/memory.h"
+#include "collectives/mpi/memory.h"
+#include "collectives/reduce.h"
 
 namespace allstep::detail::mpi {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "mpi/library.h"
+#include "collectives/mpi/library.h"
 
 namespace allstep::detail::mpi {
 

@@ -1,12 +1,11 @@
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/wire.h>
-
 #include <array>
 #include <map>
 
-#include "mpi/communicator.h"
+#include "collectives/diagnosis.h"
+#include "collectives/mpi/communicator.h"
+#include "collectives/store_gather.h"
+#include "common/pacing.h"
+#include "common/wire.h"
 
 namespace allstep::detail::mpi {
 namespace {

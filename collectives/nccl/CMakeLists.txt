@@ -10,8 +10,7 @@ message(STATUS "allstep: NCCL ${TorchCuda_NCCL_VERSION} in ${TorchCuda_NCCL_INCL
 
 # The backend reaches the two libraries only through Api, so it needs just their headers.
 add_library(allstep_nccl STATIC communicator.cpp gpu.cpp host.cpp session.cpp)
-target_include_directories(allstep_nccl PUBLIC ..)
-target_link_libraries(allstep_nccl PUBLIC allstep::collectives TorchCuda::headers)
+target_link_libraries(allstep_nccl PUBLIC allstep::collectives allstep_common TorchCuda::headers)
 # nccl.h includes these headers without using them, and they need others that the wheels lack.
 target_compile_definitions(allstep_nccl PUBLIC __CUDA_FP16_H__ __CUDA_BF16_H__ __CUDA_FP8_H__)
 

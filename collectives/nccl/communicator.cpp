@@ -1,13 +1,12 @@
-#include "nccl/communicator.h"
-
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/text.h>
+#include "collectives/nccl/communicator.h"
 
 #include <deque>
 
-#include "monitor/monitor.h"
-#include "nccl/session.h"
+#include "collectives/diagnosis.h"
+#include "collectives/monitor/monitor.h"
+#include "collectives/nccl/session.h"
+#include "common/pacing.h"
+#include "common/text.h"
 
 namespace allstep::detail::nccl {
 namespace {

@@ -1,9 +1,9 @@
-#include "nccl/gpu.h"
-
-#include <allstep/detail/text.h>
+#include "collectives/nccl/gpu.h"
 
 #include <array>
 #include <cstdlib>
+
+#include "common/text.h"
 
 namespace allstep::detail::nccl {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "nccl/api.h"
+#include "collectives/nccl/api.h"
 
 namespace allstep::detail::nccl {
 

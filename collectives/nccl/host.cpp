@@ -2,7 +2,7 @@
 #include <deque>
 #include <mutex>
 
-#include "nccl/communicator.h"
+#include "collectives/nccl/communicator.h"
 
 namespace allstep::detail::nccl {
 namespace {

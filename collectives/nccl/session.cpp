@@ -1,12 +1,12 @@
-#include "nccl/session.h"
-
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/text.h>
-#include <allstep/detail/wire.h>
+#include "collectives/nccl/session.h"
 
 #include <cstdlib>
 #include <map>
+
+#include "collectives/store_gather.h"
+#include "common/pacing.h"
+#include "common/text.h"
+#include "common/wire.h"
 
 namespace allstep::detail::nccl {
 namespace {

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
-#include <allstep/detail/store.h>
-
-#include "nccl/gpu.h"
+#include "collectives/communicator.h"
+#include "collectives/nccl/gpu.h"
+#include "collectives/store.h"
 
 namespace allstep::detail::nccl {
 

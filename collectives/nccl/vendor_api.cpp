@@ -1,4 +1,4 @@
-#include "nccl/api.h"
+#include "collectives/nccl/api.h"
 
 namespace allstep::detail::nccl {
 namespace {

@@ -1,10 +1,10 @@
-#include "shm/algorithms.h"
-
-#include <allstep/detail/prefetch.h>
-#include <allstep/detail/reduce.h>
+#include "collectives/shm/algorithms.h"
 
 #include <algorithm>
 #include <cstring>
+
+#include "collectives/reduce.h"
+#include "common/prefetch.h"
 
 namespace allstep::detail::shm {
 namespace {

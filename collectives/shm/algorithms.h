@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "shm/rounds.h"
+#include "collectives/shm/rounds.h"
 
 namespace allstep::detail::shm {
 

@@ -1,9 +1,9 @@
-#include <allstep/detail/shm.h>
-#include <allstep/detail/text.h>
+#include "collectives/shm/communicator.h"
 
 #include <algorithm>
 
-#include "shm/queue.h"
+#include "collectives/shm/queue.h"
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace shm {

@@ -1,4 +1,4 @@
-#include "shm/queue.h"
+#include "collectives/shm/queue.h"
 
 #include <algorithm>
 

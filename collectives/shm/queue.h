@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "shm/algorithms.h"
+#include "collectives/shm/algorithms.h"
 
 namespace allstep::detail::shm {
 

@@ -1,7 +1,5 @@
-#include "shm/rounds.h"
+#include "collectives/shm/rounds.h"
 
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/text.h>
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sched.h>
@@ -11,6 +9,9 @@
 #include <algorithm>
 #include <climits>
 #include <ctime>
+
+#include "collectives/diagnosis.h"
+#include "common/text.h"
 
 namespace allstep::detail::shm {
 namespace {

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
-
 #include <array>
 #include <atomic>
 #include <functional>
 
-#include "shm/segment.h"
-#include "shm/sockets.h"
+#include "collectives/communicator.h"
+#include "collectives/shm/segment.h"
+#include "collectives/shm/sockets.h"
 
 namespace allstep::detail::shm {
 

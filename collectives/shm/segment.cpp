@@ -1,6 +1,5 @@
-#include "shm/segment.h"
+#include "collectives/shm/segment.h"
 
-#include <allstep/detail/text.h>
 #include <allstep/error.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -10,6 +9,8 @@
 
 #include <algorithm>
 #include <cerrno>
+
+#include "common/text.h"
 
 namespace allstep::detail::shm {
 namespace {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <allstep/detail/file_descriptor.h>
-
 #include <cstddef>
 #include <cstdint>
+
+#include "common/file_descriptor.h"
 
 namespace allstep::detail::shm {
 

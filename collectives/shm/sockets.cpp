@@ -1,7 +1,5 @@
-#include "shm/sockets.h"
+#include "collectives/shm/sockets.h"
 
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/text.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -12,6 +10,9 @@
 #include <cerrno>
 #include <cstring>
 #include <random>
+
+#include "collectives/diagnosis.h"
+#include "common/text.h"
 
 namespace allstep::detail::shm {
 namespace {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
-#include <allstep/detail/file_descriptor.h>
-#include <allstep/detail/store.h>
-
 #include <vector>
+
+#include "collectives/communicator.h"
+#include "collectives/store.h"
+#include "common/file_descriptor.h"
 
 namespace allstep::detail::shm {
 

@@ -1,16 +1,16 @@
-#include "cli/commands.h"
+#include "launcher/cli/commands.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
-#include "cli/config.h"
-#include "cli/mpirun.h"
-#include "cli/options.h"
-#include "cli/program.h"
-#include "job/node.h"
-#include "system/posix.h"
+#include "launcher/cli/config.h"
+#include "launcher/cli/mpirun.h"
+#include "launcher/cli/options.h"
+#include "launcher/cli/program.h"
+#include "launcher/job/node.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "system/text.h"
+#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 

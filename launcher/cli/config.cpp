@@ -1,4 +1,4 @@
-#include "cli/config.h"
+#include "launcher/cli/config.h"
 
 #include <toml++/toml.h>
 #include <unistd.h>
@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "cli/program.h"
-#include "system/posix.h"
+#include "launcher/cli/program.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 namespace {

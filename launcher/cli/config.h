@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "system/text.h"
+#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 

@@ -14,12 +14,12 @@
 #include <cstring>
 #include <memory>
 
-#include "cli/commands.h"
-#include "cli/program.h"
-#include "net/socket.h"
-#include "system/machine.h"
-#include "system/poller.h"
-#include "system/process.h"
+#include "launcher/cli/commands.h"
+#include "launcher/cli/program.h"
+#include "launcher/process/machine.h"
+#include "launcher/process/poller.h"
+#include "launcher/process/process.h"
+#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {

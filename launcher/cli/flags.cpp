@@ -1,12 +1,11 @@
-#include "cli/flags.h"
-
-#include <cxxopts.hpp>
+#include "launcher/cli/flags.h"
 
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cxxopts.hpp>
 
-#include "system/posix.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "system/text.h"
+#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 

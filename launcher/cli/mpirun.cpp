@@ -1,4 +1,4 @@
-#include "cli/mpirun.h"
+#include "launcher/cli/mpirun.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <csignal>
 
-#include "cli/options.h"
-#include "cli/program.h"
-#include "net/hmac.h"
-#include "net/socket.h"
-#include "system/posix.h"
+#include "launcher/cli/options.h"
+#include "launcher/cli/program.h"
+#include "launcher/process/posix.h"
+#include "launcher/protocol/hmac.h"
+#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {

@@ -1,15 +1,15 @@
-#include "cli/options.h"
+#include "launcher/cli/options.h"
 
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 #include <csignal>
 
-#include "net/hmac.h"
-#include "net/socket.h"
-#include "system/machine.h"
-#include "system/numa.h"
-#include "system/posix.h"
+#include "launcher/process/machine.h"
+#include "launcher/process/numa.h"
+#include "launcher/process/posix.h"
+#include "launcher/protocol/hmac.h"
+#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {

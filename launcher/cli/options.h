@@ -2,8 +2,8 @@
 
 #include <string_view>
 
-#include "cli/flags.h"
-#include "job/job.h"
+#include "launcher/cli/flags.h"
+#include "launcher/job/job.h"
 
 namespace allstep::launcher {
 

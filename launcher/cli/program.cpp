@@ -1,8 +1,8 @@
-#include "cli/program.h"
+#include "launcher/cli/program.h"
 
 #include <unistd.h>
 
-#include "system/posix.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 namespace {

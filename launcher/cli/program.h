@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "cli/flags.h"
+#include "launcher/cli/flags.h"
 
 namespace allstep::launcher {
 

@@ -1,12 +1,12 @@
-#include "job/cause.h"
+#include "launcher/job/cause.h"
 
 #include <algorithm>
 #include <array>
 #include <csignal>
 #include <set>
 
-#include "system/posix.h"
-#include "system/text.h"
+#include "launcher/process/posix.h"
+#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "net/message.h"
+#include "launcher/protocol/message.h"
 
 namespace allstep::launcher {
 

@@ -1,11 +1,11 @@
-#include "job/coordinator.h"
+#include "launcher/job/coordinator.h"
 
 #include <algorithm>
 #include <csignal>
 #include <map>
 
-#include "job/cause.h"
-#include "system/posix.h"
+#include "launcher/job/cause.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 namespace {

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "job/job.h"
+#include "launcher/job/job.h"
 
 namespace allstep::launcher {
 

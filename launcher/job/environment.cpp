@@ -1,4 +1,4 @@
-#include "job/environment.h"
+#include "launcher/job/environment.h"
 
 namespace allstep::launcher {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "job/job.h"
+#include "launcher/job/job.h"
 
 namespace allstep::launcher {
 

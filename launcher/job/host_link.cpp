@@ -4,10 +4,10 @@
 #include <cerrno>
 #include <map>
 
-#include "job/coordinator.h"
-#include "job/link.h"
-#include "net/channel.h"
-#include "net/hmac.h"
+#include "launcher/job/coordinator.h"
+#include "launcher/job/link.h"
+#include "launcher/protocol/channel.h"
+#include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
 namespace {

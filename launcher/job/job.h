@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "logs/log_options.h"
-#include "net/message.h"
-#include "system/poller.h"
-#include "system/process.h"
+#include "launcher/logs/log_options.h"
+#include "launcher/process/poller.h"
+#include "launcher/process/process.h"
+#include "launcher/protocol/message.h"
 
 namespace allstep::launcher {
 

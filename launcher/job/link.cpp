@@ -1,4 +1,4 @@
-#include "job/link.h"
+#include "launcher/job/link.h"
 
 namespace allstep::launcher {
 

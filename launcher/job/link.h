@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "job/job.h"
-#include "net/socket.h"
+#include "launcher/job/job.h"
+#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 

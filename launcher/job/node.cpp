@@ -1,11 +1,11 @@
-#include "job/node.h"
+#include "launcher/job/node.h"
 
 #include <csignal>
 #include <optional>
 
-#include "job/link.h"
-#include "job/workers.h"
-#include "system/keeper.h"
+#include "launcher/job/link.h"
+#include "launcher/job/workers.h"
+#include "launcher/process/keeper.h"
 
 namespace allstep::launcher {
 namespace {

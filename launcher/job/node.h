@@ -1,6 +1,6 @@
 #pragma once
 
-#include "job/job.h"
+#include "launcher/job/job.h"
 
 namespace allstep::launcher {
 

@@ -1,8 +1,8 @@
 // The link of a launcher that mpirun started for one rank. mpirun ends the job when the first of
 // these fails, and returns that one's code, so those that are not the cause hold back.
 
-#include "job/cause.h"
-#include "job/link.h"
+#include "launcher/job/cause.h"
+#include "launcher/job/link.h"
 
 namespace allstep::launcher {
 namespace {

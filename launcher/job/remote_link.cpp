@@ -6,9 +6,9 @@
 #include <csignal>
 #include <cstring>
 
-#include "job/link.h"
-#include "net/channel.h"
-#include "net/hmac.h"
+#include "launcher/job/link.h"
+#include "launcher/protocol/channel.h"
+#include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
 namespace {

@@ -1,12 +1,12 @@
-#include "job/workers.h"
+#include "launcher/job/workers.h"
 
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
 
-#include "job/cause.h"
-#include "job/environment.h"
+#include "launcher/job/cause.h"
+#include "launcher/job/environment.h"
 
 namespace allstep::launcher {
 namespace {

@@ -6,9 +6,9 @@
 #include <set>
 #include <vector>
 
-#include "job/job.h"
-#include "logs/log_folder.h"
-#include "logs/stream.h"
+#include "launcher/job/job.h"
+#include "launcher/logs/log_folder.h"
+#include "launcher/logs/stream.h"
 
 namespace allstep::launcher {
 

@@ -1,4 +1,4 @@
-#include "logs/console.h"
+#include "launcher/logs/console.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "system/text.h"
+#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 namespace {

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "logs/screen.h"
-#include "logs/writer.h"
+#include "launcher/logs/screen.h"
+#include "launcher/logs/writer.h"
 
 namespace allstep::launcher {
 

@@ -1,4 +1,4 @@
-#include "logs/log_folder.h"
+#include "launcher/logs/log_folder.h"
 
 #include <fcntl.h>
 

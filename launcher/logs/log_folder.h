@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
-#include "logs/console.h"
-#include "logs/log_options.h"
-#include "system/posix.h"
+#include "launcher/logs/console.h"
+#include "launcher/logs/log_options.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 

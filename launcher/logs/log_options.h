@@ -6,8 +6,8 @@
 #include <set>
 #include <string>
 
-#include "logs/console.h"
-#include "system/text.h"
+#include "launcher/logs/console.h"
+#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 

@@ -1,4 +1,4 @@
-#include "logs/screen.h"
+#include "launcher/logs/screen.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "logs/stream.h"
+#include "launcher/logs/stream.h"
 
 #include <fcntl.h>
 #include <termios.h>

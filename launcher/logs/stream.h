@@ -3,9 +3,9 @@
 #include <memory>
 #include <string>
 
-#include "logs/console.h"
-#include "logs/log_folder.h"
-#include "system/posix.h"
+#include "launcher/logs/console.h"
+#include "launcher/logs/log_folder.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 

@@ -1,4 +1,4 @@
-#include "logs/writer.h"
+#include "launcher/logs/writer.h"
 
 #include <sys/eventfd.h>
 
@@ -7,7 +7,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "system/posix.h"
+#include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 

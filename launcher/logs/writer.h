@@ -4,7 +4,7 @@
 #include <string_view>
 #include <thread>
 
-#include "system/poller.h"
+#include "launcher/process/poller.h"
 
 namespace allstep::launcher {
 

@@ -1,7 +1,7 @@
 #include <allstep/checkpoints.h>
 #include <allstep/stop_signal.h>
 
-#include "convert.h"
+#include "python/core/convert.h"
 
 namespace allstep::python {
 namespace {

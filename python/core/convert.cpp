@@ -1,8 +1,8 @@
-#include "convert.h"
-
-#include <allstep/detail/text.h>
+#include "python/core/convert.h"
 
 #include <unordered_set>
+
+#include "common/text.h"
 
 namespace allstep::python {
 namespace {

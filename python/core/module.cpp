@@ -2,7 +2,6 @@
 
 #include <allstep/allocator.h>
 #include <allstep/collate.h>
-#include <allstep/detail/interrupt.h>
 #include <allstep/gather.h>
 #include <allstep/trace.h>
 #include <c10/util/ScopeExit.h>
@@ -10,7 +9,9 @@
 
 #include <csignal>
 
-#include "convert.h"
+#include "common/seconds.h"
+#include "python/core/convert.h"
+#include "runtime/group/interrupt.h"
 
 namespace allstep::python {
 namespace {

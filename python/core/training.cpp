@@ -1,12 +1,12 @@
 // The replica, and what a training loop uses around it.
 
-#include <allstep/detail/batch_norm.h>
 #include <allstep/metrics.h>
 #include <allstep/optimizers.h>
 #include <allstep/replica.h>
 #include <allstep/sampler.h>
 
-#include "convert.h"
+#include "python/core/convert.h"
+#include "runtime/nn/batch_norm.h"
 
 namespace allstep::python {
 namespace {

@@ -1,18 +1,18 @@
 #include <ATen/Parallel.h>
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/shm.h>
-#include <allstep/detail/text.h>
 
 #include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <map>
 
-#include "bootstrap/environment.h"
-#include "bootstrap/plugins.h"
-#include "bootstrap/roster.h"
-#include "bootstrap/tcp_store.h"
-#include "connection.h"
+#include "collectives/diagnosis.h"
+#include "collectives/shm/communicator.h"
+#include "common/text.h"
+#include "runtime/bootstrap/environment.h"
+#include "runtime/bootstrap/plugins.h"
+#include "runtime/bootstrap/roster.h"
+#include "runtime/bootstrap/tcp_store.h"
+#include "runtime/group/connection.h"
 
 namespace allstep::detail {
 namespace {

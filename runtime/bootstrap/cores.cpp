@@ -1,6 +1,5 @@
-#include "bootstrap/cores.h"
+#include "runtime/bootstrap/cores.h"
 
-#include <allstep/detail/text.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -8,6 +7,8 @@
 #include <fstream>
 #include <thread>
 #include <tuple>
+
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

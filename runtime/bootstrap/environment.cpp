@@ -1,7 +1,5 @@
-#include "bootstrap/environment.h"
+#include "runtime/bootstrap/environment.h"
 
-#include <allstep/detail/net.h>
-#include <allstep/detail/text.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +7,9 @@
 #include <cstdlib>
 #include <limits>
 #include <vector>
+
+#include "common/net.h"
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,11 +1,12 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
 #include <allstep/group_options.h>
 
 #include <functional>
 #include <optional>
 #include <string>
+
+#include "collectives/communicator.h"
 
 namespace allstep::detail {
 

@@ -1,14 +1,14 @@
-#include "bootstrap/plugins.h"
+#include "runtime/bootstrap/plugins.h"
 
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/text.h>
 #include <dlfcn.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 
-#include "bootstrap/environment.h"
+#include "collectives/diagnosis.h"
+#include "common/text.h"
+#include "runtime/bootstrap/environment.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <allstep/detail/mpi.h>
-
-#include "cuda/plugin.h"
+#include "collectives/mpi/plugin.h"
+#include "runtime/bootstrap/device_plugin.h"
 
 // MPI and CUDA are loaded only by jobs that use them, and stay loaded.
 namespace allstep::detail {

@@ -1,11 +1,12 @@
-#include "bootstrap/roster.h"
+#include "runtime/bootstrap/roster.h"
 
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/text.h>
-#include <allstep/detail/wire.h>
 #include <allstep/error.h>
 
 #include <algorithm>
+
+#include "collectives/store_gather.h"
+#include "common/text.h"
+#include "common/wire.h"
 
 namespace allstep::detail {
 

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <allstep/detail/store.h>
-
 #include <string>
 #include <vector>
 
-#include "bootstrap/cores.h"
+#include "collectives/store.h"
+#include "runtime/bootstrap/cores.h"
 
 namespace allstep::detail {
 

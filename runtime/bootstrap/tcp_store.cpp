@@ -1,15 +1,14 @@
-#include "bootstrap/tcp_store.h"
-
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/text.h>
+#include "runtime/bootstrap/tcp_store.h"
 
 #include <numeric>
 #include <system_error>
 
-#include "bootstrap/store_protocol.h"
-#include "bootstrap/store_server.h"
+#include "collectives/diagnosis.h"
+#include "collectives/store_gather.h"
+#include "common/pacing.h"
+#include "common/store_protocol.h"
+#include "common/store_server.h"
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <allstep/detail/store.h>
-
 #include <memory>
 
-#include "bootstrap/environment.h"
+#include "collectives/store.h"
+#include "runtime/bootstrap/environment.h"
 
 namespace allstep::detail {
 

@@ -1,11 +1,11 @@
-#include "checkpoint/adapters.h"
+#include "runtime/checkpoint/adapters.h"
 
-#include <allstep/detail/text.h>
 #include <allstep/gather.h>
 
 #include <mutex>
 
-#include "random.h"
+#include "common/text.h"
+#include "runtime/step/random.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,6 +1,4 @@
 #include <allstep/checkpoints.h>
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/text.h>
 #include <allstep/gather.h>
 #include <allstep/trace.h>
 #include <c10/util/ScopeExit.h>
@@ -9,10 +7,12 @@
 #include <cmath>
 #include <random>
 
-#include "checkpoint/adapters.h"
-#include "checkpoint/stored.h"
-#include "checkpoint/writer.h"
-#include "group_state.h"
+#include "collectives/diagnosis.h"
+#include "common/text.h"
+#include "runtime/checkpoint/adapters.h"
+#include "runtime/checkpoint/stored.h"
+#include "runtime/checkpoint/writer.h"
+#include "runtime/group/group_state.h"
 
 namespace allstep {
 

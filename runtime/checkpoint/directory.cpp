@@ -1,7 +1,5 @@
-#include "checkpoint/directory.h"
+#include "runtime/checkpoint/directory.h"
 
-#include <allstep/detail/diagnosis.h>
-#include <allstep/detail/text.h>
 #include <fcntl.h>
 
 #include <algorithm>
@@ -11,7 +9,9 @@
 #include <iomanip>
 #include <thread>
 
-#include "formats/files.h"
+#include "collectives/diagnosis.h"
+#include "common/text.h"
+#include "runtime/checkpoint/formats/files.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <allstep/detail/file_descriptor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <vector>
 
-#include "formats/manifest.h"
+#include "common/file_descriptor.h"
+#include "runtime/checkpoint/formats/manifest.h"
 
 namespace allstep::detail {
 

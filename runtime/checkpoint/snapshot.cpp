@@ -1,11 +1,11 @@
-#include "checkpoint/snapshot.h"
+#include "runtime/checkpoint/snapshot.h"
 
 #include <ATen/ops/empty.h>
-#include <allstep/detail/text.h>
 
 #include <algorithm>
 
-#include "value_json.h"
+#include "common/text.h"
+#include "runtime/values/value_json.h"
 
 namespace allstep::detail {
 

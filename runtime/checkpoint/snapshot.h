@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
-#include "tensor_file.h"
+#include "runtime/checkpoint/tensor_file.h"
 
 namespace allstep::detail {
 

@@ -1,14 +1,14 @@
-#include "checkpoint/stored.h"
+#include "runtime/checkpoint/stored.h"
 
 #include <ATen/ops/cat.h>
 #include <allstep/checkpoints.h>
-#include <allstep/detail/text.h>
 
-#include "checkpoint/directory.h"
-#include "formats/json.h"
-#include "formats/safetensors_header.h"
-#include "tensor_file.h"
-#include "value_json.h"
+#include "common/text.h"
+#include "runtime/checkpoint/directory.h"
+#include "runtime/checkpoint/formats/json.h"
+#include "runtime/checkpoint/formats/safetensors_header.h"
+#include "runtime/checkpoint/tensor_file.h"
+#include "runtime/values/value_json.h"
 
 namespace allstep {
 namespace detail {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <map>
 
-#include "formats/manifest.h"
+#include "runtime/checkpoint/formats/manifest.h"
 
 namespace allstep::detail {
 

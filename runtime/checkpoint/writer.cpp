@@ -1,10 +1,10 @@
-#include "checkpoint/writer.h"
-
-#include <allstep/detail/text.h>
+#include "runtime/checkpoint/writer.h"
 
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
-
 #include <atomic>
 #include <future>
 #include <thread>
 
-#include "checkpoint/directory.h"
-#include "checkpoint/snapshot.h"
+#include "collectives/communicator.h"
+#include "runtime/checkpoint/directory.h"
+#include "runtime/checkpoint/snapshot.h"
 
 namespace allstep::detail {
 

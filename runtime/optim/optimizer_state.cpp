@@ -1,12 +1,12 @@
-#include "optim/optimizer_state.h"
+#include "runtime/optim/optimizer_state.h"
 
 #include <ATen/ops/zeros.h>
-#include <allstep/detail/text.h>
 #include <allstep/trace.h>
 
 #include <algorithm>
 
-#include "tensor_buffer.h"
+#include "common/text.h"
+#include "runtime/group/tensor_buffer.h"
 
 namespace allstep::detail {
 namespace {

@@ -3,8 +3,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "optim/rule.h"
-#include "replica_state.h"
+#include "runtime/optim/rule.h"
+#include "runtime/step/replica_state.h"
 
 namespace allstep::detail {
 

@@ -2,14 +2,14 @@
 
 #include <ATen/ops/from_blob.h>
 #include <allstep/checkpoints.h>
-#include <allstep/detail/text.h>
 #include <allstep/optimizers.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/serialize/archive.h>
 
 #include <sstream>
 
-#include "optim/optimizer_state.h"
+#include "common/text.h"
+#include "runtime/optim/optimizer_state.h"
 
 namespace allstep {
 namespace detail {

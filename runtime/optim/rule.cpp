@@ -1,13 +1,14 @@
-#include "optim/rule.h"
+#include "runtime/optim/rule.h"
 
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/full.h>
-#include <allstep/detail/text.h>
 #include <allstep/error.h>
 
 #include <cmath>
+
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

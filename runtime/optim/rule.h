@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "kernels.h"
+#include "runtime/kernels/simd.h"
 
 // The arithmetic of the optimizers, on runs of elements.
 namespace allstep::detail {

@@ -1,4 +1,4 @@
-#include "reducer/autograd.h"
+#include "runtime/reducer/autograd.h"
 
 #include <ATen/ops/full.h>
 #include <torch/csrc/autograd/engine.h>
@@ -7,7 +7,7 @@
 
 #include <unordered_set>
 
-#include "group_state.h"
+#include "runtime/group/group_state.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "reducer/block.h"
+#include "runtime/reducer/block.h"
 
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>

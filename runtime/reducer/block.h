@@ -5,9 +5,9 @@
 #include <memory>
 #include <optional>
 
-#include "group_state.h"
-#include "kernels.h"
-#include "reducer/layout.h"
+#include "runtime/group/group_state.h"
+#include "runtime/kernels/simd.h"
+#include "runtime/reducer/layout.h"
 
 namespace allstep::detail {
 

@@ -1,4 +1,4 @@
-#include "reducer/bucket_order.h"
+#include "runtime/reducer/bucket_order.h"
 
 #include <unordered_map>
 

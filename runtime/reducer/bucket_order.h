@@ -1,6 +1,6 @@
 #pragma once
 
-#include "reducer/reducer.h"
+#include "runtime/reducer/reducer.h"
 
 namespace allstep::detail {
 

@@ -1,12 +1,13 @@
-#include "reducer/gradients.h"
+#include "runtime/reducer/gradients.h"
 
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
-#include <allstep/detail/text.h>
 
 #include <algorithm>
+
+#include "common/text.h"
 
 namespace allstep::detail {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "reducer/block.h"
+#include "runtime/reducer/block.h"
 
 namespace allstep::detail {
 

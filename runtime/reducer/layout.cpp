@@ -1,4 +1,4 @@
-#include "reducer/layout.h"
+#include "runtime/reducer/layout.h"
 
 #include <algorithm>
 #include <map>

@@ -1,15 +1,15 @@
-#include "reducer/reducer.h"
+#include "runtime/reducer/reducer.h"
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/zeros_like.h>
-#include <allstep/detail/text.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "tensor_buffer.h"
+#include "common/text.h"
+#include "runtime/group/tensor_buffer.h"
 
 namespace allstep::detail {
 namespace {

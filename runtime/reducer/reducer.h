@@ -3,8 +3,8 @@
 #include <map>
 #include <mutex>
 
-#include "reducer/autograd.h"
-#include "reducer/gradients.h"
+#include "runtime/reducer/autograd.h"
+#include "runtime/reducer/gradients.h"
 
 namespace allstep::detail {
 

@@ -2,8 +2,7 @@ add_subdirectory(shm)
 
 # One suite for all backends. test_backends.py runs it as a process for each rank.
 add_library(conformance_suite OBJECT conformance_test.cpp faults_test.cpp)
-target_include_directories(conformance_suite PUBLIC "${PROJECT_SOURCE_DIR}/tests")
-target_link_libraries(conformance_suite PUBLIC allstep::collectives GTest::gtest_main)
+target_link_libraries(conformance_suite PUBLIC allstep::collectives allstep_common GTest::gtest_main)
 allstep_test_program(conformance SOURCES rig.cpp LIBRARIES conformance_suite)
 
 # Runs those tests of a pytest file that are marked `marker`, and shows as skipped if all of them are.
@@ -28,7 +27,6 @@ endif()
 
 if(TARGET allstep_nccl)
   add_library(nccl_emulator STATIC emulator/cuda.cpp emulator/fabric.cpp emulator/nccl.cpp)
-  target_include_directories(nccl_emulator PUBLIC "${PROJECT_SOURCE_DIR}/tests")
   target_link_libraries(nccl_emulator PUBLIC allstep_nccl)
 
   target_sources(conformance PRIVATE nccl_rig.cpp)

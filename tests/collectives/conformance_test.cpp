@@ -1,15 +1,14 @@
 // What every backend must do when all goes well.
 
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/text.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstring>
 #include <thread>
 
-#include "collectives/expect_error.h"
-#include "collectives/rig.h"
+#include "common/pacing.h"
+#include "common/text.h"
+#include "tests/collectives/expect_error.h"
+#include "tests/collectives/rig.h"
 
 namespace allstep::test {
 namespace {

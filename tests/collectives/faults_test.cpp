@@ -1,14 +1,14 @@
 // What every backend must do when a rank disagrees, is late or is lost. These need three ranks.
 
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/text.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <thread>
 
-#include "collectives/expect_error.h"
-#include "collectives/rig.h"
+#include "common/pacing.h"
+#include "common/text.h"
+#include "tests/collectives/expect_error.h"
+#include "tests/collectives/rig.h"
 
 namespace allstep::test {
 namespace {

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <allstep/detail/pacing.h>
-#include <allstep/detail/store.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
+
+#include "collectives/store.h"
+#include "common/pacing.h"
 
 namespace allstep::test {
 

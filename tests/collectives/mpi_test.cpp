@@ -1,14 +1,14 @@
 // How the suite reaches MPI, and what only that backend has to show.
 
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/mpi.h>
 #include <mpi.h>
 
 #include <atomic>
 #include <cstring>
 
-#include "collectives/expect_error.h"
-#include "collectives/rig.h"
+#include "collectives/mpi/plugin.h"
+#include "collectives/store_gather.h"
+#include "tests/collectives/expect_error.h"
+#include "tests/collectives/rig.h"
 
 namespace {
 std::atomic<bool> misaddress_sends = false;

@@ -1,8 +1,8 @@
-#include "collectives/rig.h"
-#include "nccl/communicator.h"
+#include "collectives/nccl/communicator.h"
+#include "tests/collectives/rig.h"
 
 #ifdef ALLSTEP_TEST_EMULATOR
-#include "collectives/emulator/emulator.h"
+#include "tests/collectives/emulator/emulator.h"
 #endif
 
 namespace allstep::test {

@@ -1,15 +1,15 @@
 // The NCCL backend's use of streams, events and communicators, seen from inside the emulator.
 // Ranks are threads.
 
-#include <allstep/detail/shm.h>
-#include <allstep/detail/text.h>
 #include <unistd.h>
 
 #include <barrier>
 #include <cstdlib>
 
-#include "collectives/emulator/emulated_rank.h"
-#include "collectives/expect_error.h"
+#include "collectives/shm/communicator.h"
+#include "common/text.h"
+#include "tests/collectives/emulator/emulated_rank.h"
+#include "tests/collectives/expect_error.h"
 
 namespace allstep::test {
 namespace {

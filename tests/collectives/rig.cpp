@@ -1,12 +1,11 @@
-#include "collectives/rig.h"
-
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/shm.h>
-#include <allstep/detail/text.h>
+#include "tests/collectives/rig.h"
 
 #include <cstdlib>
 
-#include "collectives/folder_store.h"
+#include "collectives/shm/communicator.h"
+#include "collectives/store_gather.h"
+#include "common/text.h"
+#include "tests/collectives/folder_store.h"
 
 namespace allstep::test {
 namespace {

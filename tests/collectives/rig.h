@@ -1,8 +1,9 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
-#include <allstep/detail/store.h>
 #include <gtest/gtest.h>
+
+#include "collectives/communicator.h"
+#include "collectives/store.h"
 
 // The conformance suite runs as one process per rank, and all run the same tests in the same order.
 // test_backends.py starts them, with ALLSTEP_TEST_BACKEND and ALLSTEP_TEST_FOLDER.

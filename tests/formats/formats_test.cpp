@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <random>
 
-#include "formats/files.h"
-#include "formats/manifest.h"
-#include "formats/safetensors_header.h"
+#include "runtime/checkpoint/formats/files.h"
+#include "runtime/checkpoint/formats/manifest.h"
+#include "runtime/checkpoint/formats/safetensors_header.h"
 
 namespace allstep::detail {
 namespace {

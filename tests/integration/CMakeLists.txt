@@ -1,10 +1,10 @@
-allstep_gtest(bootstrap_test FOLDER runtime SOURCES bootstrap_test.cpp LIBRARIES allstep::runtime)
+allstep_gtest(bootstrap_test SOURCES bootstrap_test.cpp LIBRARIES allstep::runtime)
 if(TARGET nccl_emulator)
-  allstep_gtest(emulated_training_test FOLDER runtime SOURCES emulated_training_test.cpp
+  allstep_gtest(emulated_training_test SOURCES emulated_training_test.cpp
                 LIBRARIES allstep::runtime nccl_emulator)
 endif()
 
-allstep_test_program(job FOLDER runtime SOURCES job.cpp
+allstep_test_program(job SOURCES job.cpp
                      LIBRARIES allstep::runtime nlohmann_json::nlohmann_json)
 allstep_marked_pytest(test_jobs.py cpu)
 allstep_marked_pytest(test_jobs.py gpu gpu)

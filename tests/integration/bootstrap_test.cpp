@@ -1,14 +1,13 @@
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/net.h>
-#include <allstep/detail/text.h>
-
 #include <future>
 #include <map>
 
-#include "bootstrap/cores.h"
-#include "bootstrap/store_server.h"
-#include "bootstrap/tcp_store.h"
-#include "collectives/expect_error.h"
+#include "collectives/store_gather.h"
+#include "common/net.h"
+#include "common/store_server.h"
+#include "common/text.h"
+#include "runtime/bootstrap/cores.h"
+#include "runtime/bootstrap/tcp_store.h"
+#include "tests/collectives/expect_error.h"
 
 namespace allstep::detail {
 namespace {

@@ -1,10 +1,9 @@
 // The reducer's and the optimizer's traffic, through the NCCL backend and the emulator.
 
-#include <allstep/detail/shm.h>
-
-#include "collectives/emulator/emulated_rank.h"
-#include "connection.h"
-#include "integration/regression.h"
+#include "collectives/shm/communicator.h"
+#include "runtime/group/connection.h"
+#include "tests/collectives/emulator/emulated_rank.h"
+#include "tests/integration/regression.h"
 
 namespace allstep::test {
 namespace {

@@ -2,19 +2,19 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
-#include <allstep/detail/exchange.h>
-#include <allstep/detail/text.h>
 
 #include <csignal>
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "bootstrap/cores.h"
-#include "bootstrap/environment.h"
-#include "bootstrap/plugins.h"
-#include "connection.h"
-#include "integration/regression.h"
+#include "collectives/store_gather.h"
+#include "common/text.h"
+#include "runtime/bootstrap/cores.h"
+#include "runtime/bootstrap/environment.h"
+#include "runtime/bootstrap/plugins.h"
+#include "runtime/group/connection.h"
+#include "tests/integration/regression.h"
 
 namespace allstep::test {
 namespace {

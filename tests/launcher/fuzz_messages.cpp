@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "job/coordinator.h"
-#include "net/message.h"
-#include "system/posix.h"
+#include "launcher/job/coordinator.h"
+#include "launcher/process/posix.h"
+#include "launcher/protocol/message.h"
 
 namespace allstep::launcher {
 namespace {

@@ -4,11 +4,11 @@
 #include <fstream>
 #include <random>
 
-#include "cli/mpirun.h"
-#include "cli/options.h"
-#include "logs/screen.h"
-#include "net/socket.h"
-#include "system/numa.h"
+#include "launcher/cli/mpirun.h"
+#include "launcher/cli/options.h"
+#include "launcher/logs/screen.h"
+#include "launcher/process/numa.h"
+#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {

@@ -4,10 +4,10 @@
 #include <fstream>
 #include <random>
 
-#include "job/cause.h"
-#include "job/coordinator.h"
-#include "net/channel.h"
-#include "net/hmac.h"
+#include "launcher/job/cause.h"
+#include "launcher/job/coordinator.h"
+#include "launcher/protocol/channel.h"
+#include "launcher/protocol/hmac.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size);
 

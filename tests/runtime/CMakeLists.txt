@@ -1,4 +1,4 @@
-allstep_test_program(runtime_test FOLDER runtime
+allstep_test_program(runtime_test
   SOURCES checkpoints_test.cpp data_test.cpp harness.cpp models_test.cpp optimizers_test.cpp step_test.cpp
   LIBRARIES allstep::runtime nlohmann_json::nlohmann_json GTest::gtest)
 target_compile_definitions(runtime_test PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")

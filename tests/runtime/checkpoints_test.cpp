@@ -1,12 +1,12 @@
-#include <allstep/detail/shm.h>
 #include <sys/resource.h>
 
 #include <fstream>
 #include <thread>
 
-#include "collectives/folder_store.h"
-#include "connection.h"
-#include "runtime/harness.h"
+#include "collectives/shm/communicator.h"
+#include "runtime/group/connection.h"
+#include "tests/collectives/folder_store.h"
+#include "tests/runtime/harness.h"
 
 namespace testing_allstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "runtime/harness.h"
+#include "tests/runtime/harness.h"
 
 namespace testing_allstep {
 namespace {

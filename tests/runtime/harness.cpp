@@ -1,8 +1,8 @@
-#include "runtime/harness.h"
+#include "tests/runtime/harness.h"
 
 #include <cstdlib>
 
-#include "connection.h"
+#include "runtime/group/connection.h"
 
 namespace testing_allstep {
 namespace {

@@ -1,6 +1,6 @@
 // Models that need flags, or fail, under DistributedDataParallel.
 
-#include "runtime/harness.h"
+#include "tests/runtime/harness.h"
 
 namespace testing_allstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/harness.h"
+#include "tests/runtime/harness.h"
 
 namespace testing_allstep {
 namespace {

@@ -6,7 +6,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/harness.h"
+#include "tests/runtime/harness.h"
 
 namespace testing_allstep {
 namespace {

@@ -1,10 +1,10 @@
 #include <allstep/settings.h>
 
-#include "config/arguments.h"
-#include "config/identity.h"
-#include "config/render.h"
-#include "config/schedule.h"
-#include "trainer/fixtures.h"
+#include "tests/trainer/fixtures.h"
+#include "trainer/config/arguments.h"
+#include "trainer/config/identity.h"
+#include "trainer/config/render.h"
+#include "trainer/config/schedule.h"
 
 namespace allstep::trainer {
 namespace {

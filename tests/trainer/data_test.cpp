@@ -4,8 +4,8 @@
 #include <numeric>
 #include <set>
 
-#include "support/prefetcher.h"
-#include "trainer/fixtures.h"
+#include "tests/trainer/fixtures.h"
+#include "trainer/support/prefetcher.h"
 
 namespace allstep::trainer {
 namespace {

@@ -7,9 +7,9 @@
 #include <cstring>
 #include <random>
 
-#include "config/config.h"
-#include "data/dataset.h"
-#include "support/file.h"
+#include "trainer/config/config.h"
+#include "trainer/data/dataset.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 

@@ -1,5 +1,5 @@
-#include "config/render.h"
-#include "trainer/fixtures.h"
+#include "tests/trainer/fixtures.h"
+#include "trainer/config/render.h"
 
 namespace allstep::trainer {
 namespace {

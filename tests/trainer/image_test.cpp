@@ -1,5 +1,5 @@
 // test_images.py compares pixels with Pillow's. These tests put the decoders under the sanitizers.
-#include "data/image.h"
+#include "trainer/data/image.h"
 
 // jpeglib.h needs FILE.
 #include <cstdio>
@@ -7,7 +7,7 @@
 #include <jpeglib.h>
 #include <png.h>
 
-#include "trainer/fixtures.h"
+#include "tests/trainer/fixtures.h"
 
 namespace allstep::trainer {
 namespace {

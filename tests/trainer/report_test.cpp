@@ -1,9 +1,9 @@
 #include <cmath>
 
-#include "report/console.h"
-#include "report/output_folder.h"
-#include "report/table.h"
-#include "trainer/fixtures.h"
+#include "tests/trainer/fixtures.h"
+#include "trainer/report/console.h"
+#include "trainer/report/output_folder.h"
+#include "trainer/report/table.h"
 
 namespace allstep::trainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "config/arguments.h"
+#include "trainer/config/arguments.h"
 
 // A comma in a value or a path is text. Without regular expressions, cxxopts also builds and
 // starts faster.
@@ -8,7 +8,7 @@
 #include <array>
 #include <cxxopts.hpp>
 
-#include "config/render.h"
+#include "trainer/config/render.h"
 
 namespace allstep::trainer {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "support/text.h"
+#include "trainer/support/text.h"
 
 namespace allstep::trainer {
 

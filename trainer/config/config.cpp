@@ -1,9 +1,9 @@
-#include "config/config.h"
+#include "trainer/config/config.h"
 
 #include <algorithm>
 #include <array>
 
-#include "config/keys.h"
+#include "trainer/config/keys.h"
 
 namespace allstep::trainer {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "config/document.h"
+#include "trainer/config/document.h"
 
 namespace allstep::trainer {
 

@@ -1,4 +1,4 @@
-#include "config/document.h"
+#include "trainer/config/document.h"
 
 #include <pwd.h>
 #include <toml++/toml.h>
@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "support/file.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 namespace {

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "support/text.h"
+#include "trainer/support/text.h"
 
 namespace allstep::trainer {
 

@@ -1,7 +1,7 @@
-#include "config/identity.h"
+#include "trainer/config/identity.h"
 
-#include "config/keys.h"
-#include "support/file.h"
+#include "trainer/config/keys.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 namespace {

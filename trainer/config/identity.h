@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "config/config.h"
+#include "trainer/config/config.h"
 
 namespace allstep::trainer {
 

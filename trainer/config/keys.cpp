@@ -1,4 +1,4 @@
-#include "config/keys.h"
+#include "trainer/config/keys.h"
 
 #include <algorithm>
 #include <array>

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <variant>
 
-#include "config/config.h"
+#include "trainer/config/config.h"
 
 namespace allstep::trainer {
 

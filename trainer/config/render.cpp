@@ -1,10 +1,10 @@
-#include "config/render.h"
+#include "trainer/config/render.h"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "config/keys.h"
+#include "trainer/config/keys.h"
 
 namespace allstep::trainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "config/schedule.h"
+#include "trainer/config/schedule.h"
 
 #include <algorithm>
 #include <cmath>

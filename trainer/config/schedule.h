@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "config/config.h"
+#include "trainer/config/config.h"
 
 namespace allstep::trainer {
 

@@ -1,6 +1,6 @@
 #include <allstep/settings.h>
 
-#include "config/document.h"
+#include "trainer/config/document.h"
 
 namespace allstep {
 

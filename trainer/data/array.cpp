@@ -1,4 +1,4 @@
-#include "data/array.h"
+#include "trainer/data/array.h"
 
 #include <algorithm>
 #include <array>

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "support/bytes.h"
+#include "trainer/support/bytes.h"
 
 namespace allstep::trainer {
 

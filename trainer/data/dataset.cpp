@@ -1,11 +1,11 @@
-#include "data/dataset.h"
+#include "trainer/data/dataset.h"
 
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "data/formats.h"
-#include "support/file.h"
+#include "trainer/data/formats.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 namespace {

@@ -6,9 +6,9 @@
 #include <variant>
 #include <vector>
 
-#include "config/config.h"
-#include "data/array.h"
-#include "data/transform.h"
+#include "trainer/config/config.h"
+#include "trainer/data/array.h"
+#include "trainer/data/transform.h"
 
 namespace allstep::trainer {
 

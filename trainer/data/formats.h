@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/dataset.h"
+#include "trainer/data/dataset.h"
 
 // open_dataset() and open_input() for each data.format.
 namespace allstep::trainer {

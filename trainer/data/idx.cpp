@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "data/array.h"
-#include "support/file.h"
+#include "trainer/data/array.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "data/image.h"
+#include "trainer/data/image.h"
 
 // jpeglib.h needs FILE.
 #include <cstdio>

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "support/text.h"
+#include "trainer/support/text.h"
 
 namespace allstep::trainer {
 

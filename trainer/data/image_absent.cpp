@@ -1,5 +1,5 @@
 // Takes the place of image.cpp where its libraries are missing.
-#include "data/image.h"
+#include "trainer/data/image.h"
 
 namespace allstep::trainer {
 

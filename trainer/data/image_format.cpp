@@ -3,8 +3,8 @@
 #include <array>
 #include <map>
 
-#include "data/formats.h"
-#include "support/file.h"
+#include "trainer/data/formats.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 namespace {

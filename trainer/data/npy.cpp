@@ -2,7 +2,7 @@
 #include <bit>
 #include <charconv>
 
-#include "data/array.h"
+#include "trainer/data/array.h"
 
 namespace allstep::trainer {
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <set>
 
-#include "data/formats.h"
-#include "support/file.h"
+#include "trainer/data/formats.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 namespace {

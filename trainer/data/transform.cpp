@@ -1,4 +1,4 @@
-#include "data/transform.h"
+#include "trainer/data/transform.h"
 
 #include <algorithm>
 #include <array>

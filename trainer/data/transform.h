@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "config/config.h"
-#include "data/array.h"
-#include "data/image.h"
+#include "trainer/config/config.h"
+#include "trainer/data/array.h"
+#include "trainer/data/image.h"
 
 namespace allstep::trainer {
 

@@ -1,4 +1,4 @@
-#include "report/output_folder.h"
+#include "trainer/report/output_folder.h"
 
 #include <algorithm>
 

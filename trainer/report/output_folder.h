@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "config/config.h"
-#include "report/tensorboard.h"
+#include "trainer/config/config.h"
+#include "trainer/report/tensorboard.h"
 
 namespace allstep::trainer {
 

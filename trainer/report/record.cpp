@@ -1,9 +1,9 @@
-#include "report/record.h"
+#include "trainer/report/record.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "support/text.h"
+#include "trainer/support/text.h"
 
 namespace allstep::trainer {
 

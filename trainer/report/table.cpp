@@ -1,10 +1,10 @@
-#include "report/table.h"
+#include "trainer/report/table.h"
 
 #include <array>
 #include <charconv>
 #include <cmath>
 
-#include "support/text.h"
+#include "trainer/support/text.h"
 
 namespace allstep::trainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "report/tensorboard.h"
+#include "trainer/report/tensorboard.h"
 
 #include <bit>
 #include <chrono>

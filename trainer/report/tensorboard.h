@@ -1,7 +1,7 @@
 #pragma once
 
-#include "report/record.h"
-#include "support/file.h"
+#include "trainer/report/record.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 

@@ -1,4 +1,4 @@
-#include "support/bytes.h"
+#include "trainer/support/bytes.h"
 
 #include <sys/mman.h>
 #include <zlib.h>
@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <system_error>
 
-#include "support/file.h"
+#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 

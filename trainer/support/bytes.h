@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "support/text.h"
+#include "trainer/support/text.h"
 
 namespace allstep::trainer {
 

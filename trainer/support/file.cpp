@@ -1,4 +1,4 @@
-#include "support/file.h"
+#include "trainer/support/file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <allstep/detail/file_descriptor.h>
-
 #include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
-#include "support/text.h"
+#include "common/file_descriptor.h"
+#include "trainer/support/text.h"
 
 namespace allstep::trainer {
 

@@ -1,4 +1,4 @@
-#include "support/text.h"
+#include "trainer/support/text.h"
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <allstep/detail/text.h>
 #include <allstep/input_error.h>
 
 #include <cstdint>
@@ -8,6 +7,8 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "common/text.h"
 
 namespace allstep::trainer {
 

@@ -2,9 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 #include <allstep/call.h>
-#include <allstep/detail/communicator.h>
 #include <allstep/error.h>
 #include <allstep/group_options.h>
+#include <allstep/reduce_op.h>
 
 #include <chrono>
 #include <memory>

@@ -1,7 +1,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "collectives/emulator/emulator.h"
+#include "tests/collectives/emulator/emulator.h"
 
 namespace allstep::test {
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <allstep/detail/exchange.h>
 #include <gtest/gtest.h>
 
-#include "collectives/emulator/emulator.h"
-#include "collectives/folder_store.h"
-#include "nccl/communicator.h"
+#include "collectives/nccl/communicator.h"
+#include "collectives/store_gather.h"
+#include "tests/collectives/emulator/emulator.h"
+#include "tests/collectives/folder_store.h"
 
 namespace allstep::test {
 

@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "collectives/emulator/fabric.h"
-#include "collectives/emulator/streams.h"
-#include "nccl/api.h"
+#include "collectives/nccl/api.h"
+#include "tests/collectives/emulator/fabric.h"
+#include "tests/collectives/emulator/streams.h"
 
 struct ncclComm;  // NOLINT(readability-identifier-naming)
 

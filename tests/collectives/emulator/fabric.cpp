@@ -1,7 +1,5 @@
-#include "collectives/emulator/fabric.h"
+#include "tests/collectives/emulator/fabric.h"
 
-#include <allstep/detail/reduce.h>
-#include <allstep/detail/text.h>
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -13,6 +11,9 @@
 #include <climits>
 #include <cstring>
 #include <thread>
+
+#include "collectives/reduce.h"
+#include "common/text.h"
 
 namespace allstep::test {
 

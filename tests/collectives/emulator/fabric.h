@@ -1,9 +1,9 @@
 #pragma once
 
-#include <allstep/detail/communicator.h>
-#include <allstep/detail/file_descriptor.h>
-
 #include <atomic>
+
+#include "collectives/communicator.h"
+#include "common/file_descriptor.h"
 
 namespace allstep::test {
 

@@ -1,9 +1,9 @@
-#include <allstep/detail/text.h>
 #include <unistd.h>
 
 #include <optional>
 
-#include "collectives/emulator/emulator.h"
+#include "common/text.h"
+#include "tests/collectives/emulator/emulator.h"
 
 struct ncclComm {  // NOLINT(readability-identifier-naming)
   ncclComm(const std::string& path, int rank, int size, int device)

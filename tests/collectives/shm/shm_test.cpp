@@ -1,8 +1,6 @@
 // What the shared-memory backend promises beyond the conformance suite. Ranks are threads here, so
 // that ThreadSanitizer can follow them.
 
-#include <allstep/detail/reduce.h>
-#include <allstep/detail/shm.h>
 #include <gtest/gtest.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,7 +12,9 @@
 #include <future>
 #include <random>
 
-#include "collectives/folder_store.h"
+#include "collectives/reduce.h"
+#include "collectives/shm/communicator.h"
+#include "tests/collectives/folder_store.h"
 
 namespace allstep::detail {
 namespace {

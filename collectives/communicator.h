@@ -1,0 +1,147 @@
+#pragma once
+
+#include <allstep/call.h>
+#include <allstep/error.h>
+#include <allstep/reduce_op.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/seconds.h"
+
+namespace allstep::detail {
+
+/// Bytes travel as UInt8.
+enum class DataType : std::uint8_t {
+  Float32,
+  Float64,
+  Float16,
+  BFloat16,
+  Int8,
+  UInt8,
+  Int32,
+  Int64
+};
+
+std::size_t size_of(DataType type);
+std::string_view name_of(DataType type);
+
+enum class Operation : std::uint8_t { AllReduce, Broadcast, AllGather, ReduceScatter, Barrier };
+
+/// A cudaStream_t. Backends for host memory ignore streams.
+using Stream = void*;
+
+/// The memory that a collective works on, in place.
+struct Buffer {
+  void* data = nullptr;
+  std::size_t count = 0;  ///< Elements.
+  DataType type = DataType::UInt8;
+  std::shared_ptr<void> owner;    ///< Held until the collective has ended.
+  std::vector<Stream> producers;  ///< The collective runs after what is queued on these.
+
+  std::size_t bytes() const { return count * size_of(type); }
+};
+
+/// One call, as a backend receives it.
+struct Collective {
+  Operation operation = Operation::Barrier;
+  Buffer buffer;
+  ReduceOp op = ReduceOp::Sum;
+  int root = 0;
+  Call call;
+  std::uint64_t sequence = 0;  ///< Counts from 1 on each communicator.
+
+  /// A hash of all that the ranks must agree on.
+  std::uint64_t signature() const;
+
+  /// For example: #7 all_reduce(sum) of 64 float32 "loss" at train.cpp:31
+  std::string describe() const;
+};
+
+/// A collective in flight. It must not be used after its communicator is gone.
+class Work {
+ public:
+  virtual ~Work() = default;
+
+  /// Blocks until the collective has ended, and throws if it failed.
+  virtual void wait() = 0;
+
+  /// Makes what is queued on `stream` from now on see the result. Device backends do so without
+  /// blocking the caller.
+  virtual void order_before(Stream /*stream*/) { wait(); }
+};
+
+using WorkPtr = std::shared_ptr<Work>;
+
+/// Zeroed host memory, aligned to 64 bytes, of the same size on every rank. It may outlive its
+/// communicator.
+struct Allocation {
+  std::shared_ptr<void> owner;
+  std::byte* data = nullptr;
+  std::vector<std::byte*> peers;  ///< Every rank's copy if they are addressable, else empty.
+};
+
+/// Asynchronous collectives among a fixed set of ranks.
+///
+/// All ranks make the same calls in the same order, one thread at a time. Every wait has a deadline
+/// and notices a dead peer. After a failure every later call fails too.
+class Communicator {
+ public:
+  Communicator(int rank, int size, Seconds timeout);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Seconds timeout() const { return timeout_; }
+
+  /// How long a wait lasts before it draws a warning that names the late ranks.
+  Seconds patience() const;
+
+  [[nodiscard]] WorkPtr all_reduce(Buffer buffer, ReduceOp op, Call call = {});
+  [[nodiscard]] WorkPtr broadcast(Buffer buffer, int root, Call call = {});
+  /// The buffer is size() equal parts. Rank r supplies part r and receives the others.
+  [[nodiscard]] WorkPtr all_gather(Buffer buffer, Call call = {});
+  /// The buffer is size() equal parts. Rank r receives part r; its other parts become unspecified.
+  [[nodiscard]] WorkPtr reduce_scatter(Buffer buffer, ReduceOp op, Call call = {});
+  [[nodiscard]] WorkPtr barrier(Call call = {});
+
+  /// "shm", "mpi" or "nccl".
+  virtual std::string_view backend() const = 0;
+
+  /// Collective. Memory on which this backend's collectives are fastest.
+  virtual Allocation allocate(std::size_t bytes, const Call& call);
+
+  /// Not collective. Peers that wait for this rank give it `extra` time, until its next collective.
+  virtual void extend_timeout(Seconds extra) = 0;
+
+  /// Has `check` called a few times a second by a thread that is blocked in Work::wait(). If it
+  /// throws, so does the wait. Set it before the first collective.
+  void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
+  void check_interrupt() const {
+    if (interrupt_check_) interrupt_check_();
+  }
+
+ protected:
+  /// Receives each call once it is checked and numbered.
+  virtual WorkPtr start(Collective collective) = 0;
+
+ private:
+  WorkPtr submit(Collective collective);
+
+  int rank_;
+  int size_;
+  Seconds timeout_;
+  std::atomic<std::uint64_t> sequence_ = 0;
+  std::function<void()> interrupt_check_;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "collectives/communicator.h"
+#include "collectives/store.h"
+
+namespace allstep::detail {
+
+struct MpiOptions {
+  Seconds timeout{600};
+  /// The largest message. A rank holds one for each peer while it reduces.
+  std::size_t piece_bytes = std::size_t{512} << 10;
+};
+
+/// One group's hold on MPI_COMM_WORLD. Its store serves only while the group is being connected.
+class MpiWorld : public Store {
+ public:
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  /// Collective. The communicator may outlive this object.
+  virtual std::unique_ptr<Communicator> connect(const MpiOptions& options) = 0;
+};
+
+/// What liballstep_mpi.so offers.
+class MpiPlugin {
+ public:
+  /// The library's description of itself. It does not start MPI.
+  virtual std::string version() const = 0;
+
+  /// Collective. Starts MPI unless the process has done so, and then ends it when the process
+  /// exits.
+  virtual std::unique_ptr<MpiWorld> join(Seconds timeout) = 0;
+
+ protected:
+  ~MpiPlugin() = default;
+};
+
+}  // namespace allstep::detail
+
+extern "C" allstep::detail::MpiPlugin* allstep_mpi_plugin();

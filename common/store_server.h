@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <thread>
+#include <unordered_map>
+
+#include "common/net.h"
+#include "common/wire.h"
+
+namespace allstep::detail {
+
+/// Serves a key-value store from a thread of rank 0.
+class StoreServer {
+ public:
+  /// Throws std::system_error if it cannot listen.
+  StoreServer(const std::string& host, int port, int ranks);
+
+  /// Gives the clients a few seconds to finish, since rank 0 may well be done first.
+  ~StoreServer();
+
+  /// Frees the port for the next group. Those who are connected are still served.
+  void stop_listening();
+
+ private:
+  void run();
+  void read_requests(net::Server::Client& client);
+  /// False if the request is not one to serve. An incomplete one leaves `request` not ok().
+  bool answer(wire::Reader& request, net::Server::Client& client);
+
+  net::Server server_;
+  net::Bell bell_;
+  std::unordered_map<std::string, std::string> values_;
+  std::atomic<bool> listening_ = true;
+  std::atomic<bool> ending_ = false;
+  std::promise<void> port_is_free_;
+  std::jthread thread_;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/process/poller.h"
+#include "launcher/process/posix.h"
+#include "launcher/protocol/message.h"
+
+namespace allstep::launcher {
+
+/// A connection between two launchers that never blocks, holds a bounded number of bytes, and
+/// breaks when the peer falls silent.
+class Channel {
+ public:
+  /// Until `keep_alive` is called, the channel breaks after `handshake_limit` whatever arrives.
+  Channel(Descriptor socket, Duration handshake_limit);
+
+  void keep_alive(Duration heartbeat, Duration silence);
+  void send(const Message& message);
+  void watch(Poller& poller) const;
+  /// All but heartbeats.
+  std::vector<Message> receive(const Poller& poller);
+
+  /// Why the channel is of no more use, if it is not.
+  const std::optional<std::string>& fault() const { return fault_; }
+  void fail(const std::string& why);
+
+ private:
+  void flush();
+  void read_into(std::vector<Message>& messages);
+
+  Descriptor socket_;
+  std::string incoming_;
+  std::string outgoing_;
+  std::optional<Duration> heartbeat_;
+  Duration silence_;
+  Time heard_at_;
+  Time sent_at_;
+  std::optional<std::string> fault_;
+};
+
+/// What each side shows to prove that it knows the secret, without giving the secret away.
+std::string node_proof(const std::string& secret, const Hello& hello, Join join);
+std::string coordinator_proof(const std::string& secret, const Join& join);
+
+}  // namespace allstep::launcher

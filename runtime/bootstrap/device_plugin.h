@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "collectives/store.h"
+#include "runtime/group/connection.h"
+
+namespace allstep::detail {
+
+/// What liballstep_cuda.so offers. Loading it loads LibTorch's CUDA half.
+class CudaPlugin {
+ public:
+  /// Versions and devices, as keys and values.
+  virtual std::vector<std::pair<std::string, std::string>> describe() const = 0;
+
+  /// The GPU of a local rank. Throws if there is none.
+  virtual c10::Device device_for(int local_rank) const = 0;
+
+  virtual std::string pci_address(c10::Device device) const = 0;
+
+  /// Collective. Makes `connection.device` the calling thread's, and fills in the communicators and
+  /// the ordering. Without a `connection.host`, host values travel through NCCL too.
+  virtual void connect(Connection& connection, Store& store, int rank, int size,
+                       Seconds timeout) const = 0;
+
+ protected:
+  ~CudaPlugin() = default;
+};
+
+}  // namespace allstep::detail
+
+extern "C" allstep::detail::CudaPlugin* allstep_cuda_plugin();

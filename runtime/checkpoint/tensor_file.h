@@ -1,0 +1,24 @@
+#pragma once
+
+#include <allstep/value.h>
+
+#include <map>
+
+#include "runtime/checkpoint/formats/files.h"
+
+namespace allstep::detail {
+
+/// What a safetensors file holds.
+struct TensorFile {
+  NamedTensors tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+/// Throws if safetensors has no name for the tensor's type.
+void check_storable(const std::string& name, const at::Tensor& tensor);
+
+void write_tensors(OutputFile& output, TensorFile content);
+/// The tensors keep the file mapped.
+TensorFile read_tensors(const std::filesystem::path& path);
+
+}  // namespace allstep::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <allstep/group_options.h>
+#include <c10/core/Device.h>
+
+#include <memory>
+
+#include "collectives/communicator.h"
+
+namespace allstep::detail {
+
+/// How tensor work is ordered against collectives: not at all on CPUs, by streams on GPUs.
+class Ordering {
+ public:
+  virtual ~Ordering() = default;
+
+  /// Whether tensor operations only queue work, so that the host must not touch their memory.
+  virtual bool asynchronous() const { return false; }
+
+  /// The stream on which the calling thread's tensor operations are queued.
+  virtual Stream current_stream() const { return nullptr; }
+
+  /// Makes the calling thread's later tensor operations see the result of `work`.
+  virtual void join(Work& work) const { work.wait(); }
+};
+
+/// What a Group is made of. Members are destroyed last to first.
+struct Connection {
+  std::shared_ptr<void> resources;        ///< Whatever must outlive the communicators.
+  std::shared_ptr<Communicator> host;     ///< For values in host memory.
+  std::shared_ptr<Communicator> tensors;  ///< For memory on `device`; on CPUs the same as `host`.
+  std::shared_ptr<const Ordering> ordering = std::make_shared<Ordering>();
+  c10::Device device = c10::kCPU;
+  int local_rank = 0;
+  int local_size = 1;
+};
+
+/// Collective. Finds the other ranks from the launcher's variables, and picks device and backend.
+Connection connect(const GroupOptions& options);
+
+}  // namespace allstep::detail

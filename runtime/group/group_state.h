@@ -1,0 +1,49 @@
+#pragma once
+
+#include <allstep/group.h>
+
+#include "runtime/group/connection.h"
+#include "runtime/tools/timeline.h"
+
+namespace allstep::detail {
+
+struct GroupState {
+  explicit GroupState(Connection connection) : connection(std::move(connection)) {}
+
+  Communicator& host() const { return *connection.host; }
+  Communicator& tensors() const { return *connection.tensors; }
+  const Ordering& ordering() const { return *connection.ordering; }
+
+  /// Whether the host may read and write tensors on the group's device directly.
+  bool host_computes() const { return connection.device.is_cpu() && !ordering().asynchronous(); }
+
+  /// Blocks until a collective on host memory has ended.
+  void wait(const WorkPtr& work);
+  /// Makes later tensor operations see the result of a collective on the group's device.
+  void join(const WorkPtr& work);
+
+  /// Collective. Reduces a few host values, which outlive an interrupted wait.
+  template <typename T>
+  std::vector<T> reduce(std::vector<T> values, ReduceOp op, const Call& call) {
+    static_assert(std::is_same_v<T, double> || std::is_same_v<T, std::int64_t> ||
+                  std::is_same_v<T, std::uint8_t>);
+    constexpr DataType kType = sizeof(T) == 1          ? DataType::UInt8
+                               : std::is_integral_v<T> ? DataType::Int64
+                                                       : DataType::Float64;
+    const auto owned = std::make_shared<std::vector<T>>(std::move(values));
+    wait(host().all_reduce({owned->data(), owned->size(), kType, owned}, op, call));
+    return std::move(*owned);
+  }
+
+  Connection connection;
+  int replicas_made = 0;
+  Timeline timeline;
+  std::atomic<double> seconds_waited = 0;
+
+  /// How often a collective has been part of a model's forward, and how many of their backward
+  /// nodes exist. A step that may run one must not launch buckets in between.
+  std::atomic<std::uint64_t> graph_collectives_run = 0;
+  std::atomic<int> graph_collectives_alive = 0;
+};
+
+}  // namespace allstep::detail

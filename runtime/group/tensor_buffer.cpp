@@ -1,0 +1,35 @@
+#include "runtime/group/tensor_buffer.h"
+
+namespace allstep::detail {
+
+std::optional<DataType> data_type_of(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat:
+      return DataType::Float32;
+    case at::kDouble:
+      return DataType::Float64;
+    case at::kHalf:
+      return DataType::Float16;
+    case at::kBFloat16:
+      return DataType::BFloat16;
+    case at::kChar:
+      return DataType::Int8;
+    case at::kByte:
+      return DataType::UInt8;
+    case at::kInt:
+      return DataType::Int32;
+    case at::kLong:
+      return DataType::Int64;
+    default:
+      return std::nullopt;
+  }
+}
+
+Buffer buffer_of(const at::Tensor& tensor, std::vector<Stream> producers) {
+  const DataType type = data_type_of(tensor.scalar_type()).value_or(DataType::UInt8);
+  // The storage, not the tensor: a backend's thread may drop it, and must not need Python's lock.
+  return {tensor.data_ptr(), tensor.nbytes() / size_of(type), type,
+          std::make_shared<c10::Storage>(tensor.storage()), std::move(producers)};
+}
+
+}  // namespace allstep::detail

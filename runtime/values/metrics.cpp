@@ -1,0 +1,79 @@
+#include <allstep/gather.h>
+#include <allstep/metrics.h>
+
+#include <cmath>
+
+#include "common/text.h"
+
+namespace allstep {
+namespace {
+
+void check_weight(const std::string& name, double weight) {
+  if (weight >= 0 && std::isfinite(weight)) return;
+  throw Error(detail::concat("the weight of metric ", name,
+                             " must be finite and not negative, not ", weight));
+}
+
+}  // namespace
+
+void Metrics::add(const std::string& name, double mean, double weight) {
+  check_weight(name, weight);
+  Sum& sum = sums_[name];
+  if (weight == 0) return;
+  sum.total += mean * weight;
+  sum.weight += weight;
+}
+
+void Metrics::add(const std::string& name, const at::Tensor& mean, double weight) {
+  if (weight == 0) return add(name, 0.0, 0);
+  if (!mean.defined() || mean.numel() != 1) {
+    throw Error(detail::concat("metric ", name, " needs a mean with one element"));
+  }
+  if (mean.is_cpu()) return add(name, mean.item<double>(), weight);
+  add(name, 0.0, weight);
+  at::Tensor& total = sums_[name].on_device;
+  if (!total.defined()) total = mean.new_zeros({}, at::kDouble);
+  total.add_(mean.detach().reshape({}), weight);
+}
+
+std::vector<Value> Metrics::sums_of_all_ranks(const Call& call) const {
+  Dict mine;
+  for (const auto& [name, sum] : sums_) {
+    const double on_device = sum.on_device.defined() ? sum.on_device.item<double>() : 0;
+    mine.emplace_back(name, List{sum.total + on_device, sum.weight});
+  }
+  return gather_each(group_, mine, call.label.empty() ? call.as("metrics") : call);
+}
+
+void Metrics::add_sums(const Value& sums) {
+  for (const auto& [name, sum] : sums.as<Dict>()) {
+    sums_[name].total += sum[0].as<double>();
+    sums_[name].weight += sum[1].as<double>();
+  }
+}
+
+std::map<std::string, Metrics::Mean> Metrics::compute(const Call& call) const {
+  Metrics all(group_);
+  for (const Value& sums : sums_of_all_ranks(call)) all.add_sums(sums);
+  std::map<std::string, Mean> means;
+  for (const auto& [name, sum] : all.sums_) {
+    means[name] = {sum.weight > 0 ? sum.total / sum.weight : NAN, sum.weight};
+  }
+  return means;
+}
+
+// Each rank's sums are kept apart, so that a resumed job adds them up in the same order.
+void Metrics::save_state(detail::StateWriter& writer) {
+  const std::vector<Value> sums = sums_of_all_ranks({});
+  writer.value("sums", List(sums.begin(), sums.end()));
+}
+
+void Metrics::load_state(const detail::StateReader& reader) {
+  reset();
+  const List sums = reader.value("sums").as<List>();
+  for (std::size_t rank = group_.rank(); rank < sums.size(); rank += group_.size()) {
+    add_sums(sums[rank]);
+  }
+}
+
+}  // namespace allstep

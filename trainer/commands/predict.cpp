@@ -1,0 +1,159 @@
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <allstep/gather.h>
+#include <allstep/safetensors.h>
+
+#include <algorithm>
+
+#include "trainer/commands/commands.h"
+#include "trainer/loop/agreement.h"
+#include "trainer/loop/evaluation.h"
+#include "trainer/report/table.h"
+
+namespace allstep::trainer {
+namespace {
+
+enum class Format : std::uint8_t { Csv, JsonLines, Tensors };
+
+Format format_of(const Path& file) {
+  const std::string extension = lower_case(file.extension());
+  if (extension == ".csv") return Format::Csv;
+  if (extension == ".jsonl") return Format::JsonLines;
+  if (extension == ".safetensors") return Format::Tensors;
+  throw SharedError(concat("--output must end in .csv, .jsonl or .safetensors, and ",
+                           short_path(file), " does not"));
+}
+
+/// A table takes the columns that have one value per sample; a safetensors file takes the tensors.
+bool takes(Format format, const Value& column) {
+  if (!column.is<at::Tensor>()) return format != Format::Tensors;
+  return format == Format::Tensors || column.as<at::Tensor>().dim() == 1;
+}
+
+Cell cell_at(const Value& column, std::int64_t row) {
+  if (column.is<at::Tensor>()) {
+    const at::Tensor entry = column.as<at::Tensor>()[row];
+    if (!entry.is_floating_point()) return entry.item<std::int64_t>();
+    return entry.scalar_type() == at::kDouble ? Cell(entry.item<double>())
+                                              : Cell(entry.item<float>());
+  }
+  const Value& entry = column.as<List>()[row];
+  if (entry.is_none()) return {};
+  if (entry.is<bool>()) return std::int64_t{entry.as<bool>()};
+  if (entry.is<std::int64_t>()) return entry.as<std::int64_t>();
+  return entry.is<double>() ? Cell(entry.as<double>()) : Cell(entry.as<std::string>());
+}
+
+/// Rank 0's end: takes the columns of consecutive samples, and writes them.
+class Writer {
+ public:
+  Writer(const Job& job, Split split, const Path& file)
+      : job_(job), split_(split), path_(file), format_(format_of(file)), file_(file) {}
+
+  /// `columns` has the samples `indices`, in rising order. Those passed over were skipped.
+  void add(const Dict& columns, const List& indices) {
+    if (names_.empty()) begin(columns);
+    if (format_ == Format::Tensors) {
+      for (const auto& [name, column] : columns) pieces_[name].push_back(column.as<at::Tensor>());
+      const at::Tensor& numbers =
+          pieces_[names_[0]].emplace_back(at::empty(std::ssize(indices), at::kLong));
+      std::ranges::transform(indices, numbers.data_ptr<std::int64_t>(), &Value::as<std::int64_t>);
+      return;
+    }
+    std::string text;
+    for (std::int64_t row = 0; row < std::ssize(indices); ++row) {
+      while (written_ < indices[row].as<std::int64_t>()) text += next_line({}, 0);
+      text += next_line(columns, row);
+    }
+    file_.write(text);
+  }
+
+  void finish() {
+    if (names_.empty()) refuse("none of the inputs can be read");
+    if (format_ == Format::Tensors) {
+      NamedTensors tensors;
+      for (auto& [name, pieces] : pieces_)
+        tensors.emplace_back(name, at::cat(std::exchange(pieces, {})));
+      return save_safetensors(path_, tensors);
+    }
+    while (written_ < job_.task->size(split_)) file_.write(next_line({}, 0));
+    file_.commit();
+  }
+
+ private:
+  void begin(const Dict& columns) {
+    names_ = {"input"};
+    for (const auto& [name, column] : columns) names_.push_back(name);
+    if (format_ == Format::Csv) file_.write(csv_line({names_.begin(), names_.end()}));
+  }
+
+  std::string next_line(const Dict& columns, std::int64_t row) {
+    const std::optional<std::string> name = job_.task->name(split_, written_);
+    std::vector<Cell> cells{name ? Cell(*name) : Cell(written_)};
+    for (const auto& [key, column] : columns) cells.push_back(cell_at(column, row));
+    cells.resize(names_.size());
+    ++written_;
+    return format_ == Format::Csv ? csv_line(cells) : json_line(names_, cells);
+  }
+
+  const Job& job_;
+  Split split_;
+  Path path_;
+  Format format_;
+  AtomicFile file_;  ///< For tensors too, which shows at the start that the folder can be written.
+  std::vector<std::string> names_;
+  std::int64_t written_ = 0;
+  std::map<std::string, std::vector<at::Tensor>> pieces_;
+};
+
+/// The columns and the indices of this rank's samples, or nothing if it has none.
+Value predict_share(const Job& job, const Share& share, Format format) {
+  if (share.micro_batches.empty()) return {};
+  const std::optional<Autocast> autocast = job.autocast();
+  Dict columns = job.task->predict(share.micro_batches[0]);
+  std::erase_if(columns, [&](const auto& column) { return !takes(format, column.second); });
+  if (share.loaded.empty()) return {};
+  return Dict{{"columns", std::move(columns)},
+              {"indices", List(share.loaded.begin(), share.loaded.end())}};
+}
+
+}  // namespace
+
+void predict(Job& job) {
+  const Path& file = job.arguments.output.empty() ? job.paths.predictions : job.arguments.output;
+  const Format format = format_of(file);
+  const Split split = held_out_split(job);
+  job.load_trained_weights();
+  std::optional<Writer> writer;
+  on_first_rank(job.group, [&] {
+    for (const Path* needed :
+         {&job.paths.model, &job.arguments.weights, &job.arguments.input, &job.config.model.init}) {
+      std::error_code error;
+      if (std::filesystem::equivalent(file, *needed, error))
+        refuse("--output would replace ", short_path(*needed));
+    }
+    if (file.has_parent_path()) make_folder(file.parent_path());
+    writer.emplace(job, split, file);
+  });
+
+  const Inference inference(job);
+  std::int64_t predicted = 0;
+  for (Feed feed(job, split); !feed.empty();) {
+    const Share share = feed.next();
+    Value mine;
+    together(job.group, [&] { mine = predict_share(job, share, format); });
+    const Value all = gather(job.group, mine, {.to = 0, .indices = share.loaded});
+    on_first_rank(job.group, [&] {
+      if (all.is_none()) return;
+      const List& indices = all["indices"].as<List>();
+      predicted += std::ssize(indices);
+      writer->add(all["columns"].as<Dict>(), indices);
+    });
+  }
+  on_first_rank(job.group, [&] { writer->finish(); });
+  const std::int64_t skipped = job.task->size(split) - predicted;
+  job.console.say(concat("wrote ", counted(predicted, "prediction"), " to ", short_path(file),
+                         skipped > 0 ? "; skipped " + counted(skipped, "input") : ""));
+}
+
+}  // namespace allstep::trainer

@@ -1,0 +1,131 @@
+#include "trainer/commands/worker.h"
+
+#include <allstep/allocator.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+
+#include "trainer/commands/commands.h"
+#include "trainer/config/render.h"
+#include "trainer/loop/agreement.h"
+
+namespace allstep {
+namespace trainer {
+namespace {
+
+/// Known before the ranks have met.
+bool started_as_first_rank() {
+  for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"}) {
+    if (const char* rank = std::getenv(name)) return std::string_view(rank) == "0";
+  }
+  return true;
+}
+
+void print_error(const std::string& message) {
+  std::fputs(concat("allstep: ", printable(message), "\n").c_str(), stderr);
+}
+
+void write_new_config(const Arguments& arguments) {
+  const std::string name = short_path(arguments.config);
+  if (is_present(arguments.config)) refuse(name, " exists already; name another file");
+  const std::string text = render_template(arguments.kind, arguments.config, arguments.assignments);
+  if (arguments.config.has_parent_path()) make_folder(arguments.config.parent_path());
+  write_file(arguments.config, text);
+  Console(true).say(
+      concat("wrote ", name, "; set data.path in it, then try allstep check and allstep train"));
+}
+
+Config read_config(const Arguments& arguments, bool custom_task) {
+  Document document = Document::load(arguments.config);
+  for (const std::string& assignment : arguments.assignments) document.set(assignment);
+  return resolve(std::move(document), custom_task);
+}
+
+GroupOptions group_options(const Config& config, Command command) {
+  // A job for a cluster can be checked on a laptop.
+  if (command == Command::Check) return {.device = "cpu"};
+  GroupOptions options{config.distributed.backend, config.train.device, {}, config.distributed.pin};
+  if (config.distributed.timeout)
+    options.timeout = std::chrono::duration<double>(*config.distributed.timeout);
+  return options;
+}
+
+/// Throws `error`, through a group that serves only to say it once if the ranks can make one.
+[[noreturn]] void refuse_together(const InputError& error, std::optional<Group>& group) {
+  try {
+    group = Group::from_environment({.device = "cpu", .timeout = std::chrono::seconds(20)});
+    together(*group, [&] { throw error; });
+  } catch (const SharedError&) {
+    throw;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): each rank then speaks for itself.
+  }
+  throw error;
+}
+
+Group connect(const GroupOptions& options) {
+  try {
+    return Group::from_environment(options);
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    throw InputError(error.what());  // Such as a GPU that is not there: a restart will not help.
+  }
+}
+
+int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
+                std::optional<Group>& group) {
+  Arguments arguments;
+  Config config;
+  try {
+    arguments = parse_arguments(argc, argv);
+    if (!arguments.help.empty() || arguments.command == Command::Init) {
+      if (!started_as_first_rank()) return EXIT_SUCCESS;
+      arguments.help.empty() ? write_new_config(arguments) : Console(true).say(arguments.help);
+      return EXIT_SUCCESS;
+    }
+    config = read_config(arguments, /*custom_task=*/make_task != nullptr);
+  } catch (const InputError& error) {
+    refuse_together(error, group);
+  }
+  tune_allocator();
+  std::signal(SIGXFSZ, SIG_IGN);  // Past a limit on file size, a write should fail like any other.
+  group = connect(group_options(config, arguments.command));
+  Job job(arguments, std::move(config), *group, make_task);
+  if (arguments.command == Command::Train) return train(job);
+  (arguments.command == Command::Check  ? check
+   : arguments.command == Command::Eval ? eval
+                                        : predict)(job);
+  return EXIT_SUCCESS;
+}
+
+/// The others stay until rank 0 has spoken, since the first to end would have it stopped.
+int report(const SharedError& error, const Group& group) {
+  if (group.rank() == 0) print_error(error.what());
+  try {
+    group.barrier();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job has failed, and said why.
+  }
+  return error.exit_code();
+}
+
+}  // namespace
+
+int run_built_in(int argc, const char* const* argv) { return run_task(argc, argv, nullptr); }
+
+}  // namespace trainer
+
+int run_task(int argc, const char* const* argv, const TaskFactory& make_task) {
+  using namespace trainer;
+  std::optional<Group> group;
+  try {
+    return run_command(argc, argv, make_task, group);
+  } catch (const SharedError& error) {
+    return report(error, *group);
+  } catch (const std::exception& error) {
+    print_error(message_of(error));
+    return dynamic_cast<const InputError*>(&error) ? kBadInputExitCode : kFailedExitCode;
+  }
+}
+
+}  // namespace allstep

@@ -1,0 +1,59 @@
+#include "trainer/loop/agreement.h"
+
+#include <allstep/gather.h>
+
+namespace allstep::trainer {
+
+void together(const Group& group, const std::function<void()>& action) {
+  Value problem;
+  try {
+    action();
+  } catch (const SharedError&) {
+    throw;
+  } catch (const PeerError&) {
+    throw;
+  } catch (const MismatchError&) {
+    throw;
+  } catch (const Error& error) {
+    problem = Tuple{error.what(), kBadInputExitCode};
+  } catch (const std::exception& error) {
+    problem = Tuple{concat("rank ", group.rank(), ": ", message_of(error)), kFailedExitCode};
+  }
+  const auto shared = [](const Value& found) {
+    return SharedError(found[std::size_t{0}].as<std::string>(), found[1].as<std::int64_t>());
+  };
+  std::vector<Value> problems;
+  try {
+    if (group.any(!problem.is_none(), "trainer: any problem"))
+      problems = gather_each(group, problem);
+  } catch (const Error&) {
+    // The others are not there to hear it, which must not hide the cause.
+    if (problem.is_none()) throw;
+    throw Error(shared(problem).what());
+  }
+  for (const Value& found : problems) {
+    if (!found.is_none()) throw shared(found);
+  }
+}
+
+void on_first_rank(const Group& group, const std::function<void()>& action) {
+  together(group, [&] {
+    if (group.rank() == 0) action();
+  });
+}
+
+std::vector<std::string> pool(const Group& group, const std::vector<std::string>& mine) {
+  together(group, [] {});  // Meets the ranks that failed on their way here.
+  std::vector<std::string> all;
+  for (const Value& texts : gather_each(group, List(mine.begin(), mine.end()))) {
+    for (const Value& text : texts.as<List>()) all.push_back(text.as<std::string>());
+  }
+  return all;
+}
+
+std::string message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch ? from_torch->what_without_backtrace() : error.what();
+}
+
+}  // namespace allstep::trainer

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <allstep/group.h>
+
+#include <functional>
+
+#include "trainer/support/text.h"
+
+// A job's problem should be reported once, whether one rank meets it or all do.
+namespace allstep::trainer {
+
+inline constexpr int kFailedExitCode = 1;
+inline constexpr int kBadInputExitCode = 2;
+
+/// An error that every rank throws at the same point, for rank 0 to print.
+class SharedError : public Error {
+ public:
+  explicit SharedError(const std::string& message, int exit_code = kBadInputExitCode)
+      : Error(message), exit_code_(exit_code) {}
+
+  int exit_code() const { return exit_code_; }
+
+ private:
+  int exit_code_;
+};
+
+/// Collective. Runs `action`; if it throws on any rank, all throw the first such rank's error.
+/// Collectives within `action` must come before anything that can fail on some ranks only, or after
+/// a nested together().
+void together(const Group& group, const std::function<void()>& action);
+
+/// Collective. The same for an action that rank 0 alone runs.
+void on_first_rank(const Group& group, const std::function<void()>& action);
+
+/// Collective. All ranks' texts, in rank order.
+std::vector<std::string> pool(const Group& group, const std::vector<std::string>& mine);
+
+/// Without the stack trace that LibTorch adds.
+std::string message_of(const std::exception& error);
+
+}  // namespace allstep::trainer

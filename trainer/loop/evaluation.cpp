@@ -1,0 +1,105 @@
+#include "trainer/loop/evaluation.h"
+
+#include <ATen/Context.h>
+#include <allstep/trace.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "trainer/tasks/module.h"
+
+namespace allstep::trainer {
+namespace {
+
+// Names that no metric of a task's has.
+const std::string kSamples = "#samples";
+const std::string kSkipped = "#skipped";
+const std::string kTerm = "#loss ";
+
+/// The other fields of metrics.jsonl.
+constexpr std::array<std::string_view, 8> kTaken{"event", "epoch",   "step", "samples",
+                                                 "loss",  "skipped", "lr",   "samples_per_second"};
+
+}  // namespace
+
+void Tally::count(const Share& share) {
+  metrics_.add(kSamples, 0, static_cast<double>(share.loaded.size()));
+  metrics_.add(kSkipped, 0, static_cast<double>(share.skipped.size()));
+}
+
+void Tally::add(const Batch& batch, const Outcome& outcome) {
+  for (std::size_t i = 0; i < batch.weights.size(); ++i) {
+    if (batch.weights[i] > 0)
+      metrics_.add(kTerm + std::to_string(i), outcome.losses[i].detach(), batch.weights[i]);
+  }
+  for (const Metric& metric : outcome.metrics) {
+    if (metric.weight > 0) metrics_.add(metric.name, metric.mean.detach(), metric.weight);
+  }
+}
+
+Record Tally::total() const {
+  Record record{.figures = {{"loss", 0}}};
+  double skipped = 0;
+  for (const auto& [name, mean] : metrics_.compute()) {
+    if (name == kSamples) {
+      record.samples = std::llround(mean.weight);
+    } else if (name == kSkipped) {
+      skipped = mean.weight;
+    } else if (name.starts_with(kTerm)) {
+      record.figures[0].second += mean.value;
+    } else {
+      record.figures.emplace_back(name, mean.value);
+    }
+  }
+  if (skipped > 0) record.figures.emplace_back("skipped", skipped);
+  return record;
+}
+
+Outcome forward(const Job& job, const Batch& batch) {
+  const Span span(job.group, "forward");
+  const std::optional<Autocast> autocast = job.autocast();
+  Outcome outcome = job.task->compute(batch);
+  if (outcome.losses.size() != batch.weights.size() || outcome.losses.empty()) {
+    refuse("the task's compute() gave ", counted(std::ssize(outcome.losses), "loss"),
+           " and its load() ", counted(std::ssize(batch.weights), "weight"),
+           "; each loss needs one");
+  }
+  for (const Metric& metric : outcome.metrics) {
+    if (metric.name.starts_with('#') || std::ranges::count(kTaken, metric.name) > 0) {
+      refuse("the task's metric ", in_quotes(metric.name),
+             " needs another name: the trainer reports that one");
+    }
+  }
+  return outcome;
+}
+
+Inference::Inference(const Job& job) : job_(job) {
+  set_training(*job.model, false);
+  for (const at::Device device : {at::Device(at::kCPU), job.group.device()}) {
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    random_states_.emplace_back(generator, generator.get_state());
+  }
+}
+
+Inference::~Inference() {
+  for (auto& [generator, state] : random_states_) generator.set_state(state);
+  set_training(*job_.model, true);
+}
+
+Record evaluate(const Job& job, Split split, const std::function<bool()>& enough) {
+  const Span span(job.group, "evaluation");
+  const Inference inference(job);
+  Tally tally(job.group);
+  for (Feed feed(job, split); !feed.empty();) {
+    const Share share = feed.next();
+    tally.count(share);
+    for (const Batch& batch : share.micro_batches) tally.add(batch, forward(job, batch));
+    if (enough()) break;
+  }
+  Record record = tally.total();
+  record.event = "eval";
+  return record;
+}
+
+}  // namespace allstep::trainer

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <allstep/metrics.h>
+#include <c10/core/GradMode.h>
+
+#include "trainer/loop/feed.h"
+#include "trainer/report/record.h"
+
+namespace allstep::trainer {
+
+/// Adds up a task's losses and metrics over batches and ranks.
+class Tally {
+ public:
+  explicit Tally(const Group& group) : metrics_(group) {}
+
+  void count(const Share& share);
+  void add(const Batch& batch, const Outcome& outcome);
+  /// Collective. A record with the samples and figures since the last reset, "loss" first.
+  Record total() const;
+  void reset() { metrics_.reset(); }
+
+  Metrics& state() { return metrics_; }
+
+ private:
+  Metrics metrics_;
+};
+
+/// Task::compute() under train.precision, with its result checked.
+Outcome forward(const Job& job, const Batch& batch);
+
+/// While it lives, the model is in eval mode and builds no graph. Afterwards the random generators
+/// are as before, so that how often a job is evaluated has no effect on its training.
+class Inference {
+ public:
+  explicit Inference(const Job& job);
+  Inference(const Inference&) = delete;
+  Inference& operator=(const Inference&) = delete;
+  ~Inference();
+
+ private:
+  const Job& job_;
+  c10::NoGradGuard no_grad_;
+  std::vector<std::pair<at::Generator, at::Tensor>> random_states_;
+};
+
+/// Collective. Counts each sample of the split once. Ends early if `enough`, which is asked after
+/// each batch and must give all ranks the same answer, says so.
+Record evaluate(
+    const Job& job, Split split, const std::function<bool()>& enough = [] { return false; });
+
+}  // namespace allstep::trainer

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <allstep/sampler.h>
+#include <c10/core/Event.h>
+
+#include "trainer/loop/job.h"
+#include "trainer/support/prefetcher.h"
+
+namespace allstep::trainer {
+
+/// What one rank works on in one step.
+struct Share {
+  std::vector<Batch> micro_batches;  ///< None is empty, unless the task is collective.
+  std::vector<std::int64_t> loaded;  ///< The indices of their samples.
+  std::map<std::int64_t, std::string> skipped;
+  std::optional<c10::Event> copied;
+};
+
+/// One pass over a split: loads this rank's shares ahead of time, and brings them to the device.
+class Feed {
+ public:
+  /// An epoch of training, counted from 0, without its first `passed` steps.
+  Feed(const Job& job, std::int64_t epoch, std::int64_t passed);
+  /// A split in order, in steps of one micro-batch.
+  Feed(const Job& job, Split split);
+
+  static std::int64_t steps_per_epoch(const Job& job);
+
+  bool empty() const { return position_ == std::ssize(shares_); }
+  /// The samples, of all ranks, in the steps before the next.
+  std::int64_t samples_passed() const { return samples_before(position_); }
+
+  /// Collective, so that all ranks throw if one cannot load its share. The tensors are ready on the
+  /// current stream.
+  Share next();
+
+ private:
+  Feed(const Job& job, Split split, const SamplerOptions& options, std::int64_t epoch,
+       std::int64_t passed, std::int64_t micro_batches);
+
+  std::int64_t samples_before(std::int64_t step) const;
+  std::int64_t count_micro_batches(std::int64_t step) const;
+  Share load(std::int64_t step) const;
+
+  const Job& job_;
+  Split split_;
+  std::int64_t size_;
+  std::int64_t batch_size_;
+  std::int64_t micro_batches_;
+  std::uint64_t seed_;
+  std::vector<DistributedSampler::Indices> shares_;
+  std::int64_t position_;
+  std::optional<c10::Stream> copy_stream_;
+  Prefetcher<Share> prefetcher_;
+};
+
+}  // namespace allstep::trainer

@@ -1,0 +1,87 @@
+#include "trainer/loop/job.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "trainer/loop/agreement.h"
+#include "trainer/tasks/built_in_task.h"
+#include "trainer/tasks/weights.h"
+
+namespace allstep::trainer {
+
+Job::Job(Arguments command_line, Config resolved, const Group& ranks, const TaskFactory& make_task)
+    : arguments(std::move(command_line)),
+      config(std::move(resolved)),
+      group(ranks),
+      paths{config.output.dir},
+      console(group.rank() == 0),
+      context{group, Settings(config.document),
+              config.train.dtype == "float64" ? at::kDouble : at::kFloat, arguments.input} {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  together(group, [&] {
+    generator.set_current_seed(config.train.seed);
+    task = make_task ? make_task(context) : make_built_in_task(*this);
+  });
+  together(group, [&] {
+    generator.set_current_seed(config.train.seed);
+    model = task->build_model();
+    context.settings.reject_unread();
+    convert(*model, group.device(), context.dtype);
+    freeze(*model, config);
+  });
+  for (const std::string& warning : config.warnings) console.warn(warning);
+}
+
+void Job::load_initial_weights() const {
+  const Path& file = config.model.init;
+  if (file.empty()) return;
+  together(group, [&] {
+    if (!is_present(file)) {
+      refuse(config.document.origin("model.init"), ": model.init ", short_path(file),
+             " does not exist");
+    }
+    load_weights(*model, read_weights(file), file, config.model.replace_head);
+  });
+}
+
+void Job::load_trained_weights() const {
+  const Path& file = arguments.weights.empty() ? paths.model : arguments.weights;
+  together(group, [&] {
+    if (!is_present(file)) {
+      refuse(short_path(file), " does not exist",
+             arguments.weights.empty()
+                 ? "; train the job to its end, or give --weights a file or a checkpoint's folder"
+                 : "");
+    }
+    load_weights(*model, read_weights(file), file);
+  });
+}
+
+std::optional<Autocast> Job::autocast() const {
+  const std::string& precision = config.train.precision;
+  if (precision == "full") return std::nullopt;
+  return std::optional<Autocast>(std::in_place, group.device(),
+                                 precision == "bf16" ? at::kBFloat16 : at::kHalf);
+}
+
+std::string Job::describe_ranks() const {
+  return concat(counted(group.size(), "rank"), " on ", group.device().type(), " (", group.backend(),
+                ")");
+}
+
+std::string Job::describe_sizes() const {
+  std::string text = grouped_number(task->size(Split::Train)) + " training";
+  for (const auto& [split, name] :
+       {std::pair(Split::Validation, " validation"), {Split::Test, " test"}}) {
+    if (task->size(split) > 0) text += ", " + grouped_number(task->size(split)) + name;
+  }
+  std::int64_t all = 0;
+  std::int64_t frozen = 0;
+  for (const at::Tensor& parameter : distinct_parameters(*model)) {
+    all += parameter.numel();
+    frozen += parameter.requires_grad() ? 0 : parameter.numel();
+  }
+  return concat(text, " samples; ", counted(all, "parameter"),
+                frozen > 0 ? ", " + grouped_number(frozen) + " frozen" : "");
+}
+
+}  // namespace allstep::trainer

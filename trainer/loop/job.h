@@ -1,0 +1,41 @@
+#pragma once
+
+#include <allstep/autocast.h>
+#include <allstep/task.h>
+
+#include "trainer/config/arguments.h"
+#include "trainer/config/config.h"
+#include "trainer/report/console.h"
+#include "trainer/report/output_folder.h"
+
+namespace allstep::trainer {
+
+/// What every command works on: the config, the ranks, the task and its model.
+struct Job {
+  /// Collective. Opens the data and builds the model, without model.init. With no factory, the task
+  /// is the built-in one.
+  Job(Arguments command_line, Config resolved, const Group& ranks, const TaskFactory& make_task);
+
+  /// Collective. Applies model.init, if it is set.
+  void load_initial_weights() const;
+  /// Collective. Loads --weights, or else the model that training wrote.
+  void load_trained_weights() const;
+
+  /// Covers the forward pass, under train.precision.
+  std::optional<Autocast> autocast() const;
+  /// "2 ranks on cpu (shm)".
+  std::string describe_ranks() const;
+  /// "60,000 training and 10,000 test samples; 269,322 parameters".
+  std::string describe_sizes() const;
+
+  Arguments arguments;
+  Config config;
+  Group group;
+  OutputPaths paths;
+  Console console;
+  TaskContext context;
+  std::unique_ptr<Task> task;
+  std::shared_ptr<torch::nn::Module> model;
+};
+
+}  // namespace allstep::trainer

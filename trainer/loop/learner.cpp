@@ -1,0 +1,136 @@
+#include "trainer/loop/learner.h"
+
+#include <allstep/optimizers.h>
+
+#include <cmath>
+
+#include "trainer/loop/agreement.h"
+#include "trainer/tasks/weights.h"
+
+namespace allstep::trainer {
+namespace {
+
+template <typename Options>
+std::unique_ptr<Optimizer> with_groups(const Job& job, Replica& replica, const Options& options) {
+  std::vector<ParameterGroup<Options>> groups(2, {{}, options});
+  groups[1].options.weight_decay = 0;
+  for (const at::Tensor& parameter : distinct_parameters(*job.model)) {
+    const bool decays = parameter.dim() >= 2 || job.config.optimizer.decay_norms_and_biases;
+    if (parameter.requires_grad()) groups[decays ? 0 : 1].parameters.push_back(parameter);
+  }
+  std::erase_if(groups, [](const auto& group) { return group.parameters.empty(); });
+  const std::optional<bool> shard = job.config.distributed.shard;
+  return std::make_unique<BasicOptimizer<Options>>(replica, groups,
+                                                   !shard   ? Sharding::Auto
+                                                   : *shard ? Sharding::On
+                                                            : Sharding::Off);
+}
+
+std::unique_ptr<Optimizer> make_optimizer(const Job& job, Replica& replica) {
+  const OptimizerConfig& config = job.config.optimizer;
+  const double decay = *config.weight_decay;
+  if (config.name == "sgd") {
+    return with_groups(job, replica,
+                       SGDOptions{.lr = config.lr,
+                                  .momentum = config.momentum,
+                                  .weight_decay = decay,
+                                  .nesterov = config.nesterov});
+  }
+  const std::vector<double>& betas = config.betas;
+  return config.name == "adam"
+             ? with_groups(job, replica,
+                           AdamOptions{config.lr, betas[0], betas[1], config.eps, decay})
+             : with_groups(job, replica,
+                           AdamWOptions{config.lr, betas[0], betas[1], config.eps, decay});
+}
+
+/// For each loss term.
+std::vector<double> total_weights(const Share& share) {
+  std::vector<double> totals;
+  for (const Batch& batch : share.micro_batches) {
+    totals.resize(std::max(totals.size(), batch.weights.size()));
+    for (std::size_t i = 0; i < batch.weights.size(); ++i) totals[i] += batch.weights[i];
+  }
+  return totals;
+}
+
+}  // namespace
+
+Learner::Learner(const Job& job)
+    : job_(job),
+      replica_(job.group, *job.model,
+               {.bucket_mb = job.config.distributed.bucket_mb,
+                .seed = job.config.train.seed,
+                // Skip, where the job should stop too: step() then stops it with one message.
+                .non_finite = skips_non_finite() || job.group.device().is_cpu() ? NonFinite::Skip
+                                                                                : NonFinite::Ignore,
+                .loss_scaling = job.config.train.precision == "fp16" ? std::optional(LossScaling())
+                                                                     : std::nullopt}),
+      optimizer_(make_optimizer(job, replica_)),
+      tally_(job.group) {}
+
+Learner::~Learner() = default;
+
+void Learner::track_in(Checkpoints& checkpoints) {
+  checkpoints.track(kModelName, replica_);
+  checkpoints.track("optimizer", *optimizer_);
+  checkpoints.track("metrics", tally_.state());
+}
+
+void Learner::step(const Share& share, double learning_rate) {
+  optimizer_->zero_grad();
+  if (job_.config.train.accumulate > 1) {
+    replica_.begin_step(total_weights(share), static_cast<int>(share.micro_batches.size()));
+  } else if (share.micro_batches.empty()) {
+    replica_.skip();
+  }
+  std::vector<Outcome> outcomes;
+  for (const Batch& batch : share.micro_batches) {
+    Outcome& outcome = outcomes.emplace_back(forward(job_, batch));
+    std::vector<Term> terms;
+    terms.reserve(outcome.losses.size());
+    for (const at::Tensor& loss : outcome.losses) {
+      terms.push_back({loss, batch.weights[terms.size()]});
+    }
+    replica_.backward(terms);
+    if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
+  }
+
+  if (const std::vector<int>& ranks = replica_.last_step().non_finite_ranks; !ranks.empty()) {
+    if (!skips_non_finite()) diverged(concat("the gradient of ", detail::name_ranks(ranks)));
+    ++skipped_steps_;
+  } else {
+    tally_.count(share);
+    for (std::size_t i = 0; i < outcomes.size(); ++i)
+      tally_.add(share.micro_batches[i], outcomes[i]);
+    if (const auto& limit = job_.config.train.clip_norm) replica_.clip_grad_norm(*limit);
+  }
+  optimizer_->set_lr(learning_rate);
+  optimizer_->step();
+}
+
+void Learner::note_loss(const std::vector<Term>& terms) {
+  constexpr std::int64_t kWindow = 20;
+  double loss = 0;
+  for (const Term& term : terms) loss += term.weight > 0 ? term.loss.item<double>() : 0;
+  if (!std::isfinite(loss)) return;
+  losses_seen_ = std::min(losses_seen_ + 1, kWindow);
+  recent_loss_ =
+      std::lerp(recent_loss_.value_or(loss), loss, 1 / static_cast<double>(losses_seen_));
+}
+
+void Learner::check_loss(double loss) const {
+  if (!std::isfinite(loss) && !skips_non_finite()) diverged("the loss");
+}
+
+bool Learner::skips_non_finite() const {
+  return job_.config.train.non_finite == "skip" || job_.config.train.precision == "fp16";
+}
+
+void Learner::diverged(const std::string& what) const {
+  throw SharedError(
+      concat("at step ", replica_.steps(), ", ", what, " is not finite.\n",
+             R"(Lower optimizer.lr, set train.clip_norm, or set train.non_finite = "skip".)"));
+}
+
+}  // namespace allstep::trainer

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <allstep/checkpoints.h>
+#include <allstep/replica.h>
+
+#include "trainer/loop/evaluation.h"
+
+namespace allstep::trainer {
+
+/// The replica and its optimizer, set up by the config's recipe.
+class Learner {
+ public:
+  /// Collective.
+  explicit Learner(const Job& job);
+  ~Learner();
+
+  void track_in(Checkpoints& checkpoints);
+
+  /// Collective. One step on all ranks' shares.
+  void step(const Share& share, double learning_rate);
+
+  /// Of the steps since its last reset.
+  Tally& tally() { return tally_; }
+  /// A moving mean of rank 0's losses, if reading them needs no wait for a device.
+  std::optional<double> recent_loss() const { return recent_loss_; }
+  /// Steps that were left out for a gradient that was not finite, since this process started.
+  std::int64_t skipped_steps() const { return skipped_steps_; }
+
+  /// Collective. Throws if the job should stop on non-finite values and `loss` is one. On a GPU the
+  /// steps themselves do not check, since that would wait for the device.
+  void check_loss(double loss) const;
+
+ private:
+  void note_loss(const std::vector<Term>& terms);
+  bool skips_non_finite() const;
+  [[noreturn]] void diverged(const std::string& what) const;
+
+  const Job& job_;
+  Replica replica_;
+  std::unique_ptr<Optimizer> optimizer_;
+  Tally tally_;
+  std::optional<double> recent_loss_;
+  std::int64_t losses_seen_ = 0;
+  std::int64_t skipped_steps_ = 0;
+};
+
+}  // namespace allstep::trainer

@@ -1,0 +1,46 @@
+#include "trainer/loop/progress.h"
+
+#include <array>
+#include <cmath>
+
+namespace allstep::trainer {
+namespace {
+
+constexpr std::array kCounters{
+    std::pair{"step", &Progress::step},
+    std::pair{"evaluated_step", &Progress::evaluated_step},
+    std::pair{"best_step", &Progress::best_step},
+    std::pair{"evaluations_since_best", &Progress::evaluations_since_best},
+    std::pair{"concluded_step", &Progress::concluded_step},
+    std::pair{"metrics_bytes", &Progress::metrics_bytes},
+};
+
+}  // namespace
+
+void Progress::add_score(double score) {
+  evaluated_step = step;
+  ++evaluations_since_best;
+  if (!std::isfinite(score) || (best_step > 0 && score >= best_score)) return;
+  best_step = step;
+  best_score = score;
+  evaluations_since_best = 0;
+}
+
+Value Progress::to_value() const {
+  Dict fields{{"identity", Dict(identity.begin(), identity.end())},
+              {"config", config},
+              {"best_score", best_score}};
+  for (const auto& [name, counter] : kCounters) fields.emplace_back(name, this->*counter);
+  return fields;
+}
+
+Progress Progress::from_value(const Value& value) {
+  Progress progress{.config = value["config"].as<std::string>(),
+                    .best_score = value["best_score"].as<double>()};
+  for (const auto& [key, text] : value["identity"].as<Dict>())
+    progress.identity[key] = text.as<std::string>();
+  for (const auto& [name, counter] : kCounters) progress.*counter = value[name].as<std::int64_t>();
+  return progress;
+}
+
+}  // namespace allstep::trainer

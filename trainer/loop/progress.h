@@ -1,0 +1,29 @@
+#pragma once
+
+#include <allstep/value.h>
+
+#include "trainer/config/identity.h"
+
+namespace allstep::trainer {
+
+/// The trainer's own part of a checkpoint. It is the same on all ranks.
+struct Progress {
+  Identity identity;
+  std::string config;  ///< Resolved, for people to read.
+  std::int64_t step = 0;
+  std::int64_t evaluated_step = 0;
+  std::int64_t best_step = 0;
+  double best_score = 0;
+  std::int64_t evaluations_since_best = 0;
+  /// The step at which the job last ended and wrote its model.
+  std::int64_t concluded_step = 0;
+  std::int64_t metrics_bytes = 0;
+
+  /// Takes note of an evaluation at this step. Lower is better, and NaN never the best.
+  void add_score(double score);
+
+  Value to_value() const;
+  static Progress from_value(const Value& value);
+};
+
+}  // namespace allstep::trainer

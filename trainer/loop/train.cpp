@@ -1,0 +1,331 @@
+#include <allstep/gather.h>
+#include <allstep/safetensors.h>
+#include <allstep/stop_signal.h>
+#include <allstep/trace.h>
+
+#include <cmath>
+#include <cstdlib>
+
+#include "trainer/commands/commands.h"
+#include "trainer/config/render.h"
+#include "trainer/config/schedule.h"
+#include "trainer/data/array.h"
+#include "trainer/loop/agreement.h"
+#include "trainer/loop/learner.h"
+#include "trainer/loop/progress.h"
+#include "trainer/loop/stopwatch.h"
+#include "trainer/tasks/weights.h"
+
+namespace allstep::trainer {
+namespace {
+
+/// A launcher starts failed workers again with the same flags, and they should resume.
+bool starts_over(const Job& job) {
+  const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
+  return !job.group.any(!job.arguments.restart || (restarts && std::string_view(restarts) != "0"));
+}
+
+Identity identify_job(const Job& job) {
+  std::string data;
+  std::string init;
+  together(job.group, [&] {
+    data = job.task->fingerprint();
+    const Path& file = job.config.model.init;
+    if (is_present(file) && !is_folder(file)) {
+      init = concat("weights with the checksum ", std::hex, fingerprint(Bytes::map(file).view()));
+    }
+  });
+  const std::vector<std::string> seen = pool(job.group, {data});
+  for (std::size_t rank = 1; rank < seen.size(); ++rank) {
+    if (seen[rank] == seen[0]) continue;
+    throw SharedError(concat("the ranks see different data: ", seen[0], " on rank 0, but ",
+                             seen[rank], " on rank ", rank));
+  }
+  return identify(job.config, data, init);
+}
+
+/// The training loop. Whatever it does after a step follows from `progress_`, so that a job that is
+/// resumed from any checkpoint does just what it would have done.
+class Training {
+ public:
+  explicit Training(Job& job)
+      : job_(job),
+        group_(job.group),
+        stop_(group_),
+        watched_(watched_split(job)),
+        schedule_(job.config, Feed::steps_per_epoch(job)),
+        learner_(job),
+        stopwatch_(group_) {}
+
+  /// `initialised` says whether model.init has been applied.
+  int run(bool restart, bool initialised) {
+    open_folder(restart, initialised);
+    if (over() && progress_.concluded_step == progress_.step) {
+      report_finished();
+      return EXIT_SUCCESS;
+    }
+    announce();
+    if (job_.arguments.trace) start_trace(group_);
+    const bool ended = loop();
+    ended ? conclude() : save_and_wait();
+    if (job_.arguments.trace) together(group_, [&] { write_trace(group_, job_.paths.trace); });
+    if (const std::string summary = stopwatch_.summary(); !summary.empty()) say(summary);
+    if (learner_.skipped_steps() > 0) {
+      job_.console.warn(concat("left out ", counted(learner_.skipped_steps(), "step"),
+                               " whose gradient was not finite"));
+    }
+    say(ended ? "wrote " + short_path(job_.paths.model)
+              : concat("stopped and saved at step ", progress_.step,
+                       "; the same command goes on from there"));
+    return ended ? EXIT_SUCCESS : kStoppedExitCode;
+  }
+
+ private:
+  void say(const std::string& line) { job_.console.say(line); }
+
+  void open_folder(bool restart, bool initialised) {
+    Identity identity = identify_job(job_);
+    on_first_rank(group_, [&] { folder_.emplace(job_.config); });
+    std::vector<std::string> changes;
+    together(group_, [&] {
+      checkpoints_.emplace(
+          group_,
+          CheckpointOptions{job_.paths.checkpoints, static_cast<int>(job_.config.checkpoint.keep)});
+      // First, so that a changed key is named before it makes anything else fail.
+      checkpoints_->track(
+          "job", [this] { return progress_.to_value(); },
+          [&](const Value& saved) {
+            progress_ = Progress::from_value(saved);
+            changes = check_resumable(job_.config, progress_.identity, identity);
+          });
+      learner_.track_in(*checkpoints_);
+      if (restart) checkpoints_->clear();
+      resume();
+    });
+    const bool resumed = progress_.step > 0;
+    if (!resumed && !initialised) job_.load_initial_weights();
+    if (resumed) identity["model.init"] = progress_.identity["model.init"];
+    progress_.identity = identity;
+    progress_.config = render_resolved(job_.config);
+    for (const std::string& change : changes) say(change);
+    on_first_rank(group_, [&] {
+      if (restart) folder_->clear();
+    });
+  }
+
+  void resume() {
+    try {
+      checkpoints_->resume();
+    } catch (const InputError&) {
+      throw;
+    } catch (const PeerError&) {
+      throw;
+    } catch (const Error& error) {
+      refuse(error.what(), "\nChoose another output.dir, or start over with --restart.");
+    }
+  }
+
+  void announce() {
+    on_first_rank(group_, [&] { folder_->open_logs(progress_.step, progress_.metrics_bytes); });
+    say(concat(job_.describe_ranks(), "; ", job_.describe_sizes()));
+    if (progress_.step > 0) {
+      say(concat(progress_.concluded_step == progress_.step ? "extending" : "resuming",
+                 " the job from step ", progress_.step, " to step ", schedule_.steps()));
+    }
+  }
+
+  void report_finished() {
+    if (group_.any(group_.rank() == 0 && !is_present(job_.paths.model))) {
+      if (ends_with_earlier_weights()) load_best_weights();
+      write_model();
+    }
+    on_first_rank(group_, [&] { remove_unpacked(job_.paths.unpacked); });
+    say(concat("the job in ", short_path(job_.paths.folder), " has already finished, at step ",
+               progress_.step, ".\nRaise ",
+               out_of_patience() ? "eval.patience" : "train.epochs or train.max_steps",
+               " to extend it, or start over with --restart."));
+  }
+
+  bool out_of_patience() const {
+    const std::optional<std::int64_t>& patience = job_.config.eval.patience;
+    return patience && progress_.evaluations_since_best >= *patience;
+  }
+
+  bool over() const { return progress_.step >= schedule_.steps() || out_of_patience(); }
+
+  /// False if a signal stopped it.
+  bool loop() {
+    while (evaluate_if_due()) {
+      if (over()) return true;
+      if (stop_.requested()) break;
+      if (schedule_.saves(progress_.step) || progress_.best_step == progress_.step) save();
+      take_step();
+    }
+    return false;
+  }
+
+  void take_step() {
+    stopwatch_.start();
+    const std::int64_t per_epoch = schedule_.steps_per_epoch();
+    if (!feed_ || feed_->empty()) {
+      feed_.emplace(job_, progress_.step / per_epoch, progress_.step % per_epoch);
+    }
+    const std::int64_t samples_before = feed_->samples_passed();
+    const double learning_rate = schedule_.learning_rate(progress_.step);
+    learner_.step(saving_on_failure([&] { return feed_->next(); }), learning_rate);
+    stopwatch_.stop(feed_->samples_passed() - samples_before);
+    ++progress_.step;
+    unsaved_ = true;
+
+    if (schedule_.logs(progress_.step)) log_training(learning_rate);
+    if (!job_.console.wants_status()) return;
+    const std::optional<double> loss = learner_.recent_loss();
+    job_.console.show({schedule_.epoch_of(progress_.step), schedule_.epochs(), progress_.step,
+                       schedule_.steps(), loss ? loss : logged_loss_,
+                       stopwatch_.samples_per_second(),
+                       stopwatch_.seconds_for(schedule_.steps() - progress_.step)});
+  }
+
+  /// Saves the job before it ends on a sample that cannot be read.
+  template <typename Action>
+  std::invoke_result_t<Action> saving_on_failure(const Action& action) {
+    try {
+      return action();
+    } catch (const SharedError&) {
+      save_and_wait();
+      throw;
+    }
+  }
+
+  void log_training(double learning_rate) {
+    Record record = learner_.tally().total();
+    learner_.tally().reset();
+    if (record.samples == 0) record.figures[0].second = NAN;
+    if (record.samples > 0) learner_.check_loss(record.figures[0].second);
+    logged_loss_ = record.figures[0].second;
+    record.figures.emplace_back("lr", learning_rate);
+    record.figures.emplace_back("samples_per_second", stopwatch_.lap_samples_per_second());
+    log("train", record);
+  }
+
+  void log(const char* event, Record record) {
+    record.event = event;
+    record.epoch = schedule_.epoch_of(progress_.step);
+    record.step = progress_.step;
+    on_first_rank(group_, [&] { folder_->log(record); });
+  }
+
+  void log_and_say(const char* event, const Record& record) {
+    log(event, record);
+    say(concat("epoch ", schedule_.epoch_of(progress_.step), ", step ", progress_.step, ": ", event,
+               " on ", counted(record.samples, "sample"), ": ", record.figures_text()));
+  }
+
+  /// False if a signal cut it short. The job then evaluates when it is resumed.
+  bool evaluate_if_due() {
+    if (!watched_ || !schedule_.evaluates(progress_.step) ||
+        progress_.evaluated_step == progress_.step)
+      return true;
+    bool stopped = false;
+    const auto enough = [&] { return stopped = stop_.requested(); };
+    const Record record = saving_on_failure([&] { return evaluate(job_, *watched_, enough); });
+    if (stopped) return false;
+    log_and_say("eval", record);
+    const double* figure = record.find(job_.config.eval.metric);
+    progress_.add_score(!figure ? NAN : job_.config.eval.goal == "max" ? -*figure : *figure);
+    unsaved_ = true;
+    return true;
+  }
+
+  void save() {
+    if (!std::exchange(unsaved_, false)) return;
+    const Span span(group_, "checkpoint");
+    learner_.check_loss(learner_.tally().total().figures[0].second);
+    progress_.metrics_bytes =
+        broadcast(group_, folder_ ? folder_->metrics_bytes() : 0).as<std::int64_t>();
+    const bool best = progress_.best_step == progress_.step;
+    together(group_, [&] {
+      checkpoints_->save(progress_.step, best ? std::optional(progress_.best_score) : std::nullopt);
+    });
+  }
+
+  void save_and_wait() {
+    save();
+    together(group_, [&] { checkpoints_->wait(); });
+  }
+
+  bool ends_with_earlier_weights() const {
+    return job_.config.eval.patience && progress_.best_step > 0 &&
+           progress_.best_step != progress_.step;
+  }
+
+  void load_best_weights() {
+    together(group_, [&] {
+      checkpoints_->wait();
+      const std::optional<Path> best = checkpoints_->best();
+      if (!best)
+        refuse("the best checkpoint, of step ", progress_.best_step,
+               ", is gone; unset eval.patience to end with the last weights");
+      load_weights(*job_.model, read_weights(*best), *best);
+    });
+  }
+
+  void write_model() {
+    on_first_rank(group_, [&] {
+      job_.task->save_with_model(job_.paths.folder);
+      save_safetensors(job_.paths.model, state_dict(*job_.model));
+    });
+  }
+
+  /// The checkpoint that marks the job as finished comes last, so a crash repeats all of this.
+  void conclude() {
+    feed_.reset();
+    if (out_of_patience()) {
+      say(concat("stopping early: no better ", job_.config.eval.metric, " in ",
+                 counted(progress_.evaluations_since_best, "evaluation")));
+    }
+    NamedTensors latest;
+    if (ends_with_earlier_weights()) {
+      for (const auto& [name, tensor] : state_dict(*job_.model))
+        latest.emplace_back(name, tensor.detach().clone());
+      load_best_weights();
+      say(concat("taking the best weights, of step ", progress_.best_step));
+    }
+    write_model();
+    if (watched_ == Split::Validation && job_.task->size(Split::Test) > 0)
+      log_and_say("test", evaluate(job_, Split::Test));
+    // An extended job goes on from its latest weights, to which the optimizer's state belongs.
+    if (!latest.empty()) load_weights(*job_.model, latest, job_.paths.checkpoints);
+    progress_.concluded_step = progress_.step;
+    unsaved_ = true;
+    save_and_wait();
+    on_first_rank(group_, [&] { remove_unpacked(job_.paths.unpacked); });
+  }
+
+  Job& job_;
+  const Group& group_;
+  StopSignal stop_;
+  std::optional<Split> watched_;
+  Schedule schedule_;
+  Learner learner_;
+  Stopwatch stopwatch_;
+  Progress progress_;
+  std::optional<OutputFolder> folder_;  ///< On rank 0.
+  std::optional<Checkpoints> checkpoints_;
+  std::optional<Feed> feed_;
+  std::optional<double> logged_loss_;
+  bool unsaved_ = false;
+};
+
+}  // namespace
+
+int train(Job& job) {
+  const bool restart = starts_over(job);
+  // A job that has a checkpoint no longer needs the file that it began with.
+  const bool may_resume = !restart && is_present(job.paths.checkpoints);
+  const bool initialise = job.group.any(is_present(job.config.model.init) || !may_resume);
+  if (initialise) job.load_initial_weights();
+  return Training(job).run(restart, initialise);
+}
+
+}  // namespace allstep::trainer

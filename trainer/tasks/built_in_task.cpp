@@ -1,0 +1,266 @@
+#include "trainer/tasks/built_in_task.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/l1_loss.h>
+#include <ATen/ops/mse_loss.h>
+#include <ATen/ops/stack.h>
+
+#include "trainer/loop/agreement.h"
+#include "trainer/tasks/networks.h"
+
+namespace allstep::trainer {
+namespace {
+
+using at::Tensor;
+
+bool has_batch_norm(const ModelConfig& model) {
+  return model.batch_norm || model.name == "resnet18";
+}
+
+Slot slot(const Tensor& batch, std::int64_t row) {
+  const std::int64_t offset = row * batch.stride(0);
+  if (batch.scalar_type() == at::kLong) return batch.data_ptr<std::int64_t>() + offset;
+  if (batch.scalar_type() == at::kDouble) return batch.data_ptr<double>() + offset;
+  return batch.data_ptr<float>() + offset;
+}
+
+/// The type and shape of one sample's input or target.
+struct Form {
+  Shape shape;
+  at::ScalarType dtype;
+
+  Tensor batch_of(std::int64_t samples) const {
+    Shape sizes = shape;
+    sizes.insert(sizes.begin(), samples);
+    return at::empty(sizes, dtype);
+  }
+};
+
+/// What classification, regression and language modelling share: the data and the network.
+class BuiltInTask : public Task {
+ public:
+  BuiltInTask(const Job& job, Dataset data, at::ScalarType input_type, Form target)
+      : job_(job),
+        data_(std::move(data)),
+        input_{data_.signature.input, input_type},
+        target_(std::move(target)) {}
+
+  std::shared_ptr<torch::nn::Module> build_model() override {
+    const ModelConfig& model = job_.config.model;
+    const auto make = model.name == "mlp"   ? make_mlp
+                      : model.name == "cnn" ? make_cnn
+                      : model.name == "gpt" ? make_gpt
+                                            : make_resnet18;
+    network_ = make(
+        root_, {model, data_.signature, collective() ? std::optional(job_.group) : std::nullopt});
+    return root_.module();
+  }
+
+  std::int64_t size(Split split) const override { return part(split).size(); }
+
+  Batch load(const Selection& selection) const override {
+    const Part& samples = part(selection.split);
+    const std::int64_t wanted = std::ssize(selection.indices);
+    const Tensor inputs = input_.batch_of(wanted);
+    const Tensor targets = target_.batch_of(wanted);
+    Batch batch{.weights = {0}};
+    List lengths;
+    for (std::int64_t i = 0; i < wanted; ++i) {
+      const Augmentation seed =
+          selection.split == Split::Train ? Augmentation(selection.seeds[i]) : std::nullopt;
+      const std::int64_t row = std::ssize(lengths);
+      try {
+        const std::int64_t length = samples.source->read(samples.row(selection.indices[i]), seed,
+                                                         slot(inputs, row), slot(targets, row));
+        batch.weights[0] += static_cast<double>(length);
+        lengths.emplace_back(length);
+      } catch (const BadFile& error) {
+        if (!job_.config.data.skip_bad_files)
+          refuse(error.what(), ".\nSet data.skip_bad_files = true to go on without it.");
+        batch.skipped[selection.indices[i]] = error.what();
+      }
+    }
+    const std::int64_t rows = std::ssize(lengths);
+    batch.data = Dict{{"inputs", inputs.narrow(0, 0, rows)},
+                      {"targets", targets.narrow(0, 0, rows)},
+                      {"lengths", std::move(lengths)}};
+    return batch;
+  }
+
+  std::optional<std::string> name(Split split, std::int64_t index) const override {
+    return part(split).source->name(part(split).row(index));
+  }
+
+  bool collective() const override {
+    return job_.config.train.sync_batch_norm && has_batch_norm(job_.config.model);
+  }
+
+  std::string fingerprint() const override { return data_.fingerprint(); }
+
+  void save_with_model(const Path& /*folder*/) const override {
+    write_file(job_.paths.signature, data_.signature.to_json());
+  }
+
+ protected:
+  static const Tensor& inputs(const Batch& batch) { return batch.data["inputs"].as<Tensor>(); }
+  static const Tensor& targets(const Batch& batch) { return batch.data["targets"].as<Tensor>(); }
+  const Signature& signature() const { return data_.signature; }
+  Tensor forward(const Tensor& inputs) const { return network_(inputs); }
+  /// In the weights' type, whatever autocast made of it.
+  Tensor full_precision(const Tensor& outputs) const { return outputs.to(job_.context.dtype); }
+
+  /// Cross-entropy and accuracy over the batch's samples or tokens.
+  Outcome score(const Tensor& logits, const Tensor& labels, double count) const {
+    const double smoothing = root_.training() ? job_.config.train.label_smoothing : 0;
+    const Tensor loss =
+        at::cross_entropy_loss(logits, labels, {}, at::Reduction::Mean, kNoToken, smoothing);
+    const Tensor hits = logits.detach().argmax(1).eq(labels).sum(at::kDouble);
+    return {{loss}, {{"accuracy", hits.div_(count), count}}};
+  }
+
+ private:
+  const Part& part(Split split) const {
+    return split == Split::Train  ? data_.train
+           : split == Split::Test ? data_.test
+                                  : data_.validation;
+  }
+
+  const Job& job_;
+  Dataset data_;
+  Form input_;
+  Form target_;
+  Node root_;
+  Layer network_;
+};
+
+class Classification : public BuiltInTask {
+ public:
+  Classification(const Job& job, const Dataset& data)
+      : BuiltInTask(job, data, job.context.dtype, {{}, at::kLong}) {}
+
+  Outcome compute(const Batch& batch) override {
+    return score(forward(inputs(batch)), targets(batch), batch.weights[0]);
+  }
+
+  Dict predict(const Batch& batch) override {
+    const Tensor logits = full_precision(forward(inputs(batch))).cpu();
+    const auto [probability, label] = logits.softmax(1).max(1);
+    const std::vector<std::string>& classes = signature().class_names;
+    List names;
+    for (std::int64_t i = 0; !classes.empty() && i < label.size(0); ++i) {
+      names.emplace_back(classes[label.const_data_ptr<std::int64_t>()[i]]);
+    }
+    return {{"class", classes.empty() ? Value(label) : Value(names)},
+            {"probability", probability},
+            {"logits", logits}};
+  }
+};
+
+class Regression : public BuiltInTask {
+ public:
+  Regression(const Job& job, const Dataset& data)
+      : BuiltInTask(job, data, job.context.dtype, {{data.signature.outputs}, job.context.dtype}) {}
+
+  Outcome compute(const Batch& batch) override {
+    const Tensor values = full_precision(forward(inputs(batch)));
+    return {{at::mse_loss(values, targets(batch))},
+            {{"mae", at::l1_loss(values.detach(), targets(batch)), batch.weights[0]}}};
+  }
+
+  Dict predict(const Batch& batch) override {
+    const Tensor values = full_precision(forward(inputs(batch)));
+    Dict columns;
+    for (std::int64_t i = 0; i < values.size(1); ++i) {
+      columns.emplace_back(values.size(1) == 1 ? "value" : concat("value_", i),
+                           values.select(1, i));
+    }
+    return columns;
+  }
+};
+
+class LanguageModelling : public BuiltInTask {
+ public:
+  LanguageModelling(const Job& job, const Dataset& data)
+      : BuiltInTask(job, data, at::kLong, {data.signature.input, at::kLong}) {}
+
+  Outcome compute(const Batch& batch) override {
+    return score(forward(inputs(batch)).flatten(0, 1), targets(batch).flatten(), batch.weights[0]);
+  }
+
+  Dict predict(const Batch& batch) override {
+    std::vector<Tensor> rows;
+    List continuations;
+    for (const Value& length : batch.data["lengths"].as<List>()) {
+      const Tensor prompt = inputs(batch)[std::ssize(rows)].narrow(0, 0, length.as<std::int64_t>());
+      rows.push_back(next_logits(prompt));
+      if (signature().outputs == kBytes) continuations.emplace_back(rest_of_line(prompt));
+    }
+    const Tensor logits = at::stack(rows);
+    const auto [probability, token] = logits.softmax(1).max(1);
+    Dict columns{{"token", token}, {"probability", probability}, {"logits", logits}};
+    if (!continuations.empty()) columns.emplace_back("continuation", std::move(continuations));
+    return columns;
+  }
+
+ private:
+  static constexpr std::int64_t kBytes = 256;
+  static constexpr std::size_t kLongestContinuation = 64;
+
+  Tensor next_logits(const Tensor& tokens) const {
+    return full_precision(forward(tokens.slice(0, -signature().input[0]).unsqueeze(0))[0][-1])
+        .clone();
+  }
+
+  /// Takes the likeliest byte each time.
+  std::string rest_of_line(Tensor tokens) const {
+    std::string text;
+    while (text.size() < kLongestContinuation) {
+      const Tensor next = next_logits(tokens).argmax(0, /*keepdim=*/true);
+      const auto byte = static_cast<char>(next.item<std::int64_t>());
+      if (byte == '\n' || byte == '\r') break;
+      text += byte;
+      tokens = at::cat({tokens, next});
+    }
+    return text;
+  }
+};
+
+Dataset open_data(const Job& job) {
+  const Arguments& arguments = job.arguments;
+  const DataContext context{
+      job.config, arguments.command == Command::Train ? job.paths.unpacked : Path(),
+      job.group.rank(), job.group.size(),
+      [&](const std::vector<std::string>& mine) { return pool(job.group, mine); }};
+  if (arguments.input.empty()) return open_dataset(context);
+  const Path saved = arguments.weights.empty() ? job.paths.signature
+                                               : Path(arguments.weights).replace_extension(".json");
+  const bool described = saved.filename() == job.paths.signature.filename() && is_present(saved);
+  return open_input(context, described ? Signature::load(saved) : open_dataset(context).signature,
+                    arguments.input, /*labelled=*/arguments.command == Command::Eval);
+}
+
+}  // namespace
+
+std::unique_ptr<Task> make_built_in_task(Job& job) {
+  const Dataset data = open_data(job);
+  std::vector<std::string>& warnings = job.config.warnings;
+  warnings.insert(warnings.end(), data.warnings.begin(), data.warnings.end());
+  warnings.insert(warnings.end(), data.skipped.begin(), data.skipped.end());
+  if (!data.skipped.empty())
+    warnings.push_back("skipped " + counted(std::ssize(data.skipped), "bad file"));
+  const TrainConfig& train = job.config.train;
+  if (job.arguments.command == Command::Train && has_batch_norm(job.config.model) &&
+      !train.sync_batch_norm && train.batch_size < 2 * job.group.size() * train.accumulate) {
+    warnings.emplace_back(
+        "BatchNorm gets micro-batches of one sample; raise train.batch_size, or set "
+        "train.sync_batch_norm = true");
+  }
+
+  if (job.config.data.format == "text") return std::make_unique<LanguageModelling>(job, data);
+  if (job.config.data.target == "value") return std::make_unique<Regression>(job, data);
+  return std::make_unique<Classification>(job, data);
+}
+
+}  // namespace allstep::trainer

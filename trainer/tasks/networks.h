@@ -1,0 +1,31 @@
+#pragma once
+
+#include <allstep/group.h>
+
+#include <functional>
+#include <optional>
+
+#include "trainer/config/config.h"
+#include "trainer/data/dataset.h"
+#include "trainer/tasks/module.h"
+
+namespace allstep::trainer {
+
+using Layer = std::function<at::Tensor(const at::Tensor&)>;
+
+struct Blueprint {
+  const ModelConfig& config;
+  const Signature& signature;
+  /// Set if BatchNorm spans its ranks.
+  std::optional<Group> sync_group;
+};
+
+// Each registers its tensors under `root`, and returns its forward pass.
+Layer make_mlp(const Node& root, const Blueprint& blueprint);
+Layer make_cnn(const Node& root, const Blueprint& blueprint);
+/// With torchvision's names.
+Layer make_resnet18(const Node& root, const Blueprint& blueprint);
+/// With the names of Hugging Face's GPT2LMHeadModel.
+Layer make_gpt(const Node& root, const Blueprint& blueprint);
+
+}  // namespace allstep::trainer
