@@ -113,7 +113,7 @@ $build_only || ((gpus >= required)) ||
 say "Build in $build"
 compile "${cmake_options[@]}"
 if $build_only; then
-  say "Built. Nothing has run on a GPU."
+  say "Built. --build-only runs no tests."
   exit
 fi
 

@@ -1,5 +1,5 @@
 // Feeds bytes to the launchers' message parser, and what it accepts to a coordinator. launcher_test
-// calls it with seeded mutations; docs/launcher.md has the command for libFuzzer.
+// calls it with seeded mutations; CONTRIBUTING.md has the command for libFuzzer.
 
 #include <cstdint>
 #include <cstdlib>
