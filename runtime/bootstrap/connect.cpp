@@ -44,6 +44,7 @@ std::string own_command() {
 
 std::string choose_device(const Request& request) {
   if (request.device != "auto") return request.device;
+  if (has_other_device_plugin()) return "cuda";
   if (visible_gpus() == 0) return "cpu";
   if (has_plugin("cuda")) return "cuda";
   warn("there is a GPU, but this allstep was built without cuda support; using the CPU");
@@ -91,7 +92,7 @@ class Connector {
     std::string problem;
     try {
       if (device == "cuda") {
-        cuda_ = &cuda_plugin();
+        cuda_ = &device_plugin();
         cuda_->device_for(environment_.local_rank.value_or(0));
       }
     } catch (const Error& error) {
@@ -161,7 +162,7 @@ class Connector {
   bool spare_core_ = false;
   Request request_;
   Environment environment_;
-  CudaPlugin* cuda_ = nullptr;
+  DevicePlugin* cuda_ = nullptr;
   std::shared_ptr<MpiWorld> mpi_;
   std::shared_ptr<Store> store_;
   Roster roster_;

@@ -9,8 +9,9 @@
 
 namespace allstep::detail {
 
-/// What liballstep_cuda.so offers. Loading it loads LibTorch's CUDA half.
-class CudaPlugin {
+/// What liballstep_cuda.so offers, or the library that ALLSTEP_DEVICE_PLUGIN names in its place.
+/// Loading it gives LibTorch the device.
+class DevicePlugin {
  public:
   /// Versions and devices, as keys and values.
   virtual std::vector<std::pair<std::string, std::string>> describe() const = 0;
@@ -26,9 +27,9 @@ class CudaPlugin {
                        Seconds timeout) const = 0;
 
  protected:
-  ~CudaPlugin() = default;
+  ~DevicePlugin() = default;
 };
 
 }  // namespace allstep::detail
 
-extern "C" allstep::detail::CudaPlugin* allstep_cuda_plugin();
+extern "C" allstep::detail::DevicePlugin* allstep_device_plugin();

@@ -100,7 +100,7 @@ void describe() {
                            detail::has_plugin("cuda") ? ", nccl" : ""));
   about_plugin("mpi", "MPI", [&] { print("MPI", detail::mpi_plugin().version()); });
   about_plugin("cuda", "NCCL", [&] {
-    for (const auto& [key, value] : detail::cuda_plugin().describe()) print(key, value);
+    for (const auto& [key, value] : detail::device_plugin().describe()) print(key, value);
   });
   print("GPUs", concat(detail::visible_gpus()));
 }
