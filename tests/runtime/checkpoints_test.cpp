@@ -22,7 +22,7 @@ struct Net : Mlp {
     add("filters", normal({2, 3, 2, 2}, 1).contiguous(at::MemoryFormat::ChannelsLast));
     add("thawed", normal({19}, 2)).requires_grad_(false);
     if (noisy) norm = register_module("norm", torch::nn::BatchNorm1d(19));
-    to(at::kDouble);
+    to(device(), at::kDouble);
   }
 
   torch::nn::BatchNorm1d norm = nullptr;
@@ -55,13 +55,13 @@ struct Job {
         [this](const Value& saved) {
           EXPECT_EQ(saved["text"].as<std::string>(), "é\n\xff");
           EXPECT_EQ(saved["limit"].as<double>(), INFINITY);
-          seen = saved["seen"].as<Tensor>();
+          seen = saved["seen"].as<Tensor>().to(device());
         });
   }
 
   void step(const std::vector<std::int64_t>& indices) {
     model["thawed"].requires_grad_(replica.steps() >= 3);
-    const Tensor rows = at::tensor(indices);
+    const Tensor rows = at::tensor(indices).to(device());
     Tensor hidden = model.hidden(normal({60, 6}, 0).index_select(0, rows)) * model["thawed"];
     if (model.norm) hidden = at::dropout(model.norm(hidden), 0.3, true);
     if (memory.defined()) hidden = hidden + memory[0] / 2;
@@ -76,7 +76,7 @@ struct Job {
     const Tensor visits = at::bincount(rows, {}, 60);
     group.all_reduce(visits);
     seen += visits;
-    at::rand({3});  // Something else draws between the step and the save.
+    at::rand({3}, on_device());  // Something else draws between the step and the save.
   }
 
   /// Resumes, runs until `steps` are done, and saves.
@@ -110,7 +110,7 @@ struct Job {
   allstep::DistributedSampler sampler;
   allstep::Metrics metrics;
   Tensor memory;
-  Tensor seen = at::zeros({60}, at::kLong);
+  Tensor seen = at::zeros({60}, on_device(at::kLong));
   Checkpoints checkpoints;
 };
 
@@ -139,7 +139,7 @@ std::set<std::string> names_in(const fs::path& folder) {
 }
 
 TEST(Checkpoints, ResumingAgainAndAgainIsBitIdentical) {
-  for (const Path path : {Path::Shared, Path::Private}) {
+  for (const Path path : kPaths) {
     const Group group = connect(path);
     const SharedFolder folder;
     Job undisturbed(group, folder.path() / "a", /*noisy=*/true);
@@ -150,6 +150,7 @@ TEST(Checkpoints, ResumingAgainAndAgainIsBitIdentical) {
 }
 
 TEST(Checkpoints, AJobGoesOnWithAnyNumberOfRanksShardedOrNot) {
+  const OnCpus cpus;
   const SharedFolder folder;
   Job undisturbed(world(), folder.path() / "a");
   undisturbed.run(15);

@@ -112,7 +112,7 @@ TEST(Group, ReducesBroadcastsAndStacksTensorsWithAnyStrides) {
   const Tensor columns = (normal({4, 6}, 1) * (world().rank() + 1)).t();
   world().all_reduce(columns);
   EXPECT_TRUE(near(columns, normal({4, 6}, 1).t() * (ranks * (ranks + 1) / 2)));
-  const Tensor flags = at::full({3}, is_last_rank(), at::kBool);
+  const Tensor flags = at::full({3}, is_last_rank(), on_device(at::kBool));
   EXPECT_EQ(world().all_gather(flags).sum().item<int>(), 3);
   world().broadcast(flags, ranks - 1);
   EXPECT_TRUE(flags.all().item<bool>());
@@ -167,7 +167,7 @@ TEST(Gather, RecurrentStateHasABatchDimensionOfItsOwnAndComesBackInOrder) {
   const Tensor state = normal({1, 16, 128}, 1);
   const Tensor output = normal({16, 10}, 2);
   const Indices indices = DistributedSampler(world(), 16, {.batch_size = 16}).epoch(0)[0];
-  const Tensor rows = at::tensor(indices);
+  const Tensor rows = at::tensor(indices).to(device());
   const Value mine =
       Dict{{"output", output.index_select(0, rows)},
            {"state", Tuple{state.index_select(1, rows), -state.index_select(1, rows)}}};

@@ -1,6 +1,7 @@
 #include "tests/runtime/harness.h"
 
 #include <cstdlib>
+#include <utility>
 
 #include "runtime/group/connection.h"
 
@@ -49,6 +50,7 @@ struct Queued : detail::Ordering {
 const allstep::Group& world() { return *the_world; }
 
 allstep::Group connect(Path path) {
+  if (!device().is_cpu()) return allstep::Group::from_environment();
   detail::Connection connection = detail::connect({.device = "cpu"});
   if (path != Path::Shared) {
     connection.host = connection.tensors = std::make_shared<PrivateMemory>(connection.host);
@@ -57,8 +59,14 @@ allstep::Group connect(Path path) {
   return allstep::Group(std::move(connection));
 }
 
+OnCpus::OnCpus()
+    : group_(allstep::Group::from_environment({.device = "cpu"})),
+      before_(std::exchange(the_world, &group_)) {}
+
+OnCpus::~OnCpus() { the_world = before_; }
+
 Tensor normal(at::IntArrayRef shape, std::uint64_t seed) {
-  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kDouble);
+  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kDouble).to(device());
 }
 
 Share uneven(std::int64_t rows, int turn) {
@@ -92,7 +100,8 @@ testing::AssertionResult near(const Tensor& actual, const Tensor& expected, doub
                                        << expected.toString() << expected.sizes();
   }
   if (actual.numel() == 0) return testing::AssertionSuccess();
-  const Tensor difference = actual.to(at::kDouble) - expected.to_dense().to(at::kDouble);
+  const Tensor difference =
+      actual.cpu().to(at::kDouble) - expected.cpu().to_dense().to(at::kDouble);
   const double error = difference.abs().max().item<double>();
   if (error <= tolerance) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "is off by " << error;
@@ -159,7 +168,7 @@ int main(int argc, char** argv) {
   GTEST_FLAG_SET(brief, true);
   testing::InitGoogleTest(&argc, argv);
   at::set_num_threads(1);
-  const allstep::Group group = allstep::Group::from_environment({.device = "cpu"});
+  const allstep::Group group = allstep::Group::from_environment();
   testing_allstep::the_world = &group;
   const bool failed = RUN_ALL_TESTS() != 0;
   // The launcher stops all ranks when one fails, which would cut their reports short.

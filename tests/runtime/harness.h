@@ -1,12 +1,13 @@
 #pragma once
 
 // Every rank of a real job runs these tests. Each also computes, alone and with plain LibTorch,
-// what one process gets on the whole batch.
+// what one process gets on the whole batch. The environment chooses the device.
 
 #include <allstep/allstep.h>
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
+#include <array>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -25,13 +26,39 @@ enum class Path : std::uint8_t {
   Private,  ///< They do not, as with MPI.
   Queued,   ///< Only ATen may touch tensors either, as on a GPU.
 };
-inline constexpr std::array kPaths{Path::Shared, Path::Private, Path::Queued};
 
 const allstep::Group& world();
-/// Collective.
+inline c10::Device device() { return world().device(); }
+inline at::TensorOptions on_device(at::ScalarType type = at::kDouble) {
+  return at::device(device()).dtype(type);
+}
+
+/// The paths that differ on the world's device: all on CPUs, else the last.
+struct Paths {
+  static constexpr std::array kAll{Path::Shared, Path::Private, Path::Queued};
+
+  auto begin() const { return device().is_cpu() ? kAll.begin() : kAll.end() - 1; }
+  auto end() const { return kAll.end(); }
+};
+inline constexpr Paths kPaths;
+
+/// Collective. A new group on the world's device. Other devices than the CPU have only one path.
 allstep::Group connect(Path path);
 
-/// Normal numbers in float64, the same on all ranks.
+/// Collective. While it lives the world is a group on CPUs, for what only shared memory does.
+class OnCpus {
+ public:
+  OnCpus();
+  OnCpus(const OnCpus&) = delete;
+  OnCpus& operator=(const OnCpus&) = delete;
+  ~OnCpus();
+
+ private:
+  allstep::Group group_;
+  const allstep::Group* before_;
+};
+
+/// Normal numbers in float64 on the device, the same on all ranks and devices.
 Tensor normal(at::IntArrayRef shape, std::uint64_t seed);
 
 /// This rank's rows of a batch.
@@ -49,7 +76,7 @@ struct Share {
 /// nothing.
 Share uneven(std::int64_t rows, int turn = 0);
 
-/// A model that is nothing but its parameters.
+/// A model that is nothing but its parameters, on the device.
 struct Bag : torch::nn::Module {
   Bag() = default;
   Bag(std::initializer_list<std::pair<std::string, std::vector<std::int64_t>>> shapes);

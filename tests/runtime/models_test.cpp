@@ -50,7 +50,7 @@ TEST(Models, ALossThatTouchesNoParameterOnOneRank) {
   Mlp model;
   Mlp reference;
   Replica replica(world(), model);
-  replica.backward(is_last_rank() ? at::ones({}, at::kDouble) : model.loss(batch_of(0)), 1);
+  replica.backward(is_last_rank() ? at::ones({}, on_device()) : model.loss(batch_of(0)), 1);
   if (world().size() > 1) (reference.loss(batch_of(0)) * (1 - 1.0 / world().size())).backward();
   EXPECT_TRUE(same_gradients(model, reference));
 }
@@ -164,11 +164,12 @@ TEST(Models, MixedTypes) {
   const std::map<at::ScalarType, double> epsilons{
       {at::kDouble, 0x1p-52}, {at::kFloat, 0x1p-23}, {at::kHalf, 0x1p-10}, {at::kBFloat16, 0x1p-7}};
   Bag model;
-  for (const auto& [type, epsilon] : epsilons) model.add(toString(type), at::ones({6}, type));
+  for (const auto& [type, epsilon] : epsilons)
+    model.add(toString(type), at::ones({6}, on_device(type)));
   Replica replica(world(), model);
   const Share share = uneven(23);
   const Tensor x = batch_of(0).abs();
-  Tensor loss = at::zeros({}, at::kDouble);
+  Tensor loss = at::zeros({}, on_device());
   for (const Tensor& parameter : model.parameters())
     loss = loss + (share.of(x) * parameter).sum(1).mean();
   replica.backward(loss, share.weight());
@@ -233,7 +234,7 @@ template <typename Norm>
 struct Normalised : Bag {
   explicit Normalised(Norm made)
       : Bag{{"scale", {1}}, {"sharpness", {1}}}, norm(register_module("norm", std::move(made))) {
-    to(at::kDouble);
+    to(device(), at::kDouble);
   }
 
   Tensor loss(const Tensor& x) {
@@ -284,7 +285,7 @@ TEST(SyncBatchNorm, ARankWithSamplesButNoWeightStillPassesGradientsOn) {
   Normalised reference{nn::BatchNorm1d(6)};
   Replica replica(world(), model);
   const Tensor x = batch_of(0);
-  const Tensor labelled = at::arange(23) == 22;
+  const Tensor labelled = at::arange(23, on_device(at::kLong)) == 22;
   const Share share = uneven(23);
   const auto loss = [](auto& net, const Tensor& rows, const Tensor& mask) {
     return net.norm((rows * net["scale"]).sin()).index({mask}).pow(3).mean();
@@ -297,7 +298,7 @@ TEST(SyncBatchNorm, ARankWithSamplesButNoWeightStillPassesGradientsOn) {
 TEST(SyncBatchNorm, SkippingIsAClearErrorAndAccumulationDrawsAWarning) {
   const allstep::Group group = connect(Path::Shared);
   nn::Sequential model(allstep::SyncBatchNorm(group, 6));
-  model->to(at::kDouble);
+  model->to(device(), at::kDouble);
   Replica replica(group, model);
   testing::internal::CaptureStderr();
   replica.begin_step({2}, 2);
@@ -344,9 +345,11 @@ TEST(GatherWithGrad, AContrastiveLossIsExactOnUnevenAndEmptyShares) {
     const Tensor x = batch_of(turn);
     const auto [keys, offset] =
         allstep::gather_with_grad(world(), share.of(x).matmul(model["right"]));
-    replica.backward(loss(model, share.of(x), keys, at::arange(share.count) + offset),
-                     share.weight());
-    loss(reference, x, x.matmul(reference["right"]), at::arange(23)).backward();
+    replica.backward(
+        loss(model, share.of(x), keys, at::arange(share.count, on_device(at::kLong)) + offset),
+        share.weight());
+    loss(reference, x, x.matmul(reference["right"]), at::arange(23, on_device(at::kLong)))
+        .backward();
     EXPECT_TRUE(same_gradients(model, reference));
   }
 }

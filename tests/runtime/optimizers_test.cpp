@@ -118,7 +118,7 @@ TEST(Optimizers, Float32HalfTypesAndChannelsLast) {
     Bag model = make();
     Bag reference = make();
     Replica replica(world(), model);
-    allstep::AdamW ours(replica, {.lr = 0.125});
+    allstep::AdamW ours(replica, {.lr = 0.125}, Sharding::On);
     optim::AdamW theirs(reference.parameters(), 0.125);
     const Tensor slope = normal({5, 3, 4, 7}, 2).to(type);
     replica.backward((model["w"] * slope).sum(), is_last_rank() ? 1 : 0);
@@ -133,7 +133,7 @@ TEST(Optimizers, Float32HalfTypesAndChannelsLast) {
 TEST(Sharding, MemoryPerRankFallsWithTheRanks) {
   Bag model{{"a", {300, 100}}, {"b", {100, 300}}};
   Replica replica(world(), model);
-  allstep::AdamW optimizer(replica);
+  allstep::AdamW optimizer(replica, {}, Sharding::On);
   replica.backward(model["a"].sum() + model["b"].sum(), 1);
   optimizer.step();
   EXPECT_NEAR(optimizer.state_bytes(), 2.0 * 60000 * sizeof(double) / world().size(), 1024);
@@ -142,7 +142,7 @@ TEST(Sharding, MemoryPerRankFallsWithTheRanks) {
 TEST(Sharding, AStockClipCannotReadAPartialGradient) {
   Mlp model;
   Replica replica(world(), model);
-  allstep::AdamW optimizer(replica);
+  allstep::AdamW optimizer(replica, {}, Sharding::On);
   backward_on_share(replica, model, 0);
   const std::vector<std::string> advice{"sharded", "clip_grad_norm()"};
   EXPECT_TRUE(throws([&] { torch::nn::utils::clip_grad_norm_(model.parameters(), 1); }, advice));
@@ -153,6 +153,7 @@ TEST(Sharding, AStockClipCannotReadAPartialGradient) {
 }
 
 TEST(Sharding, IsTheDefaultOnlyWhereItIsSafe) {
+  const OnCpus cpus;
   Mlp model;
   Replica replica(world(), model);
   EXPECT_FALSE(allstep::SGD(replica, {{{model["w1"]}, {}}}).sharded());
@@ -171,8 +172,8 @@ TEST(Sharding, FollowsWeightsThatTheUserReplacesAndHandsOverToALaterOptimizer) {
   Mlp model;
   Mlp reference;
   Replica replica(world(), model);
-  allstep::SGD earlier(replica);
-  allstep::SGD ours(replica, {.lr = 0.1});
+  allstep::SGD earlier(replica, {}, Sharding::On);
+  allstep::SGD ours(replica, {.lr = 0.1}, Sharding::On);
   EXPECT_TRUE(throws([&] { earlier.step(); }, {"replaced by a later one"}));
   optim::SGD theirs(reference.parameters(), 0.1);
   for (Mlp* net : {&model, &reference}) (*net)["w1"].set_data(normal({6, 19}, 5));

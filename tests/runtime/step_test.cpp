@@ -141,6 +141,7 @@ bool reduced_during_backward(Replica& replica, const Tensor& first, const Tensor
 }
 
 TEST(Buckets, TheFirstIsReducedBeforeBackwardEnds) {
+  const OnCpus cpus;
   Bag model{{"first", {40}}, {"last", {40}}};
   Replica replica(world(), model, {.bucket_mb = kTinyBuckets});
   const Tensor inner = model["first"] * 1;
@@ -149,6 +150,7 @@ TEST(Buckets, TheFirstIsReducedBeforeBackwardEnds) {
 }
 
 TEST(Buckets, AdaptToTheOrderInWhichGradientsArrive) {
+  const OnCpus cpus;
   Bag model{{"last", {40}}, {"first", {40}}};
   Replica replica(world(), model, {.bucket_mb = kTinyBuckets});
   for (int step = 0; step < 2; ++step) {
@@ -221,7 +223,7 @@ TEST(Failure, ModelsThatDifferAreRefusedByName) {
   Bag wider{{"w", {2}}, {"head", {3, is_last_rank() ? 5 : 4}}};
   expect_refused(wider, {"rank 0 has parameter head: Double[3, 4]", "Double[3, 5]"});
   Bag longer{{"w", {2}}};
-  if (is_last_rank()) longer.register_buffer("extra", at::zeros({1}));
+  if (is_last_rank()) longer.register_buffer("extra", at::zeros({1}, on_device()));
   expect_refused(longer, {"nothing more", "buffer extra"});
 }
 
@@ -232,7 +234,7 @@ Tensor loss_with_infinity_on_last_rank(const Mlp& model) {
 TEST(NonFinite, StopsAllRanksAndNamesTheOneItCameFrom) {
   for (const Path path : kPaths) {
     Mlp model;
-    Replica replica(connect(path), model);
+    Replica replica(connect(path), model, {.non_finite = allstep::NonFinite::Stop});
     EXPECT_TRUE(throws([&] { replica.backward(loss_with_infinity_on_last_rank(model), 1); },
                        {"not finite on rank " + std::to_string(world().size() - 1)}));
   }
@@ -271,7 +273,7 @@ TEST(Precision, AutocastMatchesOneProcessToTheRoundingOfBfloat16) {
   Tensor ours;
   Tensor theirs;
   {
-    const allstep::Autocast autocast(at::kCPU, at::kBFloat16);
+    const allstep::Autocast autocast(device(), at::kBFloat16);
     EXPECT_EQ(x.matmul(model["w1"]).scalar_type(), at::kBFloat16);
     ours = model.loss(share.of(x));
     theirs = reference.loss(x);
@@ -295,7 +297,7 @@ TEST(Precision, LossScalingBacksOffGrowsAndRescuesSmallGradients) {
   const Share share = uneven(23);
   const auto step = [&] {
     model.zero_grad();
-    std::optional<allstep::Autocast> autocast(std::in_place, at::kCPU, at::kHalf);
+    std::optional<allstep::Autocast> autocast(std::in_place, device(), at::kHalf);
     const Tensor loss = model.loss(share.of(x)) * kSmall;
     autocast.reset();
     replica.backward(loss, share.weight());
@@ -316,6 +318,7 @@ TEST(Random, WeightsStartEqualThenStreamsAreDistinctRepeatableAndOneIsShared) {
   for (int run = 0; run < 2; ++run) {
     torch::manual_seed(7 + world().rank());
     torch::nn::Linear model(3, 3);
+    model->to(device());
     Replica replica(world(), model);
     EXPECT_TRUE(identical_on_all_ranks(model->weight));
     std::vector<Tensor> own;
@@ -323,12 +326,12 @@ TEST(Random, WeightsStartEqualThenStreamsAreDistinctRepeatableAndOneIsShared) {
     for (int step = 0; step < 3; ++step) {
       replica.begin_step({}, 2);
       for (int part = 0; part < 2; ++part) {
-        own.push_back(at::rand({}, at::kDouble));
+        own.push_back(at::rand({}, on_device()));
         shared.push_back(at::rand({}, replica.shared_generator(), at::kDouble));
         replica.skip();
       }
     }
-    EXPECT_TRUE(identical_on_all_ranks(at::stack(shared)));
+    EXPECT_TRUE(identical_on_all_ranks(at::stack(shared).to(device())));
     EXPECT_TRUE(shared[0].equal(shared[1]));
     EXPECT_FALSE(shared[0].equal(shared[2]));
     runs.push_back(world().all_gather(at::stack(own)));
@@ -414,7 +417,7 @@ TEST(Property, RandomGraphsSplitsAndBucketsEqualOneProcess) {
       const Tensor x = normal({static_cast<std::int64_t>(1 + random() % 12), 4}, random());
       const Tensor owners =
           at::randint(world().size(), {x.size(0)}, at::detail::createCPUGenerator(random()));
-      const Tensor mine = x.index({owners == world().rank()});
+      const Tensor mine = x.index({owners.to(device()) == world().rank()});
       const auto parts = mine.tensor_split(static_cast<int>(1 + (random() + world().rank()) % 3));
       ours.zero_grad();
       replica.begin_step({static_cast<double>(mine.size(0))}, static_cast<int>(parts.size()));
