@@ -1,11 +1,12 @@
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, SupportsFloat
 
 from torch import Tensor, nn
 
 from allstep import _core
+from allstep._buffers import Buffers
 
 Term = tuple[Tensor | None, SupportsFloat]
 
@@ -16,18 +17,6 @@ class LossScaling:
 
     initial: float = 65536.0
     growth_interval: int = 2000
-
-
-def _buffers(
-    modules: list[tuple[str, nn.Module]], persistent: bool
-) -> Iterator[tuple[str, Tensor]]:
-    for prefix, module in modules:
-        for name, buffer in module._buffers.items():
-            if (
-                buffer is not None
-                and (name not in module._non_persistent_buffers_set) == persistent
-            ):
-                yield (f"{prefix}.{name}" if prefix else name), buffer
 
 
 class Replica(_core.Replica):
@@ -49,9 +38,8 @@ class Replica(_core.Replica):
         sync_buffers: bool = True,
     ) -> None:
         self.module = module.to(group.device)
-        modules = list(module.named_modules(remove_duplicate=False))
         # The garbage collector cannot follow references from C++, so the strong one is here.
-        self._buffers = lambda: list(_buffers(modules, persistent=True))
+        self._buffers = Buffers(module)
         super().__init__(
             group,
             list(module.named_parameters(remove_duplicate=False)),
@@ -62,9 +50,7 @@ class Replica(_core.Replica):
             (loss_scaling.initial, loss_scaling.growth_interval) if loss_scaling else None,
             sync_buffers,
         )
-        # The others are constants and caches, which are not worth sending at each step.
-        for name, buffer in _buffers(modules, persistent=False):
-            group.broadcast(buffer, label=name)
+        self._buffers.broadcast_constants(group)
 
     def backward(
         self,

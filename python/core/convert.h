@@ -46,6 +46,7 @@ Choice choose(const char* argument, const std::string& name,
 }
 
 void bind_training(py::module_& module);
+void bind_data(py::module_& module);
 void bind_checkpoints(py::module_& module);
 
 }  // namespace allstep::python

@@ -234,5 +234,6 @@ PYBIND11_MODULE(_core, module) {
   bind_gather(module);
   bind_trace(module);
   bind_training(module);
+  bind_data(module);
   bind_checkpoints(module);
 }

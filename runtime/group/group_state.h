@@ -3,6 +3,7 @@
 #include <allstep/group.h>
 
 #include "runtime/group/connection.h"
+#include "runtime/group/shared_settings.h"
 #include "runtime/tools/timeline.h"
 
 namespace allstep::detail {
@@ -37,6 +38,7 @@ struct GroupState {
 
   Connection connection;
   int replicas_made = 0;
+  SharedSettings settings;
   Timeline timeline;
   std::atomic<double> seconds_waited = 0;
 

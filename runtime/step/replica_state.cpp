@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "common/text.h"
+#include "runtime/checkpoint/model_state.h"
 #include "runtime/step/model_sync.h"
 #include "runtime/step/random.h"
 
@@ -97,15 +97,9 @@ void ReplicaState::update_loss_scale(bool finite) {
   }
 }
 
-NamedTensors ReplicaState::state_dict() const {
-  NamedTensors tensors = model_.parameters;
-  std::ranges::move(model_.buffers(), std::back_inserter(tensors));
-  return tensors;
-}
-
 void ReplicaState::save(StateWriter& writer) const {
   require_between_steps("saving a checkpoint", {});
-  for (const auto& [name, tensor] : state_dict()) writer.tensor(name, tensor);
+  save_model(model_.parameters, model_.buffers(), writer);
   writer.value("steps", steps_);
   writer.value("seed", seed_);
   writer.value("buckets", order_.save());
@@ -116,22 +110,7 @@ void ReplicaState::save(StateWriter& writer) const {
 
 void ReplicaState::load(const StateReader& reader) {
   require_between_steps("resuming", {});
-  const std::vector<std::string> names = reader.tensor_names();
-  std::set<std::string> unused(names.begin(), names.end());
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
-  for (const auto& [name, tensor] : state_dict()) {
-    if (unused.erase(name) == 0) throw Error(concat("the checkpoint's model has no ", name));
-    const at::Tensor saved = reader.tensor(name);
-    if (saved.sizes() != tensor.sizes() || saved.scalar_type() != tensor.scalar_type()) {
-      throw Error(concat(name, " is ", saved.scalar_type(), saved.sizes(),
-                         " in the checkpoint, but ", tensor.scalar_type(), tensor.sizes(),
-                         " in the model"));
-    }
-    copies.emplace_back(tensor, saved);
-  }
-  if (!unused.empty()) throw Error(concat("the model lacks the checkpoint's ", *unused.begin()));
-  for (const auto& [tensor, saved] : copies) tensor.detach().copy_(saved);
-
+  load_model(model_.parameters, model_.buffers(), reader);
   gradients_.discard();
   steps_ = reader.value("steps").as<std::int64_t>();
   seed_ = reader.value("seed").as<std::int64_t>();

@@ -51,7 +51,6 @@ class ReplicaState {
   bool has_graph_collectives() const;
   void update_loss_scale(bool finite);
   void seed_generators(int phase) const;
-  NamedTensors state_dict() const;
   Call labelled(const Call& call, const char* what) const;
 
   Group group_;
