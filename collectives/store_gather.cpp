@@ -1,13 +1,5 @@
 #include "collectives/store_gather.h"
 
-#include <unistd.h>
-
-#include <array>
-#include <climits>
-#include <filesystem>
-#include <fstream>
-#include <random>
-
 #include "common/text.h"
 #include "common/wire.h"
 
@@ -31,29 +23,6 @@ std::vector<std::string> exchange_values(Store& store, int rank, int size, const
   std::vector<std::string> values(size);
   for (std::string& each : values) each = reader.text();
   return values;
-}
-
-std::string host_name() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
-std::string machine_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return boot.empty() ? host_name() : boot;
-}
-
-std::string host_identity() {
-  std::error_code ignored;
-  return concat(host_name(), ' ', machine_identity(), ' ',
-                std::filesystem::read_symlink("/proc/self/ns/net", ignored).string());
-}
-
-std::string random_token() {
-  std::random_device random;
-  return concat(std::hex, random(), random(), random(), random());
 }
 
 }  // namespace allstep::detail

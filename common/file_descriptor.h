@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace allstep::detail {
@@ -26,5 +28,19 @@ class FileDescriptor {
 
 /// Throws an Error: "cannot <action>: <what errno says>".
 [[noreturn]] void throw_errno(const std::string& action);
+
+struct Pipe {
+  FileDescriptor read;
+  FileDescriptor write;
+};
+
+Pipe make_pipe();
+void set_nonblocking(int descriptor);
+
+/// Blocks until all is written. On failure returns false and leaves errno set.
+bool write_all(int descriptor, std::string_view bytes);
+
+/// Reads to the end of the file, or `limit` bytes.
+std::string read_all(int descriptor, std::size_t limit);
 
 }  // namespace allstep::detail

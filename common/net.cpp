@@ -1,24 +1,18 @@
 #include "common/net.h"
 
-#include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
+#include <allstep/error.h>
+#include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cmath>
-#include <cstring>
-#include <filesystem>
-#include <memory>
 #include <span>
 #include <system_error>
+#include <vector>
 
 namespace allstep::detail::net {
 namespace {
@@ -28,67 +22,12 @@ constexpr std::size_t kInboxLimit = std::size_t{16} << 20;
 constexpr std::size_t kStrangerInboxLimit = 4096;
 constexpr Seconds kStrangerStay{60};
 
-struct Address {
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
-  int family() const { return storage.ss_family; }
-
-  sockaddr_storage storage{};
-  socklen_t length = 0;
-};
-
-template <typename Socket>
-Address make_address(const Socket* socket, socklen_t length) {
-  Address address{.length = length};
-  std::memcpy(&address.storage, socket, length);
-  return address;
-}
-
-std::vector<Address> resolve(const std::string& host, int port) {
-  if (host.starts_with('@')) {
-    sockaddr_un abstract{.sun_family = AF_UNIX};
-    const std::size_t copied = host.copy(abstract.sun_path + 1, sizeof abstract.sun_path - 1, 1);
-    return {make_address(&abstract, offsetof(sockaddr_un, sun_path) + 1 + copied)};
+std::vector<Address> addresses_if_any(const std::string& host, int port) {
+  try {
+    return resolve(host, port);
+  } catch (const Error&) {
+    return {};
   }
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  const char* name = host == "localhost" ? "127.0.0.1" : host.c_str();
-  if (getaddrinfo(name, std::to_string(port).c_str(), &hints, &first) != 0) return {};
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
-  std::vector<Address> addresses;
-  for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {
-    addresses.push_back(make_address(each->ai_addr, each->ai_addrlen));
-  }
-  return addresses;
-}
-
-FileDescriptor new_socket(int family) {
-  return FileDescriptor(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-}
-
-void set_option(const FileDescriptor& socket, int level, int name, int value) {
-  setsockopt(socket.get(), level, name, &value, sizeof value);
-}
-
-int get_option(int socket, int name) {
-  int value = -1;
-  socklen_t length = sizeof value;
-  getsockopt(socket, SOL_SOCKET, name, &value, &length);
-  return value;
-}
-
-/// An IPv4 address also fits, and has its port in the same place.
-sockaddr_in6 address_of(int socket, decltype(&getsockname) ask) {
-  sockaddr_in6 address{};
-  socklen_t length = sizeof address;
-  ask(socket, reinterpret_cast<sockaddr*>(&address), &length);
-  return address;
-}
-
-/// Retrying a free local port can end with the kernel picking that very port as our own.
-bool is_connected_to_itself(int socket) {
-  const sockaddr_in6 own = address_of(socket, getsockname);
-  const sockaddr_in6 peer = address_of(socket, getpeername);
-  return std::memcmp(&own, &peer, sizeof own) == 0;
 }
 
 void wait_for(std::span<pollfd> interests, Seconds limit) {
@@ -96,28 +35,11 @@ void wait_for(std::span<pollfd> interests, Seconds limit) {
   poll(interests.data(), interests.size(), static_cast<int>(milliseconds));
 }
 
-FileDescriptor listen_on(const std::string& host, int port) {
-  const std::vector<Address> addresses = resolve(host, port);
+Address listening_address(const std::string& host, int port) {
+  if (host.empty()) return every_interface(port);
+  const std::vector<Address> addresses = addresses_if_any(host, port);
   if (addresses.empty()) throw std::system_error(EADDRNOTAVAIL, std::generic_category());
-  const Address& address = addresses.front();
-  FileDescriptor socket = new_socket(address.family());
-  if (!socket) throw std::system_error(errno, std::generic_category());
-  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-  if (address.family() == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  if (bind(socket.get(), address.get(), address.length) != 0 ||
-      listen(socket.get(), SOMAXCONN) != 0) {
-    throw std::system_error(errno, std::generic_category());
-  }
-  return socket;
-}
-
-FileDescriptor listen_everywhere(int port) {
-  try {
-    return listen_on("::", port);
-  } catch (const std::system_error& error) {
-    if (error.code() == std::errc::address_in_use) throw;
-    return listen_on("0.0.0.0", port);
-  }
+  return addresses.front();
 }
 
 void make_room_for(int descriptors) {
@@ -146,15 +68,13 @@ Link::Link(FileDescriptor socket) : socket_(std::move(socket)) {
 }
 
 Link Link::connect(const std::string& host, int port, Seconds limit) {
-  for (const Address& address : resolve(host, port)) {
-    FileDescriptor socket = new_socket(address.family());
-    if (::connect(socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) {
-      continue;
-    }
+  for (const Address& address : addresses_if_any(host, port)) {
+    FileDescriptor socket = begin_connecting(address);
+    if (!socket) continue;
     pollfd interest{socket.get(), POLLOUT, 0};
     wait_for({&interest, 1}, limit);
-    if (interest.revents != 0 && get_option(socket.get(), SO_ERROR) == 0 &&
-        !is_connected_to_itself(socket.get())) {
+    if (interest.revents != 0 && has_connected(socket) &&
+        (address.family() != AF_UNIX || is_same_user(socket))) {
       return Link(std::move(socket));
     }
   }
@@ -201,8 +121,8 @@ pollfd Link::interest() const {
 }
 
 Server::Server(const std::string& host, int port, int expected_clients)
-    : listener_(host.empty() ? listen_everywhere(port) : listen_on(host, port)),
-      port_(host.starts_with('@') ? 0 : ntohs(address_of(listener_.get(), getsockname).sin6_port)) {
+    : listener_(listen_on(listening_address(host, port))),
+      address_(local_address(listener_.get())) {
   make_room_for(expected_clients);
 }
 
@@ -225,50 +145,11 @@ void Server::serve(Seconds limit, const Bell& bell, const std::function<void(Cli
     return !client.link.open() || (client.id < 0 && nuisance);
   });
   while (interests[1].revents != 0) {
-    FileDescriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    FileDescriptor socket = accept_from(listener_);
     if (!socket) break;
+    if (address_.family() == AF_UNIX && !is_same_user(socket)) continue;
     clients_.push_back({Link(std::move(socket))});
   }
-}
-
-bool is_local(const std::string& host) {
-  in_addr four{};
-  in6_addr six{};
-  if (inet_pton(AF_INET, host.c_str(), &four) == 1) {
-    return ntohl(four.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  }
-  if (inet_pton(AF_INET6, host.c_str(), &six) == 1) return IN6_IS_ADDR_LOOPBACK(&six);
-  return host == "localhost" || host.starts_with('@');
-}
-
-std::vector<std::string> interface_addresses() {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return {};
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
-  std::vector<std::string> addresses;
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
-      const bool usable = (each->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP;
-      if (!usable || each->ifa_addr == nullptr || each->ifa_addr->sa_family != family) continue;
-      std::array<char, NI_MAXHOST> text{};
-      getnameinfo(each->ifa_addr, family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
-                  text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-      const bool link_local = std::strchr(text.data(), '%') != nullptr;
-      if (!link_local) addresses.emplace_back(text.data());
-    }
-  }
-  return addresses;
-}
-
-bool listens_here(int port) {
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
-    const int fd = std::stoi(entry.path().filename());
-    if (get_option(fd, SO_ACCEPTCONN) != 1) continue;
-    const sockaddr_in6 address = address_of(fd, getsockname);
-    if (address.sin6_family != AF_UNIX && ntohs(address.sin6_port) == port) return true;
-  }
-  return false;
 }
 
 }  // namespace allstep::detail::net

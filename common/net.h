@@ -7,13 +7,13 @@
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "common/file_descriptor.h"
 #include "common/seconds.h"
+#include "common/socket.h"
 
 // Sockets for the ranks' small talk: finding each other, and comparing their calls. Never for
-// tensors. A host "@name" is an abstract Unix socket, which needs no port.
+// tensors.
 namespace allstep::detail::net {
 
 /// Lets one thread end another's wait.
@@ -34,7 +34,8 @@ class Link {
   Link() = default;
   explicit Link(FileDescriptor socket);
 
-  /// One try at each of the host's addresses. If none answers, the result is not open().
+  /// One try at each of the host's addresses. If none answers, or a Unix socket of another user
+  /// does, the result is not open().
   static Link connect(const std::string& host, int port, Seconds limit);
 
   bool open() const { return static_cast<bool>(socket_); }
@@ -61,7 +62,7 @@ class Link {
   std::string outbox_;
 };
 
-/// A listening port and the links that it has accepted.
+/// A listening port and the links that it has accepted. On a Unix socket it turns other users away.
 class Server {
  public:
   struct Client {
@@ -73,7 +74,7 @@ class Server {
   /// An empty `host` is every interface, and port 0 a free one. Throws std::system_error.
   Server(const std::string& host, int port, int expected_clients);
 
-  int port() const { return port_; }
+  int port() const { return address_.port(); }
   void stop_listening() { listener_ = FileDescriptor(); }
   std::list<Client>& clients() { return clients_; }
 
@@ -82,17 +83,8 @@ class Server {
 
  private:
   FileDescriptor listener_;
-  int port_;
+  Address address_;
   std::list<Client> clients_;
 };
-
-/// Whether `host` is "localhost", a numeric loopback address or a Unix socket. It looks nothing up.
-bool is_local(const std::string& host);
-
-/// The numeric addresses by which other hosts may reach this one, IPv4 first.
-std::vector<std::string> interface_addresses();
-
-/// Whether a socket of this very process listens on `port`.
-bool listens_here(int port);
 
 }  // namespace allstep::detail::net

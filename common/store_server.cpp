@@ -11,8 +11,8 @@ namespace allstep::detail {
 using store_protocol::Presence;
 using store_protocol::Query;
 
-StoreServer::StoreServer(const std::string& host, int port, int ranks)
-    : server_(host, port, ranks), thread_([this] { run(); }) {}
+StoreServer::StoreServer(const std::string& host, int port, int ranks, Seconds linger)
+    : linger_(linger), server_(host, port, ranks), thread_([this] { run(); }) {}
 
 StoreServer::~StoreServer() {
   listening_ = false;
@@ -27,7 +27,6 @@ void StoreServer::stop_listening() {
 }
 
 void StoreServer::run() {
-  constexpr Seconds kLinger{5};
   const auto serve = [&] {
     server_.serve(Seconds(0.5), bell_, [&](auto& client) { read_requests(client); });
   };
@@ -38,7 +37,7 @@ void StoreServer::run() {
   server_.stop_listening();
   port_is_free_.set_value();
   while (in_use() && !ending_) serve();
-  for (const Pacer ending; in_use() && ending.waited() < kLinger;) serve();
+  for (const Pacer ending; in_use() && ending.waited() < linger_;) serve();
 }
 
 void StoreServer::read_requests(net::Server::Client& client) {

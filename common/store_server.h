@@ -10,14 +10,15 @@
 
 namespace allstep::detail {
 
-/// Serves a key-value store from a thread of rank 0.
+/// Serves a key-value store from a thread: in the launcher, or in rank 0 where that serves none.
 class StoreServer {
  public:
-  /// Throws std::system_error if it cannot listen.
-  StoreServer(const std::string& host, int port, int ranks);
-
-  /// Gives the clients a few seconds to finish, since rank 0 may well be done first.
+  /// An empty `host` is every interface, and port 0 a free one. On destruction the clients get
+  /// `linger` to finish, since rank 0 may well be done first. Throws std::system_error.
+  StoreServer(const std::string& host, int port, int ranks, Seconds linger = Seconds(5));
   ~StoreServer();
+
+  int port() const { return server_.port(); }
 
   /// Frees the port for the next group. Those who are connected are still served.
   void stop_listening();
@@ -28,6 +29,7 @@ class StoreServer {
   /// False if the request is not one to serve. An incomplete one leaves `request` not ok().
   bool answer(wire::Reader& request, net::Server::Client& client);
 
+  Seconds linger_;
   net::Server server_;
   net::Bell bell_;
   std::unordered_map<std::string, std::string> values_;

@@ -1,11 +1,18 @@
 #pragma once
 
+#include <charconv>
 #include <cstdint>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "common/hash.h"
 
 namespace allstep::detail {
+
+using Words = std::vector<std::string>;
 
 template <typename... Parts>
 std::string concat(const Parts&... parts) {
@@ -31,19 +38,44 @@ std::string name_ranks(const Range& ranks) {
   return concat(ranks.size() == 1 ? "rank " : "ranks ", join(ranks));
 }
 
-/// FNV-1a. Unlike std::hash it is the same in every process and release.
-constexpr std::uint64_t stable_hash(std::string_view text,
-                                    std::uint64_t hash = 0xcbf29ce484222325) {
-  for (const char letter : text) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
-  return hash;
+/// The number that all of `text` spells.
+template <typename Number>
+std::optional<Number> to_number(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc() || end != text.end()) return std::nullopt;
+  return number;
 }
 
-/// Folds a number into a hash, with SplitMix64's finaliser.
-constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
-  hash = (hash ^ (hash >> 29)) * 0x9e3779b97f4a7c15 + value + 1;
-  hash = (hash ^ (hash >> 30)) * 0xbf58476d1ce4e5b9;
-  hash = (hash ^ (hash >> 27)) * 0x94d049bb133111eb;
-  return hash ^ (hash >> 31);
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
 }
+
+std::string_view trim(std::string_view text);
+
+/// The trimmed pieces between separators, without empty ones.
+Words split(std::string_view text, std::string_view separators);
+
+std::string replace_all(std::string text, std::string_view from, std::string_view to);
+
+/// Of ASCII letters only, whatever the locale.
+std::string lower_case(std::string text);
+
+std::string to_hex(std::string_view bytes);
+
+/// The length of the UTF-8 character that starts the text, or 0 if there is none.
+std::size_t character_length(std::string_view text);
+
+/// With control characters and bytes that are not UTF-8 written as \xNN, so as to be safe to print.
+std::string printable(std::string_view text);
+
+/// Drops terminal escapes and control characters, other than line ends and tabs.
+std::string without_escapes(std::string_view text);
+
+/// How many letters must be added, dropped or changed.
+std::size_t edit_distance(std::string_view from, std::string_view to);
+
+/// "; did you mean X?" if one of `known` is a few edits away from `word`, else nothing.
+std::string suggest(std::string_view word, const Words& known);
 
 }  // namespace allstep::detail

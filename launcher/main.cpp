@@ -12,11 +12,8 @@ int main(int argc, char** argv) {
   }
   try {
     return run_command({argv + 1, argv + argc});
-  } catch (const Error& error) {
-    say(error.what());
-    return error.code();
   } catch (const std::exception& error) {
     say(error.what());
-    return 1;
+    return exit_code_of(error);
   }
 }

@@ -23,7 +23,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 carried=$root/.gpu-deps
 build=$(realpath -m "${ALLSTEP_BUILD_DIR:-$root/build-gpu}")
 packages=(libcxxopts-dev libgtest-dev libhwy-dev libhwy1 libtomlplusplus-dev libtomlplusplus3
-  nlohmann-json3-dev zlib1g zlib1g-dev)
+  nettle-dev nlohmann-json3-dev zlib1g zlib1g-dev)
 targets=(allstep allstep_cuda allstep-bench allstep-train conformance_gpu job step)
 
 say() { printf '\n== [%d s] %s\n' "$SECONDS" "$*"; }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/host.h"
 #include "launcher/cli/config.h"
 #include "launcher/cli/mpirun.h"
 #include "launcher/cli/options.h"
@@ -75,7 +76,8 @@ int launch(const Flags& flags, Job job, const std::string& backend) {
 }
 
 std::string or_inherited(const std::string& choice, const char* variable_name) {
-  return choice.empty() || choice == "auto" ? variable(variable_name).value_or("auto") : choice;
+  return choice.empty() || choice == "auto" ? environment_variable(variable_name).value_or("auto")
+                                            : choice;
 }
 
 /// --restart discards the checkpoints, which must not happen again when a node joins.

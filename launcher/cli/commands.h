@@ -1,6 +1,7 @@
 #pragma once
 
-#include "launcher/process/text.h"
+#include "common/text.h"
+#include "launcher/errors.h"
 
 namespace allstep::launcher {
 

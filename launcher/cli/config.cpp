@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "common/file.h"
+#include "common/host.h"
 #include "launcher/cli/program.h"
 #include "launcher/process/posix.h"
 
@@ -17,7 +19,7 @@ namespace fs = std::filesystem;
 constexpr std::size_t kLongestConfig = 1 << 20;
 
 fs::path expand_home(const std::string& path) {
-  const auto home = variable("HOME");
+  const auto home = environment_variable("HOME");
   return home && path.starts_with("~/") ? *home + path.substr(1) : path;
 }
 
@@ -79,7 +81,7 @@ ConfigPeek peek_at_config(const Words& trainer_arguments) {
   const fs::path path = config_path(trainer_arguments);
   std::error_code ignored;
   // Reading a pipe would block, or take the text away from the trainer.
-  const auto text = fs::is_regular_file(path, ignored) ? read_file(path, kLongestConfig) : "";
+  const auto text = fs::is_regular_file(path, ignored) ? try_read_file(path, kLongestConfig) : "";
   const toml::table config = parse_or_empty(text.value_or(""));
   const auto setting = [&](const std::string& key) {
     return overridden(key, trainer_arguments).value_or(config.at_path(key).value_or(std::string()));

@@ -2,7 +2,8 @@
 
 #include <string>
 
-#include "launcher/process/text.h"
+#include "common/text.h"
+#include "launcher/errors.h"
 
 namespace allstep::launcher {
 

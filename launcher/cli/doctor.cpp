@@ -1,7 +1,4 @@
 #include <fcntl.h>
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netinet/in.h>
 #include <sys/mman.h>
 #include <sys/statvfs.h>
 #include <sys/utsname.h>
@@ -12,14 +9,18 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
-#include <memory>
 
+#include <map>
+#include <system_error>
+#include "common/cpus.h"
+#include "common/file.h"
+#include "common/gpus.h"
+#include "common/host.h"
+#include "common/socket.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/program.h"
-#include "launcher/process/machine.h"
 #include "launcher/process/poller.h"
 #include "launcher/process/process.h"
-#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {
@@ -80,13 +81,14 @@ Words describe_machine() {
           concat("memory: ", memory, " MiB")};
 }
 
-Words describe_gpus() {
+Words describe_gpus(const GpuProbe& probe) {
   Words lines;
-  for (const Gpu& gpu : visible_gpus()) {
+  for (const GpuInfo& gpu : probe.gpus) {
     lines.push_back(concat(lines.size(), ": ", gpu.name, " at ", gpu.bus_id));
   }
+  if (probe.outcome == GpuProbe::Outcome::DriverFails) lines.push_back("FAILED: " + probe.problem);
   if (lines.empty()) lines.emplace_back("none found");
-  const Words driver = split(read_file("/proc/driver/nvidia/version").value_or(""), "\n");
+  const Words driver = split(try_read_file("/proc/driver/nvidia/version").value_or(""), "\n");
   lines.push_back("driver: " + (driver.empty() ? "none loaded" : driver[0]));
   if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
     lines.push_back(concat("CUDA_VISIBLE_DEVICES=", visible));
@@ -103,7 +105,7 @@ std::string describe_mpirun() {
 
 bool check_shared_memory() {
   constexpr off_t kTrial = 16 << 20;
-  const Descriptor memory(memfd_create("allstep-doctor", MFD_CLOEXEC));
+  const FileDescriptor memory(memfd_create("allstep-doctor", MFD_CLOEXEC));
   const int error = memory ? posix_fallocate(memory.get(), 0, kTrial) : errno;
   Words lines{error == 0 ? "memfd: works" : concat("memfd: FAILED: ", std::strerror(error))};
   if (struct statvfs shm{}; statvfs("/dev/shm", &shm) == 0) {
@@ -115,17 +117,13 @@ bool check_shared_memory() {
 }
 
 Words describe_interfaces() {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return {concat("cannot list them: ", std::strerror(errno))};
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
   std::map<std::string, Words> addresses;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-    if ((family != AF_INET && family != AF_INET6) || (entry->ifa_flags & IFF_UP) == 0) continue;
-    Address address{.size =
-                        socklen_t(family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6))};
-    std::memcpy(&address.storage, entry->ifa_addr, address.size);
-    addresses[entry->ifa_name].push_back(address.host());
+  try {
+    for (const net::Interface& each : net::list_interfaces()) {
+      addresses[each.name].push_back(each.address.host());
+    }
+  } catch (const std::system_error& error) {
+    return {"cannot list them: " + error.code().message()};
   }
   Words lines;
   for (const auto& [name, list] : addresses) lines.push_back(concat(name, ": ", join(list)));
@@ -152,7 +150,9 @@ int doctor() {
     section("Built in", {"the launcher only: there is no allstep-bench beside it or on PATH"});
   }
   section("Machine", describe_machine());
-  section("GPUs", describe_gpus());
+  const GpuProbe probe = probe_gpus_in_child();
+  section("GPUs", describe_gpus(probe));
+  healthy = probe.outcome != GpuProbe::Outcome::DriverFails && healthy;
   section("mpirun", {describe_mpirun()});
   healthy = check_shared_memory() && healthy;
   section("Interfaces", describe_interfaces());

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <cxxopts.hpp>
 
+#include "common/host.h"
 #include "launcher/process/posix.h"
 
 namespace allstep::launcher {
@@ -136,7 +137,7 @@ Words from_variables() {
     if (name == "help" || name == "print-completion" || name.starts_with("host")) continue;
     std::string key = "PET_" + replace_all(name, "-", "_");
     for (char& letter : key) letter = static_cast<char>(std::toupper(letter));
-    const auto value = variable(key);
+    const auto value = environment_variable(key);
     if (!value) continue;
     if (flag.value != nullptr) {
       words.insert(words.end(), {"--" + name, *value});

@@ -5,7 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "launcher/process/text.h"
+#include "common/text.h"
+#include "launcher/errors.h"
 
 namespace allstep::launcher {
 

@@ -6,11 +6,13 @@
 #include <algorithm>
 #include <csignal>
 
+#include "common/file.h"
+#include "common/host.h"
+#include "common/socket.h"
+#include "common/text.h"
 #include "launcher/cli/options.h"
 #include "launcher/cli/program.h"
 #include "launcher/process/posix.h"
-#include "launcher/protocol/hmac.h"
-#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {
@@ -50,7 +52,7 @@ std::vector<Host> chosen_hosts(const Flags& flags) {
   if (list && path) throw UsageError("--hosts and --hostfile exclude each other");
   if (!list && !path) return {{"localhost"}};
   if (list) return parse_hosts(*list);
-  const auto text = read_file(*path, kLongestHostfile + 1);
+  const auto text = try_read_file(*path, kLongestHostfile + 1);
   if (!text) throw UsageError(concat("--hostfile: cannot open ", *path));
   if (text->size() > kLongestHostfile) throw UsageError(*path + " is larger than 1 MiB");
   return parse_hostfile(*text, *path);
@@ -87,8 +89,8 @@ Words unpack(std::string_view packed) {
 Words mpirun_and_settings() {
   const auto mpirun = find_on_path("mpirun");
   if (!mpirun) {
-    throw Error("--hosts, --hostfile and the mpi backend need Open MPI's mpirun on PATH",
-                kNotFoundCode);
+    throw ExitError("--hosts, --hostfile and the mpi backend need Open MPI's mpirun on PATH",
+                    kNotFoundCode);
   }
   Words command{*mpirun, "--bind-to", "none", "--oversubscribe"};
   if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
@@ -205,12 +207,14 @@ Job through_mpirun(const Flags& flags, const Job& job) {
 }
 
 Job job_below_mpirun(const Words& words) {
-  const auto packed = variable("ALLSTEP_MPI_WORDS");
+  const auto packed = environment_variable("ALLSTEP_MPI_WORDS");
   if (!packed || words.size() != 7) throw UsageError("mpi-rank is for allstep's own use");
   const auto number = [](const std::string& text) {
     return parse_integer(text, "a value for mpi-rank", 0, 999'999'999);
   };
-  const auto inherited = [&](const char* name) { return number(variable(name).value_or("")); };
+  const auto inherited = [&](const char* name) {
+    return number(environment_variable(name).value_or(""));
+  };
   const Flags flags(unpack(*packed), Flags::Style::BeforeProgram);
   Job job = job_from_flags(flags, {.one_per_gpu = false});
   job.command = flags.rest();
@@ -219,7 +223,7 @@ Job job_below_mpirun(const Words& words) {
   job.logs.columns = number(words[5]);
   job.own_program = number(words[6]) != 0;
   job.forwarded_signals.insert(job.forwarded_signals.end(), {SIGUSR2, SIGTERM});
-  job.rendezvous.run_id = variable("TORCHELASTIC_RUN_ID").value_or("none");
+  job.rendezvous.run_id = environment_variable("TORCHELASTIC_RUN_ID").value_or("none");
   job.layer = Layer::BelowMpirun;
   const int restarts = inherited("TORCHELASTIC_RESTART_COUNT");
   job.placement = {.generation = restarts,
@@ -231,7 +235,7 @@ Job job_below_mpirun(const Words& words) {
                    .world_size = number(words[4]),
                    .first_role_rank = number(words[2]),
                    .role_size = number(words[4]),
-                   .master_addr = variable("MASTER_ADDR").value_or(""),
+                   .master_addr = environment_variable("MASTER_ADDR").value_or(""),
                    .master_port = inherited("MASTER_PORT")};
   job.local_rank = inherited("OMPI_COMM_WORLD_RANK") - job.placement.first_rank;
   if (job.command.empty() || job.local_rank < 0 || job.local_rank >= job.workers) {

@@ -5,11 +5,15 @@
 #include <cmath>
 #include <csignal>
 
-#include "launcher/process/machine.h"
+#include "common/cpus.h"
+#include "common/gpus.h"
+#include "common/host.h"
+#include "common/socket.h"
+#include "common/text.h"
+#include "common/worker_variables.h"
 #include "launcher/process/numa.h"
 #include "launcher/process/posix.h"
 #include "launcher/protocol/hmac.h"
-#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {
@@ -40,7 +44,13 @@ int count_workers(const Flags& flags, DefaultWorkers fallback) {
   if (asked == "cpu") return usable_cpus();
   if (asked == "xpu") throw UsageError("--nproc-per-node cannot count XPUs; give their number");
   if (asked.empty() || asked == "gpu" || asked == "auto") {
-    if (const auto gpus = visible_gpus(); !gpus.empty()) return static_cast<int>(gpus.size());
+    const GpuProbe probe = probe_gpus_in_child();
+    if (!probe.gpus.empty()) return static_cast<int>(probe.gpus.size());
+    // Without a flag it is left to the workers to object, since they know what device they want.
+    if (!asked.empty() && probe.outcome == GpuProbe::Outcome::DriverFails) {
+      throw UsageError(concat("--nproc-per-node ", asked, ": the CUDA driver fails: ",
+                              probe.problem, "; try allstep doctor, or give a number"));
+    }
     if (asked == "gpu") throw UsageError("--nproc-per-node gpu: no GPU found; try allstep doctor");
     return asked.empty() ? fallback.otherwise : usable_cpus();
   }
@@ -129,7 +139,8 @@ void locate_coordinator(const Flags& flags, bool fixed_ranks, Rendezvous& rendez
   if (by_endpoint && (flags.given("master-addr") || flags.given("master-port"))) {
     warn("--master-addr and --master-port have no effect beside --rdzv-endpoint");
   }
-  if (host != "localhost" && (!alone || !by_endpoint || is_loopback(host))) rendezvous.host = host;
+  if (host != "localhost" && (!alone || !by_endpoint || net::is_local(host)))
+    rendezvous.host = host;
   rendezvous.port = port.value_or(alone ? 0 : fixed_ranks ? 29500 : 29400);
   if (!alone && rendezvous.port == 0) {
     throw UsageError("several nodes cannot meet at port 0; name a port");
@@ -143,7 +154,7 @@ std::string new_run_id() {
 }
 
 Rendezvous parse_rendezvous(const Flags& flags) {
-  Rendezvous rendezvous{.secret = variable("ALLSTEP_SECRET").value_or("")};
+  Rendezvous rendezvous{.secret = environment_variable("ALLSTEP_SECRET").value_or("")};
   parse_node_range(flags.text("nnodes"), rendezvous);
   if (flags.on("standalone")) {
     if (rendezvous.min_nodes > 1) throw UsageError("--standalone is for one node; drop --nnodes");
@@ -212,7 +223,7 @@ LogOptions parse_logs(const Flags& flags) {
                   .prefix = flags.given("log-line-prefix-template"),
                   .duplicate_filters = {parse_filters(flags.text("duplicate-stdout-filters")),
                                         parse_filters(flags.text("duplicate-stderr-filters"))}};
-  if (!logs.prefix) logs.prefix = variable("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+  if (!logs.prefix) logs.prefix = environment_variable("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
   for (const auto& rank : split(flags.text("local-ranks-filter"), ",")) {
     logs.shown_ranks.insert(
         parse_integer(rank, "--local-ranks-filter: a local rank", 0, kMostWorkersPerNode - 1));
@@ -259,6 +270,15 @@ int parse_integer(std::string_view text, std::string_view what, int least, int m
   return *number;
 }
 
+net::Endpoint parse_endpoint(std::string_view text, std::string_view flag) {
+  if (trim(text).starts_with('@')) throw UsageError(concat(flag, ": '", text, "' names no host"));
+  try {
+    return net::parse_endpoint(text);
+  } catch (const Error& error) {
+    throw UsageError(concat(flag, ": ", error.what()));
+  }
+}
+
 Job job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
   refuse_what_cannot_apply(flags);
   Job job{
@@ -272,13 +292,16 @@ Job job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
   job.workers = count_workers(flags, default_workers);
   if (const auto grace = flags.given("shutdown-timeout")) {
     job.grace = parse_seconds(*grace, "--shutdown-timeout");
-  } else if (const auto inherited = variable("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")) {
+  } else if (const auto inherited = environment_variable("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")) {
     job.grace = parse_seconds(*inherited, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
   }
-  if (const auto timeout = variable("ALLSTEP_TIMEOUT")) {
+  if (const auto timeout = environment_variable("ALLSTEP_TIMEOUT")) {
     job.worker_timeout = parse_seconds(*timeout, "ALLSTEP_TIMEOUT");
   }
-  job.environment.erase("ALLSTEP_SECRET");
+  // The last three are there if this launcher is the worker of another.
+  for (const char* name : {"ALLSTEP_SECRET", kStoreVariable, kStatusVariable, kStampVariable}) {
+    job.environment.erase(name);
+  }
   job.environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = flags.text("signals-to-handle");
   return job;
 }
@@ -297,7 +320,8 @@ void share_machine(const Flags& flags, Job& job) {
   }
   if (const auto mode = flags.given("numa-binding")) {
     const auto binding = parse_numa_binding(*mode);
-    job.cpus = bind_near_gpus(binding, job.workers, visible_gpus(), allowed_cpus(), "/sys");
+    job.cpus =
+        bind_near_gpus(binding, job.workers, probe_gpus_in_child().gpus, allowed_cpus(), "/sys");
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "common/socket.h"
 #include "launcher/cli/flags.h"
 #include "launcher/job/job.h"
 
@@ -22,5 +23,8 @@ void share_machine(const Flags& flags, Job& job);
 
 /// `what` names the flag or variable in errors.
 int parse_integer(std::string_view text, std::string_view what, int least, int most);
+
+/// Parses "host", "host:port", "[v6]", "[v6]:port" or a bare "v6". `flag` is for errors.
+net::Endpoint parse_endpoint(std::string_view text, std::string_view flag);
 
 }  // namespace allstep::launcher

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "common/file.h"
+#include "common/host.h"
 #include "launcher/process/posix.h"
 
 namespace allstep::launcher {
@@ -20,29 +22,29 @@ bool is_executable(const fs::path& path) {
 
 std::string find_python() {
   for (const char* name : {"PYTHON_EXEC", "ALLSTEP_PYTHON"}) {
-    const auto python = variable(name);
+    const auto python = environment_variable(name);
     if (!python) continue;
     if (const auto found = contains(*python, "/") ? python : find_on_path(*python);
         found && is_executable(*found)) {
       return *found;
     }
-    throw Error(concat(name, '=', *python, " is not a program"), kNotFoundCode);
+    throw ExitError(concat(name, '=', *python, " is not a program"), kNotFoundCode);
   }
-  if (const auto active = variable("VIRTUAL_ENV");
+  if (const auto active = environment_variable("VIRTUAL_ENV");
       active && is_executable(*active + "/bin/python")) {
     return *active + "/bin/python";
   }
   for (const char* name : {"python3", "python"}) {
     if (const auto found = find_on_path(name)) return *found;
   }
-  throw Error("found no Python on PATH; set PYTHON_EXEC to one", kNotFoundCode);
+  throw ExitError("found no Python on PATH; set PYTHON_EXEC to one", kNotFoundCode);
 }
 
 /// As under torchrun, everything is for Python, except what clearly is another kind of program.
 bool is_for_python(const fs::path& program) {
   if (program.extension() == ".py" || is_file(program / "__main__.py")) return true;
   if (!is_file(program)) return false;
-  const auto head = read_file(program, 256);
+  const auto head = try_read_file(program, 256);
   if (!head || head->starts_with("\177ELF")) return false;
   if (head->starts_with("#!")) return contains(head->substr(0, head->find('\n')), "python");
   return contains(program.native(), "/") || !find_on_path(program);
@@ -59,10 +61,11 @@ std::string find_executable(const std::string& program) {
   }
   if (access(program.c_str(), F_OK) == 0) {
     const char* why = is_file(program) ? "it is not executable; try chmod +x" : "it is not a file";
-    throw Error(concat("cannot start ", program, ": ", why), kCannotExecuteCode);
+    throw ExitError(concat("cannot start ", program, ": ", why), kCannotExecuteCode);
   }
-  throw Error(concat("cannot start ", program, ": no such file", is_path ? "" : " here or on PATH"),
-              kNotFoundCode);
+  throw ExitError(
+      concat("cannot start ", program, ": no such file", is_path ? "" : " here or on PATH"),
+      kNotFoundCode);
 }
 
 }  // namespace
@@ -70,7 +73,7 @@ std::string find_executable(const std::string& program) {
 fs::path own_executable() { return fs::read_symlink("/proc/self/exe"); }
 
 std::optional<std::string> find_on_path(const std::string& name) {
-  for (const auto& folder : split(variable("PATH").value_or("/usr/bin:/bin"), ":")) {
+  for (const auto& folder : split(environment_variable("PATH").value_or("/usr/bin:/bin"), ":")) {
     if (auto path = fs::path(folder) / name; is_executable(path)) return path;
   }
   return std::nullopt;
@@ -83,9 +86,9 @@ std::optional<std::string> find_companion(const std::string& name) {
 
 std::string require_companion(const std::string& name) {
   if (const auto found = find_companion(name)) return *found;
-  throw Error(concat("cannot find ", name, " in ", own_executable().parent_path().string(),
-                     " or on PATH; it is built only with LibTorch"),
-              kNotFoundCode);
+  throw ExitError(concat("cannot find ", name, " in ", own_executable().parent_path().string(),
+                         " or on PATH; it is built only with LibTorch"),
+                  kNotFoundCode);
 }
 
 Words user_command(const Flags& flags) {
@@ -101,7 +104,7 @@ Words user_command(const Flags& flags) {
     if (access(program.c_str(), F_OK) == 0) {
       if (program.starts_with('-')) command[0] = "./" + program;
     } else if (!contains(program, "${local_rank}")) {
-      throw Error(concat("cannot start ", program, ": no such file"), kNotFoundCode);
+      throw ExitError(concat("cannot start ", program, ": no such file"), kNotFoundCode);
     }
     command.insert(command.begin(), {find_python(), "-u"});
   } else {

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <set>
 
+#include "common/text.h"
 #include "launcher/process/posix.h"
-#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 namespace {
@@ -68,7 +68,7 @@ std::string last_lines(std::string_view tail) {
     std::string_view raw = tail.substr(start);
     tail = tail.substr(0, start == 0 ? 0 : start - 1);
     while (raw.ends_with('\r')) raw.remove_suffix(1);
-    std::string line = printable(raw.substr(raw.rfind('\r') + 1));
+    std::string line = without_escapes(raw.substr(raw.rfind('\r') + 1));
     // The end stays, as that is where a line names the rank to blame.
     if (line.size() > kQuotedLineLength) {
       line.replace(kQuotedLineLength / 2, line.size() - kQuotedLineLength, " ... ");
@@ -81,6 +81,9 @@ std::string last_lines(std::string_view tail) {
 std::optional<Blame> find_blame(const Exit& exit) {
   // An uncaught C++ exception aborts. Any other signal came from outside, whatever was said before.
   if (exit.code == 0 || (exit.signal != 0 && exit.signal != SIGABRT)) return std::nullopt;
+  if (exit.blamed_rank >= 0 && exit.blamed_rank != exit.rank) {
+    return Blame{exit.blamed_rank, exit.blamed_timed_out};
+  }
   constexpr std::string_view kMarker = "(caused by rank ";
   const std::string_view words = exit.last_words;
   if (const auto at = words.rfind(kMarker); at != std::string_view::npos) {

@@ -1,4 +1,7 @@
 #include "launcher/job/environment.h"
+#include "common/socket.h"
+#include "common/status_channel.h"
+#include "common/worker_variables.h"
 
 namespace allstep::launcher {
 namespace {
@@ -12,7 +15,7 @@ std::string own_gpu(const Environment& environment, int local_rank) {
 }  // namespace
 
 Environment worker_environment(const Job& job, const Start& start, int local_rank,
-                               const std::string& error_file) {
+                               const std::string& error_file, const StatusListener& status) {
   Environment environment = job.environment;
   const auto set = [&](const char* name, const auto& value) { environment[name] = concat(value); };
   set("TORCHELASTIC_RESTART_COUNT", start.restarts);
@@ -32,10 +35,21 @@ Environment worker_environment(const Job& job, const Start& start, int local_ran
   set("ROLE_RANK", start.first_role_rank + local_rank);
   set("ROLE_WORLD_SIZE", start.role_size);
   set("TORCHELASTIC_ERROR_FILE", error_file);
-  // Rank 0 hosts the store, so none of its keys survives a restart.
+  // For torch.distributed rank 0 hosts the store, so none of its keys survives a restart.
   set("TORCHELASTIC_USE_AGENT_STORE", "False");
   environment.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
   if (job.virtual_local_rank) set("CUDA_VISIBLE_DEVICES", own_gpu(job.environment, local_rank));
+
+  if (start.store_port != 0) {
+    set(kStoreVariable, net::name_endpoint(environment.at("MASTER_ADDR"), start.store_port));
+  } else if (!start.store_socket.empty()) {
+    set(kStoreVariable, start.store_socket);
+  }
+  set(kStatusVariable, status.variable_for(start.first_rank + local_rank));
+  set(kStampVariable, worker_stamp([&](const std::string& name) {
+        const auto found = environment.find(name);
+        return found == environment.end() ? std::nullopt : std::optional(found->second);
+      }));
   return environment;
 }
 

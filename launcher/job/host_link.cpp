@@ -1,9 +1,14 @@
-// The link of the node that hosts the coordinator, and the port that the other nodes connect to.
+// The link of the node that hosts the coordinator, the port that the other nodes connect to, and
+// the store through which the workers find each other.
 
 #include <algorithm>
 #include <cerrno>
 #include <map>
 
+#include <system_error>
+#include "common/host.h"
+#include "common/socket.h"
+#include "common/store_server.h"
 #include "launcher/job/coordinator.h"
 #include "launcher/job/link.h"
 #include "launcher/protocol/channel.h"
@@ -23,6 +28,8 @@ class HostLink final : public Link {
  public:
   HostLink(const Job& job, Port port)
       : rendezvous_(job.rendezvous),
+        // The ranks that mpirun starts meet through MPI.
+        serves_store_(job.layer == Layer::Direct),
         port_(std::move(port)),
         // Nodes may join an elastic job at any time, so its port is never free for the workers.
         worker_port_(several_nodes() && !rendezvous_.node_rank ? Port::reserve(0) : std::nullopt),
@@ -93,9 +100,8 @@ class HostLink final : public Link {
   bool several_nodes() const { return rendezvous_.max_nodes > 1; }
 
   void accept_one() {
-    Address from;
-    Descriptor socket(
-        accept4(listener_.get(), from.get(), &from.size, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    net::Address from;
+    FileDescriptor socket = net::accept_from(listener_, &from);
     if (!socket) {
       if (errno == EMFILE || errno == ENFILE) accept_from_ = Clock::now() + 100ms;
       return;
@@ -144,6 +150,9 @@ class HostLink final : public Link {
     if (!listening) listener_ = {};
     if (listening && !listener_) listener_ = port_.listen(rendezvous_.local_addr);
     for (auto& [id, message] : coordinator_.take_mail()) {
+      if (auto* start = std::get_if<Start>(&message); start != nullptr && serves_store_) {
+        offer_store(*start);
+      }
       if (id == kOwnNode) {
         finished_ = finished_ || std::holds_alternative<Finish>(message);
         inbox_.push_back(std::move(message));
@@ -154,11 +163,34 @@ class HostLink final : public Link {
     if (finished_) listener_ = {};
   }
 
+  /// A generation starts only when the last has ended on all nodes, so its store can then go.
+  void offer_store(Start& start) {
+    if (!store_ || store_generation_ != start.generation) {
+      store_generation_ = start.generation;
+      store_socket_ = several_nodes() ? "" : "@allstep-store-" + random_token();
+      const std::string& own_address = rendezvous_.local_addr;
+      const std::string host = !several_nodes()             ? store_socket_
+                               : net::is_local(own_address) ? own_address
+                                                            : "";
+      try {
+        store_.emplace(host, 0, start.world_size, /*linger=*/Seconds(0));
+      } catch (const std::system_error& error) {
+        throw Error("cannot serve the workers' store: " + error.code().message());
+      }
+    }
+    start.store_port = store_->port();
+    start.store_socket = store_socket_;
+  }
+
   const Rendezvous& rendezvous_;
+  bool serves_store_;
+  std::optional<StoreServer> store_;
+  int store_generation_ = 0;
+  std::string store_socket_;
   Port port_;
   std::optional<Port> worker_port_;
   Coordinator coordinator_;
-  Descriptor listener_;
+  FileDescriptor listener_;
   Time accept_from_;
   std::map<NodeId, Peer> peers_;
   NodeId last_id_ = kOwnNode;

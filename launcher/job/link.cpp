@@ -1,4 +1,6 @@
 #include "launcher/job/link.h"
+#include "common/host.h"
+#include "common/socket.h"
 
 namespace allstep::launcher {
 
@@ -9,7 +11,7 @@ std::unique_ptr<Link> make_link(const Job& job) {
   if (rendezvous.node_rank) must_host = *rendezvous.node_rank == 0;
   if (rendezvous.max_nodes == 1) must_host = true;
 
-  if (must_host ? *must_host : is_this_machine(rendezvous.host)) {
+  if (must_host ? *must_host : net::is_this_machine(rendezvous.host)) {
     if (auto port = Port::reserve(rendezvous.port)) return make_host_link(job, std::move(*port));
     if (must_host)
       throw Error(concat("port ", rendezvous.port, " is in use by another allstep job"));

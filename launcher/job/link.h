@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "launcher/job/job.h"
-#include "launcher/protocol/socket.h"
+#include "launcher/protocol/port.h"
 
 namespace allstep::launcher {
 

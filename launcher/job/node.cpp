@@ -25,7 +25,7 @@ class Node {
     try {
       supervise();
     } catch (const Error& error) {
-      finish_ = Finish{error.code(), error.what()};
+      finish_ = Finish{exit_code_of(error), error.what()};
     }
     link_.reset();
     workers_.reset();
@@ -65,7 +65,8 @@ class Node {
     if (const auto* start = std::get_if<Start>(&message)) {
       if (workers_) throw Error("the coordinator started a generation during another");
       // The coordinator had not yet heard that this node is leaving.
-      if (first_signal_ != 0) throw Error("stopped before the start", signal_code(first_signal_));
+      if (first_signal_ != 0)
+        throw ExitError("stopped before the start", signal_code(first_signal_));
       workers_.emplace(job_, *start, *folder_, console_, open_files_).spawn_all();
     } else if (const auto* stop = std::get_if<Stop>(&message)) {
       if (workers_) workers_->stop(*stop);

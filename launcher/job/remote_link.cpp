@@ -6,6 +6,8 @@
 #include <csignal>
 #include <cstring>
 
+#include "common/host.h"
+#include "common/socket.h"
 #include "launcher/job/link.h"
 #include "launcher/protocol/channel.h"
 #include "launcher/protocol/hmac.h"
@@ -24,7 +26,7 @@ class RemoteLink final : public Link {
   explicit RemoteLink(const Job& job)
       : rendezvous_(job.rendezvous),
         name_(concat(rendezvous_.node_rank ? "node 0" : "the coordinator", " at ",
-                     name_endpoint(rendezvous_.host, rendezvous_.port))),
+                     net::name_endpoint(rendezvous_.host, rendezvous_.port))),
         join_(introduction(job)) {
     begin_search();
   }
@@ -86,8 +88,8 @@ class RemoteLink final : public Link {
 
   void call() {
     try {
-      const auto addresses = resolve(rendezvous_.host, rendezvous_.port);
-      Descriptor socket = begin_connecting(addresses[calls_++ % addresses.size()]);
+      const auto addresses = net::resolve(rendezvous_.host, rendezvous_.port);
+      FileDescriptor socket = net::begin_connecting(addresses[calls_++ % addresses.size()]);
       if (!socket) throw Error(std::strerror(errno));
       channel_.emplace(std::move(socket), kHandshakeLimit);
     } catch (const Error& error) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "common/host.h"
 #include "launcher/job/cause.h"
 #include "launcher/job/environment.h"
 
@@ -21,6 +22,9 @@ constexpr Duration kLinger = 250ms;
 constexpr Duration kSlowStop = 6s;
 /// A process that survives SIGKILL for so long is stuck in the kernel.
 constexpr Duration kKillLimit = 60s;
+/// Time enough to unwind and tear down an interpreter. A worker that lives on for longer has caught
+/// the error, and its later exit is its own.
+constexpr Duration kBlameLifetime = 15s;
 
 }  // namespace
 
@@ -58,7 +62,7 @@ void Workers::spawn_one(int local_rank) {
   const auto folder = folder_.worker(start_.generation, local_rank);
   Worker& worker = workers_.emplace_back();
   worker.rank = start_.first_rank + local_rank;
-  std::array<Descriptor, 2> ends;
+  std::array<FileDescriptor, 2> ends;
   for (const StreamKind kind : {Stdout, Stderr}) {
     worker.streams[kind] = std::make_unique<Stream>(route(local_rank, kind, folder), console_);
     ends[kind] = worker.streams[kind]->open();
@@ -66,7 +70,7 @@ void Workers::spawn_one(int local_rank) {
   const std::string error_file = folder.empty() ? folder : folder / "error.json";
   Launch launch{
       .command = start_.generation > 0 ? job_.later_command.value_or(job_.command) : job_.command,
-      .environment = worker_environment(job_, start_, local_rank, error_file),
+      .environment = worker_environment(job_, start_, local_rank, error_file, status_),
       .out = ends[Stdout].get(),
       .err = ends[Stderr].get(),
       .open_files = open_files_};
@@ -104,6 +108,7 @@ Stream::Route Workers::route(int local_rank, StreamKind kind,
 }
 
 void Workers::watch(Poller& poller) const {
+  poller.watch(status_.descriptor());
   for (const Worker& worker : workers_) {
     for (const auto& stream : worker.streams) stream->watch(poller);
     poller.wake_at(freeze_deadline(worker));
@@ -117,10 +122,23 @@ std::vector<Exit> Workers::advance(const Poller& poller) {
   for (Worker& worker : workers_) {
     for (auto& stream : worker.streams) stream->advance(poller);
   }
+  if (poller.ready(status_.descriptor())) hear_reports();
   std::vector<Exit> exits = reap();
   enforce_deadlines(exits);
   if (!any_alive()) end_leftovers();
   return exits;
+}
+
+void Workers::hear_reports() {
+  for (const auto& [rank, report] : status_.receive()) {
+    const auto worker = std::ranges::find(workers_, rank, &Worker::rank);
+    if (worker == workers_.end()) continue;
+    if (report.event == StatusReport::kRecovered) worker->blame.reset();
+    if (const auto blame = report.blame(); blame && blame->rank < start_.world_size) {
+      worker->blame = blame;
+      worker->blamed_at = Clock::now();
+    }
+  }
 }
 
 std::vector<Exit> Workers::reap() {
@@ -133,7 +151,7 @@ std::vector<Exit> Workers::reap() {
     if (WIFCONTINUED(status)) {
       worker->stopped_since = kNever;
     } else if (!WIFSTOPPED(status)) {
-      exits.push_back(obituary(*worker, status));
+      exits.push_back(record_exit(*worker, status));
     } else if (!suspended_) {
       worker->stopped_since = Clock::now();
       console_.say(concat("warning: rank ", worker->rank, " (pid ", pid, " on ", host_,
@@ -145,8 +163,10 @@ std::vector<Exit> Workers::reap() {
   return exits;
 }
 
-Exit Workers::obituary(Worker& worker, int status) const {
+Exit Workers::record_exit(Worker& worker, int status) {
   worker.alive = false;
+  hear_reports();
+  const bool blames = worker.blame && Clock::now() < worker.blamed_at + kBlameLifetime;
   for (auto& stream : worker.streams) stream->catch_up();
   const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   return {.rank = worker.rank,
@@ -157,7 +177,9 @@ Exit Workers::obituary(Worker& worker, int status) const {
           .asked = !worker.signals_sent.empty(),
           .ended_by_launcher = worker.signals_sent.contains(signal),
           .frozen = worker.frozen,
-          .last_words = last_lines(worker.streams[Stderr]->tail())};
+          .last_words = last_lines(worker.streams[Stderr]->tail()),
+          .blamed_rank = blames ? worker.blame->rank : -1,
+          .blamed_timed_out = blames && worker.blame->reason == BlameReason::TimedOut};
 }
 
 void Workers::send(Worker& worker, int signal) const {
@@ -256,7 +278,7 @@ void Workers::enforce_deadlines(std::vector<Exit>& exits) {
     if (!worker.alive) continue;
     console_.say(concat("warning: rank ", worker.rank, " (pid ", worker.pid,
                         ") survives SIGKILL: it is stuck in a driver or a file system"));
-    exits.push_back(obituary(worker, W_EXITCODE(0, SIGKILL)));
+    exits.push_back(record_exit(worker, W_EXITCODE(0, SIGKILL)));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "common/status_channel.h"
 #include "launcher/job/job.h"
 #include "launcher/logs/log_folder.h"
 #include "launcher/logs/stream.h"
@@ -49,13 +50,16 @@ class Workers {
     Time stopped_since = kNever;
     bool frozen = false;
     std::set<int> signals_sent;
+    std::optional<PeerBlame> blame;
+    Time blamed_at;
     std::array<std::unique_ptr<Stream>, 2> streams;
   };
 
   void spawn_one(int local_rank);
   Stream::Route route(int local_rank, StreamKind kind, const std::filesystem::path& folder) const;
+  void hear_reports();
   std::vector<Exit> reap();
-  Exit obituary(Worker& worker, int status) const;
+  Exit record_exit(Worker& worker, int status);
   void send(Worker& worker, int signal) const;
   void ask_to_stop(int signal);
   void end_leftovers();
@@ -70,6 +74,7 @@ class Workers {
   std::string host_;
   rlimit open_files_;
   std::array<std::shared_ptr<LogFile>, 2> filtered_files_;
+  StatusListener status_;
   std::vector<Worker> workers_;
 
   int stop_signal_ = 0;

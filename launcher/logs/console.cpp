@@ -6,7 +6,8 @@
 #include <cerrno>
 #include <cstring>
 
-#include "launcher/process/text.h"
+#include "common/text.h"
+#include "launcher/errors.h"
 
 namespace allstep::launcher {
 namespace {
@@ -38,7 +39,7 @@ winsize Console::window(StreamKind kind) {
 }
 
 void Console::say(std::string_view message) {
-  Screen::Line line{.text = concat("allstep: ", printable(message))};
+  Screen::Line line{.text = concat("allstep: ", without_escapes(message))};
   outlet(Stderr).screen.finish(line);
   outlet(Stderr).flush();
 }

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include "common/host.h"
 
 namespace allstep::launcher {
 
@@ -29,8 +30,8 @@ LogFolder::LogFolder(const LogOptions& options, const std::string& run_id, Conso
               !options.duplicate_filters[Stdout].empty() ||
               !options.duplicate_filters[Stderr].empty()) {
   if (options.folder == "/dev/null") return;
-  const fs::path parent =
-      fs::absolute(options.folder.empty() ? variable("TMPDIR").value_or("/tmp") : options.folder);
+  const fs::path parent = fs::absolute(
+      options.folder.empty() ? environment_variable("TMPDIR").value_or("/tmp") : options.folder);
   std::error_code error;
   if (wanted_) fs::create_directories(parent, error);
   const std::string name = replace_all(run_id.substr(0, 100), "/", "_") + "_XXXXXX";

@@ -19,7 +19,7 @@ class LogFile {
  private:
   std::filesystem::path path_;
   Console& console_;
-  Descriptor file_;
+  FileDescriptor file_;
 };
 
 /// torchrun's layout: <run id>_<random>/attempt_<n>/<local

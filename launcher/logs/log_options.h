@@ -6,8 +6,9 @@
 #include <set>
 #include <string>
 
+#include "common/text.h"
+#include "launcher/errors.h"
 #include "launcher/logs/console.h"
-#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 

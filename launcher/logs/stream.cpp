@@ -19,13 +19,13 @@ constexpr Duration kPreviewDelay = 30ms;
 constexpr std::size_t kTailBytes = 8192;
 
 std::optional<Pipe> make_pseudo_terminal() {
-  Descriptor reader(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC));
+  FileDescriptor reader(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC));
   std::array<char, 64> name{};
   if (!reader || unlockpt(reader.get()) != 0 ||
       ptsname_r(reader.get(), name.data(), name.size()) != 0) {
     return std::nullopt;
   }
-  Descriptor writer(::open(name.data(), O_RDWR | O_NOCTTY | O_CLOEXEC));
+  FileDescriptor writer(::open(name.data(), O_RDWR | O_NOCTTY | O_CLOEXEC));
   termios settings{};
   if (!writer || tcgetattr(writer.get(), &settings) != 0) return std::nullopt;
   settings.c_oflag &= ~OPOST;  // The real terminal turns \n into \r\n.
@@ -41,7 +41,7 @@ Stream::Stream(Route route, Console& console)
       outlet_(console.outlet(route_.kind)),
       line_{.prefix = route_.prefix} {}
 
-Descriptor Stream::open() {
+FileDescriptor Stream::open() {
   std::optional<Pipe> pipe;
   if (route_.shown && !route_.file && outlet_.screen.terminal()) {
     pipe = make_pseudo_terminal();

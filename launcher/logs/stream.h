@@ -33,7 +33,7 @@ class Stream {
   Stream& operator=(const Stream&) = delete;
 
   /// The end for the worker: a pseudo-terminal if the output goes to a terminal and to no file.
-  Descriptor open();
+  FileDescriptor open();
 
   void watch(Poller& poller) const;
   void advance(const Poller& poller);
@@ -58,7 +58,7 @@ class Stream {
   Route route_;
   Console& console_;
   Outlet& outlet_;
-  Descriptor source_;
+  FileDescriptor source_;
   Screen::Line line_;
   /// Since when the line has had text that was never shown.
   Time fresh_since_ = kNever;

@@ -18,7 +18,7 @@ struct Writer::Queue {
   bool closed = false;
   std::atomic<std::size_t> backlog = 0;
   std::atomic<int> error = 0;
-  Descriptor progress{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
+  FileDescriptor progress{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
 
   void drain_into(int descriptor) {
     for (std::string batch;; batch.clear()) {

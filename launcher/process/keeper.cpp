@@ -49,7 +49,7 @@ int relay_signals(const sigset_t& awaited, pid_t keeper, int lifeline) {
   }
 }
 
-int keep_and_clean_up(Descriptor pipe, const std::function<int(Lifeline&)>& keep) {
+int keep_and_clean_up(FileDescriptor pipe, const std::function<int(Lifeline&)>& keep) {
   setsid();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   // Without "allstep" in its name, it survives a `pkill -9 allstep` and can clean up.
@@ -67,9 +67,9 @@ int keep_and_clean_up(Descriptor pipe, const std::function<int(Lifeline&)>& keep
 
 }  // namespace
 
-Lifeline::Lifeline(Descriptor pipe) : pipe_(std::move(pipe)) {
+Lifeline::Lifeline(FileDescriptor pipe) : pipe_(std::move(pipe)) {
   const sigset_t set = signal_set({SIGCHLD});
-  child_events_ = Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
+  child_events_ = FileDescriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
   if (!child_events_) throw_errno("watch child processes");
   set_nonblocking(pipe_.get());
 }

@@ -11,7 +11,7 @@ namespace allstep::launcher {
 /// The keeper's view of the process that the user started: its signals, and whether it lives.
 class Lifeline {
  public:
-  explicit Lifeline(Descriptor pipe);
+  explicit Lifeline(FileDescriptor pipe);
 
   /// Also wakes the poller when a child of the keeper changes state.
   void watch(Poller& poller) const;
@@ -20,8 +20,8 @@ class Lifeline {
   bool cut() const { return cut_; }
 
  private:
-  Descriptor pipe_;
-  Descriptor child_events_;
+  FileDescriptor pipe_;
+  FileDescriptor child_events_;
   bool cut_ = false;
 };
 

@@ -3,34 +3,27 @@
 #include <algorithm>
 #include <map>
 
+#include "common/cpus.h"
+#include "common/text.h"
 #include "launcher/process/posix.h"
-#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 namespace {
-
-using Cpus = std::vector<int>;
-
-std::string cpu_property(const std::filesystem::path& sysfs, int cpu, const char* name) {
-  return read_file(sysfs / concat("devices/system/cpu/cpu", cpu) / name).value_or("");
-}
 
 /// Splits CPUs by a property, in the order of their numbers.
 std::vector<Cpus> group_by(const Cpus& cpus, const std::filesystem::path& sysfs, const char* name) {
   std::vector<Cpus> groups;
   std::map<std::string, std::size_t> places;
   for (const int cpu : cpus) {
-    const auto [place, fresh] = places.try_emplace(cpu_property(sysfs, cpu, name), groups.size());
+    const auto [place, fresh] = places.try_emplace(cpu_property(cpu, name, sysfs), groups.size());
     if (fresh) groups.emplace_back();
     groups[place->second].push_back(cpu);
   }
   return groups;
 }
 
-Cpus local_cpus(const Gpu& gpu, const Cpus& allowed, const std::filesystem::path& sysfs) {
-  const auto list = read_file(sysfs / "bus/pci/devices" / gpu.bus_id / "local_cpulist");
-  Cpus cpus = parse_cpu_list(list.value_or(""));
-  std::erase_if(cpus, [&](int cpu) { return std::ranges::count(allowed, cpu) == 0; });
+Cpus local_cpus(const GpuInfo& gpu, const Cpus& allowed, const std::filesystem::path& sysfs) {
+  Cpus cpus = cpus_near(gpu.bus_id, allowed, sysfs);
   if (cpus.empty()) {
     throw UsageError(
         concat("--numa-binding: this job may use no CPU near the GPU at ", gpu.bus_id));
@@ -49,7 +42,7 @@ NumaBinding parse_numa_binding(const std::string& name) {
       concat("--numa-binding must be node, socket, exclusive or core-complex, not '", name, "'"));
 }
 
-std::vector<Cpus> bind_near_gpus(NumaBinding binding, int workers, const std::vector<Gpu>& gpus,
+std::vector<Cpus> bind_near_gpus(NumaBinding binding, int workers, const std::vector<GpuInfo>& gpus,
                                  const Cpus& allowed, const std::filesystem::path& sysfs) {
   if (workers > std::ssize(gpus)) {
     throw UsageError(concat("--numa-binding needs a GPU for each worker; workers: ", workers,

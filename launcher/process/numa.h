@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "launcher/process/machine.h"
+#include "common/gpus.h"
+#include "launcher/errors.h"
 
 namespace allstep::launcher {
 
@@ -23,7 +24,7 @@ NumaBinding parse_numa_binding(const std::string& name);
 
 /// The CPUs for each of `workers`, of which the n-th uses the n-th GPU.
 std::vector<std::vector<int>> bind_near_gpus(NumaBinding binding, int workers,
-                                             const std::vector<Gpu>& gpus,
+                                             const std::vector<GpuInfo>& gpus,
                                              const std::vector<int>& allowed,
                                              const std::filesystem::path& sysfs);
 

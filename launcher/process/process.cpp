@@ -12,6 +12,8 @@
 #include <filesystem>
 #include <thread>
 
+#include "common/cpus.h"
+#include "common/file.h"
 #include "launcher/process/poller.h"
 #include "launcher/process/posix.h"
 
@@ -33,8 +35,8 @@ std::vector<char*> pointers(const Words& words) {
   const char* reason = lacks_interpreter
                            ? "its interpreter is missing; check its #! line, also for a CRLF ending"
                            : std::strerror(error);
-  throw Error(concat("cannot start ", program, ": ", reason),
-              error == ENOENT ? kNotFoundCode : kCannotExecuteCode);
+  throw ExitError(concat("cannot start ", program, ": ", reason),
+                  error == ENOENT ? kNotFoundCode : kCannotExecuteCode);
 }
 
 }  // namespace
@@ -64,9 +66,7 @@ pid_t spawn(const Launch& launch) {
   }
   const auto arguments = pointers(launch.command);
   const auto environment = pointers(settings);
-  cpu_set_t cpus;
-  CPU_ZERO(&cpus);
-  for (const int cpu : launch.cpus) CPU_SET(cpu, &cpus);
+  const cpu_set_t cpus = cpu_mask(launch.cpus);
   sigset_t no_signals;
   sigemptyset(&no_signals);
   Pipe failure = make_pipe();
@@ -121,7 +121,7 @@ std::vector<Child> list_children() {
     const auto pid = to_number<pid_t>(entry.path().filename().native());
     if (!pid) continue;
     // "pid (name) state parent group ...", where the name may hold anything; see proc_pid_stat(5).
-    const std::string status = read_file(entry.path() / "stat", 1024).value_or("");
+    const std::string status = try_read_file(entry.path() / "stat", 1024).value_or("");
     const Words fields = split(status.substr(status.rfind(')') + 1), " ");
     if (fields.size() > 30 && fields[1] == self) {
       children.push_back({*pid, std::stoi(fields[2]), std::stoul(fields[30])});

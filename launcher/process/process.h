@@ -8,7 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "launcher/process/text.h"
+#include "common/text.h"
+#include "launcher/errors.h"
 
 namespace allstep::launcher {
 

@@ -8,7 +8,8 @@
 #include <cerrno>
 #include <cstring>
 
-#include "launcher/process/text.h"
+#include "common/socket.h"
+#include "common/text.h"
 #include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
@@ -19,13 +20,12 @@ constexpr std::size_t kMostUnsent = kLongestMessage / 2 * kMostWorkersPerNode;
 
 }  // namespace
 
-Channel::Channel(Descriptor socket, Duration handshake_limit)
+Channel::Channel(FileDescriptor socket, Duration handshake_limit)
     : socket_(std::move(socket)),
       silence_(handshake_limit),
       heard_at_(Clock::now()),
       sent_at_(heard_at_) {
-  const int on = 1;
-  setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  net::set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
 void Channel::keep_alive(Duration heartbeat, Duration silence) {

@@ -15,7 +15,7 @@ namespace allstep::launcher {
 class Channel {
  public:
   /// Until `keep_alive` is called, the channel breaks after `handshake_limit` whatever arrives.
-  Channel(Descriptor socket, Duration handshake_limit);
+  Channel(FileDescriptor socket, Duration handshake_limit);
 
   void keep_alive(Duration heartbeat, Duration silence);
   void send(const Message& message);
@@ -31,7 +31,7 @@ class Channel {
   void flush();
   void read_into(std::vector<Message>& messages);
 
-  Descriptor socket_;
+  FileDescriptor socket_;
   std::string incoming_;
   std::string outgoing_;
   std::optional<Duration> heartbeat_;

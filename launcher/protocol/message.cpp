@@ -4,8 +4,8 @@
 #include <csignal>
 #include <utility>
 
+#include "common/text.h"
 #include "launcher/process/posix.h"
-#include "launcher/process/text.h"
 
 namespace allstep::launcher {
 namespace {
@@ -73,13 +73,14 @@ bool valid(const Start& start) {
          within(start.first_rank, 0, start.world_size - 1) &&
          within(start.role_size, 1, start.world_size) &&
          within(start.first_role_rank, 0, start.role_size - 1) && is_name(start.master_addr) &&
-         within(start.master_port, 1, 65535);
+         within(start.master_port, 1, 65535) && within(start.store_port, 0, 65535) &&
+         is_name(start.store_socket);
 }
 
 bool valid(const Exit& exit) {
   return within(exit.rank, 0, kMostRanks) && is_name(exit.host) && within(exit.code, 0, 255) &&
          (exit.signal == 0 || is_signal(exit.signal)) &&
-         exit.last_words.size() <= kLongestMessage / 4;
+         exit.last_words.size() <= kLongestMessage / 4 && within(exit.blamed_rank, -1, kMostRanks);
 }
 
 bool valid(const Welcome& welcome) { return welcome.heartbeat_ms > 0 && welcome.silence_ms > 0; }

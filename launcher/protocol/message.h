@@ -13,7 +13,7 @@ namespace allstep::launcher {
 // has room for a command, a path or the name of a variable.
 
 /// Changes with the messages. Hello stays as it is, so that versions can tell each other apart.
-inline constexpr int kProtocolVersion = 1;
+inline constexpr int kProtocolVersion = 2;
 inline constexpr std::size_t kLongestMessage = 1 << 15;
 inline constexpr int kMostWorkersPerNode = 4096;
 inline constexpr int kMostNodes = 4096;
@@ -81,11 +81,14 @@ struct Start {
   /// Empty: the address by which the node knows the coordinator.
   std::string master_addr;
   int master_port = 0;
+  /// The coordinator's store: a port at the master's address, or on one node an abstract socket.
+  int store_port = 0;
+  std::string store_socket;
 
   static auto fields(auto& self) {
     return std::tie(self.generation, self.restarts, self.max_restarts, self.node_rank, self.nodes,
                     self.first_rank, self.world_size, self.first_role_rank, self.role_size,
-                    self.master_addr, self.master_port);
+                    self.master_addr, self.master_port, self.store_port, self.store_socket);
   }
 };
 
@@ -105,10 +108,15 @@ struct Exit {
   bool frozen = false;
   /// The last lines of its stderr.
   std::string last_words;
+  /// The peer that it blamed over its status channel, or -1.
+  int blamed_rank = -1;
+  /// That peer did not go away; it missed the deadline.
+  bool blamed_timed_out = false;
 
   static auto fields(auto& self) {
     return std::tie(self.rank, self.host, self.pid, self.code, self.signal, self.asked,
-                    self.ended_by_launcher, self.frozen, self.last_words);
+                    self.ended_by_launcher, self.frozen, self.last_words, self.blamed_rank,
+                    self.blamed_timed_out);
   }
 };
 

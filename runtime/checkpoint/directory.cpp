@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "collectives/diagnosis.h"
+#include "common/file.h"
 #include "common/text.h"
-#include "runtime/checkpoint/formats/files.h"
 
 namespace allstep::detail {
 namespace {

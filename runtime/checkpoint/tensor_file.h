@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "runtime/checkpoint/formats/files.h"
+#include "common/checksum.h"
 
 namespace allstep::detail {
 

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "common/checksum.h"
 #include "common/text.h"
-#include "runtime/checkpoint/formats/files.h"
 #include "runtime/group/group_state.h"
 
 namespace allstep {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "runtime/checkpoint/formats/files.h"
+#include "common/checksum.h"
 #include "runtime/checkpoint/formats/manifest.h"
 #include "runtime/checkpoint/formats/safetensors_header.h"
 

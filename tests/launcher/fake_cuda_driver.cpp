@@ -1,10 +1,20 @@
 // As much of libcuda.so.1 as the launcher needs to count three GPUs.
 
 #include <cstdio>
+#include <cstdlib>
+#include <string>
 
 extern "C" {
 
-int cuInit(unsigned /*flags*/) { return 0; }
+int cuInit(unsigned /*flags*/) {
+  const char* error = std::getenv("FAKE_CUDA_ERROR");
+  return error != nullptr ? std::stoi(error) : 0;
+}
+
+int cuDeviceGetCount(int* count) {
+  *count = 3;
+  return 0;
+}
 
 int cuDeviceGet(int* device, int index) {
   *device = index;

@@ -4,11 +4,12 @@
 #include <fstream>
 #include <random>
 
+#include "common/cpus.h"
+#include "common/socket.h"
 #include "launcher/cli/mpirun.h"
 #include "launcher/cli/options.h"
 #include "launcher/logs/screen.h"
 #include "launcher/process/numa.h"
-#include "launcher/protocol/socket.h"
 
 namespace allstep::launcher {
 namespace {
@@ -53,7 +54,7 @@ TEST(Flags, ArePickedOutFromAnotherProgramsFlags) {
 TEST(Flags, ChooseTheRendezvous) {
   const auto place = [](const std::string& line) {
     const Rendezvous rendezvous = parse(line).rendezvous;
-    return concat(name_endpoint(rendezvous.host, rendezvous.port), ' ',
+    return concat(net::name_endpoint(rendezvous.host, rendezvous.port), ' ',
                   rendezvous.node_rank.value_or(-1));
   };
   EXPECT_EQ(place(""), "127.0.0.1:0 0");
@@ -111,7 +112,7 @@ TEST(Endpoints, TakeIpv6WithOrWithoutBrackets) {
            {"::1:29400", "[::1]:29400"},
            {"[fe80::1%eth0]:80", "[fe80::1%eth0]:80"}}) {
     const auto [host, port] = parse_endpoint(text, "flag");
-    EXPECT_EQ(name_endpoint(host, port.value_or(0)), expected);
+    EXPECT_EQ(net::name_endpoint(host, port.value_or(0)), expected);
   }
   for (const char* text :
        {"", ":80", "a:", "a:b", "a:65536", "[::1", "[a]:1", "tcp://a:1", "-oX"}) {
@@ -194,7 +195,7 @@ TEST(Numa, BindsNearTheGpu) {
   write("bus/pci/devices/a/local_cpulist", "0-1,8-9");
   write("bus/pci/devices/b/local_cpulist", "6-7,14-15");
   const auto bind = [&](const char* mode, int workers, const char* allowed = "0-15") {
-    const std::vector<Gpu> gpus{{"a"}, {"b"}, {"a"}, {"a"}};
+    const std::vector<GpuInfo> gpus{{"a"}, {"b"}, {"a"}, {"a"}};
     Words lists;
     for (const auto& cpus :
          bind_near_gpus(parse_numa_binding(mode), workers, gpus, parse_cpu_list(allowed), sysfs)) {

@@ -4,6 +4,8 @@
 #include <fstream>
 #include <random>
 
+#include "common/host.h"
+#include "common/text.h"
 #include "launcher/job/cause.h"
 #include "launcher/job/coordinator.h"
 #include "launcher/protocol/channel.h"
@@ -70,7 +72,8 @@ TEST(Messages, BadOnesAreRefused) {
 // The target aborts if the parser or the coordinator breaks a rule.
 TEST(Messages, SurviveFuzzing) {
   const std::string seed = conversation();
-  if (const auto corpus = variable("ALLSTEP_FUZZ_CORPUS")) std::ofstream(*corpus + "/seed") << seed;
+  if (const auto corpus = environment_variable("ALLSTEP_FUZZ_CORPUS"))
+    std::ofstream(*corpus + "/seed") << seed;
   std::mt19937 random(1);
   for (int round = 0; round < 10'000; ++round) {
     std::string bytes = seed;

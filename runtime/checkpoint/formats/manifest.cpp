@@ -1,7 +1,7 @@
 #include "runtime/checkpoint/formats/manifest.h"
 
+#include "common/checksum.h"
 #include "common/text.h"
-#include "runtime/checkpoint/formats/files.h"
 #include "runtime/checkpoint/formats/json.h"
 
 namespace allstep::detail {

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "common/file_descriptor.h"
+#include "launcher/errors.h"
+
+namespace allstep::launcher {
+
+/// A TCP port that is kept for a job. It is bound, so that the kernel gives it to nobody else, but
+/// in such a way that rank 0 or `listen` can still listen on it.
+class Port {
+ public:
+  /// Port 0: any free one. Returns nothing if another launcher has the port, and throws an Error if
+  /// another program has.
+  static std::optional<Port> reserve(int number);
+
+  int number() const { return number_; }
+  /// Listens on all interfaces, since a machine often knows itself by another address than its
+  /// peers do, unless `own_address` is a loopback address.
+  FileDescriptor listen(const std::string& own_address) const;
+
+ private:
+  Port() = default;
+
+  int number_ = 0;
+  FileDescriptor socket_;
+  FileDescriptor claim_;
+};
+
+}  // namespace allstep::launcher
