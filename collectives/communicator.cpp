@@ -49,13 +49,16 @@ std::string Collective::describe() const {
   if (operation != Operation::Barrier) {
     text += concat(" of ", buffer.count, ' ', name_of(buffer.type));
   }
-  if (!call.label.empty()) text += concat(" \"", call.label, '"');
+  if (!call.label.empty())
+    text += concat(" \"", call.label, call.in_model ? " in the model\"" : "\"");
   return concat(text, " at ", call.place());
 }
 
-Communicator::Communicator(int rank, int size, Seconds timeout)
-    : rank_(rank), size_(size), timeout_(timeout) {
-  if (rank < 0 || rank >= size) throw Error(concat("there is no rank ", rank, " among ", size));
+Communicator::Communicator(Members members, Seconds timeout)
+    : members_(std::move(members)), timeout_(timeout) {
+  if (rank() < 0 || rank() >= size()) {
+    throw Error(concat("there is no rank ", rank(), " among ", size()));
+  }
   if (!(timeout.count() > 0)) throw Error("the timeout must be a positive number of seconds");
 }
 
@@ -92,15 +95,15 @@ Allocation Communicator::allocate(std::size_t bytes, const Call& /*call*/) {
 WorkPtr Communicator::submit(Collective collective) {
   const auto refuse = [&](const std::string& reason) {
     collective.sequence = sequence_ + 1;
-    throw Error(concat("rank ", rank_, ": ", collective.describe(), ": ", reason));
+    throw Error(concat("rank ", members_.id(), ": ", collective.describe(), ": ", reason));
   };
   const bool in_parts = collective.operation == Operation::AllGather ||
                         collective.operation == Operation::ReduceScatter;
-  if (in_parts && collective.buffer.count % size_ != 0) {
-    refuse(concat("the count must be a multiple of the ", size_, " ranks"));
+  if (in_parts && collective.buffer.count % size() != 0) {
+    refuse(concat("the count must be a multiple of the ", size(), " ranks"));
   }
-  if (collective.root < 0 || collective.root >= size_) {
-    refuse(concat("the root must be between 0 and ", size_ - 1));
+  if (collective.root < 0 || collective.root >= size()) {
+    refuse(concat("the root must be between 0 and ", size() - 1));
   }
   if (collective.buffer.data == nullptr && collective.buffer.count > 0)
     refuse("the buffer is null");

@@ -14,6 +14,7 @@
 #include <string_view>
 #include <vector>
 
+#include "collectives/members.h"
 #include "common/seconds.h"
 
 namespace allstep::detail {
@@ -94,13 +95,15 @@ struct Allocation {
 /// and notices a dead peer. After a failure every later call fails too.
 class Communicator {
  public:
-  Communicator(int rank, int size, Seconds timeout);
+  Communicator(Members members, Seconds timeout);
+  Communicator(int rank, int size, Seconds timeout) : Communicator(Members(rank, size), timeout) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   virtual ~Communicator() = default;
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  const Members& members() const { return members_; }
+  int rank() const { return members_.rank(); }
+  int size() const { return members_.size(); }
   Seconds timeout() const { return timeout_; }
 
   /// How long a wait lasts before it draws a warning that names the late ranks.
@@ -123,6 +126,14 @@ class Communicator {
   /// Not collective. Peers that wait for this rank give it `extra` time, until its next collective.
   virtual void extend_timeout(Seconds extra) = 0;
 
+  /// Throws if a collective is known to have failed, even one that nobody has waited for. Never
+  /// waits.
+  virtual void throw_if_failed() {}
+
+  /// Device backends only; others return false. Queues on `stream` a write to `flag`, one Float32
+  /// or UInt8 on the device: 1 if the communicator has failed by the time that it runs, else 0.
+  virtual bool write_failure_flag(const Buffer& /*flag*/, Stream /*stream*/) { return false; }
+
   /// Has `check` called a few times a second by a thread that is blocked in Work::wait(). If it
   /// throws, so does the wait. Set it before the first collective.
   void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
@@ -137,8 +148,7 @@ class Communicator {
  private:
   WorkPtr submit(Collective collective);
 
-  int rank_;
-  int size_;
+  Members members_;
   Seconds timeout_;
   std::atomic<std::uint64_t> sequence_ = 0;
   std::function<void()> interrupt_check_;

@@ -17,34 +17,38 @@ std::string waiting(int rank, const std::vector<int>& late, Seconds waited,
 
 }  // namespace
 
-MismatchError mismatch_error(const std::vector<std::string>& calls) {
+MismatchError mismatch_error(std::vector<MismatchError::RankCall> calls) {
   std::vector<std::pair<std::string, std::vector<int>>> rows;
-  for (int rank = 0; rank < std::ssize(calls); ++rank) {
-    auto row = std::ranges::find(rows, calls[rank], &decltype(rows)::value_type::first);
-    if (row == rows.end()) row = rows.insert(row, {calls[rank], {}});
-    row->second.push_back(rank);
+  for (const MismatchError::RankCall& call : calls) {
+    auto row = std::ranges::find(rows, call.description, &decltype(rows)::value_type::first);
+    if (row == rows.end()) row = rows.insert(row, {call.description, {}});
+    row->second.push_back(call.rank);
   }
   std::string table = "the ranks called different collectives:";
   for (const auto& [call, ranks] : rows) {
     table += concat("\n  ", name_ranks(ranks), ": ", call.empty() ? "not there yet" : call);
   }
-  return MismatchError{table};
+  return MismatchError{table, std::move(calls)};
 }
 
 PeerError died_error(int rank, int peer, const std::string& call) {
-  return {peer, concat("rank ", peer, " died while rank ", rank, " waited for it in ", call)};
+  return {peer, concat("rank ", peer, " died while rank ", rank, " waited for it in ", call),
+          PeerError::Cause::Died};
 }
 
 PeerError left_error(int rank, int peer, const std::string& call) {
   return {peer,
-          concat("rank ", peer, " left the group while rank ", rank, " waited for it in ", call)};
+          concat("rank ", peer, " left the group while rank ", rank, " waited for it in ", call),
+          PeerError::Cause::Left};
 }
 
 PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,
                         const std::string& call) {
-  return {late.at(0), concat("timeout: ", waiting(rank, late, waited, call),
-                             "; if that is no fault, raise ALLSTEP_TIMEOUT or call "
-                             "extend_timeout() on the slow rank")};
+  return {late.at(0),
+          concat("timeout: ", waiting(rank, late, waited, call),
+                 "; if that is no fault, raise ALLSTEP_TIMEOUT or call "
+                 "extend_timeout() on the slow rank"),
+          PeerError::Cause::TimedOut};
 }
 
 void warn_late(int rank, const std::vector<int>& late, Seconds waited, const std::string& call) {

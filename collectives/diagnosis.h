@@ -5,11 +5,11 @@
 
 #include "collectives/communicator.h"
 
-// What every backend says when a collective cannot end. `call` is a Collective::describe().
+// What every backend says when a collective cannot end. `call` is a Collective::describe(), and
+// ranks are given as job-wide ids.
 namespace allstep::detail {
 
-/// `calls` has each rank's call; an empty one stands for a rank that has not got that far.
-MismatchError mismatch_error(const std::vector<std::string>& calls);
+MismatchError mismatch_error(std::vector<MismatchError::RankCall> calls);
 
 PeerError died_error(int rank, int peer, const std::string& call);
 PeerError left_error(int rank, int peer, const std::string& call);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/store_protocol.h"
 
 namespace allstep::detail {
@@ -37,7 +37,7 @@ void StoreServer::run() {
   server_.stop_listening();
   port_is_free_.set_value();
   while (in_use() && !ending_) serve();
-  for (const Pacer ending; in_use() && ending.waited() < linger_;) serve();
+  for (const Stopwatch ending; in_use() && ending.waited() < linger_;) serve();
 }
 
 void StoreServer::read_requests(net::Server::Client& client) {

@@ -105,7 +105,10 @@ void Hub::report_mismatch(bool at_once) {
   const bool overdue = Clock::now() - *differing_since_ > kTableTicks * tick(size_);
   if (row->count < size_ && !at_once && !overdue) return;
   std::string table = wire::pack(std::uint64_t{agreed_ + (row - rows_.begin()) + 1});
-  for (const std::string& call : row->calls) wire::append(table, describe_call(call));
+  for (const std::string& packed : row->calls) {
+    const MismatchError::RankCall call = describe_call(packed);
+    table += wire::pack(call.description, call.in_model);
+  }
   tell_all(Kind::Mismatch, table);
   mismatch_reported_ = true;
 }

@@ -5,7 +5,7 @@
 
 #include "collectives/diagnosis.h"
 #include "collectives/store_gather.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/text.h"
 
 namespace allstep::detail {
@@ -106,8 +106,9 @@ bool Monitor::knock(const std::string& host, int port, const std::string& token,
   link_.send(message(Kind::Hello, wire::pack(token, rank_) + monitor::Process::self().pack()));
   // The hub admits a rank once, so hanging up on a slow welcome would be for good.
   bool welcome = false;
-  for (const Pacer pacer; link_.open() && !welcome && pacer.waited() < kWaitForWelcome;) {
-    link_.wait(kWaitForWelcome - pacer.waited());
+  for (const Stopwatch stopwatch;
+       link_.open() && !welcome && stopwatch.waited() < kWaitForWelcome;) {
+    link_.wait(kWaitForWelcome - stopwatch.waited());
     monitor::take_messages(link_, [&](Kind kind, wire::Reader& fields) {
       if (welcome) return hear(kind, fields);
       if (kind != Kind::Welcome) return link_.close();
@@ -144,7 +145,8 @@ void Monitor::run() {
     }
     return;
   }
-  for (const Pacer pacer; link_.open() && link_.congested() && pacer.waited() < kWaitToSend;) {
+  for (const Stopwatch stopwatch;
+       link_.open() && link_.congested() && stopwatch.waited() < kWaitToSend;) {
     link_.wait(tick);
   }
 }
@@ -164,7 +166,9 @@ void Monitor::hear(Kind kind, wire::Reader& fields) {
     losses_.push_back({Departure::read(fields)});
   } else if (kind == Kind::Mismatch) {
     mismatch_at_ = fields.number<std::uint64_t>();
-    while (fields.more()) mismatched_calls_.push_back(fields.text());
+    for (int peer = 0; peer < size_ && fields.more(); ++peer) {
+      mismatched_calls_.push_back({peer, fields.text(), fields.number<std::uint8_t>() != 0});
+    }
   } else if (kind == Kind::AllGone) {
     all_left_in_order_ = fields.number<std::uint8_t>() != 0;
   }
@@ -242,7 +246,7 @@ void Monitor::check_agreement() {
 
 void Monitor::explain(const Wait& wait, const std::string& error) {
   std::unique_lock lock(mutex_);
-  for (const Pacer pacer; pacer.waited() < kWaitForCause;) {
+  for (const Stopwatch stopwatch; stopwatch.waited() < kWaitForCause;) {
     throw_if_doomed(wait, Seconds(0));
     if (!connected_) break;
     news_.wait_for(lock, monitor::tick(size_));

@@ -94,7 +94,7 @@ class Monitor {
   Seconds excused_until_{0};
   std::vector<Loss> losses_;
   std::optional<std::uint64_t> mismatch_at_;
-  std::vector<std::string> mismatched_calls_;
+  std::vector<MismatchError::RankCall> mismatched_calls_;
   std::optional<bool> all_left_in_order_;
   std::jthread thread_;
 };

@@ -31,14 +31,15 @@ bool Process::has_ended() const {
 std::string pack_call(const Collective& collective) {
   return wire::pack(collective.signature(), collective.sequence, collective.operation,
                     collective.op, collective.root, collective.buffer.count, collective.buffer.type,
-                    collective.call.label, collective.call.file, collective.call.line);
+                    collective.call.label, collective.call.file, collective.call.line,
+                    collective.call.in_model);
 }
 
 std::uint64_t signature_of_call(std::string_view packed) {
   return wire::Reader(packed).number<std::uint64_t>();
 }
 
-std::string describe_call(std::string_view packed) {
+MismatchError::RankCall describe_call(std::string_view packed) {
   wire::Reader in(packed);
   in.number<std::uint64_t>();
   Collective collective;
@@ -52,7 +53,8 @@ std::string describe_call(std::string_view packed) {
   const std::string file = in.text();
   collective.call.file = file.c_str();
   collective.call.line = in.number<int>();
-  return in.ok() ? collective.describe() : "";
+  const bool in_model = collective.call.in_model = in.number<std::uint8_t>() != 0;
+  return {0, in.ok() ? collective.describe() : "", in_model};
 }
 
 }  // namespace allstep::detail::monitor

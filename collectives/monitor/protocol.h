@@ -96,6 +96,7 @@ void take_messages(net::Link& link, const Handler& handle) {
 
 std::string pack_call(const Collective& collective);
 std::uint64_t signature_of_call(std::string_view packed);
-std::string describe_call(std::string_view packed);
+/// Its rank is left for the caller to fill in.
+MismatchError::RankCall describe_call(std::string_view packed);
 
 }  // namespace allstep::detail::monitor

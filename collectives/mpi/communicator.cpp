@@ -5,7 +5,7 @@
 #include "collectives/monitor/monitor.h"
 #include "collectives/mpi/memory.h"
 #include "collectives/mpi/schedule.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 
 namespace allstep::detail::mpi {
 namespace {
@@ -82,8 +82,8 @@ class MpiCommunicator final : public Communicator {
     prompt_waits_ = prompt ? std::min(prompt_waits_ + 1, kPromptWaits) : 0;
     ++waiters_;
     try {
-      Pacer stalled;
-      for (Pacer unchecked; !job.ended;) {
+      Stopwatch stalled;
+      for (Stopwatch unchecked; !job.ended;) {
         if (drive() != Progress::None) {
           stalled = {};
         } else if (stalled.waited() > kSpin) {
@@ -104,7 +104,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   void make_progress() {
-    Pacer stalled;
+    Stopwatch stalled;
     std::unique_lock lock(queue_mutex_);
     while (!closing_) {
       if (queue_.empty() || waiters_ > 0) {

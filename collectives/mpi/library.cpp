@@ -9,7 +9,7 @@
 
 #include "collectives/diagnosis.h"
 #include "collectives/store_gather.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/text.h"
 
 namespace allstep::detail::mpi {
@@ -129,20 +129,20 @@ Channel::Channel(Library& library, Seconds timeout) : library_(library) {
     return MPI_Comm_idup(MPI_COMM_WORLD, copy.get(), &request);
   });
   bool warned = false;
-  for (const Pacer pacer;; pacer.pause(Seconds(1e-3))) {
+  for (const Stopwatch stopwatch;; stopwatch.pause(Seconds(1e-3))) {
     int done = 0;
     library_.call(kAction, -1, [&] { return MPI_Test(&request, &done, MPI_STATUS_IGNORE); });
     if (done != 0) break;
     const auto waited = [&] {
-      return concat("rank ", rank_, " has waited ", static_cast<int>(pacer.waited().count()),
+      return concat("rank ", rank_, " has waited ", static_cast<int>(stopwatch.waited().count()),
                     " s to form a group over MPI: ", kSomeRankIsMissing);
     };
-    if (pacer.waited() > timeout) {
+    if (stopwatch.waited() > timeout) {
       library_.keep(copy);
       library_.never_finalize();
       throw Error("timeout: " + waited());
     }
-    if (pacer.waited() > std::min(Seconds(30), timeout / 2) && !std::exchange(warned, true)) {
+    if (stopwatch.waited() > std::min(Seconds(30), timeout / 2) && !std::exchange(warned, true)) {
       warn(waited());
     }
   }

@@ -4,7 +4,7 @@
 #include "collectives/diagnosis.h"
 #include "collectives/mpi/communicator.h"
 #include "collectives/store_gather.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/wire.h"
 
 namespace allstep::detail::mpi {
@@ -61,10 +61,10 @@ class World final : public MpiWorld {
   /// Polls until `late_peer` names nobody.
   void await(const std::function<int()>& late_peer) {
     bool warned = false;
-    for (const Pacer pacer;; pacer.pause(Seconds(1e-3))) {
+    for (const Stopwatch stopwatch;; stopwatch.pause(Seconds(1e-3))) {
       const int peer = late_peer();
       if (peer < 0) return;
-      const Seconds waited = pacer.waited();
+      const Seconds waited = stopwatch.waited();
       if (waited > timeout_) {
         library_.never_finalize();
         throw timeout_error(rank(), {peer}, waited, kActivity);

@@ -5,7 +5,7 @@
 #include "collectives/diagnosis.h"
 #include "collectives/monitor/monitor.h"
 #include "collectives/nccl/session.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/text.h"
 
 namespace allstep::detail::nccl {
@@ -174,8 +174,8 @@ class NcclCommunicator final : public DeviceCommunicator {
   /// Polls until `is_over`, and throws any failure. The lock is free between polls.
   template <typename Condition>
   void await(Lock& lock, const Condition& is_over) {
-    const Pacer pacer;
-    for (Pacer unchecked;;) {
+    const Stopwatch stopwatch;
+    for (Stopwatch unchecked;;) {
       bool over = false;
       attempt([&] {
         retire();
@@ -187,7 +187,7 @@ class NcclCommunicator final : public DeviceCommunicator {
       lock.unlock();
       std::exception_ptr interruption;
       try {
-        pacer.pause(kLongestPause);
+        stopwatch.pause(kLongestPause);
         if (unchecked.waited() > kBetweenInterruptChecks) {
           unchecked = {};
           check_interrupt();
@@ -234,8 +234,8 @@ class NcclCommunicator final : public DeviceCommunicator {
     const bool unwinding = std::uncaught_exceptions() > 0;
     Lock lock(mutex_);
     // The last step is usually still queued. The watchdog keeps its deadline.
-    for (const Pacer pacer; !jobs_.empty() && !failure_;) {
-      if (unwinding && pacer.waited() > kUnnoticed) break;
+    for (const Stopwatch stopwatch; !jobs_.empty() && !failure_;) {
+      if (unwinding && stopwatch.waited() > kUnnoticed) break;
       attempt([&] { retire(); });
       changed_.wait_for(lock, kLongestPause, [&] { return jobs_.empty(); });
     }

@@ -11,9 +11,6 @@ namespace allstep::detail::nccl {
 class DeviceCommunicator : public Communicator {
  public:
   using Communicator::Communicator;
-
-  /// Throws if a collective has failed, even one that nobody has waited for.
-  virtual void throw_if_failed() = 0;
 };
 
 /// Collective.

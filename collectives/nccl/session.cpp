@@ -4,7 +4,7 @@
 #include <map>
 
 #include "collectives/store_gather.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/text.h"
 #include "common/wire.h"
 
@@ -158,8 +158,8 @@ void Session::enqueue(const Collective& collective, const Buffer& buffer, cudaSt
 
 void Session::finalize(Seconds limit) {
   gpu_.check(gpu_.api().comm_finalize(comm_), "finalize");
-  for (const Pacer pacer; !is_ready(); pacer.pause(Seconds(1e-2))) {
-    if (pacer.waited() > limit) throw VendorError("NCCL did not finalize in time");
+  for (const Stopwatch stopwatch; !is_ready(); stopwatch.pause(Seconds(1e-2))) {
+    if (stopwatch.waited() > limit) throw VendorError("NCCL did not finalize in time");
   }
   gpu_.check(gpu_.api().comm_destroy(std::exchange(comm_, nullptr)), "free its resources");
 }

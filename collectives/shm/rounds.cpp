@@ -56,7 +56,8 @@ struct Rounds::Board {
   std::atomic<double> excused_until;
   pid_t process;
   cpu_set_t allowed_cores;
-  std::array<char, 1024> call;  ///< Filled only after a mismatch.
+  std::array<char, 1024> call;  ///< Filled only after a mismatch, as is the next.
+  bool call_is_in_model;
 };
 
 Rounds::Rounds(Sockets& sockets, int rank, int size, std::size_t staging_bytes, Seconds timeout,
@@ -205,11 +206,14 @@ void Rounds::report_mismatch(const Waiter& waiter) {
   // Every rank has seen the same signatures, so all come here.
   auto& mine = board(rank_).call;
   waiter.collective.describe().copy(mine.data(), mine.size() - 1);
+  board(rank_).call_is_in_model = waiter.collective.call.in_model;
   next(waiter);
-  std::vector<std::string> calls;
+  std::vector<MismatchError::RankCall> calls;
   calls.reserve(size_);
-  for (int peer = 0; peer < size_; ++peer) calls.emplace_back(board(peer).call.data());
-  throw mismatch_error(calls);
+  for (int peer = 0; peer < size_; ++peer) {
+    calls.push_back({peer, board(peer).call.data(), board(peer).call_is_in_model});
+  }
+  throw mismatch_error(std::move(calls));
 }
 
 }  // namespace allstep::detail::shm

@@ -5,7 +5,7 @@
 
 #include "collectives/diagnosis.h"
 #include "collectives/store_gather.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/store_protocol.h"
 #include "common/store_server.h"
 #include "common/text.h"
@@ -94,7 +94,7 @@ class TcpStore final : public Store {
   }
 
   void answer_roll() {
-    const Pacer pacer;
+    const Stopwatch stopwatch;
     const std::string token = random_token();
     put(concat(job_, "token/", environment_.rank), token);
     session_ = await_key(job_ + token, 0, timeout_);
@@ -104,7 +104,7 @@ class TcpStore final : public Store {
     std::vector<int> missing;
     for (wire::Reader reader(absent); reader.more();) missing.push_back(reader.number<int>());
     if (!missing.empty())
-      throw timeout_error(environment_.rank, missing, pacer.waited(), activity_);
+      throw timeout_error(environment_.rank, missing, stopwatch.waited(), activity_);
   }
 
   std::string await_key(const std::string& key, int writer, Seconds limit, bool warns = true) {
@@ -115,8 +115,8 @@ class TcpStore final : public Store {
 
   void await(const std::vector<int>& late, const std::function<bool()>& is_over,
              std::optional<Seconds> limit = {}, bool warns = true) const {
-    for (const Pacer pacer; !is_over(); pacer.pause(kLongestPause)) {
-      const Seconds waited = pacer.waited();
+    for (const Stopwatch stopwatch; !is_over(); stopwatch.pause(kLongestPause)) {
+      const Seconds waited = stopwatch.waited();
       if (waited > limit.value_or(timeout_)) {
         throw timeout_error(environment_.rank, late, waited, activity_);
       }
@@ -139,14 +139,14 @@ class TcpStore final : public Store {
 
   template <typename Answer>
   Answer receive(Answer (wire::Reader::*read)()) {
-    for (const Pacer pacer;; link_.wait(timeout_ - pacer.waited())) {
+    for (const Stopwatch stopwatch;; link_.wait(timeout_ - stopwatch.waited())) {
       wire::Reader reader(link_.inbox());
       Answer answer = (reader.*read)();
       if (reader.ok()) {
         link_.inbox().clear();
         return answer;
       }
-      if (!link_.open() || pacer.waited() > timeout_) lose_store();
+      if (!link_.open() || stopwatch.waited() > timeout_) lose_store();
     }
   }
 

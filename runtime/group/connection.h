@@ -20,6 +20,9 @@ class Ordering {
   /// The stream on which the calling thread's tensor operations are queued.
   virtual Stream current_stream() const { return nullptr; }
 
+  /// Whether that stream is being captured into a graph, so that its work is recorded, not run.
+  virtual bool capturing() const { return false; }
+
   /// Makes the calling thread's later tensor operations see the result of `work`.
   virtual void join(Work& work) const { work.wait(); }
 };

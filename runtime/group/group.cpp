@@ -1,3 +1,4 @@
+#include <ATen/ops/empty.h>
 #include <allstep/group.h>
 
 #include "common/text.h"
@@ -22,10 +23,12 @@ void in_place(GroupState& group, const at::Tensor& tensor, const Call& call, con
   if (!tensor.defined() || tensor.layout() != at::kStrided) {
     throw Error(concat("the collective at ", call.place(), " needs a dense tensor"));
   }
+  group.refuse_capture(call);
   const bool on_device = tensor.device() == group.connection.device;
   if (!on_device && !tensor.is_cpu()) {
     throw Error(concat("the tensor of the collective at ", call.place(), " is on ", tensor.device(),
-                       ", but rank ", group.host().rank(), " uses ", group.connection.device));
+                       ", but rank ", group.host().members().id(), " uses ",
+                       group.connection.device));
   }
   const at::Tensor target = tensor.detach();
   const at::Tensor dense = target.contiguous();
@@ -38,6 +41,28 @@ void in_place(GroupState& group, const at::Tensor& tensor, const Call& call, con
 }
 
 }  // namespace
+
+void GroupState::throw_if_failed() const {
+  tensors().throw_if_failed();
+  if (&host() != &tensors()) host().throw_if_failed();
+}
+
+at::Tensor GroupState::failure_flag(at::ScalarType type) const {
+  if (!ordering().asynchronous() || tensors().size() == 1) return {};
+  const at::Tensor flag = at::empty({}, at::dtype(type).device(connection.device));
+  const bool written = tensors().write_failure_flag(buffer_of(flag), ordering().current_stream());
+  return written ? flag : at::Tensor();
+}
+
+void GroupState::refuse_capture(const Call& call) const {
+  if (!ordering().capturing()) return;
+  throw Error(concat(
+      "the call at ", call.place(),
+      " cannot be captured in a CUDA graph: a replay "
+      "would skip the part of it that runs on the host. Keep allstep's calls outside the capture, "
+      "and graph the model alone, with torch.compile(model, mode=\"reduce-overhead\") or "
+      "torch.cuda.make_graphed_callables"));
+}
 
 void GroupState::wait(const WorkPtr& work) {
   timed(*this, [&] { work->wait(); });

@@ -15,6 +15,26 @@ struct GroupState {
   Communicator& tensors() const { return *connection.tensors; }
   const Ordering& ordering() const { return *connection.ordering; }
 
+  /// The job-wide id of a rank of this group: what errors and warnings must call it.
+  int id_of(int rank) const { return host().members().id_of(rank); }
+  std::vector<int> ids_of(std::vector<int> ranks) const {
+    return host().members().ids_of(std::move(ranks));
+  }
+
+  /// Throws if a collective is known to have failed. It never waits, so on a device a failure may
+  /// still come after it: call it before queuing an update, and after the last wait of a save.
+  void throw_if_failed() const;
+
+  /// Gates device work that is queued before a failure is known. The result is one element of
+  /// `type` (kFloat or kBool), written at this point of the current stream: 1 if the group has
+  /// failed by then, else 0. It is raised before an abort releases the streams, so whatever was
+  /// joined earlier and is void shows in it. It costs a copy of 4 bytes, and no host wait.
+  /// Undefined where join() blocks and throws, as on CPUs, and in a group of one.
+  at::Tensor failure_flag(at::ScalarType type = at::kFloat) const;
+
+  /// Throws, with what to do instead, if the current stream is being captured into a graph.
+  void refuse_capture(const Call& call) const;
+
   /// Whether the host may read and write tensors on the group's device directly.
   bool host_computes() const { return connection.device.is_cpu() && !ordering().asynchronous(); }
 

@@ -99,7 +99,7 @@ at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const at
   {
     const at::NoGradGuard no_grad;
     const at::ScalarType type = at::promote_types(input.scalar_type(), at::kFloat);
-    moments = global_moments(group, input.to(type), call.as(concat("SyncBatchNorm", kInGraph)));
+    moments = global_moments(group, input.to(type), call.as_part_of_model("SyncBatchNorm"));
     if (input.is_cpu() && moments.count[0].item<double>() == 1) {
       throw Error(concat("SyncBatchNorm at ", call.place(), " has one value per channel on all ",
                          "ranks together: set the sampler's min_batch to 2"));
@@ -115,7 +115,7 @@ at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const at
                  .variable_data();
   }
   if (any_needs_gradient({input, weight, bias})) {
-    const Call backward_call = call.as(concat("SyncBatchNorm backward", kInGraph));
+    const Call backward_call = call.as_part_of_model("SyncBatchNorm backward");
     set_collective_backward(group, output, {input, weight, bias}, {input, weight},
                             [=](const at::Tensor& gradient, const std::vector<at::Tensor>& saved) {
                               return batch_norm_backward(group, saved[0], saved[1], moments, eps,
@@ -134,8 +134,8 @@ GatheredRows gather_with_grad(const Group& group, const at::Tensor& rows, const 
   }
   ++group.state().graph_collectives_run;
   // The label makes rows of another shape on some rank a mismatch.
-  const Call labelled = call.as(
-      concat("gather_with_grad of ", rows.scalar_type(), rows.sizes().slice(1), detail::kInGraph));
+  const Call labelled = call.as_part_of_model(
+      concat("gather_with_grad of ", rows.scalar_type(), rows.sizes().slice(1)));
   std::vector<std::int64_t> counts(group.size() + 1);
   counts[group.rank()] = rows.size(0);
   counts.back() = detail::any_needs_gradient({rows});

@@ -32,9 +32,6 @@ struct SeededLoss {
 /// the collectives in its graph still run, since other ranks send gradients through them.
 void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses);
 
-/// Ends the label of each collective that is part of a model's graph.
-inline constexpr std::string_view kInGraph = " in the model";
-
 using CollectiveBackward = std::function<std::vector<at::Tensor>(
     const at::Tensor& gradient, const std::vector<at::Tensor>& saved)>;
 

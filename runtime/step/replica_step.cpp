@@ -70,11 +70,12 @@ void explaining_skips(const Action& action) {
   try {
     action();
   } catch (const MismatchError& error) {
-    if (std::string_view(error.what()).find(kInGraph) == std::string_view::npos) throw;
+    if (!error.in_model()) throw;
     throw MismatchError(concat(error.what(),
                                "\nWith SyncBatchNorm or gather_with_grad() no rank can skip(): one "
                                "without samples runs forward on an empty batch, and backward() "
-                               "with that loss and a weight of 0."));
+                               "with that loss and a weight of 0."),
+                        error.calls());
   }
 }
 

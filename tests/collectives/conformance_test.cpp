@@ -5,7 +5,7 @@
 #include <cstring>
 #include <thread>
 
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/text.h"
 #include "tests/collectives/expect_error.h"
 #include "tests/collectives/rig.h"

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <thread>
 
-#include "common/pacing.h"
+#include "common/deadline.h"
 #include "common/text.h"
 #include "tests/collectives/expect_error.h"
 #include "tests/collectives/rig.h"
@@ -14,7 +14,7 @@ namespace allstep::test {
 namespace {
 
 using detail::concat;
-using detail::Pacer;
+using detail::Stopwatch;
 using detail::WorkPtr;
 
 /// Far below the timeout of those tests that use it, but with room for a loaded machine.
@@ -47,7 +47,7 @@ class Faults : public RankTest {
   void expect_table(const std::function<WorkPtr()>& usual, const std::string& usual_row,
                     const std::function<WorkPtr()>& odd, const std::string& odd_row) {
     open();
-    const Pacer clock;
+    const Stopwatch clock;
     expect_error<MismatchError>(
         [&] {
           (rank() == 1 ? odd : usual)()->wait();
@@ -64,7 +64,7 @@ class Faults : public RankTest {
   }
 
   void expect_loss_of(int lost) {
-    const Pacer clock;
+    const Stopwatch clock;
     expect_error<PeerError>([&] { sum(300'000)->wait(); },
                             {concat("rank ", lost), caused_by(lost), "\"gradients\" at "});
     EXPECT_LT(clock.waited(), kPromptly);
@@ -99,7 +99,7 @@ class Faults : public RankTest {
     } else {
       store->get("stopping", victim);
       std::this_thread::sleep_for(Seconds(0.1));
-      const Pacer clock;
+      const Stopwatch clock;
       expect_error<PeerError>([&] { sum(3'000'000)->wait(); }, {caused_by(victim)});
       EXPECT_GT(clock.waited(), kShortTimeout / 2);
       EXPECT_LT(clock.waited(), kShortTimeout + kPromptly);

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "collectives/store.h"
-#include "common/pacing.h"
+#include "common/deadline.h"
 
 namespace allstep::test {
 
@@ -24,8 +24,10 @@ class FolderStore final : public detail::Store {
   }
 
   std::string get(const std::string& key, int writer) override {
-    for (const detail::Pacer pacer; !exists(path_of(key)); pacer.pause(detail::Seconds(0.01))) {
-      if (pacer.waited().count() > 60) throw PeerError(writer, "the key " + key + " was never set");
+    for (const detail::Stopwatch stopwatch; !exists(path_of(key));
+         stopwatch.pause(detail::Seconds(0.01))) {
+      if (stopwatch.waited().count() > 60)
+        throw PeerError(writer, "the key " + key + " was never set");
     }
     std::ostringstream value;
     value << std::ifstream(path_of(key), std::ios::binary).rdbuf();

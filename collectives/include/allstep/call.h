@@ -25,12 +25,20 @@ struct Call {
     return other;
   }
 
+  /// The same, for a collective that is part of a model's forward or backward.
+  Call as_part_of_model(std::string text) const {
+    Call other = as(std::move(text));
+    other.in_model = true;
+    return other;
+  }
+
   /// "file:line"
   std::string place() const { return std::string(file) + ":" + std::to_string(line); }
 
   std::string label;
   const char* file;  ///< Never freed.
   int line;
+  bool in_model = false;
 };
 
 }  // namespace allstep

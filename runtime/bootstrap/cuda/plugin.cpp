@@ -14,6 +14,15 @@ class CudaOrdering final : public StreamOrdering {
   Stream current_stream() const override {
     return c10::cuda::getCurrentCUDAStream(device_).stream();
   }
+  bool capturing() const override {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const auto stream = static_cast<cudaStream_t>(current_stream());
+    // It fails for the default stream beside a capture, which work on that stream would spoil.
+    if (cudaStreamIsCapturing(stream, &status) == cudaSuccess) {
+      return status != cudaStreamCaptureStatusNone;
+    }
+    return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
+  }
 
  private:
   c10::DeviceIndex device_;
