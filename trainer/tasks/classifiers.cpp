@@ -102,7 +102,7 @@ Layer residual_block(const Node& node, std::int64_t in, std::int64_t out,
   }
   return [=](const Tensor& x) {
     const Tensor change = body(x);  // First, so that all ranks make their collectives in one order.
-    return at::relu(change.add(shortcut(x)));
+    return change.add(shortcut(x)).relu_();
   };
 }
 
