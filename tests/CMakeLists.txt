@@ -22,13 +22,74 @@ function(allstep_gtest name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
 endfunction()
 
-# A pytest file that drives the built programs, run as one test.
+# A test that shows as skipped if it exits with 77. DEVICE is cpu, standin or gpu.
+function(allstep_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "DEVICE" "COMMAND;LABELS")
+  set(environment "ALLSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}")
+  if(arg_DEVICE)
+    list(APPEND environment ALLSTEP_TIMEOUT=120
+         "PYTHONPATH=${PROJECT_BINARY_DIR}/python:${PROJECT_SOURCE_DIR}/tests")
+  endif()
+  if(arg_DEVICE STREQUAL "cpu")
+    list(APPEND environment ALLSTEP_DEVICE=cpu)
+  elseif(arg_DEVICE STREQUAL "gpu")
+    list(APPEND environment ALLSTEP_DEVICE=cuda)
+    list(APPEND arg_LABELS gpu)
+  elseif(arg_DEVICE STREQUAL "standin")
+    if(NOT TARGET allstep_standin)
+      return()
+    endif()
+    list(APPEND environment ALLSTEP_DEVICE=auto "ALLSTEP_DEVICE_PLUGIN=$<TARGET_FILE:allstep_standin>")
+    list(APPEND arg_LABELS standin)
+  endif()
+  add_test(NAME ${name} COMMAND ${arg_COMMAND})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}"
+                       ENVIRONMENT "${environment}")
+endfunction()
+
+# A pytest file that drives the built programs, run as one test, or as one on each of the DEVICES.
 function(allstep_pytest file)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "LABELS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "MARKER" "DEVICES;LABELS")
   file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/tests" "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
-  add_test(NAME ${name} COMMAND "${ALLSTEP_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 LABELS "${arg_LABELS}"
-                       ENVIRONMENT "ALLSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}")
+  set(command "${ALLSTEP_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
+  if(arg_MARKER)
+    string(APPEND name ":${arg_MARKER}")
+    list(APPEND command -m ${arg_MARKER})
+  endif()
+  if(NOT arg_DEVICES)
+    allstep_test(${name} COMMAND ${command} LABELS ${arg_LABELS})
+  endif()
+  foreach(device IN LISTS arg_DEVICES)
+    allstep_test(${name}:${device} DEVICE ${device} COMMAND ${command} LABELS ${arg_LABELS})
+  endforeach()
+endfunction()
+
+# Those tests of a pytest file that are marked `marker`. Further arguments are labels.
+function(allstep_marked_pytest file marker)
+  allstep_pytest(${file} MARKER ${marker} LABELS ${ARGN})
+endfunction()
+
+# A suite that every rank of a real job runs, for each of the numbers of ranks given to a device.
+function(allstep_ranks_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "COMMAND;CPU;STANDIN;GPU")
+  foreach(ranks IN LISTS arg_CPU)
+    allstep_test(${name}_on_${ranks} DEVICE cpu
+                 COMMAND allstep run -n ${ranks} --no-python ${arg_COMMAND})
+  endforeach()
+  foreach(ranks IN LISTS arg_STANDIN)
+    allstep_test(${name}_on_${ranks}:standin DEVICE standin
+                 COMMAND allstep run -n ${ranks} --no-python ${arg_COMMAND})
+  endforeach()
+  foreach(ranks IN LISTS arg_GPU)
+    allstep_test(${name}_on_${ranks}:gpu DEVICE gpu
+                 COMMAND "${ALLSTEP_PYTHON}" -m support.hardware ${ranks} ${arg_COMMAND})
+  endforeach()
+endfunction()
+
+# Stands for tests that cannot be built without `lacking`. It shows as skipped, and fails in CI.
+function(allstep_missing_suite name lacking)
+  allstep_test(missing:${name} COMMAND sh -c
+               "echo 'These tests need ${lacking}.' && test -z \"$CI\" && exit 77")
 endfunction()
 
 if(NOT ALLSTEP_LAUNCHER_ONLY)
@@ -38,6 +99,9 @@ if(ALLSTEP_WITH_TORCH AND NOT ALLSTEP_LAUNCHER_ONLY)
   list(APPEND allstep_folders integration packaging)
 endif()
 list(REMOVE_ITEM allstep_folders benchmarks)
+if(TARGET allstep_nccl AND TARGET allstep_runtime)
+  list(PREPEND allstep_folders standin)
+endif()
 foreach(folder IN LISTS allstep_folders)
   add_subdirectory(${folder})
 endforeach()

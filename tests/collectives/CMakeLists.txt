@@ -5,16 +5,6 @@ add_library(conformance_suite OBJECT conformance_test.cpp faults_test.cpp)
 target_link_libraries(conformance_suite PUBLIC allstep::collectives allstep_common GTest::gtest_main)
 allstep_test_program(conformance SOURCES rig.cpp LIBRARIES conformance_suite)
 
-# Runs those tests of a pytest file that are marked `marker`, and shows as skipped if all of them are.
-function(allstep_marked_pytest file marker)
-  file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/tests" "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
-  add_test(NAME ${name}:${marker}
-           COMMAND "${ALLSTEP_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}"
-                   -p support.hardware -m ${marker})
-  set_tests_properties(${name}:${marker} PROPERTIES TIMEOUT 900 LABELS "${ARGN}" SKIP_RETURN_CODE 77
-                       ENVIRONMENT "ALLSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}")
-endfunction()
-
 allstep_marked_pytest(test_backends.py shm native)
 
 if(TARGET allstep_mpi_backend)
@@ -23,6 +13,8 @@ if(TARGET allstep_mpi_backend)
   target_link_libraries(conformance PRIVATE allstep_mpi_backend)
   allstep_marked_pytest(test_backends.py mpi native)
   allstep_marked_pytest(test_backends.py large)
+elseif(ALLSTEP_WITH_MPI)
+  allstep_missing_suite(mpi "MPI")
 endif()
 
 if(TARGET allstep_nccl)
@@ -34,6 +26,8 @@ if(TARGET allstep_nccl)
   target_link_libraries(conformance PRIVATE nccl_emulator)
   allstep_marked_pytest(test_backends.py emulated native)
   allstep_gtest(nccl_test SOURCES nccl_test.cpp LIBRARIES nccl_emulator LABELS native)
+elseif(ALLSTEP_WITH_CUDA)
+  allstep_missing_suite(nccl_and_standin "the headers of CUDA and NCCL")
 endif()
 
 if(TARGET allstep_nccl_vendor)

@@ -1,1 +1,1 @@
-allstep_pytest(test_examples.py)
+allstep_pytest(test_examples.py DEVICES cpu standin gpu)

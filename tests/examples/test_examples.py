@@ -1,5 +1,6 @@
 import pytest
-from support.programs import ALLSTEP, BIN, run
+from support.hardware import launch
+from support.programs import BIN, run
 
 NAMES = [
     "angular_margin",
@@ -14,7 +15,7 @@ NAMES = [
 def train(name, ranks, *arguments):
     """The lines before the last, and the loss."""
     program = BIN / "examples" / name
-    result = run(ALLSTEP, "run", "-n", ranks, program, *arguments, env={"ALLSTEP_DEVICE": "cpu"})
+    result = run(*launch(ranks, program, *arguments))
     *report, last = result.stdout.splitlines()
     word, loss = last.split()
     assert word == "loss"

@@ -296,6 +296,7 @@ TEST(SyncBatchNorm, ARankWithSamplesButNoWeightStillPassesGradientsOn) {
 }
 
 TEST(SyncBatchNorm, SkippingIsAClearErrorAndAccumulationDrawsAWarning) {
+  const OnCpus cpus;
   const allstep::Group group = connect(Path::Shared);
   nn::Sequential model(allstep::SyncBatchNorm(group, 6));
   model->to(device(), at::kDouble);

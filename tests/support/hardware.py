@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 import pytest
-from support.programs import BUILD
+from support.programs import ALLSTEP, BUILD
 
 ALL_SKIPPED = 77
+IN_CI = bool(os.environ.get("CI"))
 MARKERS = {
     "cpu": "whole jobs on CPU ranks",
     "shm": "the shared-memory backend",
@@ -42,6 +43,8 @@ def need_gpus(count):
     if built and gpu_count() >= count:
         return
     reason = f"needs {count} GPU(s), found {gpu_count()}" if built else "built without CUDA"
+    if not built and IN_CI:
+        pytest.fail(reason)
     promised = int(os.environ.get("ALLSTEP_REQUIRE_GPUS") or 0)
     if promised >= count or (built and promised > gpu_count()):
         pytest.fail(f"{reason}, but ALLSTEP_REQUIRE_GPUS={promised}")
@@ -58,15 +61,28 @@ def sharing_a_gpu(*command):
     return ["env", *settings, "sh", "-c", 'NCCL_HOSTID=host$RANK exec "$@"', "sh", *command]
 
 
+def launch(ranks, *command):
+    """A job on the device that ALLSTEP_DEVICE names. On "cuda" its ranks share one GPU."""
+    if os.environ.get("ALLSTEP_DEVICE") == "cuda":
+        need_gpus(1)
+        command = sharing_a_gpu(*command)
+    return [ALLSTEP, "run", "-n", ranks, "--no-python", *command]
+
+
+def lack_software(reason):
+    """CI installs all that the tests need, so there this is a failure."""
+    (pytest.fail if IN_CI else pytest.skip)(reason)
+
+
 def need_mpi():
     if not (BUILD / "lib" / "liballstep_mpi.so").exists():
-        pytest.skip("built without MPI")
+        lack_software("built without MPI")
 
 
 def mpirun(ranks, *flags):
     """The start of a command line. Skips where there is no mpirun."""
     if shutil.which("mpirun") is None:
-        pytest.skip("needs mpirun")
+        lack_software("needs mpirun")
     usual = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
     # Looking for fast networks takes Open MPI longer than most of these tests.
     return ["mpirun", "-n", ranks, *usual, "--mca", "pml", "ob1", *flags]
@@ -78,7 +94,25 @@ def pytest_configure(config):
 
 
 def pytest_sessionfinish(session, exitstatus):
-    """Lets ctest show a run in which nothing ran as skipped, not as passed."""
-    outcomes = session.config.pluginmanager.get_plugin("terminalreporter").stats
-    if exitstatus == 0 and not outcomes.get("passed"):
+    """A run in which nothing ran shows as skipped. In CI it fails, unless it only lacked GPUs."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if exitstatus not in (0, pytest.ExitCode.NO_TESTS_COLLECTED) or reporter.stats.get("passed"):
+        return
+    reasons = [report.longrepr[2] for report in reporter.stats.get("skipped", [])]
+    if not reasons:
+        return
+    if IN_CI and not all("GPU" in reason for reason in reasons):
+        reporter.write_line("\nEvery test was skipped, which CI allows only for want of a GPU.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    else:
         session.exitstatus = ALL_SKIPPED
+
+
+if __name__ == "__main__":
+    # How ctest runs a suite on a GPU: python -m support.hardware RANKS COMMAND...
+    try:
+        words = [str(word) for word in launch(*sys.argv[1:])]
+    except pytest.skip.Exception as skip:
+        print(skip)
+        sys.exit(ALL_SKIPPED)
+    os.execv(words[0], words)

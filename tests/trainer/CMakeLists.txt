@@ -5,6 +5,8 @@ get_target_property(product_sources allstep_trainer_native SOURCES)
 if(product_sources MATCHES "data/image\\.cpp")
   list(APPEND sources image_test.cpp)
   set(image_libraries JPEG::JPEG PNG::PNG)
+else()
+  allstep_missing_suite(images "libjpeg, libpng and libexif")
 endif()
 allstep_gtest(trainer_test SOURCES ${sources} LABELS native
               LIBRARIES allstep_trainer_native ZLIB::ZLIB ${image_libraries})

@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 #include <set>
+#include <span>
 
 #include "collectives/nccl/api.h"
 #include "tests/collectives/emulator/fabric.h"
@@ -24,11 +25,13 @@ struct EmulatorOptions {
   int forgotten_wait = 0;
   /// Whether kernels accept memory that malloc_async() did not hand out, such as a CPU tensor's.
   bool any_memory = false;
+  /// Device memory that something else hands out.
+  std::span<const std::byte> memory;
 };
 
 /// CUDA and NCCL as one rank sees them, with host memory for device memory. A call that their
 /// documentation forbids is refused, and noted as a violation.
-class Emulator final : public detail::nccl::Api {
+class Emulator : public detail::nccl::Api {
  public:
   /// What the backend has done so far.
   struct Record {
@@ -92,15 +95,21 @@ class Emulator final : public detail::nccl::Api {
                               ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                               cudaStream_t stream) override;
 
+ protected:
+  virtual ncclResult_t launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                              cudaStream_t stream);
+  /// How many bytes a kernel reads, and how many it writes.
+  static std::pair<std::size_t, std::size_t> bytes_of(const Kernel& kernel, ncclDataType_t type,
+                                                      ncclComm_t comm);
+
  private:
   template <typename Result>
   Result refuse(Result result, const std::string& violation);
   int& current_device();
   CUstream_st& resolve(cudaStream_t stream);
   bool is_device_memory(const void* memory, std::size_t bytes) const;
-  const char* objection_to(const Kernel& kernel, const ncclComm& comm, cudaStream_t stream);
-  ncclResult_t launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
-                      cudaStream_t stream);
+  const char* objection_to(const Kernel& kernel, ncclDataType_t type, ncclComm& comm,
+                           cudaStream_t stream);
 
   EmulatorOptions options_;
   mutable std::mutex mutex_;

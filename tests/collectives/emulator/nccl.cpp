@@ -86,7 +86,10 @@ Kernel kernel_for(Operation operation, const void* send, void* receive, std::siz
 
 }  // namespace
 
-Emulator::Emulator(EmulatorOptions options) : options_(options) {}
+Emulator::Emulator(EmulatorOptions options) : options_(options) {
+  if (!options.memory.empty()) blocks_[options.memory.data()] = options.memory.size();
+}
+
 Emulator::~Emulator() = default;
 
 void Emulator::fail_asynchronously(ncclResult_t error) {
@@ -179,15 +182,21 @@ ncclResult_t Emulator::comm_abort(ncclComm_t comm) {
   return ncclSuccess;
 }
 
-const char* Emulator::objection_to(const Kernel& kernel, const ncclComm& comm,
+std::pair<std::size_t, std::size_t> Emulator::bytes_of(const Kernel& kernel, ncclDataType_t type,
+                                                       ncclComm_t comm) {
+  const std::size_t part = kernel.count * detail::size_of(type_of(type).value_or(DataType::UInt8));
+  return {kernel.operation == Operation::ReduceScatter ? part * comm->size : part,
+          kernel.operation == Operation::AllGather ? part * comm->size : part};
+}
+
+const char* Emulator::objection_to(const Kernel& kernel, ncclDataType_t type, ncclComm& comm,
                                    cudaStream_t stream) {
   if (resolve(stream).device != comm.device) return "a stream of another GPU";
   if (kernel.root < 0 || kernel.root >= comm.size) return "a root out of range";
   const std::size_t part = kernel.count * detail::size_of(kernel.type);
   const bool scatters = kernel.operation == Operation::ReduceScatter;
   const bool gathers = kernel.operation == Operation::AllGather;
-  const std::size_t sent = scatters ? part * comm.size : part;
-  const std::size_t received = gathers ? part * comm.size : part;
+  const auto [sent, received] = bytes_of(kernel, type, &comm);
   if (!options_.any_memory &&
       !(is_device_memory(kernel.send, sent) && is_device_memory(kernel.receive, received))) {
     return "a buffer that is not device memory, or is too short";
@@ -211,7 +220,7 @@ ncclResult_t Emulator::launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op
   }
   kernel.type = *type_of(type);
   kernel.op = op == ncclMax ? ReduceOp::Max : op == ncclMin ? ReduceOp::Min : ReduceOp::Sum;
-  if (const char* objection = objection_to(kernel, *comm, stream)) {
+  if (const char* objection = objection_to(kernel, type, *comm, stream)) {
     return refuse(ncclInvalidArgument, objection);
   }
   CUstream_st& queue = resolve(stream);

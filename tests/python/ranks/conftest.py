@@ -4,12 +4,26 @@ from pathlib import Path
 
 import allstep
 import pytest
+import support.standin  # noqa: F401
 import torch
 
 
 @pytest.fixture(scope="session")
 def group():
     return allstep.Group.from_environment()
+
+
+@pytest.fixture(scope="session")
+def device(group):
+    """The environment chooses it."""
+    torch.backends.cudnn.allow_tf32 = False
+    return group.device
+
+
+@pytest.fixture(scope="session")
+def cpu_group():
+    """For what only shared memory does."""
+    return allstep.Group.from_environment(device="cpu")
 
 
 @pytest.fixture(autouse=True)

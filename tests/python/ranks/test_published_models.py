@@ -36,7 +36,7 @@ def mask_rcnn():
     )
 
 
-def picture(index):
+def picture(index, device):
     """Each has its own size, and every third has no boxes."""
     seeded = torch.Generator().manual_seed(index)
     image = torch.rand(3, 40 + 3 * index, 64 - 2 * index, generator=seeded) / 4
@@ -45,11 +45,12 @@ def picture(index):
     for number, (left, top, right, bottom) in enumerate(boxes.int()):
         masks[number, top:bottom, left:right] = 1
         image[number, top:bottom, left:right] = 1
-    return image, {"boxes": boxes, "labels": torch.arange(len(boxes)) + 1, "masks": masks}
+    target = {"boxes": boxes, "labels": torch.arange(len(boxes)) + 1, "masks": masks}
+    return image.to(device), {name: tensor.to(device) for name, tensor in target.items()}
 
 
 def test_mask_rcnn_trains_with_identical_replicas_and_its_predictions_gather_in_order(group):
-    pictures = [picture(index) for index in range(6)]
+    pictures = [picture(index, group.device) for index in range(6)]
     model = mask_rcnn()
     replica = allstep.Replica(group, model)
     optimizer = allstep.AdamW(replica, lr=3e-3)
@@ -78,7 +79,7 @@ def test_mask_rcnn_trains_with_identical_replicas_and_its_predictions_gather_in_
         found = [model([pictures[index][0]])[0] for index in range(5)]
     gathered = allstep.gather(group, [found[index] for index in share], indices=share)
     assert sum(len(prediction["boxes"]) for prediction in gathered) > 0
-    torch.testing.assert_close(gathered, found, rtol=0, atol=0)
+    torch.testing.assert_close(gathered, found, rtol=0, atol=0, check_device=False)
 
 
 def test_distilgpt2_with_padding_tied_weights_and_checkpointing(group, rows, uneven):
@@ -94,11 +95,11 @@ def test_distilgpt2_with_padding_tied_weights_and_checkpointing(group, rows, une
     texts = [" ".join(words[row : 2 * row + 3]) for row in range(rows)]
 
     def loss_on(texts):
-        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        batch = tokenizer(texts, padding=True, return_tensors="pt").to(group.device)
         labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
         return model(**batch, labels=labels).loss, (labels[:, 1:] != -100).sum()
 
-    model.train()
+    model.to(group.device).train()
     assert model.lm_head.weight is model.transformer.wte.weight
     loss_on(texts)[0].backward()
     expected = [parameter.grad for parameter in model.parameters()]
@@ -114,11 +115,12 @@ def test_distilgpt2_with_padding_tied_weights_and_checkpointing(group, rows, une
 
 def test_an_lstm_returns_its_state(group, rows, uneven):
     lstm = nn.LSTM(3, 8, num_layers=2).double()
-    reference = copy.deepcopy(lstm)
+    reference = copy.deepcopy(lstm).to(group.device)
     replica = allstep.Replica(group, lstm)
     ours, theirs = allstep.Adam(replica, lr=0.01), torch.optim.Adam(reference.parameters(), 0.01)
     state = whole_state = None
-    for x in torch.randn(4, 5, rows, 3, dtype=torch.float64, generator=torch.manual_seed(1)):
+    data = torch.randn(4, 5, rows, 3, dtype=torch.float64, generator=torch.manual_seed(1))
+    for x in data.to(group.device):
         output, state = lstm(x[:, uneven], state)
         replica.backward(output.square().mean(), output.size(1))
         output, whole_state = reference(x, whole_state)
@@ -128,7 +130,9 @@ def test_an_lstm_returns_its_state(group, rows, uneven):
             optimizer.zero_grad()
         state, whole_state = (tuple(part.detach() for part in s) for s in (state, whole_state))
     torch.testing.assert_close(lstm.state_dict(), reference.state_dict(), rtol=0, atol=1e-9)
-    torch.testing.assert_close(allstep.gather(group, state, dim=1), whole_state, rtol=0, atol=1e-9)
+    torch.testing.assert_close(
+        allstep.gather(group, state, dim=1), whole_state, rtol=0, atol=1e-9, check_device=False
+    )
 
 
 class Annealed(nn.Linear):
@@ -138,9 +142,10 @@ class Annealed(nn.Linear):
 
 
 def test_a_module_returns_a_float_beside_its_logits(group, rows, uneven):
-    model = Annealed(4, 3).double()
+    model = Annealed(4, 3).to(group.device, torch.float64)
     reference = copy.deepcopy(model)
-    x, y = torch.randn(rows, 4, dtype=torch.float64), torch.randint(3, (rows,))
+    x = torch.randn(rows, 4, dtype=torch.float64).to(group.device)
+    y = torch.randint(3, (rows,)).to(group.device)
     replica = allstep.Replica(group, model)
     logits, margin = model(x[uneven], 3)
     replica.backward(nn.functional.cross_entropy(logits, y[uneven]), len(logits))
@@ -148,6 +153,6 @@ def test_a_module_returns_a_float_beside_its_logits(group, rows, uneven):
     nn.functional.cross_entropy(expected, y).backward()
     torch.testing.assert_close(model.weight.grad, reference.weight.grad, rtol=0, atol=1e-12)
     all_logits, margins = allstep.gather(group, (logits, margin))
-    torch.testing.assert_close(all_logits, expected, rtol=0, atol=1e-12)
+    torch.testing.assert_close(all_logits, expected.cpu(), rtol=0, atol=1e-12)
     assert margins == [0.25] * group.size
     assert list(model.state_dict()) == ["weight", "bias"]

@@ -19,9 +19,9 @@ def network(*between):
     return nn.Sequential(nn.Linear(4, 9), *between, nn.Tanh(), nn.Linear(9, 4)).double()
 
 
-def batches(steps, rows):
+def batches(steps, rows, device):
     seeded = torch.Generator().manual_seed(1)
-    return torch.randn(steps, rows, 4, dtype=torch.float64, generator=seeded)
+    return torch.randn(steps, rows, 4, dtype=torch.float64, generator=seeded).to(device)
 
 
 def assert_same(model, reference, tolerance=1e-9):
@@ -43,7 +43,7 @@ def test_optimizers_equal_pytorchs_with_groups_a_schedule_and_clipping(
     def groups(model):
         return [{"params": model[0].parameters(), "eps": 0.1}, {"params": model[2].parameters()}]
 
-    model = network()
+    model = network().to(group.device)
     reference = copy.deepcopy(model)
     replica = allstep.Replica(group, model, bucket_mb=1e-4)
     ours = getattr(allstep, name)(replica, groups(model), sharding=sharding, **options)
@@ -51,7 +51,7 @@ def test_optimizers_equal_pytorchs_with_groups_a_schedule_and_clipping(
     assert ours.sharded == (sharding == "on")
     # This schedule changes the momentum too.
     schedules = [torch.optim.lr_scheduler.OneCycleLR(o, [0.1, 0.03], 10) for o in (ours, theirs)]
-    for x in batches(8, rows):
+    for x in batches(8, rows, group.device):
         replica.backward((model(x[uneven]) - 1).square().mean(), len(x[uneven]))
         (reference(x) - 1).square().mean().backward()
         norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.8)
@@ -64,20 +64,20 @@ def test_optimizers_equal_pytorchs_with_groups_a_schedule_and_clipping(
 
 
 def test_a_stock_clip_cannot_use_a_sharded_gradient(group):
-    model = network()
+    model = network().to(group.device)
     replica = allstep.Replica(group, model)
-    optimizer = allstep.AdamW(replica)
-    replica.backward(model(batches(1, 2)[0]).mean(), 2)
+    optimizer = allstep.AdamW(replica, sharding="on")
+    replica.backward(model(batches(1, 2, group.device)[0]).mean(), 2)
     with pytest.raises(RuntimeError, match="clip_grad_norm"):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
 
 
 def test_terms_and_micro_batches_with_a_stock_optimizer(group, rows, uneven):
-    model = network()
+    model = network().to(group.device)
     reference = copy.deepcopy(model)
     replica = allstep.Replica(group, model)
-    x = batches(1, rows)[0]
+    x = batches(1, rows, group.device)[0]
     replica.begin_step([len(x[uneven]), (x[uneven] > 0).sum()], micro_batches=len(x[uneven]))
     for row in x[uneven]:
         y = model(row)
@@ -90,23 +90,24 @@ def test_terms_and_micro_batches_with_a_stock_optimizer(group, rows, uneven):
 
 
 def test_an_exception_in_backward_reaches_all_ranks(group):
-    model = network()
+    model = network().to(group.device)
     replica = allstep.Replica(group, model)
-    output = model(batches(1, 2)[0])
-    if group.rank == 1:
+    output = model(batches(1, 2, group.device)[0])
+    last = group.rank == group.size - 1
+    if last:
         output.register_hook(lambda gradient: 1 / 0)
-    with pytest.raises(ZeroDivisionError if group.rank == 1 else allstep.PeerError):
+    with pytest.raises(ZeroDivisionError if last else allstep.PeerError):
         replica.backward(output.mean(), 2)
     assert model[0].weight.grad is None
 
 
 def test_loss_scaling_backs_off_until_float16_has_room(group, rows, uneven):
-    model = network().float()
+    model = network().to(group.device, torch.float32)
     reference = copy.deepcopy(model)
     replica = allstep.Replica(group, model, loss_scaling=allstep.LossScaling(initial=2.0**24))
-    x = batches(1, rows)[0].float()
+    x = batches(1, rows, group.device)[0].float()
     while model[0].weight.grad is None and replica.steps < 20:
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(group.device.type, torch.float16):
             output = model(x[uneven])
         replica.backward(output.float().square().mean(), len(output))
     reference(x).square().mean().backward()
@@ -115,7 +116,7 @@ def test_loss_scaling_backs_off_until_float16_has_room(group, rows, uneven):
 
 
 def test_a_cycle_through_the_model_is_collected(group, folder):
-    model = network()
+    model = network().to(group.device)
     model.replica = allstep.Replica(group, model)
     model.checkpoints = allstep.Checkpoints(group, folder)
     model.checkpoints.track("model", model.replica)
@@ -127,12 +128,14 @@ def test_a_cycle_through_the_model_is_collected(group, folder):
 
 
 def test_sync_batch_norm_with_an_empty_share(group, rows):
-    reference = network(nn.BatchNorm1d(9, momentum=None))
+    reference = network(nn.BatchNorm1d(9, momentum=None)).to(group.device)
     model = allstep.SyncBatchNorm.convert(group, copy.deepcopy(reference))
     replica = allstep.Replica(group, model)
     optimizers = allstep.SGD(replica, lr=0.1), torch.optim.SGD(reference.parameters(), lr=0.1)
-    for step, x in enumerate(batches(3, 7)):
-        share = x.tensor_split([0, 1][: group.size - 1] if step else group.size)[group.rank]
+    for step, x in enumerate(batches(3, 7, group.device)):
+        share = x.tensor_split([0, 1][: group.size - 1] if step and group.size > 1 else group.size)[
+            group.rank
+        ]
         replica.backward((model(share) - share).square().mean(), len(share))
         (reference(x) - x).square().mean().backward()
         for optimizer in optimizers:
@@ -182,23 +185,29 @@ def test_gather_takes_pythons_own_values(group):
     gathered = allstep.gather(group, value)
     assert gathered["text"] == [f"é\udcff{rank}" for rank in range(group.size)]
     assert gathered["by_id"][7].tolist() == [[rank, rank] for rank in range(group.size)]
-    assert allstep.gather(group, 1.5, to=1) == ([1.5] * group.size if group.rank == 1 else None)
+    last = group.size - 1
+    assert allstep.gather(group, 1.5, to=last) == (
+        [1.5] * group.size if group.rank == last else None
+    )
     with pytest.raises(TypeError, match="value/a/0 is a set"):
         allstep.gather(group, {"a": [set()]})
+    if group.size == 1:
+        return
     with pytest.raises(allstep.Error, match=r"(?s)(?=.*logits)(?=.*\[1, 3\]).*test_training.py:\d"):
         allstep.gather(group, {"logits": torch.zeros(1, 2 + group.rank)})
 
 
 def test_gather_with_grad_gives_a_contrastive_loss_its_gradient(group, rows, uneven):
-    model = network()
+    model = network().to(group.device)
     reference = copy.deepcopy(model)
     replica = allstep.Replica(group, model)
-    x = batches(1, rows)[0]
+    x = batches(1, rows, group.device)[0]
     mine = model(x[uneven])
     everyones, offset = allstep.gather_with_grad(group, mine)
-    labels = torch.arange(len(mine)) + offset
+    labels = torch.arange(len(mine), device=group.device) + offset
     replica.backward(nn.functional.cross_entropy(mine @ everyones.T, labels), len(mine))
-    nn.functional.cross_entropy(reference(x) @ reference(x).T, torch.arange(rows)).backward()
+    labels = torch.arange(rows, device=group.device)
+    nn.functional.cross_entropy(reference(x) @ reference(x).T, labels).backward()
     torch.testing.assert_close(model[0].weight.grad, reference[0].weight.grad, rtol=0, atol=1e-12)
 
 
@@ -222,7 +231,7 @@ def train_and_save(group, directory, steps, stock):
     optimizer = torch.optim.Adagrad(model.parameters()) if stock else allstep.AdamW(replica)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
     sampler = allstep.DistributedSampler(group, 24, batch_size=6)
-    data, notes = batches(1, 24)[0], []
+    data, notes = batches(1, 24, group.device)[0], []
     with allstep.Checkpoints(group, directory) as checkpoints:
         checkpoints.track("model", replica)
         checkpoints.track("optimizer", optimizer)
@@ -257,6 +266,8 @@ def test_a_resumed_job_is_bit_identical_and_safetensors_opens_its_files(group, f
     last = max((folder / "b").glob("step-*"))
     stored = {k: v for file in last.glob("*.safetensors") for k, v in load_file(file).items()}
     assert json.loads((last / "manifest.json").read_text())["version"] == 1
-    assert any(v.shape == (4, 4) and v.equal(resumed[2].weight) for v in stored.values())
+    assert any(v.shape == (4, 4) and v.equal(resumed[2].weight.cpu()) for v in stored.values())
     state = allstep.read_checkpoint(last, "model")
-    torch.testing.assert_close(state, dict(resumed.state_dict()), rtol=0, atol=0)
+    torch.testing.assert_close(
+        state, dict(resumed.state_dict()), rtol=0, atol=0, check_device=False
+    )
