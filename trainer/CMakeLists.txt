@@ -13,7 +13,7 @@ if(NOT ALLSTEP_SANITIZE)
 endif()
 
 # All that needs no LibTorch, and so builds quickly and runs under the sanitizers.
-allstep_folder_sources(sources config data report support)
+allstep_folder_sources(sources config data report)
 list(FILTER sources EXCLUDE REGEX "/image(_absent)?\\.cpp$")
 add_library(allstep_trainer_native OBJECT ${sources})
 target_include_directories(allstep_trainer_native PUBLIC include)

@@ -67,7 +67,7 @@ int print_help(const Command& command, const std::string& companion) {
   execute({*program, "--help"});
 }
 
-int launch(const Flags& flags, Job job, const std::string& backend) {
+int launch(const Flags& flags, JobSpec job, const std::string& backend) {
   if (backend == "mpi" || flags.given("hosts") || flags.given("hostfile")) {
     return run_job(through_mpirun(flags, job));
   }
@@ -97,7 +97,7 @@ int run_own_program(const Flags& flags, Words command, const ConfigPeek& peek, i
   const std::string backend = or_inherited(peek.backend, "ALLSTEP_BACKEND");
   const bool on_cpu =
       or_inherited(peek.device, "ALLSTEP_DEVICE") == "cpu" || backend == "shm" || backend == "mpi";
-  Job job = job_from_flags(flags, {.one_per_gpu = !on_cpu, .otherwise = cpu_workers});
+  JobSpec job = job_from_flags(flags, {.one_per_gpu = !on_cpu, .otherwise = cpu_workers});
   job.command = std::move(command);
   job.command.insert(job.command.end(), flags.rest().begin(), flags.rest().end());
   job.later_command = without_restart(job.command);
@@ -152,7 +152,7 @@ int run_known(const Command& command, Words arguments) {
   }
   if (bench) return run_bench(flags);
   if (!run) return run_trainer(command, flags);
-  Job job = job_from_flags(flags, {});
+  JobSpec job = job_from_flags(flags, {});
   job.command = user_command(flags);
   return launch(flags, std::move(job), or_inherited("", "ALLSTEP_BACKEND"));
 }

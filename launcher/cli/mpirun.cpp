@@ -22,7 +22,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t kLongestHostfile = 1 << 20;
 
 /// mpirun passes on to other hosts only the variables that it is told to.
-bool travels(const std::string& name) {
+bool is_forwarded(const std::string& name) {
   for (const char* prefix :
        {"ALLSTEP_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "PYTHON", "OMP_", "MKL_", "HF_"}) {
     if (name.starts_with(prefix)) return true;
@@ -135,7 +135,7 @@ std::vector<Host> parse_hostfile(std::string_view text, const std::string& path)
   return hosts;
 }
 
-Job through_mpirun(const Flags& flags, const Job& job) {
+JobSpec through_mpirun(const Flags& flags, const JobSpec& job) {
   std::vector<Host> hosts = chosen_hosts(flags);
   const bool listed = flags.given("hosts") || flags.given("hostfile");
   const int nodes = job.rendezvous.max_nodes;
@@ -156,18 +156,18 @@ Job through_mpirun(const Flags& flags, const Job& job) {
     world_size += host.workers;
   }
 
-  Job outer{.command = mpirun_and_settings(),
-            .environment = job.environment,
-            .rendezvous = {.host = job.rendezvous.host,
-                           .local_addr = job.rendezvous.local_addr,
-                           .run_id = job.rendezvous.run_id},
-            .max_restarts = job.max_restarts,
-            // The launchers below keep the grace period; this one only backs them up.
-            .grace = job.grace + 5s,
-            .forwarded_signals = job.forwarded_signals,
-            .own_program = job.own_program,
-            .logs = {.merge_errors = job.logs.merge_errors},
-            .layer = Layer::AboveMpirun};
+  JobSpec outer{.command = mpirun_and_settings(),
+                .environment = job.environment,
+                .rendezvous = {.host = job.rendezvous.host,
+                               .local_addr = job.rendezvous.local_addr,
+                               .run_id = job.rendezvous.run_id},
+                .max_restarts = job.max_restarts,
+                // The launchers below keep the grace period; this one only backs them up.
+                .grace = job.grace + 5s,
+                .forwarded_signals = job.forwarded_signals,
+                .own_program = job.own_program,
+                .logs = {.merge_errors = job.logs.merge_errors},
+                .layer = Layer::AboveMpirun};
   if (flags.given("master-port") || nodes == 1) outer.rendezvous.port = job.rendezvous.port;
   if (hosts.size() > 1 && !flags.given("master-addr")) {
     outer.rendezvous.host = hosts[0].name == "localhost" ? host_name() : hosts[0].name;
@@ -178,7 +178,7 @@ Job through_mpirun(const Flags& flags, const Job& job) {
       "-x", "MASTER_ADDR",        "-x", "MASTER_PORT", "-x", "TORCHELASTIC_RESTART_COUNT",
       "-x", "TORCHELASTIC_RUN_ID"};
   for (const auto& [name, value] : job.environment) {
-    if (travels(name)) exported.insert(exported.end(), {"-x", name});
+    if (is_forwarded(name)) exported.insert(exported.end(), {"-x", name});
   }
   const Words passed_on = flags.spelled_out(
       {"max-restarts", "shutdown-timeout", "signals-to-handle", "virtual-local-rank",
@@ -206,7 +206,7 @@ Job through_mpirun(const Flags& flags, const Job& job) {
   return outer;
 }
 
-Job job_below_mpirun(const Words& words) {
+JobSpec job_below_mpirun(const Words& words) {
   const auto packed = environment_variable("ALLSTEP_MPI_WORDS");
   if (!packed || words.size() != 7) throw UsageError("mpi-rank is for allstep's own use");
   const auto number = [](const std::string& text) {
@@ -216,7 +216,7 @@ Job job_below_mpirun(const Words& words) {
     return number(environment_variable(name).value_or(""));
   };
   const Flags flags(unpack(*packed), Flags::Style::BeforeProgram);
-  Job job = job_from_flags(flags, {.one_per_gpu = false});
+  JobSpec job = job_from_flags(flags, {.one_per_gpu = false});
   job.command = flags.rest();
   job.environment.erase("ALLSTEP_MPI_WORDS");
   job.workers = number(words[3]);

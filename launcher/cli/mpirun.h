@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "launcher/cli/flags.h"
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 
 namespace allstep::launcher {
 
@@ -24,9 +24,9 @@ std::vector<Host> parse_hostfile(std::string_view text, const std::string& path)
 /// Turns a job into one whose only worker is mpirun. For each rank, on --hosts, --hostfile or else
 /// this machine, mpirun starts `allstep mpi-rank`, a launcher of one worker. So the workers get
 /// both MPI's and torchrun's environment, and are looked after as in any job.
-Job through_mpirun(const Flags& flags, const Job& job);
+JobSpec through_mpirun(const Flags& flags, const JobSpec& job);
 
 /// The job of `allstep mpi-rank`.
-Job job_below_mpirun(const Words& words);
+JobSpec job_below_mpirun(const Words& words);
 
 }  // namespace allstep::launcher

@@ -279,9 +279,9 @@ net::Endpoint parse_endpoint(std::string_view text, std::string_view flag) {
   }
 }
 
-Job job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
+JobSpec job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
   refuse_what_cannot_apply(flags);
-  Job job{
+  JobSpec job{
       .environment = current_environment(),
       .role = parse_name(flags.text("role"), "--role"),
       .rendezvous = parse_rendezvous(flags),
@@ -306,7 +306,7 @@ Job job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
   return job;
 }
 
-void share_machine(const Flags& flags, Job& job) {
+void share_machine(const Flags& flags, JobSpec& job) {
   if (job.workers > 1 && !job.environment.contains("OMP_NUM_THREADS")) {
     job.environment["OMP_NUM_THREADS"] = concat(std::max(1, usable_cores() / job.workers));
   }

@@ -4,7 +4,7 @@
 
 #include "common/socket.h"
 #include "launcher/cli/flags.h"
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 
 namespace allstep::launcher {
 
@@ -16,10 +16,10 @@ struct DefaultWorkers {
 
 /// The job that the flags ask for, without its command. Throws a UsageError for a bad value, and
 /// for a flag that cannot apply.
-Job job_from_flags(const Flags& flags, DefaultWorkers default_workers);
+JobSpec job_from_flags(const Flags& flags, DefaultWorkers default_workers);
 
 /// Divides this machine's cores and GPUs among the job's workers.
-void share_machine(const Flags& flags, Job& job);
+void share_machine(const Flags& flags, JobSpec& job);
 
 /// `what` names the flag or variable in errors.
 int parse_integer(std::string_view text, std::string_view what, int least, int most);

@@ -47,11 +47,11 @@ std::string name(const Exit& exit) {
 }
 
 std::string quote(const Exit& exit, std::string_view heading) {
-  if (exit.last_words.empty()) return {};
-  return concat("\n  ", heading, ":\n    ", replace_all(exit.last_words, "\n", "\n    "));
+  if (exit.stderr_tail.empty()) return {};
+  return concat("\n  ", heading, ":\n    ", replace_all(exit.stderr_tail, "\n", "\n    "));
 }
 
-std::string fate(const Exit& exit) {
+std::string describe_end(const Exit& exit) {
   if (exit.frozen) return "was frozen by a stop signal, and has been killed";
   if (exit.signal == 0) return concat("exited with code ", exit.code);
   if (exit.signal != SIGKILL) return "was killed by " + signal_name(exit.signal);
@@ -85,7 +85,7 @@ std::optional<Blame> find_blame(const Exit& exit) {
     return Blame{exit.blamed_rank, exit.blamed_timed_out};
   }
   constexpr std::string_view kMarker = "(caused by rank ";
-  const std::string_view words = exit.last_words;
+  const std::string_view words = exit.stderr_tail;
   if (const auto at = words.rfind(kMarker); at != std::string_view::npos) {
     const auto number = words.substr(at + kMarker.size());
     const auto rank = to_number<int>(number.substr(0, number.find(')')));
@@ -121,13 +121,13 @@ std::optional<Cause> find_cause(const std::vector<Exit>& exits, bool interrupted
 std::string describe(const Cause& cause) {
   const Exit& culprit = cause.culprit;
   const std::string own_words = quote(culprit, "its last lines on stderr");
-  if (!cause.witness) return concat(name(culprit), ' ', fate(culprit), own_words);
-  const std::string what = culprit.frozen ? fate(culprit)
-                           : culprit.asked
-                               ? "did not answer the other ranks, and has been stopped"
-                               : concat(fate(culprit), " while other ranks still waited for it");
+  if (!cause.reporter) return concat(name(culprit), ' ', describe_end(culprit), own_words);
+  const std::string what =
+      culprit.frozen  ? describe_end(culprit)
+      : culprit.asked ? "did not answer the other ranks, and has been stopped"
+                      : concat(describe_end(culprit), " while other ranks still waited for it");
   return concat(name(culprit), ' ', what, own_words,
-                quote(*cause.witness, name(*cause.witness) + " noticed"));
+                quote(*cause.reporter, name(*cause.reporter) + " noticed"));
 }
 
 }  // namespace allstep::launcher

@@ -27,9 +27,9 @@ struct Cause {
   /// The worker with which the trouble began.
   Exit culprit;
   /// The worker that noticed, if the culprit did not fail by itself but hung or left early.
-  std::optional<Exit> witness;
+  std::optional<Exit> reporter;
 
-  int code() const { return witness ? witness->code : culprit.code; }
+  int code() const { return reporter ? reporter->code : culprit.code; }
 };
 
 /// Follows the blame from the first failure among `exits`, which are in the order seen. Returns

@@ -42,7 +42,7 @@ Finish mpirun_verdict(const Exit& mpirun, int user_signal) {
 
 }  // namespace
 
-Coordinator::Coordinator(const Job& job, int master_port, Time now)
+Coordinator::Coordinator(const JobSpec& job, int master_port, Time now)
     : job_(job),
       master_port_(master_port),
       gathering_since_(now),
@@ -75,7 +75,7 @@ std::optional<std::string> Coordinator::admit(NodeId id, const Join& join) {
   if (phase_ != Phase::Running || current_.stopping) return std::nullopt;
 
   if (members() == own.max_nodes) {
-    mail_.emplace_back(id, Note{"the job has all its nodes; this one waits as a spare"});
+    outbox_.emplace_back(id, Note{"the job has all its nodes; this one waits as a spare"});
   } else if (current_.exits.empty()) {  // Otherwise the job is about to finish.
     tell_all(concat(join.host, " has joined; stopping the workers to take it in"));
     current_.growing = true;
@@ -96,16 +96,16 @@ void Coordinator::receive(NodeId id, const Message& message) {
     if (id == kOwnNode) {
       return finish({signal_code(leaving->signal),
                      concat(node->join.host, " got ", signal_name(leaving->signal), " while ",
-                            "waiting for nodes; ", roll_call())});
+                            "waiting for nodes; ", describe_nodes())});
     }
-    mail_.emplace_back(id, Finish{signal_code(leaving->signal)});
+    outbox_.emplace_back(id, Finish{signal_code(leaving->signal)});
     lose(id, "it left");
   }
 }
 
 void Coordinator::note_exit(const Exit& exit) {
   // Another node's text goes into messages, whose length is limited.
-  current_.exits.emplace_back(exit).last_words = last_lines(exit.last_words);
+  current_.exits.emplace_back(exit).stderr_tail = last_lines(exit.stderr_tail);
   if (exit.code == 0 || (exit.asked && !exit.frozen)) return;
   const auto blame = find_blame(exit);
   Stop order{.signal = SIGTERM, .failed = exit.code != kSavedCode};
@@ -157,7 +157,7 @@ void Coordinator::stop_all(const Stop& order) {
       current_.stopping ? std::min(current_.patience_ms, order.patience_ms) : order.patience_ms;
   current_.stopping = true;
   for (const Node& node : nodes_) {
-    if (node.busy) mail_.emplace_back(node.id, order);
+    if (node.busy) outbox_.emplace_back(node.id, order);
   }
 }
 
@@ -185,9 +185,9 @@ void Coordinator::gather(Time now) {
   }
   if (timed_out) {
     finish({1, concat("gave up waiting for nodes after ", in_seconds(rendezvous.join_timeout),
-                      " s; ", roll_call())});
+                      " s; ", describe_nodes())});
   } else if (now >= reminder_at_) {
-    tell_all("waiting for nodes; " + roll_call());
+    tell_all("waiting for nodes; " + describe_nodes());
     reminder_at_ = now + kReminderInterval;
   }
 }
@@ -222,7 +222,7 @@ void Coordinator::start_generation() {
     node.busy = true;
     start.world_size = world_size_;
     start.role_size = role_sizes[node.join.role];
-    mail_.emplace_back(node.id, start);
+    outbox_.emplace_back(node.id, start);
   }
   ++generations_;
   current_ = {};
@@ -264,7 +264,7 @@ void Coordinator::end_generation(Time now) {
   result.report.clear();
   for (Node& node : nodes_) {
     node.rank.reset();
-    if (node.leaving != 0) mail_.emplace_back(node.id, result);
+    if (node.leaving != 0) outbox_.emplace_back(node.id, result);
   }
   std::erase_if(nodes_, [](const Node& node) { return node.leaving != 0; });
   phase_ = Phase::Gathering;
@@ -274,15 +274,15 @@ void Coordinator::end_generation(Time now) {
 }
 
 void Coordinator::finish(const Finish& verdict) {
-  for (const Node& node : nodes_) mail_.emplace_back(node.id, verdict);
+  for (const Node& node : nodes_) outbox_.emplace_back(node.id, verdict);
   phase_ = Phase::Finished;
 }
 
 void Coordinator::tell_all(const std::string& text) {
-  for (const Node& node : nodes_) mail_.emplace_back(node.id, Note{text});
+  for (const Node& node : nodes_) outbox_.emplace_back(node.id, Note{text});
 }
 
-std::string Coordinator::roll_call() const {
+std::string Coordinator::describe_nodes() const {
   const Rendezvous& rendezvous = job_.rendezvous;
   Words present;
   std::vector<bool> taken(rendezvous.max_nodes);

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 
 namespace allstep::launcher {
 
@@ -18,9 +18,9 @@ inline constexpr NodeId kOwnNode = 0;
 /// turns messages into messages, and serves a job of one node as it does one of many.
 class Coordinator {
  public:
-  using Mail = std::vector<std::pair<NodeId, Message>>;
+  using Outbox = std::vector<std::pair<NodeId, Message>>;
 
-  Coordinator(const Job& job, int master_port, Time now);
+  Coordinator(const JobSpec& job, int master_port, Time now);
 
   /// Returns why the node is turned away, if it is.
   std::optional<std::string> admit(NodeId id, const Join& join);
@@ -33,7 +33,7 @@ class Coordinator {
   Time deadline() const;
 
   bool gathering() const { return phase_ == Phase::Gathering; }
-  Mail take_mail() { return std::exchange(mail_, {}); }
+  Outbox take_outbox() { return std::exchange(outbox_, {}); }
 
  private:
   enum class Phase { Gathering, Running, Finished };
@@ -73,10 +73,10 @@ class Coordinator {
   Finish verdict() const;
   void finish(const Finish& verdict);
   void tell_all(const std::string& text);
-  std::string roll_call() const;
+  std::string describe_nodes() const;
   int members() const;
 
-  const Job& job_;
+  const JobSpec& job_;
   int master_port_;
   Phase phase_ = Phase::Gathering;
   /// In order of arrival, so the coordinator's own is first.
@@ -89,7 +89,7 @@ class Coordinator {
   Time gathering_since_;
   Time reminder_at_;
   Time last_call_ends_ = kNever;
-  Mail mail_;
+  Outbox outbox_;
 };
 
 }  // namespace allstep::launcher

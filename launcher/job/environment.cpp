@@ -14,7 +14,7 @@ std::string own_gpu(const Environment& environment, int local_rank) {
 
 }  // namespace
 
-Environment worker_environment(const Job& job, const Start& start, int local_rank,
+Environment worker_environment(const JobSpec& job, const Start& start, int local_rank,
                                const std::string& error_file, const StatusListener& status) {
   Environment environment = job.environment;
   const auto set = [&](const char* name, const auto& value) { environment[name] = concat(value); };

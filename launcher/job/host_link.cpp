@@ -19,14 +19,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kTimeToIntroduce = 10s;
+constexpr Duration kTimeToJoin = 10s;
 /// Connections that have not yet proved anything. The oldest makes way for a new one.
-constexpr std::ptrdiff_t kMostStrangers = 256;
+constexpr std::ptrdiff_t kMostUnverified = 256;
 constexpr int kMostRefusalsTold = 10;
 
-class HostLink final : public Link {
+class HostLink final : public CoordinatorLink {
  public:
-  HostLink(const Job& job, Port port)
+  HostLink(const JobSpec& job, Port port)
       : rendezvous_(job.rendezvous),
         // The ranks that mpirun starts meet through MPI.
         serves_store_(job.layer == Layer::Direct),
@@ -34,7 +34,7 @@ class HostLink final : public Link {
         // Nodes may join an elastic job at any time, so its port is never free for the workers.
         worker_port_(several_nodes() && !rendezvous_.node_rank ? Port::reserve(0) : std::nullopt),
         coordinator_(job, worker_port_ ? worker_port_->number() : port_.number(), Clock::now()) {
-    coordinator_.admit(kOwnNode, introduction(job));
+    coordinator_.admit(kOwnNode, make_join(job));
     deliver();
   }
 
@@ -78,7 +78,7 @@ class HostLink final : public Link {
         if (peer.admitted) {
           coordinator_.receive(id, message);
         } else if (!peer.channel.fault()) {
-          vet(id, peer, message);
+          handle_join(id, peer, message);
         }
       }
       if (peer.channel.fault()) coordinator_.lose(id, *peer.channel.fault());
@@ -107,23 +107,23 @@ class HostLink final : public Link {
       return;
     }
     const auto stranger = [](const auto& entry) { return !entry.second.admitted; };
-    if (std::ranges::count_if(peers_, stranger) >= kMostStrangers) {
+    if (std::ranges::count_if(peers_, stranger) >= kMostUnverified) {
       peers_.erase(std::ranges::find_if(peers_, stranger));
     }
-    Peer peer{Channel(std::move(socket), kTimeToIntroduce), from.host(),
+    Peer peer{Channel(std::move(socket), kTimeToJoin), from.host(),
               Hello{.challenge = random_bytes(16)}};
     peer.channel.send(peer.hello);
     peers_.emplace(++last_id_, std::move(peer));
   }
 
-  void vet(NodeId id, Peer& peer, const Message& message) {
+  void handle_join(NodeId id, Peer& peer, const Message& message) {
     const auto* join = std::get_if<Join>(&message);
     if (join == nullptr) return peer.channel.fail("it is not a launcher");
-    if (const auto objection = object_to(id, peer, *join)) {
-      peer.channel.send(Finish{kUsageCode, *objection});
-      peer.channel.fail(*objection);
+    if (const auto refusal = reason_to_refuse(id, peer, *join)) {
+      peer.channel.send(Finish{kUsageCode, *refusal});
+      peer.channel.fail(*refusal);
       if (refusals_++ < kMostRefusalsTold) {
-        inbox_.emplace_back(Note{concat("turned away a node at ", peer.address, ": ", *objection)});
+        inbox_.emplace_back(Note{concat("turned away a node at ", peer.address, ": ", *refusal)});
       }
       return;
     }
@@ -134,7 +134,7 @@ class HostLink final : public Link {
                               static_cast<int>(rendezvous_.silence.count())});
   }
 
-  std::optional<std::string> object_to(NodeId id, const Peer& peer, const Join& join) {
+  std::optional<std::string> reason_to_refuse(NodeId id, const Peer& peer, const Join& join) {
     if (!same_digest(join.proof, node_proof(rendezvous_.secret, peer.hello, join))) {
       return "the job has another ALLSTEP_SECRET";
     }
@@ -149,7 +149,7 @@ class HostLink final : public Link {
     const bool listening = several_nodes() && (worker_port_ || coordinator_.gathering());
     if (!listening) listener_ = {};
     if (listening && !listener_) listener_ = port_.listen(rendezvous_.local_addr);
-    for (auto& [id, message] : coordinator_.take_mail()) {
+    for (auto& [id, message] : coordinator_.take_outbox()) {
       if (auto* start = std::get_if<Start>(&message); start != nullptr && serves_store_) {
         offer_store(*start);
       }
@@ -202,7 +202,7 @@ class HostLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> make_host_link(const Job& job, Port port) {
+std::unique_ptr<CoordinatorLink> make_host_link(const JobSpec& job, Port port) {
   return std::make_unique<HostLink>(job, std::move(port));
 }
 

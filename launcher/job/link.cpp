@@ -4,7 +4,7 @@
 
 namespace allstep::launcher {
 
-std::unique_ptr<Link> make_link(const Job& job) {
+std::unique_ptr<CoordinatorLink> make_link(const JobSpec& job) {
   if (job.layer == Layer::BelowMpirun) return make_rank_link(job);
   const Rendezvous& rendezvous = job.rendezvous;
   std::optional<bool> must_host = rendezvous.is_host;
@@ -19,7 +19,7 @@ std::unique_ptr<Link> make_link(const Job& job) {
   return make_remote_link(job);
 }
 
-Join introduction(const Job& job) {
+Join make_join(const JobSpec& job) {
   const Rendezvous& rendezvous = job.rendezvous;
   return {.run_id = rendezvous.run_id,
           .host = host_name(),

@@ -5,7 +5,7 @@
 
 #include "launcher/job/link.h"
 #include "launcher/job/workers.h"
-#include "launcher/process/keeper.h"
+#include "launcher/process/supervisor.h"
 
 namespace allstep::launcher {
 namespace {
@@ -15,11 +15,11 @@ using namespace std::chrono_literals;
 /// How long a launcher that must go at once waits for the reader of its output.
 constexpr Duration kHurriedFlush = 500ms;
 
-/// The keeper's event loop: does what the coordinator says, and tells it what happens.
+/// The supervisor's event loop: does what the coordinator says, and tells it what happens.
 class Node {
  public:
-  Node(const Job& job, Lifeline& lifeline)
-      : job_(job), lifeline_(lifeline), console_(job.logs.columns) {}
+  Node(const JobSpec& job, ParentPipe& parent_pipe)
+      : job_(job), parent_pipe_(parent_pipe), console_(job.logs.columns) {}
 
   int run() {
     try {
@@ -41,16 +41,16 @@ class Node {
     folder_.emplace(job_.logs, job_.rendezvous.run_id, console_);
     while (!finish_) {
       Poller poller;
-      lifeline_.watch(poller);
+      parent_pipe_.watch(poller);
       console_.watch(poller);
       link_->watch(poller);
       if (workers_) workers_->watch(poller);
       poller.wait();
 
-      hear_signals();
+      handle_signals();
       if (finish_) return;
       if (workers_) advance_workers(poller);
-      for (const Message& message : link_->receive(poller)) obey(message);
+      for (const Message& message : link_->receive(poller)) handle_message(message);
     }
   }
 
@@ -61,7 +61,7 @@ class Node {
     link_->send(Idle{});
   }
 
-  void obey(const Message& message) {
+  void handle_message(const Message& message) {
     if (const auto* start = std::get_if<Start>(&message)) {
       if (workers_) throw Error("the coordinator started a generation during another");
       // The coordinator had not yet heard that this node is leaving.
@@ -77,8 +77,8 @@ class Node {
     }
   }
 
-  void hear_signals() {
-    for (const int signal : lifeline_.signals()) {
+  void handle_signals() {
+    for (const int signal : parent_pipe_.signals()) {
       if (signal == SIGTSTP) {
         if (workers_) workers_->suspend();
       } else if (signal == SIGCONT) {
@@ -91,7 +91,7 @@ class Node {
         leave(job_.layer == Layer::BelowMpirun && signal == SIGUSR2 ? SIGTERM : signal);
       }
     }
-    if (lifeline_.cut()) leave_at_once(SIGKILL, "");
+    if (parent_pipe_.parent_died()) leave_at_once(SIGKILL, "");
   }
 
   void leave(int signal) {
@@ -119,20 +119,20 @@ class Node {
       Poller poller;
       console_.watch(poller);
       if (console_.drained()) return;
-      if (!lifeline_.cut()) lifeline_.watch(poller);
+      if (!parent_pipe_.parent_died()) parent_pipe_.watch(poller);
       poller.wake_at(flush_deadline_);
       poller.wait();
       const int signal_before = first_signal_;
-      hear_signals();
+      handle_signals();
       if (first_signal_ != signal_before) leave_at_once(first_signal_, "");
     }
   }
 
-  const Job& job_;
-  Lifeline& lifeline_;
+  const JobSpec& job_;
+  ParentPipe& parent_pipe_;
   rlimit open_files_ = raise_open_file_limit();
   Console console_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<CoordinatorLink> link_;
   std::optional<LogFolder> folder_;
   std::optional<Workers> workers_;
   int first_signal_ = 0;
@@ -142,9 +142,9 @@ class Node {
 
 }  // namespace
 
-int run_job(const Job& job) {
-  return run_in_keeper(job.forwarded_signals,
-                       [&](Lifeline& lifeline) { return Node(job, lifeline).run(); });
+int run_job(const JobSpec& job) {
+  return run_in_supervisor(job.forwarded_signals,
+                           [&](ParentPipe& parent_pipe) { return Node(job, parent_pipe).run(); });
 }
 
 }  // namespace allstep::launcher

@@ -12,16 +12,16 @@ using namespace std::chrono_literals;
 /// mpirun takes up to three seconds to get round to the ranks on other hosts.
 constexpr Duration kHoldBack = 8s;
 
-class RankLink final : public Link {
+class RankLink final : public CoordinatorLink {
  public:
-  explicit RankLink(const Job& job) : job_(job) {}
+  explicit RankLink(const JobSpec& job) : job_(job) {}
 
   void send(const Message& message) override {
     if (const auto* exit = std::get_if<Exit>(&message)) {
       exit_ = *exit;
     } else if (std::holds_alternative<Idle>(message)) {
       const auto blame = find_blame(exit_);
-      const bool waits = (blame && !blame->timed_out) || leaves_the_word_to_rank_zero();
+      const bool waits = (blame && !blame->timed_out) || rank_zero_reports();
       finish_at_ = Clock::now() + (waits && !leaving_ ? kHoldBack : 0s);
     } else if (std::holds_alternative<Leaving>(message)) {
       leaving_ = true;
@@ -43,8 +43,8 @@ class RankLink final : public Link {
   bool explains_itself() const { return job_.own_program && exit_.code == kUsageCode; }
 
   /// Only rank 0 explains bad input, or a failure that all ranks share, such as divergence.
-  bool leaves_the_word_to_rank_zero() const {
-    const bool wordless = job_.own_program && exit_.code == 1 && exit_.last_words.empty();
+  bool rank_zero_reports() const {
+    const bool wordless = job_.own_program && exit_.code == 1 && exit_.stderr_tail.empty();
     return exit_.rank != 0 && (explains_itself() || wordless);
   }
 
@@ -55,7 +55,7 @@ class RankLink final : public Link {
                   describe({exit_}));
   }
 
-  const Job& job_;
+  const JobSpec& job_;
   bool started_ = false;
   bool leaving_ = false;
   Exit exit_;
@@ -64,6 +64,8 @@ class RankLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> make_rank_link(const Job& job) { return std::make_unique<RankLink>(job); }
+std::unique_ptr<CoordinatorLink> make_rank_link(const JobSpec& job) {
+  return std::make_unique<RankLink>(job);
+}
 
 }  // namespace allstep::launcher

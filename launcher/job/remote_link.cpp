@@ -21,13 +21,13 @@ constexpr Duration kHandshakeLimit = 5s;
 constexpr Duration kShortestPause = 10ms;
 constexpr Duration kLongestPause = 500ms;
 
-class RemoteLink final : public Link {
+class RemoteLink final : public CoordinatorLink {
  public:
-  explicit RemoteLink(const Job& job)
+  explicit RemoteLink(const JobSpec& job)
       : rendezvous_(job.rendezvous),
         name_(concat(rendezvous_.node_rank ? "node 0" : "the coordinator", " at ",
                      net::name_endpoint(rendezvous_.host, rendezvous_.port))),
-        join_(introduction(job)) {
+        join_(make_join(job)) {
     begin_search();
   }
 
@@ -46,7 +46,7 @@ class RemoteLink final : public Link {
 
   std::vector<Message> receive(const Poller& poller) override {
     if (channel_) {
-      for (const Message& message : channel_->receive(poller)) hear(message);
+      for (const Message& message : channel_->receive(poller)) handle_message(message);
       if (channel_->fault()) disconnect();
     }
     if (stage_ != Stage::Joined && !busy_ && !finished_) search();
@@ -110,14 +110,14 @@ class RemoteLink final : public Link {
     if (busy_) inbox_.emplace_back(Stop{.signal = SIGTERM, .failed = true});
   }
 
-  void hear(const Message& message) {
+  void handle_message(const Message& message) {
     if (finished_) return;
     if (stage_ == Stage::Joined) return pass_on(message);
     const auto* hello = std::get_if<Hello>(&message);
     const auto* welcome = std::get_if<Welcome>(&message);
     const auto* refusal = std::get_if<Finish>(&message);
     if (stage_ == Stage::Calling && hello != nullptr && hello->protocol == Hello().protocol) {
-      introduce(*hello);
+      send_join(*hello);
     } else if (stage_ == Stage::Introduced && welcome != nullptr) {
       if (!same_digest(welcome->proof, coordinator_proof(rendezvous_.secret, join_))) {
         return finish(kUsageCode, name_ + " does not know this job's ALLSTEP_SECRET");
@@ -131,7 +131,7 @@ class RemoteLink final : public Link {
     }
   }
 
-  void introduce(const Hello& hello) {
+  void send_join(const Hello& hello) {
     if (hello.version != kProtocolVersion) {
       return finish(kUsageCode, concat(name_, " speaks protocol ", hello.version, ", not ",
                                        kProtocolVersion, "; use one allstep version on all nodes"));
@@ -179,6 +179,8 @@ class RemoteLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> make_remote_link(const Job& job) { return std::make_unique<RemoteLink>(job); }
+std::unique_ptr<CoordinatorLink> make_remote_link(const JobSpec& job) {
+  return std::make_unique<RemoteLink>(job);
+}
 
 }  // namespace allstep::launcher

@@ -28,7 +28,7 @@ constexpr Duration kBlameLifetime = 15s;
 
 }  // namespace
 
-Workers::Workers(const Job& job, Start start, const LogFolder& folder, Console& console,
+Workers::Workers(const JobSpec& job, Start start, const LogFolder& folder, Console& console,
                  rlimit open_files)
     : job_(job),
       start_(std::move(start)),
@@ -122,14 +122,14 @@ std::vector<Exit> Workers::advance(const Poller& poller) {
   for (Worker& worker : workers_) {
     for (auto& stream : worker.streams) stream->advance(poller);
   }
-  if (poller.ready(status_.descriptor())) hear_reports();
+  if (poller.ready(status_.descriptor())) read_status_reports();
   std::vector<Exit> exits = reap();
   enforce_deadlines(exits);
   if (!any_alive()) end_leftovers();
   return exits;
 }
 
-void Workers::hear_reports() {
+void Workers::read_status_reports() {
   for (const auto& [rank, report] : status_.receive()) {
     const auto worker = std::ranges::find(workers_, rank, &Worker::rank);
     if (worker == workers_.end()) continue;
@@ -165,7 +165,7 @@ std::vector<Exit> Workers::reap() {
 
 Exit Workers::record_exit(Worker& worker, int status) {
   worker.alive = false;
-  hear_reports();
+  read_status_reports();
   const bool blames = worker.blame && Clock::now() < worker.blamed_at + kBlameLifetime;
   for (auto& stream : worker.streams) stream->catch_up();
   const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
@@ -177,7 +177,7 @@ Exit Workers::record_exit(Worker& worker, int status) {
           .asked = !worker.signals_sent.empty(),
           .ended_by_launcher = worker.signals_sent.contains(signal),
           .frozen = worker.frozen,
-          .last_words = last_lines(worker.streams[Stderr]->tail()),
+          .stderr_tail = last_lines(worker.streams[Stderr]->tail()),
           .blamed_rank = blames ? worker.blame->rank : -1,
           .blamed_timed_out = blames && worker.blame->reason == BlameReason::TimedOut};
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/status_channel.h"
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/logs/log_folder.h"
 #include "launcher/logs/stream.h"
 
@@ -17,7 +17,7 @@ namespace allstep::launcher {
 /// process, which must be a subreaper.
 class Workers {
  public:
-  Workers(const Job& job, Start start, const LogFolder& folder, Console& console,
+  Workers(const JobSpec& job, Start start, const LogFolder& folder, Console& console,
           rlimit open_files);
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
@@ -57,7 +57,7 @@ class Workers {
 
   void spawn_one(int local_rank);
   Stream::Route route(int local_rank, StreamKind kind, const std::filesystem::path& folder) const;
-  void hear_reports();
+  void read_status_reports();
   std::vector<Exit> reap();
   Exit record_exit(Worker& worker, int status);
   void send(Worker& worker, int signal) const;
@@ -67,7 +67,7 @@ class Workers {
   void enforce_deadlines(std::vector<Exit>& exits);
   bool any_alive() const;
 
-  const Job& job_;
+  const JobSpec& job_;
   Start start_;
   const LogFolder& folder_;
   Console& console_;

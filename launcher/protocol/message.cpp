@@ -80,7 +80,7 @@ bool valid(const Start& start) {
 bool valid(const Exit& exit) {
   return within(exit.rank, 0, kMostRanks) && is_name(exit.host) && within(exit.code, 0, 255) &&
          (exit.signal == 0 || is_signal(exit.signal)) &&
-         exit.last_words.size() <= kLongestMessage / 4 && within(exit.blamed_rank, -1, kMostRanks);
+         exit.stderr_tail.size() <= kLongestMessage / 4 && within(exit.blamed_rank, -1, kMostRanks);
 }
 
 bool valid(const Welcome& welcome) { return welcome.heartbeat_ms > 0 && welcome.silence_ms > 0; }

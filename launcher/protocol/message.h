@@ -107,7 +107,7 @@ struct Exit {
   /// It had been stopped by SIGSTOP or the like.
   bool frozen = false;
   /// The last lines of its stderr.
-  std::string last_words;
+  std::string stderr_tail;
   /// The peer that it blamed over its status channel, or -1.
   int blamed_rank = -1;
   /// That peer did not go away; it missed the deadline.
@@ -115,7 +115,7 @@ struct Exit {
 
   static auto fields(auto& self) {
     return std::tie(self.rank, self.host, self.pid, self.code, self.signal, self.asked,
-                    self.ended_by_launcher, self.frozen, self.last_words, self.blamed_rank,
+                    self.ended_by_launcher, self.frozen, self.stderr_tail, self.blamed_rank,
                     self.blamed_timed_out);
   }
 };

@@ -26,7 +26,8 @@ std::vector<Message> parse(std::string_view bytes) {
 }
 
 void coordinate(const std::vector<Message>& messages) {
-  const Job job{.rendezvous = {.min_nodes = 1, .max_nodes = 3, .last_call = {}}, .max_restarts = 2};
+  const JobSpec job{.rendezvous = {.min_nodes = 1, .max_nodes = 3, .last_call = {}},
+                    .max_restarts = 2};
   Coordinator coordinator(job, 29500, Time());
   coordinator.admit(kOwnNode, {.identity = "own", .max_nodes = 3});
   NodeId sender = kOwnNode;
@@ -43,7 +44,7 @@ void coordinate(const std::vector<Message>& messages) {
     }
     coordinator.decide(Time());
     // Whatever one node sends, the others must be able to read what follows from it.
-    for (const auto& [node, answer] : coordinator.take_mail()) {
+    for (const auto& [node, answer] : coordinator.take_outbox()) {
       if (parse(encode(answer)).size() != 1) std::abort();
     }
   }

@@ -16,9 +16,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Job parse(const std::string& line) {
+JobSpec parse(const std::string& line) {
   const Flags flags(split(line, " "), Flags::Style::BeforeProgram);
-  Job job = job_from_flags(flags, {.one_per_gpu = false});
+  JobSpec job = job_from_flags(flags, {.one_per_gpu = false});
   job.command = flags.rest();
   return job;
 }
@@ -36,7 +36,7 @@ std::string refusal(const Action& action) {
 TEST(Flags, TakeEverySpellingThatTorchrunDoes) {
   for (const char* spelling : {"-n 3", "-n3", "-n=3", "--nproc-per-node 3", "--nproc_per_node=3",
                                "--nproc 3", "--nproc_per=3", "-n 9 -n 3", "-n 3 --"}) {
-    const Job job = parse(concat(spelling, " train.py -n 5 --help"));
+    const JobSpec job = parse(concat(spelling, " train.py -n 5 --help"));
     EXPECT_EQ(job.workers, 3) << spelling;
     EXPECT_EQ(job.command, (Words{"train.py", "-n", "5", "--help"})) << spelling;
   }

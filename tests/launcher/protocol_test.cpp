@@ -25,7 +25,7 @@ std::string conversation() {
       Welcome{"proof", 5, 15},
       Idle{},
       Start{.master_addr = "::1", .master_port = 29500},
-      Exit{.code = 1, .last_words = "timeout: x (caused by rank 1)"},
+      Exit{.code = 1, .stderr_tail = "timeout: x (caused by rank 1)"},
       Heartbeat{},
       Exit{.rank = 1, .code = 137, .signal = 9, .asked = true},
       Stop{.signal = SIGTERM},
@@ -107,8 +107,8 @@ TEST(Proofs, DependOnSecretChallengeAndContent) {
   EXPECT_FALSE(same_digest(proof, ""));
 }
 
-Exit failed(int rank, int code, const std::string& last_words = "") {
-  return {.rank = rank, .code = code, .last_words = last_words};
+Exit failed(int rank, int code, const std::string& stderr_tail = "") {
+  return {.rank = rank, .code = code, .stderr_tail = stderr_tail};
 }
 
 Exit killed(int rank, int signal, bool by_launcher) {
@@ -182,13 +182,13 @@ class Elastic : public testing::Test {
   std::map<NodeId, Kind> next(Duration time = {}) {
     coordinator.decide(Time() + time);
     std::map<NodeId, Kind> found;
-    for (const auto& [id, message] : coordinator.take_mail()) {
+    for (const auto& [id, message] : coordinator.take_outbox()) {
       if (const auto* wanted = std::get_if<Kind>(&message)) found[id] = *wanted;
     }
     return found;
   }
 
-  Job job{.rendezvous = {.min_nodes = 2, .max_nodes = 3}, .max_restarts = 1};
+  JobSpec job{.rendezvous = {.min_nodes = 2, .max_nodes = 3}, .max_restarts = 1};
   Coordinator coordinator{job, 29500, Time()};
 };
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "tests/trainer/fixtures.h"
-#include "trainer/support/prefetcher.h"
+#include "trainer/data/prefetcher.h"
 
 namespace allstep::trainer {
 namespace {

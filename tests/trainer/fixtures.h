@@ -9,7 +9,7 @@
 
 #include "trainer/config/config.h"
 #include "trainer/data/dataset.h"
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 
@@ -24,7 +24,7 @@ class FolderTest : public testing::Test {
 
   Path write(const Path& name, std::string_view content) const {
     make_folder((folder / name).parent_path());
-    File file = File::append(folder / name);
+    File file = open_to_append(folder / name);
     file.truncate(0);
     file.write(content);
     return folder / name;

@@ -7,14 +7,14 @@
 
 namespace allstep::trainer {
 
-Split held_out_split(const Job& job) {
+Split held_out_split(const TrainerJob& job) {
   for (const Split split : {Split::Test, Split::Validation}) {
     if (job.task->size(split) > 0) return split;
   }
   throw SharedError("this job has no test or validation data; name some with --input");
 }
 
-std::optional<Split> watched_split(const Job& job) {
+std::optional<Split> watched_split(const TrainerJob& job) {
   const EvalConfig& config = job.config.eval;
   const auto refuse_key = [&](const std::string& key, const std::string& problem) {
     throw SharedError(concat(job.config.document.origin(key), ": ", key, " ", problem));
@@ -37,7 +37,7 @@ std::optional<Split> watched_split(const Job& job) {
   return split;
 }
 
-void check(Job& job) {
+void check(TrainerJob& job) {
   job.load_initial_weights();
   watched_split(job);
   for (const Split split : {Split::Train, Split::Validation, Split::Test}) {
@@ -53,7 +53,7 @@ void check(Job& job) {
       concat("# ", counted(schedule.steps(), "step"), " in ", counted(schedule.epochs(), "epoch")));
 }
 
-void eval(Job& job) {
+void eval(TrainerJob& job) {
   job.load_trained_weights();
   const Record record = evaluate(job, held_out_split(job));
   job.console.say(record.to_json());

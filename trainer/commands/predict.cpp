@@ -47,8 +47,12 @@ Cell cell_at(const Value& column, std::int64_t row) {
 /// Rank 0's end: takes the columns of consecutive samples, and writes them.
 class Writer {
  public:
-  Writer(const Job& job, Split split, const Path& file)
-      : job_(job), split_(split), path_(file), format_(format_of(file)), file_(file) {}
+  Writer(const TrainerJob& job, Split split, const Path& file)
+      : job_(job),
+        split_(split),
+        path_(file),
+        format_(format_of(file)),
+        file_(open_to_replace(file)) {}
 
   /// `columns` has the samples `indices`, in rising order. Those passed over were skipped.
   void add(const Dict& columns, const List& indices) {
@@ -96,7 +100,7 @@ class Writer {
     return format_ == Format::Csv ? csv_line(cells) : json_line(names_, cells);
   }
 
-  const Job& job_;
+  const TrainerJob& job_;
   Split split_;
   Path path_;
   Format format_;
@@ -107,7 +111,7 @@ class Writer {
 };
 
 /// The columns and the indices of this rank's samples, or nothing if it has none.
-Value predict_share(const Job& job, const Share& share, Format format) {
+Value predict_share(const TrainerJob& job, const Share& share, Format format) {
   if (share.micro_batches.empty()) return {};
   const std::optional<Autocast> autocast = job.autocast();
   Dict columns = job.task->predict(share.micro_batches[0]);
@@ -119,7 +123,7 @@ Value predict_share(const Job& job, const Share& share, Format format) {
 
 }  // namespace
 
-void predict(Job& job) {
+void predict(TrainerJob& job) {
   const Path& file = job.arguments.output.empty() ? job.paths.predictions : job.arguments.output;
   const Format format = format_of(file);
   const Split split = held_out_split(job);

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "common/host.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/loop/agreement.h"
@@ -17,7 +18,7 @@ namespace {
 /// Known before the ranks have met.
 bool started_as_first_rank() {
   for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"}) {
-    if (const char* rank = std::getenv(name)) return std::string_view(rank) == "0";
+    if (const auto rank = detail::environment_variable(name)) return *rank == "0";
   }
   return true;
 }
@@ -91,7 +92,7 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
   tune_allocator();
   std::signal(SIGXFSZ, SIG_IGN);  // Past a limit on file size, a write should fail like any other.
   group = connect(group_options(config, arguments.command));
-  Job job(arguments, std::move(config), *group, make_task);
+  TrainerJob job(arguments, std::move(config), *group, make_task);
   if (arguments.command == Command::Train) return train(job);
   (arguments.command == Command::Check  ? check
    : arguments.command == Command::Eval ? eval
@@ -124,7 +125,7 @@ int run_task(int argc, const char* const* argv, const TaskFactory& make_task) {
     return report(error, *group);
   } catch (const std::exception& error) {
     print_error(message_of(error));
-    return dynamic_cast<const InputError*>(&error) ? kBadInputExitCode : kFailedExitCode;
+    return dynamic_cast<const InputError*>(&error) ? detail::kUsageCode : detail::kFailedCode;
   }
 }
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "trainer/support/text.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "trainer/support/text.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 

@@ -1,7 +1,7 @@
 #include "trainer/config/identity.h"
 
 #include "trainer/config/keys.h"
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {

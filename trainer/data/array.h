@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "trainer/support/bytes.h"
+#include "trainer/data/bytes.h"
 
 namespace allstep::trainer {
 

@@ -4,8 +4,9 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "common/hash.h"
 #include "trainer/data/formats.h"
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {

@@ -2,8 +2,9 @@
 
 #include <functional>
 
+#include "common/hash.h"
 #include "trainer/data/array.h"
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {
@@ -104,10 +105,10 @@ Array open_idx(const Path& file, const Path& unpack_folder) {
       detail::stable_hash(packed.substr(packed.size() - 8), fingerprint(packed, 0));
   const Path unpacked = unpack_folder / concat(std::hex, identity, kUnpackedSuffix);
   make_folder(unpack_folder);
-  File lock = File::append(unpack_folder / concat(kLockName, kUnpackedSuffix));
+  File lock = open_to_append(unpack_folder / concat(kLockName, kUnpackedSuffix));
   if (!lock.lock(std::chrono::minutes(10))) refuse("another process is still unpacking ", name);
   if (!is_present(unpacked)) {
-    AtomicFile target(unpacked);
+    AtomicFile target = open_to_replace(unpacked);
     unpack(file, std::ssize(packed), [&](std::string_view chunk) { target.write(chunk); });
     target.commit();
   }

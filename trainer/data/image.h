@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "trainer/support/text.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 

@@ -3,8 +3,9 @@
 #include <array>
 #include <map>
 
+#include "common/hash.h"
 #include "trainer/data/formats.h"
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {

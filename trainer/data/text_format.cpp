@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <set>
 
+#include "common/hash.h"
 #include "trainer/data/formats.h"
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <span>
+#include "common/hash.h"
 
 namespace allstep::trainer {
 namespace {

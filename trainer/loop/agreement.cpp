@@ -15,9 +15,9 @@ void together(const Group& group, const std::function<void()>& action) {
   } catch (const MismatchError&) {
     throw;
   } catch (const Error& error) {
-    problem = Tuple{error.what(), kBadInputExitCode};
+    problem = Tuple{error.what(), detail::kUsageCode};
   } catch (const std::exception& error) {
-    problem = Tuple{concat("rank ", group.rank(), ": ", message_of(error)), kFailedExitCode};
+    problem = Tuple{concat("rank ", group.rank(), ": ", message_of(error)), detail::kFailedCode};
   }
   const auto shared = [](const Value& found) {
     return SharedError(found[std::size_t{0}].as<std::string>(), found[1].as<std::int64_t>());
@@ -42,7 +42,7 @@ void on_first_rank(const Group& group, const std::function<void()>& action) {
   });
 }
 
-std::vector<std::string> pool(const Group& group, const std::vector<std::string>& mine) {
+std::vector<std::string> gather_texts(const Group& group, const std::vector<std::string>& mine) {
   together(group, [] {});  // Meets the ranks that failed on their way here.
   std::vector<std::string> all;
   for (const Value& texts : gather_each(group, List(mine.begin(), mine.end()))) {

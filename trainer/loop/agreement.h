@@ -4,18 +4,16 @@
 
 #include <functional>
 
-#include "trainer/support/text.h"
+#include "common/exit_codes.h"
+#include "trainer/report/text.h"
 
 // A job's problem should be reported once, whether one rank meets it or all do.
 namespace allstep::trainer {
 
-inline constexpr int kFailedExitCode = 1;
-inline constexpr int kBadInputExitCode = 2;
-
 /// An error that every rank throws at the same point, for rank 0 to print.
 class SharedError : public Error {
  public:
-  explicit SharedError(const std::string& message, int exit_code = kBadInputExitCode)
+  explicit SharedError(const std::string& message, int exit_code = detail::kUsageCode)
       : Error(message), exit_code_(exit_code) {}
 
   int exit_code() const { return exit_code_; }
@@ -33,7 +31,7 @@ void together(const Group& group, const std::function<void()>& action);
 void on_first_rank(const Group& group, const std::function<void()>& action);
 
 /// Collective. All ranks' texts, in rank order.
-std::vector<std::string> pool(const Group& group, const std::vector<std::string>& mine);
+std::vector<std::string> gather_texts(const Group& group, const std::vector<std::string>& mine);
 
 /// Without the stack trace that LibTorch adds.
 std::string message_of(const std::exception& error);

@@ -56,7 +56,7 @@ Record Tally::total() const {
   return record;
 }
 
-Outcome forward(const Job& job, const Batch& batch) {
+Outcome forward(const TrainerJob& job, const Batch& batch) {
   const Span span(job.group, "forward");
   const std::optional<Autocast> autocast = job.autocast();
   Outcome outcome = job.task->compute(batch);
@@ -74,7 +74,7 @@ Outcome forward(const Job& job, const Batch& batch) {
   return outcome;
 }
 
-Inference::Inference(const Job& job) : job_(job) {
+Inference::Inference(const TrainerJob& job) : job_(job) {
   set_training(*job.model, false);
   for (const at::Device device : {at::Device(at::kCPU), job.group.device()}) {
     const at::Generator& generator = at::globalContext().defaultGenerator(device);
@@ -87,7 +87,7 @@ Inference::~Inference() {
   set_training(*job_.model, true);
 }
 
-Record evaluate(const Job& job, Split split, const std::function<bool()>& enough) {
+Record evaluate(const TrainerJob& job, Split split, const std::function<bool()>& enough) {
   const Span span(job.group, "evaluation");
   const Inference inference(job);
   Tally tally(job.group);

@@ -26,19 +26,19 @@ class Tally {
 };
 
 /// Task::compute() under train.precision, with its result checked.
-Outcome forward(const Job& job, const Batch& batch);
+Outcome forward(const TrainerJob& job, const Batch& batch);
 
 /// While it lives, the model is in eval mode and builds no graph. Afterwards the random generators
 /// are as before, so that how often a job is evaluated has no effect on its training.
 class Inference {
  public:
-  explicit Inference(const Job& job);
+  explicit Inference(const TrainerJob& job);
   Inference(const Inference&) = delete;
   Inference& operator=(const Inference&) = delete;
   ~Inference();
 
  private:
-  const Job& job_;
+  const TrainerJob& job_;
   c10::NoGradGuard no_grad_;
   std::vector<std::pair<at::Generator, at::Tensor>> random_states_;
 };
@@ -46,6 +46,6 @@ class Inference {
 /// Collective. Counts each sample of the split once. Ends early if `enough`, which is asked after
 /// each batch and must give all ranks the same answer, says so.
 Record evaluate(
-    const Job& job, Split split, const std::function<bool()>& enough = [] { return false; });
+    const TrainerJob& job, Split split, const std::function<bool()>& enough = [] { return false; });
 
 }  // namespace allstep::trainer

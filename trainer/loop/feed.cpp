@@ -2,11 +2,12 @@
 
 #include <allstep/trace.h>
 #include <c10/core/StreamGuard.h>
-#include <sched.h>
 
 #include <algorithm>
 
 #include "collectives/diagnosis.h"
+#include "common/cpus.h"
+#include "common/hash.h"
 #include "trainer/loop/agreement.h"
 
 namespace allstep::trainer {
@@ -61,19 +62,17 @@ std::optional<c10::Stream> side_stream(at::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
 }
 
-int loader_threads(const Job& job) {
+int loader_threads(const TrainerJob& job) {
   const DataConfig& data = job.config.data;
   if (data.threads) return static_cast<int>(*data.threads);
   // On a CPU the model uses all of the rank's cores, so a thread pays only for slow loading.
   const bool on_cpu = job.group.device().is_cpu();
   if (on_cpu && data.format != "images" && data.resize.empty()) return 0;
-  cpu_set_t allowed;
-  const int cores =
-      ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  const int cores = detail::usable_cpus();
   return std::clamp(on_cpu ? cores : cores - 1, 1, 8);
 }
 
-SamplerOptions training_options(const Job& job) {
+SamplerOptions training_options(const TrainerJob& job) {
   const Config& config = job.config;
   return {
       .batch_size = config.train.batch_size,
@@ -90,17 +89,18 @@ SamplerOptions in_order(const TrainConfig& train) {
 
 }  // namespace
 
-Feed::Feed(const Job& job, std::int64_t epoch, std::int64_t passed)
+Feed::Feed(const TrainerJob& job, std::int64_t epoch, std::int64_t passed)
     : Feed(job, Split::Train, training_options(job), epoch, passed, job.config.train.accumulate) {}
 
-Feed::Feed(const Job& job, Split split) : Feed(job, split, in_order(job.config.train), 0, 0, 1) {}
+Feed::Feed(const TrainerJob& job, Split split)
+    : Feed(job, split, in_order(job.config.train), 0, 0, 1) {}
 
-std::int64_t Feed::steps_per_epoch(const Job& job) {
+std::int64_t Feed::steps_per_epoch(const TrainerJob& job) {
   return DistributedSampler(job.group, job.task->size(Split::Train), training_options(job))
       .steps_per_epoch();
 }
 
-Feed::Feed(const Job& job, Split split, const SamplerOptions& options, std::int64_t epoch,
+Feed::Feed(const TrainerJob& job, Split split, const SamplerOptions& options, std::int64_t epoch,
            std::int64_t passed, std::int64_t micro_batches)
     : job_(job),
       split_(split),

@@ -3,8 +3,8 @@
 #include <allstep/sampler.h>
 #include <c10/core/Event.h>
 
+#include "trainer/data/prefetcher.h"
 #include "trainer/loop/job.h"
-#include "trainer/support/prefetcher.h"
 
 namespace allstep::trainer {
 
@@ -20,11 +20,11 @@ struct Share {
 class Feed {
  public:
   /// An epoch of training, counted from 0, without its first `passed` steps.
-  Feed(const Job& job, std::int64_t epoch, std::int64_t passed);
+  Feed(const TrainerJob& job, std::int64_t epoch, std::int64_t passed);
   /// A split in order, in steps of one micro-batch.
-  Feed(const Job& job, Split split);
+  Feed(const TrainerJob& job, Split split);
 
-  static std::int64_t steps_per_epoch(const Job& job);
+  static std::int64_t steps_per_epoch(const TrainerJob& job);
 
   bool empty() const { return position_ == std::ssize(shares_); }
   /// The samples, of all ranks, in the steps before the next.
@@ -35,14 +35,14 @@ class Feed {
   Share next();
 
  private:
-  Feed(const Job& job, Split split, const SamplerOptions& options, std::int64_t epoch,
+  Feed(const TrainerJob& job, Split split, const SamplerOptions& options, std::int64_t epoch,
        std::int64_t passed, std::int64_t micro_batches);
 
   std::int64_t samples_before(std::int64_t step) const;
   std::int64_t count_micro_batches(std::int64_t step) const;
   Share load(std::int64_t step) const;
 
-  const Job& job_;
+  const TrainerJob& job_;
   Split split_;
   std::int64_t size_;
   std::int64_t batch_size_;

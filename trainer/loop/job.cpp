@@ -8,7 +8,8 @@
 
 namespace allstep::trainer {
 
-Job::Job(Arguments command_line, Config resolved, const Group& ranks, const TaskFactory& make_task)
+TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ranks,
+                       const TaskFactory& make_task)
     : arguments(std::move(command_line)),
       config(std::move(resolved)),
       group(ranks),
@@ -31,7 +32,7 @@ Job::Job(Arguments command_line, Config resolved, const Group& ranks, const Task
   for (const std::string& warning : config.warnings) console.warn(warning);
 }
 
-void Job::load_initial_weights() const {
+void TrainerJob::load_initial_weights() const {
   const Path& file = config.model.init;
   if (file.empty()) return;
   together(group, [&] {
@@ -43,7 +44,7 @@ void Job::load_initial_weights() const {
   });
 }
 
-void Job::load_trained_weights() const {
+void TrainerJob::load_trained_weights() const {
   const Path& file = arguments.weights.empty() ? paths.model : arguments.weights;
   together(group, [&] {
     if (!is_present(file)) {
@@ -56,19 +57,19 @@ void Job::load_trained_weights() const {
   });
 }
 
-std::optional<Autocast> Job::autocast() const {
+std::optional<Autocast> TrainerJob::autocast() const {
   const std::string& precision = config.train.precision;
   if (precision == "full") return std::nullopt;
   return std::optional<Autocast>(std::in_place, group.device(),
                                  precision == "bf16" ? at::kBFloat16 : at::kHalf);
 }
 
-std::string Job::describe_ranks() const {
+std::string TrainerJob::describe_ranks() const {
   return concat(counted(group.size(), "rank"), " on ", group.device().type(), " (", group.backend(),
                 ")");
 }
 
-std::string Job::describe_sizes() const {
+std::string TrainerJob::describe_sizes() const {
   std::string text = grouped_number(task->size(Split::Train)) + " training";
   for (const auto& [split, name] :
        {std::pair(Split::Validation, " validation"), {Split::Test, " test"}}) {

@@ -11,10 +11,11 @@
 namespace allstep::trainer {
 
 /// What every command works on: the config, the ranks, the task and its model.
-struct Job {
+struct TrainerJob {
   /// Collective. Opens the data and builds the model, without model.init. With no factory, the task
   /// is the built-in one.
-  Job(Arguments command_line, Config resolved, const Group& ranks, const TaskFactory& make_task);
+  TrainerJob(Arguments command_line, Config resolved, const Group& ranks,
+             const TaskFactory& make_task);
 
   /// Collective. Applies model.init, if it is set.
   void load_initial_weights() const;

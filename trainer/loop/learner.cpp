@@ -11,7 +11,8 @@ namespace allstep::trainer {
 namespace {
 
 template <typename Options>
-std::unique_ptr<Optimizer> with_groups(const Job& job, Replica& replica, const Options& options) {
+std::unique_ptr<Optimizer> with_groups(const TrainerJob& job, Replica& replica,
+                                       const Options& options) {
   std::vector<ParameterGroup<Options>> groups(2, {{}, options});
   groups[1].options.weight_decay = 0;
   for (const at::Tensor& parameter : distinct_parameters(*job.model)) {
@@ -26,7 +27,7 @@ std::unique_ptr<Optimizer> with_groups(const Job& job, Replica& replica, const O
                                                             : Sharding::Off);
 }
 
-std::unique_ptr<Optimizer> make_optimizer(const Job& job, Replica& replica) {
+std::unique_ptr<Optimizer> make_optimizer(const TrainerJob& job, Replica& replica) {
   const OptimizerConfig& config = job.config.optimizer;
   const double decay = *config.weight_decay;
   if (config.name == "sgd") {
@@ -56,7 +57,7 @@ std::vector<double> total_weights(const Share& share) {
 
 }  // namespace
 
-Learner::Learner(const Job& job)
+Learner::Learner(const TrainerJob& job)
     : job_(job),
       replica_(job.group, *job.model,
                {.bucket_mb = job.config.distributed.bucket_mb,

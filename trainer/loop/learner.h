@@ -11,7 +11,7 @@ namespace allstep::trainer {
 class Learner {
  public:
   /// Collective.
-  explicit Learner(const Job& job);
+  explicit Learner(const TrainerJob& job);
   ~Learner();
 
   void track_in(Checkpoints& checkpoints);
@@ -35,7 +35,7 @@ class Learner {
   bool skips_non_finite() const;
   [[noreturn]] void diverged(const std::string& what) const;
 
-  const Job& job_;
+  const TrainerJob& job_;
   Replica replica_;
   std::unique_ptr<Optimizer> optimizer_;
   Tally tally_;

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "common/host.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"
@@ -19,13 +20,15 @@
 namespace allstep::trainer {
 namespace {
 
+static_assert(kStoppedExitCode == detail::kSavedCode, "the launcher must know a saved job");
+
 /// A launcher starts failed workers again with the same flags, and they should resume.
-bool starts_over(const Job& job) {
-  const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
-  return !job.group.any(!job.arguments.restart || (restarts && std::string_view(restarts) != "0"));
+bool starts_over(const TrainerJob& job) {
+  const auto restarts = detail::environment_variable("TORCHELASTIC_RESTART_COUNT");
+  return !job.group.any(!job.arguments.restart || restarts.value_or("0") != "0");
 }
 
-Identity identify_job(const Job& job) {
+Identity identify_job(const TrainerJob& job) {
   std::string data;
   std::string init;
   together(job.group, [&] {
@@ -35,7 +38,7 @@ Identity identify_job(const Job& job) {
       init = concat("weights with the checksum ", std::hex, fingerprint(Bytes::map(file).view()));
     }
   });
-  const std::vector<std::string> seen = pool(job.group, {data});
+  const std::vector<std::string> seen = gather_texts(job.group, {data});
   for (std::size_t rank = 1; rank < seen.size(); ++rank) {
     if (seen[rank] == seen[0]) continue;
     throw SharedError(concat("the ranks see different data: ", seen[0], " on rank 0, but ",
@@ -48,7 +51,7 @@ Identity identify_job(const Job& job) {
 /// resumed from any checkpoint does just what it would have done.
 class Training {
  public:
-  explicit Training(Job& job)
+  explicit Training(TrainerJob& job)
       : job_(job),
         group_(job.group),
         stop_(group_),
@@ -302,7 +305,7 @@ class Training {
     on_first_rank(group_, [&] { remove_unpacked(job_.paths.unpacked); });
   }
 
-  Job& job_;
+  TrainerJob& job_;
   const Group& group_;
   StopSignal stop_;
   std::optional<Split> watched_;
@@ -319,7 +322,7 @@ class Training {
 
 }  // namespace
 
-int train(Job& job) {
+int train(TrainerJob& job) {
   const bool restart = starts_over(job);
   // A job that has a checkpoint no longer needs the file that it began with.
   const bool may_resume = !restart && is_present(job.paths.checkpoints);

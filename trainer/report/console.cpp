@@ -8,7 +8,8 @@
 #include <cstdlib>
 #include <utility>
 
-#include "trainer/support/text.h"
+#include "common/host.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 namespace {
@@ -29,9 +30,8 @@ int terminal_columns() {
 
 bool on_terminal() {
   // mpirun gives a rank a terminal without a size, even if its own output goes to a file.
-  if (std::getenv("OMPI_COMM_WORLD_RANK") && terminal_columns() == 0) return false;
-  const char* kind = std::getenv("TERM");
-  return ::isatty(STDOUT_FILENO) == 1 && (!kind || std::string_view(kind) != "dumb");
+  if (detail::environment_variable("OMPI_COMM_WORLD_RANK") && terminal_columns() == 0) return false;
+  return ::isatty(STDOUT_FILENO) == 1 && detail::environment_variable("TERM") != "dumb";
 }
 
 }  // namespace

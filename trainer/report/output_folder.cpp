@@ -23,7 +23,7 @@ File claim(const Config& config, const OutputPaths& paths) {
     }
   }
   make_folder(paths.folder);
-  File lock = File::append(paths.lock);
+  File lock = open_to_append(paths.lock);
   if (!lock.lock(kLockPatience)) {
     refuse("another job is running in ", short_path(paths.folder),
            "; stop it, or choose another output.dir");
@@ -66,7 +66,7 @@ void OutputFolder::clear() const {
 }
 
 void OutputFolder::open_logs(std::int64_t done, std::int64_t metrics_bytes) {
-  metrics_ = File::append(paths_.metrics);
+  metrics_ = open_to_append(paths_.metrics);
   metrics_->truncate(whole_lines(*metrics_, std::min(metrics_bytes, metrics_->size())));
   if (tensorboard_) events_.emplace(paths_.tensorboard, done);
 }

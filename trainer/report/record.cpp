@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "trainer/support/text.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 

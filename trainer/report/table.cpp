@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "trainer/support/text.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 namespace {

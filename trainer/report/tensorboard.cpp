@@ -55,7 +55,7 @@ double wall_time() {
 /// TensorBoard reads the files in the order of their names.
 File create(const Path& folder) {
   make_folder(folder);
-  return File::append(
+  return open_to_append(
       folder / concat("events.out.tfevents.", std::to_string(wall_time()), EventFile::kSuffix));
 }
 

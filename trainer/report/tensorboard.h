@@ -1,7 +1,7 @@
 #pragma once
 
+#include "trainer/report/files.h"
 #include "trainer/report/record.h"
-#include "trainer/support/file.h"
 
 namespace allstep::trainer {
 

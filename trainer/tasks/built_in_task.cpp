@@ -41,7 +41,7 @@ struct Form {
 /// What classification, regression and language modelling share: the data and the network.
 class BuiltInTask : public Task {
  public:
-  BuiltInTask(const Job& job, Dataset data, at::ScalarType input_type, Form target)
+  BuiltInTask(const TrainerJob& job, Dataset data, at::ScalarType input_type, Form target)
       : job_(job),
         data_(std::move(data)),
         input_{data_.signature.input, input_type},
@@ -127,7 +127,7 @@ class BuiltInTask : public Task {
                                   : data_.validation;
   }
 
-  const Job& job_;
+  const TrainerJob& job_;
   Dataset data_;
   Form input_;
   Form target_;
@@ -137,7 +137,7 @@ class BuiltInTask : public Task {
 
 class Classification : public BuiltInTask {
  public:
-  Classification(const Job& job, const Dataset& data)
+  Classification(const TrainerJob& job, const Dataset& data)
       : BuiltInTask(job, data, job.context.dtype, {{}, at::kLong}) {}
 
   Outcome compute(const Batch& batch) override {
@@ -160,7 +160,7 @@ class Classification : public BuiltInTask {
 
 class Regression : public BuiltInTask {
  public:
-  Regression(const Job& job, const Dataset& data)
+  Regression(const TrainerJob& job, const Dataset& data)
       : BuiltInTask(job, data, job.context.dtype, {{data.signature.outputs}, job.context.dtype}) {}
 
   Outcome compute(const Batch& batch) override {
@@ -182,7 +182,7 @@ class Regression : public BuiltInTask {
 
 class LanguageModelling : public BuiltInTask {
  public:
-  LanguageModelling(const Job& job, const Dataset& data)
+  LanguageModelling(const TrainerJob& job, const Dataset& data)
       : BuiltInTask(job, data, at::kLong, {data.signature.input, at::kLong}) {}
 
   Outcome compute(const Batch& batch) override {
@@ -227,12 +227,12 @@ class LanguageModelling : public BuiltInTask {
   }
 };
 
-Dataset open_data(const Job& job) {
+Dataset open_data(const TrainerJob& job) {
   const Arguments& arguments = job.arguments;
   const DataContext context{
       job.config, arguments.command == Command::Train ? job.paths.unpacked : Path(),
       job.group.rank(), job.group.size(),
-      [&](const std::vector<std::string>& mine) { return pool(job.group, mine); }};
+      [&](const std::vector<std::string>& mine) { return gather_texts(job.group, mine); }};
   if (arguments.input.empty()) return open_dataset(context);
   const Path saved = arguments.weights.empty() ? job.paths.signature
                                                : Path(arguments.weights).replace_extension(".json");
@@ -243,7 +243,7 @@ Dataset open_data(const Job& job) {
 
 }  // namespace
 
-std::unique_ptr<Task> make_built_in_task(Job& job) {
+std::unique_ptr<Task> make_built_in_task(TrainerJob& job) {
   const Dataset data = open_data(job);
   std::vector<std::string>& warnings = job.config.warnings;
   warnings.insert(warnings.end(), data.warnings.begin(), data.warnings.end());

@@ -8,7 +8,7 @@
 #include <map>
 #include <set>
 
-#include "trainer/support/file.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {

@@ -49,7 +49,7 @@ enum class Layer {
 };
 
 /// Everything that one launcher is asked to do.
-struct Job {
+struct JobSpec {
   Words command;
   /// The command for all generations but the first, if it differs.
   std::optional<Words> later_command;

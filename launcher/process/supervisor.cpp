@@ -1,4 +1,4 @@
-#include "launcher/process/keeper.h"
+#include "launcher/process/supervisor.h"
 
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
@@ -30,33 +30,33 @@ bool ignored(int signal) {
 }
 
 /// `timeout` and others signal a process and then its group. That is not a second Ctrl-C.
-void swallow_echo(int signal) {
+void drop_duplicate(int signal) {
   std::this_thread::sleep_for(10ms);
   const sigset_t set = signal_set({signal});
   const timespec no_wait{};
   sigtimedwait(&set, nullptr, &no_wait);
 }
 
-/// Returns the keeper's wait status.
-int relay_signals(const sigset_t& awaited, pid_t keeper, int lifeline) {
+/// Returns the supervisor's wait status.
+int relay_signals(const sigset_t& awaited, pid_t supervisor, int parent_pipe) {
   for (int status = 0;;) {
     const int signal = sigwaitinfo(&awaited, nullptr);
-    if (signal == SIGCHLD && waitpid(keeper, &status, WNOHANG) == keeper) return status;
+    if (signal == SIGCHLD && waitpid(supervisor, &status, WNOHANG) == supervisor) return status;
     if (signal == SIGCHLD || signal < 0) continue;
-    if (signal == SIGINT) swallow_echo(signal);
-    write_all(lifeline, std::string(1, static_cast<char>(signal)));
+    if (signal == SIGINT) drop_duplicate(signal);
+    write_all(parent_pipe, std::string(1, static_cast<char>(signal)));
     if (signal == SIGTSTP) raise(SIGSTOP);
   }
 }
 
-int keep_and_clean_up(FileDescriptor pipe, const std::function<int(Lifeline&)>& keep) {
+int supervise_and_clean_up(FileDescriptor pipe, const std::function<int(ParentPipe&)>& supervise) {
   setsid();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   // Without "allstep" in its name, it survives a `pkill -9 allstep` and can clean up.
   prctl(PR_SET_NAME, "job-keeper");
-  Lifeline lifeline(std::move(pipe));
+  ParentPipe parent_pipe(std::move(pipe));
   try {
-    const int code = keep(lifeline);
+    const int code = supervise(parent_pipe);
     kill_descendants();
     return code;
   } catch (...) {
@@ -67,33 +67,34 @@ int keep_and_clean_up(FileDescriptor pipe, const std::function<int(Lifeline&)>& 
 
 }  // namespace
 
-Lifeline::Lifeline(FileDescriptor pipe) : pipe_(std::move(pipe)) {
+ParentPipe::ParentPipe(FileDescriptor pipe) : pipe_(std::move(pipe)) {
   const sigset_t set = signal_set({SIGCHLD});
   child_events_ = FileDescriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
   if (!child_events_) throw_errno("watch child processes");
   set_nonblocking(pipe_.get());
 }
 
-void Lifeline::watch(Poller& poller) const {
+void ParentPipe::watch(Poller& poller) const {
   poller.watch(pipe_.get());
   poller.watch(child_events_.get());
 }
 
-std::vector<int> Lifeline::signals() {
+std::vector<int> ParentPipe::signals() {
   read_all(child_events_.get(), sizeof(signalfd_siginfo));
   std::array<char, 64> bytes{};
   const auto count = read(pipe_.get(), bytes.data(), bytes.size());
-  if (count == 0) cut_ = true;
+  if (count == 0) parent_died_ = true;
   return {bytes.begin(), bytes.begin() + std::max<ssize_t>(count, 0)};
 }
 
-int run_in_keeper(const std::vector<int>& relayed, const std::function<int(Lifeline&)>& keep) {
+int run_in_supervisor(const std::vector<int>& relayed,
+                      const std::function<int(ParentPipe&)>& supervise) {
   sigset_t awaited = signal_set({SIGCHLD, SIGTSTP, SIGCONT, SIGWINCH});
   for (const int signal : relayed) {
     if (signal == SIGHUP && ignored(signal)) continue;  // Under nohup.
     sigaddset(&awaited, signal);
   }
-  // The keeper leaves these blocked: a scheduler that signals every process is heard only once.
+  // The supervisor leaves these blocked: a scheduler that signals every process is heard only once.
   sigset_t blocked = awaited;
   sigaddset(&blocked, SIGPIPE);
   sigaddset(&blocked, SIGXFSZ);
@@ -106,15 +107,15 @@ int run_in_keeper(const std::vector<int>& relayed, const std::function<int(Lifel
   const std::vector<Child> inherited = list_children();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 
-  Pipe lifeline = make_pipe();
-  const pid_t keeper = fork();
-  if (keeper < 0) throw_errno("start a process");
-  if (keeper == 0) {
-    lifeline.write = {};
-    return keep_and_clean_up(std::move(lifeline.read), keep);
+  Pipe parent_pipe = make_pipe();
+  const pid_t supervisor = fork();
+  if (supervisor < 0) throw_errno("start a process");
+  if (supervisor == 0) {
+    parent_pipe.write = {};
+    return supervise_and_clean_up(std::move(parent_pipe.read), supervise);
   }
-  lifeline.read = {};
-  const int status = relay_signals(awaited, keeper, lifeline.write.get());
+  parent_pipe.read = {};
+  const int status = relay_signals(awaited, supervisor, parent_pipe.write.get());
   if (WIFSIGNALED(status)) {
     kill_descendants(inherited);
     say(concat("the job's keeper process was killed by ", signal_name(WTERMSIG(status))));

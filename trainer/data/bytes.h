@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "trainer/support/text.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 

@@ -14,6 +14,8 @@ namespace allstep::trainer {
 
 using detail::concat;
 using detail::join;
+using detail::lower_case;
+using detail::printable;
 using Path = std::filesystem::path;
 
 /// Throws an InputError made of the parts.
@@ -39,9 +41,6 @@ std::string shape_text(const std::vector<std::int64_t>& shape);
 
 /// In double quotes, escaped so as to be a string in both TOML and JSON.
 std::string in_quotes(std::string_view text);
-/// With control characters and bytes that are not UTF-8 written as \xNN, so as to be safe to print.
-std::string printable(std::string_view text);
-std::string lower_case(std::string text);
 
 /// The candidate that takes the fewest edits to reach. A dotted candidate's last part counts too.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);

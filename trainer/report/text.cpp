@@ -1,11 +1,10 @@
-#include "trainer/support/text.h"
+#include "trainer/report/text.h"
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
 #include <cstdio>
-#include <numeric>
 
 namespace allstep::trainer {
 namespace {
@@ -18,37 +17,6 @@ std::string formatted(const char* format, Values... values) {
 }
 
 bool is_control(unsigned char byte) { return byte < 0x20 || byte == 0x7f; }
-
-/// The length of the UTF-8 character that starts the text, or 0 if there is none.
-std::size_t character_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
-  const unsigned char first = byte(0);
-  if (first < 0x80) return 1;
-  const std::size_t length = first >= 0xf0 ? 4 : first >= 0xe0 ? 3 : 2;
-  if (first < 0xc2 || first > 0xf4 || length > text.size()) return 0;
-  // The second byte's range rules out overlong forms, surrogates and values past U+10FFFF.
-  const int low = first == 0xe0 ? 0xa0 : first == 0xf0 ? 0x90 : 0x80;
-  const int high = first == 0xed ? 0x9f : first == 0xf4 ? 0x8f : 0xbf;
-  if (byte(1) < low || byte(1) > high) return 0;
-  for (std::size_t i = 2; i < length; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) return 0;
-  }
-  return length;
-}
-
-std::size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j < row.size(); ++j) {
-      const std::size_t replaced = diagonal + (letter == to[j - 1] ? 0 : 1);
-      diagonal = row[j];
-      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
-    }
-  }
-  return row.back();
-}
 
 std::string_view last_part(std::string_view key) { return key.substr(key.rfind('.') + 1); }
 
@@ -90,7 +58,7 @@ std::string shape_text(const std::vector<std::int64_t>& shape) {
 std::string in_quotes(std::string_view text) {
   std::string result = "\"";
   while (!text.empty()) {
-    const std::size_t length = character_length(text);
+    const std::size_t length = detail::character_length(text);
     const auto byte = static_cast<unsigned char>(text[0]);
     if (byte == '"' || byte == '\\') result += '\\';
     if (length == 0 || is_control(byte)) {
@@ -103,33 +71,11 @@ std::string in_quotes(std::string_view text) {
   return result + '"';
 }
 
-std::string printable(std::string_view text) {
-  std::string result;
-  while (!text.empty()) {
-    const std::size_t length = character_length(text);
-    const auto byte = static_cast<unsigned char>(text[0]);
-    if (length == 0 || (is_control(byte) && byte != '\n')) {
-      result += formatted("\\x%02x", byte);
-    } else {
-      result += text.substr(0, length);
-    }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  return result;
-}
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  return text;
-}
-
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
   const std::string wanted = lower_case(std::string(word.substr(0, 100)));
   // A key in the wrong section is as near as one with a wrong letter.
   const auto distance = [&](const std::string& candidate) {
-    const std::size_t whole = edit_distance(wanted, candidate);
+    const std::size_t whole = detail::edit_distance(wanted, candidate);
     const bool moved = last_part(wanted) == last_part(candidate);
     return std::pair(moved ? std::min<std::size_t>(whole, 1) : whole, whole);
   };

@@ -1,12 +1,10 @@
-#include "trainer/support/bytes.h"
+#include "trainer/data/bytes.h"
 
-#include <sys/mman.h>
-#include <zlib.h>
+#include <algorithm>
 
-#include <cerrno>
-#include <system_error>
-
-#include "trainer/support/file.h"
+#include "common/checksum.h"
+#include "common/hash.h"
+#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 
@@ -17,18 +15,15 @@ Bytes::Bytes(std::string content) {
 }
 
 Bytes Bytes::map(const Path& file) {
-  const File opened = File::open(file);
+  const File opened = open_to_read(file);
   const std::size_t size = opened.size();
   // A process may hold only so many mappings, and a folder can have more files than that.
   if (size <= 64 << 10) return Bytes(opened.read(0, size));
-  void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, opened.descriptor(), 0);
-  if (address == MAP_FAILED) {
-    const std::string reason = std::generic_category().message(errno);
-    refuse("cannot map ", short_path(file), ": ", reason);
-  }
+  const auto mapped =
+      std::make_shared<detail::MappedFile>(opened, detail::MappedFile::Access::ReadOnly);
   Bytes bytes;
-  bytes.owner_ = std::shared_ptr<void>(address, [size](void* start) { ::munmap(start, size); });
-  bytes.view_ = {static_cast<const char*>(address), size};
+  bytes.owner_ = mapped;
+  bytes.view_ = mapped->bytes();
   return bytes;
 }
 
@@ -37,10 +32,9 @@ std::uint64_t fingerprint(std::string_view bytes, std::size_t budget) {
   const std::size_t gaps = std::max<std::size_t>(budget / kBlock, 2) - 1;
   const std::size_t stride =
       bytes.size() > kBlock * (gaps + 1) ? (bytes.size() - kBlock) / gaps : kBlock;
-  uLong checksum = 0;
+  std::uint32_t checksum = 0;
   for (std::size_t at = 0; at < bytes.size(); at += stride) {
-    const std::string_view block = bytes.substr(at, kBlock);
-    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(block.data()), block.size());
+    checksum = detail::checksum(bytes.substr(at, kBlock), checksum);
   }
   return detail::mix(bytes.size(), checksum);
 }
