@@ -5,6 +5,7 @@
 #include "runtime/group/group_state.h"
 #include "runtime/group/interrupt.h"
 #include "runtime/group/tensor_buffer.h"
+#include "runtime/tools/device_timer.h"
 
 namespace allstep {
 namespace detail {
@@ -12,8 +13,11 @@ namespace {
 
 template <typename Action>
 void timed(GroupState& group, const Action& action) {
+  std::optional<c10::Event> on_device;
+  if (group.wait_timer) on_device = group.wait_timer->begin();
   const auto begin = Timeline::Clock::now();
   action();
+  if (on_device) group.wait_timer->end(std::move(*on_device));
   group.seconds_waited += Seconds(Timeline::Clock::now() - begin).count();
 }
 

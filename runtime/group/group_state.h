@@ -8,6 +8,8 @@
 
 namespace allstep::detail {
 
+class DeviceTimer;
+
 struct GroupState {
   explicit GroupState(Connection connection) : connection(std::move(connection)) {}
 
@@ -61,6 +63,8 @@ struct GroupState {
   SharedSettings settings;
   Timeline timeline;
   std::atomic<double> seconds_waited = 0;
+  /// While set, it adds up how long the same waits leave the device idle.
+  std::shared_ptr<DeviceTimer> wait_timer;
 
   /// How often a collective has been part of a model's forward, and how many of their backward
   /// nodes exist. A step that may run one must not launch buckets in between.

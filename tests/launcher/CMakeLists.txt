@@ -2,11 +2,14 @@ allstep_gtest(launcher_test SOURCES parts_test.cpp protocol_test.cpp fuzz_messag
               LIBRARIES allstep_launcher LABELS native)
 set_source_files_properties(fuzz_messages.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+allstep_gtest(common_test SOURCES common_test.cpp LABELS native)
+allstep_test_program(worker_tool SOURCES worker_tool.cpp)
+
 add_library(fake_cuda_driver MODULE fake_cuda_driver.cpp)
 set_target_properties(fake_cuda_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake_driver")
 
-foreach(file test_commands.py test_logs.py test_nodes.py test_supervision.py)
+foreach(file test_commands.py test_logs.py test_nodes.py test_services.py test_supervision.py)
   allstep_pytest(${file} LABELS native)
 endforeach()
 find_program(ALLSTEP_MPIRUN mpirun)

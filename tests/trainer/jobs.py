@@ -3,17 +3,19 @@
 import contextlib
 import csv
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
-from support.programs import ALLSTEP, poll, run, started
+from support.programs import ALLSTEP, TEST_BIN, poll, run, started
 
+PROBE = TEST_BIN / "probe_task"
 DEFAULTS = {
     "model.name": "mlp",
     "data.format": "npy",
     "data.path": "data",
-    "train.device": "cpu",
+    "train.device": os.environ.get("ALLSTEP_DEVICE", "cpu"),
     "output.dir": "out",
 }
 
@@ -136,3 +138,9 @@ class Job:
         return sorted(
             pid for pid, words in self.processes().items() if words[0].endswith(b"allstep-train")
         )
+
+
+def probe_job(folder, keys=None):
+    """A job of probe_task.cpp, with 10 steps in an epoch."""
+    built_in = dict.fromkeys(("model.name", "data.format", "data.path"))
+    return Job(folder, {**built_in, "task.program": PROBE, "train.batch_size": 4, **(keys or {})})

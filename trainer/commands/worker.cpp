@@ -10,6 +10,7 @@
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/loop/agreement.h"
+#include "trainer/loop/numerics.h"
 
 namespace allstep {
 namespace trainer {
@@ -90,6 +91,7 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
     refuse_together(error, group);
   }
   tune_allocator();
+  set_numerics(config);
   std::signal(SIGXFSZ, SIG_IGN);  // Past a limit on file size, a write should fail like any other.
   group = connect(group_options(config, arguments.command));
   TrainerJob job(arguments, std::move(config), *group, make_task);

@@ -77,6 +77,8 @@ void check_recipe(Config& config) {
           "needs an optimizer.momentum above 0");
   require(train.precision == "full" || train.dtype == "float32", config, "train.precision",
           R"(needs train.dtype = "float32")");
+  require(!train.deterministic || !train.cudnn_benchmark, config, "train.cudnn_benchmark",
+          "may pick other algorithms in each run, so it cannot go with train.deterministic");
   require(config.schedule.min_lr <= optimizer.lr, config, "schedule.min_lr",
           "must be at most optimizer.lr");
   if (!train.epochs && !train.max_steps) train.epochs = 1;

@@ -56,6 +56,9 @@ struct TrainConfig {
   std::string device = "auto";
   std::string dtype = "float32";
   std::string precision = "full";
+  bool tf32 = false;
+  bool cudnn_benchmark = false;
+  bool deterministic = false;
   std::optional<double> clip_norm;
   std::string non_finite = "stop";
   double label_smoothing = 0;

@@ -53,12 +53,6 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-std::string_view trimmed(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(" \t\r");
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\r") - first + 1);
-}
-
 /// What an editor or a habit from another format did to the line, if we can tell.
 std::string_view likely_cause(std::string_view line) {
   const auto has = [&](std::string_view part) { return line.find(part) != std::string_view::npos; };
@@ -69,7 +63,7 @@ std::string_view likely_cause(std::string_view line) {
   if (has("= .") || has("=.")) return "Write a digit before the point, as in 0.5.";
   if (has("True") || has("False")) return "Write true and false in lower case.";
   if (!has("=") && has(":")) return "Write key = value.";
-  const std::string_view value = trimmed(line.substr(line.find('=') + 1));
+  const std::string_view value = detail::trim(line.substr(line.find('=') + 1));
   if (has("=") && !value.empty() && value.find_first_of("\"'[{0123456789+-") != 0) {
     return "Text goes in quotes.";
   }
@@ -110,7 +104,7 @@ Literal parse_typed_value(std::string_view text) {
     if (bracketed) text = text.substr(1, text.size() - 2);
     Literal::List items;
     for (const std::string_view item : split(text, ',')) {
-      items.push_back(parse_typed_value(trimmed(item)));
+      items.push_back(parse_typed_value(detail::trim(item)));
     }
     return {std::move(items)};
   }
@@ -219,7 +213,7 @@ Document Document::parse(std::string_view text, const Path& file) {
   } catch (const toml::parse_error& error) {
     const auto lines = split(text, '\n');
     const auto number = std::clamp<std::size_t>(error.source().begin.line, 1, lines.size());
-    const std::string_view line = trimmed(lines[number - 1]);
+    const std::string_view line = detail::trim(lines[number - 1]);
     const std::string_view cause = likely_cause(line);
     refuse(name, ":", number, ": ", error.description(), "\n  ", line.substr(0, 200),
            cause.empty() ? "" : "\n", cause);
@@ -230,8 +224,8 @@ Document Document::parse(std::string_view text, const Path& file) {
 void Document::set(std::string_view assignment) {
   const std::size_t equals = assignment.find('=');
   if (equals == std::string_view::npos) refuse("--set takes section.key=value, not ", assignment);
-  const std::string key(trimmed(assignment.substr(0, equals)));
-  const std::string_view text = trimmed(assignment.substr(equals + 1));
+  const std::string key(detail::trim(assignment.substr(0, equals)));
+  const std::string_view text = detail::trim(assignment.substr(equals + 1));
   if (text.empty()) {
     entries_.erase(key);
     removed_.push_back(key);

@@ -13,6 +13,7 @@ template <typename T>
 T Settings::get(const std::string& key) {
   const std::string name = "task." + key;
   if (!has(key)) trainer::refuse(document_.origin(name), ": ", name, " is missing");
+  if constexpr (std::is_same_v<T, std::filesystem::path>) paths_.insert(name);
   T result{};
   document_.find(name)->read(result);
   return result;

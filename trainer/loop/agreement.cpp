@@ -51,6 +51,18 @@ std::vector<std::string> gather_texts(const Group& group, const std::vector<std:
   return all;
 }
 
+void require_same(const Group& group, const ComparedKeys& mine) {
+  together(group, [] {});  // Meets the ranks that could not read their config.
+  std::vector<ComparedKeys> of_ranks;
+  for (const Value& theirs : gather_each(group, Dict(mine.begin(), mine.end()))) {
+    ComparedKeys& values = of_ranks.emplace_back();
+    for (const auto& [key, value] : theirs.as<Dict>()) values[key] = value.as<std::string>();
+  }
+  if (const std::string text = describe_differences(of_ranks); !text.empty()) {
+    throw SharedError(text);
+  }
+}
+
 std::string message_of(const std::exception& error) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   return from_torch ? from_torch->what_without_backtrace() : error.what();

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "common/exit_codes.h"
+#include "trainer/config/comparison.h"
 #include "trainer/report/text.h"
 
 // A job's problem should be reported once, whether one rank meets it or all do.
@@ -32,6 +33,9 @@ void on_first_rank(const Group& group, const std::function<void()>& action);
 
 /// Collective. All ranks' texts, in rank order.
 std::vector<std::string> gather_texts(const Group& group, const std::vector<std::string>& mine);
+
+/// Collective. Throws a SharedError that names the keys on which the ranks differ, if any.
+void require_same(const Group& group, const ComparedKeys& mine);
 
 /// Without the stack trace that LibTorch adds.
 std::string message_of(const std::exception& error);

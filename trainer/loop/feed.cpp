@@ -57,11 +57,6 @@ void await_copy(const Share& share, at::Device device) {
   }
 }
 
-std::optional<c10::Stream> side_stream(at::Device device) {
-  if (device.is_cpu()) return std::nullopt;
-  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
-}
-
 int loader_threads(const TrainerJob& job) {
   const DataConfig& data = job.config.data;
   if (data.threads) return static_cast<int>(*data.threads);
@@ -110,7 +105,6 @@ Feed::Feed(const TrainerJob& job, Split split, const SamplerOptions& options, st
       seed_(detail::mix(detail::mix(job.config.train.seed, static_cast<int>(split)), epoch)),
       shares_(DistributedSampler(job.group, size_, options).epoch(epoch)),
       position_(passed),
-      copy_stream_(side_stream(job.group.device())),
       prefetcher_(passed, std::ssize(shares_), loader_threads(job),
                   [this](std::int64_t step) { return load(step); }) {}
 
@@ -158,7 +152,7 @@ Share Feed::load(std::int64_t step) const {
       share.micro_batches.push_back(std::move(batch));
     }
   }
-  if (copy_stream_) start_copy(share, *copy_stream_);
+  if (job_.copy_stream) start_copy(share, *job_.copy_stream);
   return share;
 }
 

@@ -50,7 +50,6 @@ class Feed {
   std::uint64_t seed_;
   std::vector<DistributedSampler::Indices> shares_;
   std::int64_t position_;
-  std::optional<c10::Stream> copy_stream_;
   Prefetcher<Share> prefetcher_;
 };
 

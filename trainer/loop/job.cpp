@@ -1,12 +1,21 @@
 #include "trainer/loop/job.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/built_in_task.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
+namespace {
+
+std::optional<c10::Stream> side_stream(at::Device device) {
+  if (device.is_cpu()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+}
+
+}  // namespace
 
 TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ranks,
                        const TaskFactory& make_task)
@@ -16,7 +25,9 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
       paths{config.output.dir},
       console(group.rank() == 0),
       context{group, Settings(config.document),
-              config.train.dtype == "float64" ? at::kDouble : at::kFloat, arguments.input} {
+              config.train.dtype == "float64" ? at::kDouble : at::kFloat, arguments.input},
+      copy_stream(side_stream(group.device())) {
+  require_same(group, compared_keys(config, arguments));
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   together(group, [&] {
     generator.set_current_seed(config.train.seed);
@@ -29,6 +40,7 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
     convert(*model, group.device(), context.dtype);
     freeze(*model, config);
   });
+  if (config.custom) require_same(group, compared_task_keys(config, context.settings.paths()));
   for (const std::string& warning : config.warnings) console.warn(warning);
 }
 

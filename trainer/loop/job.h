@@ -2,6 +2,7 @@
 
 #include <allstep/autocast.h>
 #include <allstep/task.h>
+#include <c10/core/Stream.h>
 
 #include "trainer/config/arguments.h"
 #include "trainer/config/config.h"
@@ -35,6 +36,9 @@ struct TrainerJob {
   OutputPaths paths;
   Console console;
   TaskContext context;
+  /// Brings batches to a device. One serves all passes over the data, since the allocator keeps
+  /// freed memory for the stream that used it.
+  std::optional<c10::Stream> copy_stream;
   std::unique_ptr<Task> task;
   std::shared_ptr<torch::nn::Module> model;
 };

@@ -6,44 +6,69 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/group/group_state.h"
 #include "trainer/report/text.h"
 
 namespace allstep::trainer {
 
+Stopwatch::Stopwatch(Group group) : group_(std::move(group)) {
+  if (group_.device().is_cpu()) return;
+  step_timer_.emplace(group_.device());
+  if (group_.size() > 1) wait_timer_ = std::make_shared<detail::DeviceTimer>(group_.device());
+}
+
 void Stopwatch::start() {
   started_ = Clock::now();
-  if (total_.steps == 0) first_start_ = started_;
+  if (steps_ == 0) first_start_ = started_;
   waited_before_ = group_.time_waited();
+  if (!step_timer_) return;
+  step_begun_ = step_timer_->begin();
+  group_.state().wait_timer = wait_timer_;
 }
 
 void Stopwatch::stop(std::int64_t samples) {
-  ++total_.steps;
-  total_.samples += samples;
-  total_.seconds += Seconds(Clock::now() - started_).count();
-  total_.waited += (group_.time_waited() - waited_before_).count();
+  ++steps_;
+  if (step_timer_) {
+    group_.state().wait_timer = nullptr;
+    step_timer_->end(std::move(*step_begun_), samples);
+    return;
+  }
+  on_host_.items += samples;
+  on_host_.seconds += detail::Seconds(Clock::now() - started_).count();
+  waited_ += group_.time_waited() - waited_before_;
+}
+
+Stopwatch::Totals Stopwatch::all_steps() { return step_timer_ ? step_timer_->wait() : on_host_; }
+
+double Stopwatch::samples_per_second() const {
+  const Totals known = step_timer_ ? step_timer_->finished() : on_host_;
+  return known.seconds > 0 ? static_cast<double>(known.items) / known.seconds : 0;
 }
 
 double Stopwatch::lap_samples_per_second() {
-  const Totals before = std::exchange(at_lap_, total_);
-  return static_cast<double>(total_.samples - before.samples) / (total_.seconds - before.seconds);
+  const Totals before = std::exchange(at_lap_, all_steps());
+  return static_cast<double>(at_lap_.items - before.items) / (at_lap_.seconds - before.seconds);
 }
 
 double Stopwatch::seconds_for(std::int64_t steps) const {
-  return Seconds((Clock::now() - first_start_) / total_.steps).count() * static_cast<double>(steps);
+  return detail::Seconds((Clock::now() - first_start_) / steps_).count() *
+         static_cast<double>(steps);
 }
 
-std::string Stopwatch::summary() const {
-  if (total_.steps == 0) return "";
-  std::string text = concat(counted(total_.steps, "step"), " in ", duration_text(total_.seconds),
-                            ": ", rate_text(samples_per_second()), " samples/s");
+std::string Stopwatch::summary() {
+  if (steps_ == 0) return "";
+  const double total = all_steps().seconds;
+  std::string text = concat(counted(steps_, "step"), " in ", duration_text(total), ": ",
+                            rate_text(samples_per_second()), " samples/s");
   if (group_.size() == 1) return text;
+  const double waited = wait_timer_ ? wait_timer_->wait().seconds : waited_.count();
   std::vector<double> waits;
-  for (const Value& wait : gather_each(group_, total_.waited)) waits.push_back(wait.as<double>());
+  for (const Value& wait : gather_each(group_, waited)) waits.push_back(wait.as<double>());
   // The ranks move in step, so the one that waits least is the one that the others wait for.
   const auto slowest = std::ranges::min_element(waits);
   const double mean = std::reduce(waits.begin(), waits.end()) / group_.size();
   const auto percent = [&](double seconds) {
-    return concat(std::round(1000 * seconds / total_.seconds) / 10, "%");
+    return concat(std::round(1000 * seconds / total) / 10, "%");
   };
   return concat(text, "\nexposed to communication: ", duration_text(mean), " (", percent(mean),
                 "); slowest: rank ", slowest - waits.begin(), ", which waited ", percent(*slowest));

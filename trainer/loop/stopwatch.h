@@ -3,45 +3,56 @@
 #include <allstep/group.h>
 
 #include <chrono>
+#include <memory>
+#include <optional>
 #include <string>
+
+#include "common/seconds.h"
+#include "runtime/tools/device_timer.h"
 
 namespace allstep::trainer {
 
-/// Times the training steps of this process, without what happens between them.
+/// Times the training steps of this process, without what happens between them. On a device it
+/// goes by the device's clock, and neither start() nor stop() waits.
 class Stopwatch {
  public:
-  explicit Stopwatch(Group group) : group_(std::move(group)) {}
+  explicit Stopwatch(Group group);
 
   void start();
   /// `samples` is what all ranks did since start().
   void stop(std::int64_t samples);
 
-  double samples_per_second() const { return static_cast<double>(total_.samples) / total_.seconds; }
-  /// The same since the last call.
+  /// Over the steps that are known to have ended; 0 if there are none yet.
+  double samples_per_second() const;
+  /// Over the steps since the last call. It waits for them.
   double lap_samples_per_second();
   /// For this many more steps, at the pace so far with evaluations and checkpoints.
   double seconds_for(std::int64_t steps) const;
 
   /// Collective. The speed, the time exposed to communication, and the slowest rank.
-  std::string summary() const;
+  std::string summary();
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Seconds = std::chrono::duration<double>;
+  using Totals = detail::DeviceTimer::Totals;
 
-  struct Totals {
-    std::int64_t steps = 0;
-    std::int64_t samples = 0;
-    double seconds = 0;
-    double waited = 0;
-  };
+  Totals all_steps();
 
   Group group_;
+  std::int64_t steps_ = 0;
   Clock::time_point first_start_;
-  Clock::time_point started_;
-  Seconds waited_before_{};
-  Totals total_;
   Totals at_lap_;
+
+  // On CPUs.
+  Clock::time_point started_;
+  detail::Seconds waited_before_{};
+  Totals on_host_;
+  detail::Seconds waited_{};
+
+  // On a device.
+  std::optional<detail::DeviceTimer> step_timer_;
+  std::optional<c10::Event> step_begun_;
+  std::shared_ptr<detail::DeviceTimer> wait_timer_;
 };
 
 }  // namespace allstep::trainer

@@ -44,7 +44,14 @@ Identity identify_job(const TrainerJob& job) {
     throw SharedError(concat("the ranks see different data: ", seen[0], " on rank 0, but ",
                              seen[rank], " on rank ", rank));
   }
-  return identify(job.config, data, init);
+  if (!job.config.model.init.empty() && !job.group.any(init.empty())) {
+    require_same(job.group, {{"model.init", init}});
+  }
+  // Rank 0's, since the paths in [task] may differ between hosts.
+  Identity identity = identify(job.config, data, init);
+  const Value first = broadcast(job.group, Dict(identity.begin(), identity.end()));
+  for (const auto& [key, text] : first.as<Dict>()) identity[key] = text.as<std::string>();
+  return identity;
 }
 
 /// The training loop. Whatever it does after a step follows from `progress_`, so that a job that is
@@ -109,7 +116,7 @@ class Training {
     if (!resumed && !initialised) job_.load_initial_weights();
     if (resumed) identity["model.init"] = progress_.identity["model.init"];
     progress_.identity = identity;
-    progress_.config = render_resolved(job_.config);
+    progress_.config = broadcast(group_, render_resolved(job_.config)).as<std::string>();
     for (const std::string& change : changes) say(change);
     on_first_rank(group_, [&] {
       if (restart) folder_->clear();

@@ -114,8 +114,8 @@ class BuiltInTask : public Task {
   /// Cross-entropy and accuracy over the batch's samples or tokens.
   Outcome score(const Tensor& logits, const Tensor& labels, double count) const {
     const double smoothing = root_.training() ? job_.config.train.label_smoothing : 0;
-    const Tensor loss =
-        at::cross_entropy_loss(logits, labels, {}, at::Reduction::Mean, kNoToken, smoothing);
+    const Tensor loss = at::cross_entropy_loss(full_precision(logits), labels, {},
+                                               at::Reduction::Mean, kNoToken, smoothing);
     const Tensor hits = logits.detach().argmax(1).eq(labels).sum(at::kDouble);
     return {{loss}, {{"accuracy", hits.div_(count), count}}};
   }

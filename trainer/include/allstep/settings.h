@@ -31,10 +31,13 @@ class Settings {
 
   /// Throws an InputError for a key that was never asked for. The trainer calls this.
   void reject_unread() const;
+  /// The keys that were read as paths, which may differ between hosts. The trainer calls this.
+  const std::set<std::string>& paths() const { return paths_; }
 
  private:
   const trainer::Document& document_;
   std::set<std::string> asked_;
+  std::set<std::string> paths_;
 };
 
 }  // namespace allstep

@@ -1,0 +1,116 @@
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <map>
+
+#include "common/cpus.h"
+#include "common/file.h"
+#include "common/net.h"
+#include "common/status_channel.h"
+#include "common/text.h"
+#include "common/worker_variables.h"
+
+namespace allstep::detail {
+namespace {
+
+using VariableMap = std::map<std::string, std::string>;
+
+VariableLookup lookup_in(const VariableMap& variables) {
+  return [variables](const std::string& name) {
+    return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt;
+  };
+}
+
+/// Returns the child's wait status.
+int in_child(const std::function<int()>& action) {
+  const pid_t child = fork();
+  if (child == 0) _exit(action());
+  int status = -1;
+  waitpid(child, &status, 0);
+  return status;
+}
+
+class Folder : public testing::Test {
+ protected:
+  Folder() { std::filesystem::create_directories(root); }
+  ~Folder() override { std::filesystem::remove_all(root); }
+
+  void write(const std::string& name, const std::string& text) const {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  }
+
+  Path root = Path(testing::TempDir()) / ("allstep-" + random_token());
+};
+
+TEST_F(Folder, TheTightestQuotaAboveAProcessHolds) {
+  EXPECT_EQ(cpu_quota(root), CPU_SETSIZE);
+  write("proc/self/cgroup", "0::/pod/box\n");
+  write("sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
+  write("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
+  write("sys/fs/cgroup/other/cpu.max", "100000 100000\n");
+  EXPECT_EQ(cpu_quota(root), 3);
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "200000\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(cpu_quota(root), 2);
+}
+
+TEST_F(Folder, AnAtomicFileAppearsWholeOrNotAtAll) {
+  write("file", "old");
+  write("file.part", "left by a crash");
+  AtomicFile(root / "file", ".part").write("given up");
+  EXPECT_EQ(try_read_file(root / "file"), "old");
+  EXPECT_FALSE(try_read_file(root / "file.part"));
+  AtomicFile file(root / "file", ".part");
+  file.write("new");
+  file.commit();
+  EXPECT_EQ(MappedFile(root / "file").bytes(), "new");
+}
+
+TEST(StatusReports, ComeFromAForkedChildWithTheirFields) {
+  StatusListener listener;
+  const StatusChannel channel(lookup_in({{kStatusVariable, listener.variable_for(5)}}));
+  ASSERT_EQ(in_child([&] { return channel.blame(2, BlameReason::Left), 0; }), 0);
+  channel.send({"step", {{"number", "7"}, {"note", "a b\n=c"}}});
+  const auto reports = listener.receive();
+  ASSERT_EQ(reports.size(), 2);
+  EXPECT_EQ(reports[0].first, 5);
+  EXPECT_EQ(reports[0].second.blame()->rank, 2);
+  EXPECT_EQ(reports[0].second.blame()->reason, BlameReason::Left);
+  EXPECT_FALSE(reports[1].second.blame());
+  EXPECT_EQ(reports[1].second.fields.at("note"), "a b\n=c");
+}
+
+TEST(LocalSockets, ServeOnlyTheirOwnUser) {
+  constexpr uid_t kNobody = 65534;
+  if (in_child([] { return setuid(kNobody); }) != 0 || getuid() == kNobody) {
+    GTEST_SKIP() << "needs the right to become another user";
+  }
+  StatusListener listener;
+  const std::string name = "@allstep-" + random_token();
+  net::Server server(name, 0, 1);
+  const int status = in_child([&] {
+    if (setuid(kNobody) != 0) return 1;
+    StatusChannel(lookup_in({{kStatusVariable, listener.variable_for(0)}})).recovered();
+    return net::Link::connect(name, 0, Seconds(5)).open() ? 2 : 0;
+  });
+  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(listener.receive().empty());
+  const net::Link own = net::Link::connect(name, 0, Seconds(5));
+  server.serve(Seconds(5), net::Bell(), [](auto& /*client*/) {});
+  EXPECT_EQ(server.clients().size(), 1);
+}
+
+TEST(LauncherStore, IsAnAddressOrAnError) {
+  EXPECT_FALSE(launcher_store(lookup_in({})));
+  EXPECT_EQ(launcher_store(lookup_in({{kStoreVariable, "@name"}}))->host, "@name");
+  EXPECT_EQ(launcher_store(lookup_in({{kStoreVariable, "[::1]:7"}}))->port, 7);
+  for (const char* text : {"host", "host:0", "host:x"}) {
+    EXPECT_THROW(launcher_store(lookup_in({{kStoreVariable, text}})), Error) << text;
+  }
+}
+
+}  // namespace
+}  // namespace allstep::detail

@@ -1,0 +1,71 @@
+// A custom task that reports, as metrics, what the trainer has done around it.
+
+#include <ATen/Context.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <allstep/task.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "tests/standin/standin.h"
+#include "trainer/tasks/module.h"
+
+namespace allstep {
+namespace {
+
+class ProbeTask : public Task {
+ public:
+  explicit ProbeTask(TaskContext& context)
+      : device_(context.group.device()), scale_(context.settings.get("scale", 1.0)) {
+    context.settings.get<std::filesystem::path>("folder", {});
+  }
+
+  std::shared_ptr<torch::nn::Module> build_model() override {
+    weight_ = root_.parameter("weight", at::ones({4}));
+    return root_.module();
+  }
+
+  std::int64_t size(Split split) const override { return split == Split::Validation ? 0 : 40; }
+
+  Batch load(const Selection& selection) const override {
+    const std::int64_t samples = std::ssize(selection.indices);
+    return {at::ones({samples, 4}), {static_cast<double>(samples)}};
+  }
+
+  Outcome compute(const Batch& batch) override {
+    Outcome outcome{{batch.data.as<at::Tensor>().mul(weight_).mul(scale_).square().mean()}};
+    const auto report = [&](const char* name, double value) {
+      outcome.metrics.push_back({name, at::scalar_tensor(value, at::kDouble), 1});
+    };
+    const at::Context& context = at::globalContext();
+    report("tf32_convolutions", context.allowTF32CuDNN());
+    report("tf32_products", context.allowTF32CuBLAS());
+    report("benchmark", context.benchmarkCuDNN());
+    report("deterministic", context.deterministicAlgorithms() && context.deterministicCuDNN());
+    if (!standin::is_standin(device_)) return outcome;
+
+    // Both are since the last call.
+    const std::int64_t waits = counter_ ? counter_->host_waits() : 0;
+    counter_.emplace();
+    const c10::StreamId stream =
+        c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_).id();
+    constexpr int kPooled = 32;
+    const auto taken = stream_ ? (stream - *stream_ - 1 + kPooled) % kPooled : 0;
+    stream_ = stream;
+    report("streams_taken", static_cast<double>(taken));
+    report("host_waited", waits > 0);
+    return outcome;
+  }
+
+ private:
+  at::Device device_;
+  double scale_;
+  trainer::Node root_;
+  at::Tensor weight_;
+  std::optional<standin::Counter> counter_;
+  std::optional<c10::StreamId> stream_;
+};
+
+}  // namespace
+}  // namespace allstep
+
+int main(int argc, char** argv) { return allstep::run_task<allstep::ProbeTask>(argc, argv); }
