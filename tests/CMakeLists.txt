@@ -93,7 +93,7 @@ function(allstep_missing_suite name lacking)
 endfunction()
 
 if(NOT ALLSTEP_LAUNCHER_ONLY)
-  list(APPEND allstep_folders formats)
+  list(APPEND allstep_folders formats kernels)
 endif()
 if(ALLSTEP_WITH_TORCH AND NOT ALLSTEP_LAUNCHER_ONLY)
   list(APPEND allstep_folders integration packaging)

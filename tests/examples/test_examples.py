@@ -35,4 +35,7 @@ def test_a_default_run_halves_the_held_out_loss(name):
 
 
 def test_a_bad_argument_gets_the_usage():
-    assert "--steps N" in run(BIN / "examples" / NAMES[0], "--steps", "many", expect=2).stderr
+    assert (
+        "--steps N"
+        in run(*launch(1, BIN / "examples" / NAMES[0], "--steps", "many"), expect=2).stderr
+    )

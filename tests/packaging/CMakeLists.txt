@@ -1,4 +1,6 @@
 allstep_pytest(test_cmake.py)
+allstep_pytest(test_layout.py)
+allstep_pytest(test_skips.py)
 if(ALLSTEP_BUILD_PYTHON)
   allstep_pytest(test_wheel.py)
 endif()

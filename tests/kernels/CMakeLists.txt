@@ -1,0 +1,4 @@
+# The kernels are compiled in, so that they run under the sanitizers without LibTorch.
+set(kernels "${PROJECT_SOURCE_DIR}/runtime/kernels/simd.cpp")
+allstep_gtest(simd_test SOURCES simd_test.cpp ${kernels} LIBRARIES Highway::hwy LABELS native)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
