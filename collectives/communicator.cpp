@@ -62,8 +62,6 @@ Communicator::Communicator(Members members, Seconds timeout)
   if (!(timeout.count() > 0)) throw Error("the timeout must be a positive number of seconds");
 }
 
-Seconds Communicator::patience() const { return std::min(Seconds(30), timeout_ / 2); }
-
 WorkPtr Communicator::all_reduce(Buffer buffer, ReduceOp op, Call call) {
   return submit({Operation::AllReduce, std::move(buffer), op, 0, std::move(call)});
 }

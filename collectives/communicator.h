@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "collectives/members.h"
+#include "collectives/work.h"
 #include "common/seconds.h"
 
 namespace allstep::detail {
@@ -36,15 +37,12 @@ std::string_view name_of(DataType type);
 
 enum class Operation : std::uint8_t { AllReduce, Broadcast, AllGather, ReduceScatter, Barrier };
 
-/// A cudaStream_t. Backends for host memory ignore streams.
-using Stream = void*;
-
 /// The memory that a collective works on, in place.
 struct Buffer {
   void* data = nullptr;
   std::size_t count = 0;  ///< Elements.
   DataType type = DataType::UInt8;
-  std::shared_ptr<void> owner;    ///< Held until the collective has ended.
+  std::shared_ptr<void> owner;    ///< Held until it has ended, then dropped by a caller's thread.
   std::vector<Stream> producers;  ///< The collective runs after what is queued on these.
 
   std::size_t bytes() const { return count * size_of(type); }
@@ -65,21 +63,6 @@ struct Collective {
   /// For example: #7 all_reduce(sum) of 64 float32 "loss" at train.cpp:31
   std::string describe() const;
 };
-
-/// A collective in flight. It must not be used after its communicator is gone.
-class Work {
- public:
-  virtual ~Work() = default;
-
-  /// Blocks until the collective has ended, and throws if it failed.
-  virtual void wait() = 0;
-
-  /// Makes what is queued on `stream` from now on see the result. Device backends do so without
-  /// blocking the caller.
-  virtual void order_before(Stream /*stream*/) { wait(); }
-};
-
-using WorkPtr = std::shared_ptr<Work>;
 
 /// Zeroed host memory, aligned to 64 bytes, of the same size on every rank. It may outlive its
 /// communicator.
@@ -105,9 +88,6 @@ class Communicator {
   int rank() const { return members_.rank(); }
   int size() const { return members_.size(); }
   Seconds timeout() const { return timeout_; }
-
-  /// How long a wait lasts before it draws a warning that names the late ranks.
-  Seconds patience() const;
 
   [[nodiscard]] WorkPtr all_reduce(Buffer buffer, ReduceOp op, Call call = {});
   [[nodiscard]] WorkPtr broadcast(Buffer buffer, int root, Call call = {});
@@ -138,7 +118,7 @@ class Communicator {
   /// throws, so does the wait. Set it before the first collective.
   void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
   void check_interrupt() const {
-    if (interrupt_check_) interrupt_check_();
+    if (interrupt_check_ && !is_in_continuation()) interrupt_check_();
   }
 
  protected:

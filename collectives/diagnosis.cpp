@@ -1,6 +1,7 @@
 #include "collectives/diagnosis.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdio>
 
@@ -42,6 +43,14 @@ PeerError left_error(int rank, int peer, const std::string& call) {
           PeerError::Cause::Left};
 }
 
+PeerError gave_up_error(int rank, int peer, int culprit, PeerError::Cause cause,
+                        const std::string& call) {
+  return {culprit,
+          concat("rank ", peer, " gave up waiting for rank ", culprit, ", so rank ", rank,
+                 " cannot end ", call),
+          cause};
+}
+
 PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,
                         const std::string& call) {
   return {late.at(0),
@@ -53,6 +62,19 @@ PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,
 
 void warn_late(int rank, const std::vector<int>& late, Seconds waited, const std::string& call) {
   warn(waiting(rank, late, waited, call));
+}
+
+void report_blame(const StatusChannel& launcher, const PeerError& error) {
+  constexpr std::array kReasons{BlameReason::Failed, BlameReason::Died, BlameReason::Left,
+                                BlameReason::TimedOut};
+  launcher.blame(error.rank(), kReasons.at(static_cast<std::size_t>(error.cause())));
+}
+
+void check_deadline(Deadline& deadline, int rank, const std::vector<int>& late,
+                    const std::string& activity, Seconds counted) {
+  deadline.check([&](Seconds waited) { warn_late(rank, late, waited, activity); },
+                 [&](Seconds waited) { throw timeout_error(rank, late, waited, activity); },
+                 counted);
 }
 
 void warn(const std::string& message) {

@@ -4,8 +4,9 @@
 
 // The four requests of c10d::TCPStore's protocol that a rendezvous needs.
 //
-// The class itself asks DNS for the name of each address, loopback included, warns when it gets
-// none, and backs off for half a second if it is early. Restarts cannot afford that.
+// The class's own client is as quick as ours when the store is up (3 ms on loopback). But if it is
+// early, it gets in 0.2 to 0.6 s after the store has opened, where ours takes 0.02 s. Nor can it
+// reach a Unix socket, so it could only be a second client beside ours.
 namespace allstep::detail::store_protocol {
 
 enum class Query : std::uint8_t {

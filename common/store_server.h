@@ -23,6 +23,9 @@ class StoreServer {
   /// Frees the port for the next group. Those who are connected are still served.
   void stop_listening();
 
+  /// After stop_listening(), blocks until the last client has gone.
+  void serve_until_unused() { thread_.join(); }
+
  private:
   void run();
   void read_requests(net::Server::Client& client);

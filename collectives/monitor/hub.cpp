@@ -27,7 +27,7 @@ void Hub::run() {
   for (bool last = false; !last;) {
     last = closing_;  // One more turn passes on rank 0's own departure.
     server_.serve(last ? Seconds(0) : next_status - now(), bell_,
-                  [&](auto& client) { listen_to(client); });
+                  [&](auto& client) { read_from(client); });
     report_mismatch(/*at_once=*/last);
     if (now() < next_status) continue;
     report_status();
@@ -35,20 +35,21 @@ void Hub::run() {
   }
 }
 
-void Hub::listen_to(net::Server::Client& client) {
+void Hub::read_from(net::Server::Client& client) {
   take_messages(client.link, [&](Kind kind, wire::Reader& fields) {
     if (client.id < 0) return kind == Kind::Hello ? admit(client, fields) : client.link.close();
     Rank& rank = ranks_[client.id];
     rank.heard = Clock::now();
     if (kind == Kind::Call) record(client.id, fields.rest());
-    if (kind == Kind::Excuse) rank.excused_until = now() + Seconds(fields.number<double>());
+    if (kind == Kind::ExtendDeadline)
+      rank.extended_until = now() + Seconds(fields.number<double>());
     if (kind == Kind::Departure) {
       Departure departure = Departure::read(fields);
       departure.rank = client.id;
-      see_off(departure);
+      record_departure(departure);
     }
   });
-  if (client.id >= 0 && !client.link.open()) see_off({client.id, Departure::Cause::Died});
+  if (client.id >= 0 && !client.link.open()) record_departure({client.id, Departure::Cause::Died});
 }
 
 void Hub::admit(net::Server::Client& client, wire::Reader& hello) {
@@ -62,7 +63,7 @@ void Hub::admit(net::Server::Client& client, wire::Reader& hello) {
 }
 
 void Hub::record(int rank, std::string_view call) {
-  ranks_[rank].excused_until = Seconds(0);
+  ranks_[rank].extended_until = Seconds(0);
   const std::size_t index = ranks_[rank].started++ - agreed_;
   if (mismatch_reported_) return;
   const std::uint64_t signature = signature_of_call(call);
@@ -79,7 +80,7 @@ void Hub::record(int rank, std::string_view call) {
   }
 }
 
-void Hub::see_off(const Departure& departure) {
+void Hub::record_departure(const Departure& departure) {
   if (ranks_[departure.rank].departure) return;
   ranks_[departure.rank].departure = departure;
   // Whoever fails over a mismatch has been told of it, and whoever leaves in good order may wait.
@@ -88,7 +89,7 @@ void Hub::see_off(const Departure& departure) {
   // Only the earliest departure can be what a collective waits for. Rank 0's explains the hub's.
   const bool earliest = !earliest_departure_ || departure.ended < *earliest_departure_;
   if (earliest) earliest_departure_ = departure.ended;
-  if (earliest || departure.rank == 0) tell_all(Kind::Departure, departure.pack());
+  if (earliest || departure.rank == 0) send_to_all(Kind::Departure, departure.pack());
 
   if (!std::ranges::all_of(ranks_, [](auto& rank) { return rank.departure.has_value(); })) return;
   report_mismatch(/*at_once=*/true);
@@ -96,7 +97,7 @@ void Hub::see_off(const Departure& departure) {
     return rank.departure->cause == Departure::Cause::Left && rank.started == agreed_ &&
            rank.departure->ended == agreed_;
   });
-  tell_all(Kind::AllGone, wire::pack(orderly));
+  send_to_all(Kind::AllGone, wire::pack(orderly));
 }
 
 void Hub::report_mismatch(bool at_once) {
@@ -109,33 +110,32 @@ void Hub::report_mismatch(bool at_once) {
     const MismatchError::RankCall call = describe_call(packed);
     table += wire::pack(call.description, call.in_model);
   }
-  tell_all(Kind::Mismatch, table);
+  send_to_all(Kind::Mismatch, table);
   mismatch_reported_ = true;
 }
 
 void Hub::report_status() {
   const std::uint64_t furthest = std::ranges::max_element(ranks_, {}, &Rank::started)->started;
-  std::string laggards;
+  std::string late_ranks;
   for (int index = 0; index < size_; ++index) {
     const Rank& rank = ranks_[index];
     if (rank.departure) continue;
-    const Laggard laggard{index, rank.started,
-                          Clock::now() - rank.heard > kSilentTicks * tick(size_),
-                          std::max((rank.excused_until - now()).count(), 0.0)};
-    if (laggard.silent && rank.process.has_ended()) {
-      see_off({index, Departure::Cause::Died});
-    } else if (laggard.silent || laggard.started < furthest || laggard.excused_for > 0) {
-      laggards += laggard.pack();
+    const LateRank late{index, rank.started, Clock::now() - rank.heard > kSilentTicks * tick(size_),
+                        std::max((rank.extended_until - now()).count(), 0.0)};
+    if (late.silent && rank.process.has_ended()) {
+      record_departure({index, Departure::Cause::Died});
+    } else if (late.silent || late.started < furthest || late.extended_for > 0) {
+      late_ranks += late.pack();
     }
   }
-  const std::string status = message(Kind::Status, laggards);
+  const std::string status = message(Kind::Status, late_ranks);
   for (auto& client : server_.clients()) {
     // News would pile up without end for a rank that is stopped.
     if (client.id >= 0 && !client.link.congested()) client.link.send(status);
   }
 }
 
-void Hub::tell_all(Kind kind, std::string_view fields) {
+void Hub::send_to_all(Kind kind, std::string_view fields) {
   const std::string bytes = message(kind, fields);
   for (auto& client : server_.clients()) {
     if (client.id >= 0) client.link.send(bytes);

@@ -26,7 +26,7 @@ class Hub {
     Process process;
     std::uint64_t started = 0;
     Clock::time_point heard = Clock::now();
-    Seconds excused_until{0};
+    Seconds extended_until{0};
     std::optional<Departure> departure;
   };
 
@@ -39,13 +39,13 @@ class Hub {
   };
 
   void run();
-  void listen_to(net::Server::Client& client);
+  void read_from(net::Server::Client& client);
   void admit(net::Server::Client& client, wire::Reader& hello);
   void record(int rank, std::string_view call);
-  void see_off(const Departure& departure);
+  void record_departure(const Departure& departure);
   void report_mismatch(bool at_once);
   void report_status();
-  void tell_all(Kind kind, std::string_view fields);
+  void send_to_all(Kind kind, std::string_view fields);
 
   int size_;
   std::string token_;

@@ -13,7 +13,7 @@ namespace {
 
 using monitor::Departure;
 using monitor::Kind;
-using monitor::Laggard;
+using monitor::LateRank;
 using monitor::message;
 
 /// A process that exits without closing its group looks dead, though it may have done its part.
@@ -24,13 +24,15 @@ constexpr Seconds kWaitForWelcome{20};
 
 Seconds now() { return Monitor::Clock::now().time_since_epoch(); }
 
-PeerError loss_error(int rank, const Departure& gone, const std::string& call) {
-  if (gone.cause == Departure::Cause::Left) return left_error(rank, gone.rank, call);
-  if (gone.cause == Departure::Cause::Died) return died_error(rank, gone.rank, call);
-  const std::string what = gone.culprit == gone.rank
-                               ? concat(" failed (", gone.reason, ')')
-                               : concat(" gave up waiting for rank ", gone.culprit);
-  return {gone.culprit, concat("rank ", gone.rank, what, ", so rank ", rank, " cannot end ", call)};
+PeerError departure_error(const Members& members, const Departure& gone, const std::string& call) {
+  const int rank = members.id();
+  const int peer = members.id_of(gone.rank);
+  if (gone.cause == Departure::Cause::Left) return left_error(rank, peer, call);
+  if (gone.cause == Departure::Cause::Died) return died_error(rank, peer, call);
+  if (gone.culprit != peer)
+    return gave_up_error(rank, peer, gone.culprit, gone.culprit_cause, call);
+  return {peer, concat("rank ", peer, " failed (", gone.reason, "), so rank ", rank, " cannot end ",
+                       call)};
 }
 
 std::string stuck(int rank, Seconds waited, const std::string& call) {
@@ -41,11 +43,8 @@ std::string stuck(int rank, Seconds waited, const std::string& call) {
 
 }  // namespace
 
-Monitor::Monitor(const Communicator& owner, Store& store, const std::string& key)
-    : rank_(owner.rank()),
-      size_(owner.size()),
-      timeout_(owner.timeout()),
-      patience_(owner.patience()) {
+Monitor::Monitor(const Members& members, Store& store, const std::string& key)
+    : members_(members), rank_(members.rank()), size_(members.size()) {
   if (size_ == 1) return;
   connect(store, key);
   connected_ = true;
@@ -66,15 +65,16 @@ void Monitor::connect(Store& store, const std::string& key) {
     const std::string local = one_host ? "@allstep-" + random_token() : "127.0.0.1";
     const std::string token = random_token();
     hub_.emplace(one_host ? local : "", size_, token);
-    std::string card = wire::pack(token, hub_->port(), local);
+    std::string hub_address = wire::pack(token, hub_->port(), local);
     if (!one_host) {
-      for (const std::string& address : net::interface_addresses()) wire::append(card, address);
+      for (const std::string& address : net::interface_addresses())
+        wire::append(hub_address, address);
     }
-    store.set(key + "/hub", card);
+    store.set(key + "/hub", hub_address);
   }
 
-  const std::string card = store.get(key + "/hub", 0);
-  wire::Reader in(card);
+  const std::string hub_address = store.get(key + "/hub", 0);
+  wire::Reader in(hub_address);
   const std::string token = in.text();
   const int port = in.number<int>();
   std::vector addresses{in.text()};
@@ -86,22 +86,23 @@ void Monitor::connect(Store& store, const std::string& key) {
   const auto answers_within = [&](double seconds) {
     const Seconds limit = Seconds(seconds);
     return std::ranges::any_of(addresses,
-                               [&](auto& host) { return knock(host, port, token, limit); });
+                               [&](auto& host) { return try_hub_at(host, port, token, limit); });
   };
   const bool reached = answers_within(0.3) || answers_within(5);
   const std::string problem =
-      reached
-          ? ""
-          : concat("rank ", rank_, " on ", host_name(), " cannot reach rank 0 on TCP port ", port,
-                   " at ", join(addresses), "; the hosts must accept each other's connections");
+      reached ? ""
+              : concat("rank ", members_.id(), " on ", host_name(), " cannot reach rank ",
+                       members_.id_of(0), " on TCP port ", port, " at ", join(addresses),
+                       "; the hosts must accept each other's connections");
   const auto problems = exchange_values(store, rank_, size_, key + "/reached", problem);
   if (!reached) throw Error(problem);
   for (int peer = 0; peer < size_; ++peer) {
-    if (!problems[peer].empty()) throw PeerError(peer, problems[peer]);
+    if (!problems[peer].empty()) throw PeerError(members_.id_of(peer), problems[peer]);
   }
 }
 
-bool Monitor::knock(const std::string& host, int port, const std::string& token, Seconds limit) {
+bool Monitor::try_hub_at(const std::string& host, int port, const std::string& token,
+                         Seconds limit) {
   link_ = net::Link::connect(host, port, limit);
   link_.send(message(Kind::Hello, wire::pack(token, rank_) + monitor::Process::self().pack()));
   // The hub admits a rank once, so hanging up on a slow welcome would be for good.
@@ -110,7 +111,7 @@ bool Monitor::knock(const std::string& host, int port, const std::string& token,
        link_.open() && !welcome && stopwatch.waited() < kWaitForWelcome;) {
     link_.wait(kWaitForWelcome - stopwatch.waited());
     monitor::take_messages(link_, [&](Kind kind, wire::Reader& fields) {
-      if (welcome) return hear(kind, fields);
+      if (welcome) return handle_message(kind, fields);
       if (kind != Kind::Welcome) return link_.close();
       hub_process_ = monitor::Process::read(fields);
       welcome = true;
@@ -135,13 +136,15 @@ void Monitor::run() {
     link_.wait(next_heartbeat - now(), &bell_);
     if (silent && link_.inbox().empty() && hub_process_.has_ended()) link_.close();
     lock.lock();
-    monitor::take_messages(link_, [&](Kind kind, wire::Reader& fields) { hear(kind, fields); });
-    news_.notify_all();
+    monitor::take_messages(link_,
+                           [&](Kind kind, wire::Reader& fields) { handle_message(kind, fields); });
+    changed_.notify_all();
   }
   if (lock.owns_lock()) {
     connected_ = false;
-    if (std::ranges::none_of(losses_, [](const Loss& loss) { return loss.departure.rank == 0; })) {
-      losses_.push_back({{0, Departure::Cause::Died}});
+    if (std::ranges::none_of(departures_,
+                             [](const KnownDeparture& loss) { return loss.departure.rank == 0; })) {
+      departures_.push_back({{0, Departure::Cause::Died}});
     }
     return;
   }
@@ -151,23 +154,24 @@ void Monitor::run() {
   }
 }
 
-void Monitor::hear(Kind kind, wire::Reader& fields) {
+void Monitor::handle_message(Kind kind, wire::Reader& fields) {
   heard_ = Clock::now();
   if (kind == Kind::Status) {
-    laggards_.clear();
-    // When an excuse ends early, the deadline runs from that moment.
-    excused_until_ = std::min(excused_until_, now());
+    late_ranks_.clear();
+    // When an extension ends early, the deadline runs from that moment.
+    extended_until_ = std::min(extended_until_, now());
     while (fields.more()) {
-      const Laggard& laggard = laggards_.emplace_back(Laggard::read(fields));
-      if (laggard.excused_for <= 0 || laggard.rank == rank_) continue;
-      excused_until_ = std::max(excused_until_, now() + Seconds(laggard.excused_for));
+      const LateRank& late = late_ranks_.emplace_back(LateRank::read(fields));
+      if (late.extended_for <= 0 || late.rank == rank_) continue;
+      extended_until_ = std::max(extended_until_, now() + Seconds(late.extended_for));
     }
   } else if (kind == Kind::Departure) {
-    losses_.push_back({Departure::read(fields)});
+    departures_.push_back({Departure::read(fields)});
   } else if (kind == Kind::Mismatch) {
     mismatch_at_ = fields.number<std::uint64_t>();
     for (int peer = 0; peer < size_ && fields.more(); ++peer) {
-      mismatched_calls_.push_back({peer, fields.text(), fields.number<std::uint8_t>() != 0});
+      mismatched_calls_.push_back(
+          {members_.id_of(peer), fields.text(), fields.number<std::uint8_t>() != 0});
     }
   } else if (kind == Kind::AllGone) {
     all_left_in_order_ = fields.number<std::uint8_t>() != 0;
@@ -181,10 +185,10 @@ void Monitor::started(const Collective& collective) {
   if (connected_ && !departed_) outgoing_ += bytes;
 }
 
-void Monitor::excuse(Seconds extra) {
+void Monitor::extend_deadline(Seconds extra) {
   const std::lock_guard lock(mutex_);
   if (!connected_) return;
-  outgoing_ += message(Kind::Excuse, wire::pack(extra.count()));
+  outgoing_ += message(Kind::ExtendDeadline, wire::pack(extra.count()));
   bell_.ring();
 }
 
@@ -192,51 +196,54 @@ bool Monitor::hub_is_silent() const {
   return connected_ && Clock::now() - heard_ > monitor::kSilentTicks * monitor::tick(size_);
 }
 
-void Monitor::throw_if_doomed(const Wait& wait, Seconds grace) const {
-  const auto loss = std::ranges::find_if(losses_, [&](const Loss& each) {
+void Monitor::throw_if_impossible(const Wait& wait, Seconds grace) const {
+  const auto loss = std::ranges::find_if(departures_, [&](const KnownDeparture& each) {
     return each.departure.ended < wait.sequence &&
            (each.departure.cause != Departure::Cause::Died || Clock::now() - each.learnt >= grace);
   });
-  if (mismatch_at_ && (*mismatch_at_ <= wait.sequence || loss != losses_.end())) {
+  if (mismatch_at_ && (*mismatch_at_ <= wait.sequence || loss != departures_.end())) {
     throw mismatch_error(mismatched_calls_);
   }
-  if (loss == losses_.end()) return;
+  if (loss == departures_.end()) return;
   // A rank that gave up on a dead one may say so before the grace is over.
-  const auto death = std::ranges::find_if(losses_, [&](const Loss& each) {
+  const auto death = std::ranges::find_if(departures_, [&](const KnownDeparture& each) {
     return each.departure.cause == Departure::Cause::Died &&
            loss->departure.cause == Departure::Cause::Failed &&
-           each.departure.rank == loss->departure.culprit;
+           members_.id_of(each.departure.rank) == loss->departure.culprit;
   });
-  throw loss_error(rank_, (death != losses_.end() ? death : loss)->departure, wait.describe());
+  throw departure_error(members_, (death != departures_.end() ? death : loss)->departure,
+                        wait.describe());
 }
 
-std::vector<int> Monitor::late_ranks(std::uint64_t sequence) const {
-  if (hub_is_silent() && rank_ != 0) return {0};
+std::vector<int> Monitor::late_ids(std::uint64_t sequence) const {
+  if (hub_is_silent() && rank_ != 0) return {members_.id_of(0)};
   // A silent rank holds others up in earlier collectives, which does not make those the cause.
   std::vector<int> silent;
   std::vector<int> behind;
-  for (const Laggard& laggard : laggards_) {
-    if (laggard.rank == rank_) continue;
-    if (laggard.silent) silent.push_back(laggard.rank);
-    if (laggard.started < sequence) behind.push_back(laggard.rank);
+  for (const LateRank& late : late_ranks_) {
+    if (late.rank == rank_) continue;
+    if (late.silent) silent.push_back(late.rank);
+    if (late.started < sequence) behind.push_back(late.rank);
   }
-  return silent.empty() ? behind : silent;
+  return members_.ids_of(silent.empty() ? behind : silent);
 }
 
 void Monitor::check(Wait& wait) {
   const std::lock_guard lock(mutex_);
-  throw_if_doomed(wait, kGraceAfterDeath);
-  const Seconds waited = Clock::now() - wait.since;
-  const Seconds counted = std::min(waited, now() - excused_until_);
-  if (counted <= timeout_ && (counted <= patience_ || std::exchange(wait.warned, true))) return;
-
-  const std::vector<int> late = late_ranks(wait.sequence);
-  if (counted > timeout_) {
-    if (late.empty()) throw Error("timeout: " + stuck(rank_, waited, wait.describe()));
-    throw timeout_error(rank_, late, waited, wait.describe());
-  }
-  if (late.empty()) return warn(stuck(rank_, waited, wait.describe()));
-  warn_late(rank_, late, waited, wait.describe());
+  throw_if_impossible(wait, kGraceAfterDeath);
+  const int id = members_.id();
+  wait.deadline.check(
+      [&](Seconds waited) {
+        const std::vector<int> late = late_ids(wait.sequence);
+        if (late.empty()) return warn(stuck(id, waited, wait.describe()));
+        warn_late(id, late, waited, wait.describe());
+      },
+      [&](Seconds waited) {
+        const std::vector<int> late = late_ids(wait.sequence);
+        if (late.empty()) throw Error("timeout: " + stuck(id, waited, wait.describe()));
+        throw timeout_error(id, late, waited, wait.describe());
+      },
+      now() - extended_until_);
 }
 
 void Monitor::check_agreement() {
@@ -247,19 +254,22 @@ void Monitor::check_agreement() {
 void Monitor::explain(const Wait& wait, const std::string& error) {
   std::unique_lock lock(mutex_);
   for (const Stopwatch stopwatch; stopwatch.waited() < kWaitForCause;) {
-    throw_if_doomed(wait, Seconds(0));
+    throw_if_impossible(wait, Seconds(0));
     if (!connected_) break;
-    news_.wait_for(lock, monitor::tick(size_));
+    changed_.wait_for(lock, monitor::tick(size_));
   }
-  throw Error(concat("rank ", rank_, ": ", error, " in ", wait.describe()));
+  throw Error(concat("rank ", members_.id(), ": ", error, " in ", wait.describe()));
 }
 
-void Monitor::give_up(const std::exception_ptr& failure) {
-  Departure departure{rank_, Departure::Cause::Failed, ended_, rank_, "interrupted"};
+void Monitor::announce_failure(const std::exception_ptr& failure) {
+  Departure departure{rank_,         Departure::Cause::Failed, ended_,
+                      members_.id(), PeerError::Cause::Failed, "interrupted"};
   try {
     std::rethrow_exception(failure);
   } catch (const PeerError& error) {
+    report_blame(launcher_, error);
     departure.culprit = error.rank();
+    departure.culprit_cause = error.cause();
   } catch (const Error& error) {
     departure.reason = error.what();
   } catch (...) {  // NOLINT(bugprone-empty-catch): what an interrupt check throws is the caller's.
@@ -278,7 +288,7 @@ bool Monitor::leave(Seconds limit) {
   if (size_ == 1) return true;
   depart({rank_, Departure::Cause::Left, ended_});
   std::unique_lock lock(mutex_);
-  news_.wait_for(lock, limit, [&] { return all_left_in_order_ || !connected_; });
+  changed_.wait_for(lock, limit, [&] { return all_left_in_order_ || !connected_; });
   return all_left_in_order_.value_or(false);
 }
 

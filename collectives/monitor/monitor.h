@@ -6,6 +6,8 @@
 
 #include "collectives/monitor/hub.h"
 #include "collectives/store.h"
+#include "common/deadline.h"
+#include "common/status_channel.h"
 
 namespace allstep::detail {
 
@@ -19,27 +21,25 @@ class Monitor {
 
   /// Something that needs all ranks to have got as far as collective number `sequence`.
   struct Wait {
-    Wait(std::uint64_t sequence, std::function<std::string()> describe)
-        : sequence(sequence), describe(std::move(describe)) {}
-    explicit Wait(const Collective& collective)
-        : Wait(collective.sequence, [&collective] { return collective.describe(); }) {}
+    Wait(std::uint64_t sequence, Seconds timeout, std::function<std::string()> describe)
+        : sequence(sequence), deadline(timeout), describe(std::move(describe)) {}
+    Wait(const Collective& collective, Seconds timeout)
+        : Wait(collective.sequence, timeout, [&collective] { return collective.describe(); }) {}
 
     std::uint64_t sequence;
+    Deadline deadline;
     std::function<std::string()> describe;
-    Clock::time_point since = Clock::now();
-    bool warned = false;
   };
 
-  /// Collective. Takes rank, size and deadlines from `owner`. Its keys in the store start with
-  /// `key`.
-  Monitor(const Communicator& owner, Store& store, const std::string& key);
+  /// Collective. Its keys in the store start with `key`.
+  Monitor(const Members& members, Store& store, const std::string& key);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor();
 
   void started(const Collective& collective);
   void ended(const Collective& collective) { ended_ = collective.sequence; }
-  void excuse(Seconds extra);
+  void extend_deadline(Seconds extra);
 
   /// Throws if the wait cannot end or is past its deadline. Warns once if it is slow.
   void check(Wait& wait);
@@ -52,31 +52,31 @@ class Monitor {
   [[noreturn]] void explain(const Wait& wait, const std::string& error);
 
   /// Tells the other ranks that this one has failed.
-  void give_up(const std::exception_ptr& failure);
+  void announce_failure(const std::exception_ptr& failure);
 
   /// Tells the other ranks that this one has gone, and waits up to `limit` for them to go too.
   /// True if they all have, after the same collectives.
   bool leave(Seconds limit);
 
  private:
-  struct Loss {
+  struct KnownDeparture {
     monitor::Departure departure;
     Clock::time_point learnt = Clock::now();
   };
 
   void connect(Store& store, const std::string& key);
-  bool knock(const std::string& host, int port, const std::string& token, Seconds limit);
+  bool try_hub_at(const std::string& host, int port, const std::string& token, Seconds limit);
   void run();
-  void hear(monitor::Kind kind, wire::Reader& fields);
+  void handle_message(monitor::Kind kind, wire::Reader& fields);
   void depart(const monitor::Departure& departure);
   bool hub_is_silent() const;
-  void throw_if_doomed(const Wait& wait, Seconds grace) const;
-  std::vector<int> late_ranks(std::uint64_t sequence) const;
+  void throw_if_impossible(const Wait& wait, Seconds grace) const;
+  std::vector<int> late_ids(std::uint64_t sequence) const;
 
+  StatusChannel launcher_;
+  Members members_;
   int rank_;
   int size_;
-  Seconds timeout_;
-  Seconds patience_;
   std::atomic<std::uint64_t> ended_ = 0;
   std::optional<monitor::Hub> hub_;
   monitor::Process hub_process_;
@@ -84,15 +84,15 @@ class Monitor {
   net::Bell bell_;
 
   std::mutex mutex_;
-  std::condition_variable news_;
+  std::condition_variable changed_;
   std::string outgoing_;
   bool departed_ = false;
   bool closing_ = false;
   bool connected_ = false;
   Clock::time_point heard_ = Clock::now();
-  std::vector<monitor::Laggard> laggards_;
-  Seconds excused_until_{0};
-  std::vector<Loss> losses_;
+  std::vector<monitor::LateRank> late_ranks_;
+  Seconds extended_until_{0};
+  std::vector<KnownDeparture> departures_;
   std::optional<std::uint64_t> mismatch_at_;
   std::vector<MismatchError::RankCall> mismatched_calls_;
   std::optional<bool> all_left_in_order_;

@@ -12,15 +12,15 @@ namespace allstep::detail::monitor {
 using Clock = std::chrono::steady_clock;
 
 enum class Kind : std::uint8_t {
-  Hello,      ///< To the hub: the token, the rank, its Process.
-  Welcome,    ///< From the hub: its Process.
-  Heartbeat,  ///< To the hub, every tick.
-  Call,       ///< To the hub: the rank's next collective.
-  Excuse,     ///< To the hub: the seconds given to extend_timeout().
-  Departure,  ///< Both ways.
-  Status,     ///< From the hub, every tick: Laggards.
-  Mismatch,   ///< From the hub: a sequence number, and each rank's description of that call.
-  AllGone,    ///< From the hub: whether all left in good order, after the same collective.
+  Hello,           ///< To the hub: the token, the rank, its Process.
+  Welcome,         ///< From the hub: its Process.
+  Heartbeat,       ///< To the hub, every tick.
+  Call,            ///< To the hub: the rank's next collective.
+  ExtendDeadline,  ///< To the hub: the seconds given to extend_timeout().
+  Departure,       ///< Both ways.
+  Status,          ///< From the hub, every tick: LateRanks.
+  Mismatch,        ///< From the hub: a sequence number, and each rank's description of that call.
+  AllGone,         ///< From the hub: whether all left in good order, after the same collective.
 };
 
 /// How often the two sides speak. It grows with the job, which bounds rank 0's load.
@@ -33,23 +33,30 @@ inline constexpr int kSilentTicks = 10;
 struct Departure {
   enum class Cause : std::uint8_t { Left, Died, Failed };
 
-  std::string pack() const { return wire::pack(rank, cause, ended, culprit, reason); }
+  std::string pack() const {
+    return wire::pack(rank, cause, ended, culprit, culprit_cause, reason);
+  }
   static Departure read(wire::Reader& in) {
-    return {in.number<int>(), in.number<Cause>(), in.number<std::uint64_t>(), in.number<int>(),
+    return {in.number<int>(),
+            in.number<Cause>(),
+            in.number<std::uint64_t>(),
+            in.number<int>(),
+            in.number<PeerError::Cause>(),
             in.text()};
   }
 
   int rank = 0;
   Cause cause = Cause::Left;
   std::uint64_t ended = 0;
-  int culprit = 0;     ///< If it failed: the rank that it gave up on, or itself.
+  int culprit = 0;  ///< If it failed: the id of the rank that it gave up on, or its own.
+  PeerError::Cause culprit_cause = PeerError::Cause::Failed;
   std::string reason;  ///< If it failed by itself.
 };
 
-/// A rank that has started fewer collectives than another, is silent, or is excused.
-struct Laggard {
-  std::string pack() const { return wire::pack(rank, started, silent, excused_for); }
-  static Laggard read(wire::Reader& in) {
+/// A rank that has started fewer collectives than another, is silent, or has extended its deadline.
+struct LateRank {
+  std::string pack() const { return wire::pack(rank, started, silent, extended_for); }
+  static LateRank read(wire::Reader& in) {
     return {in.number<int>(), in.number<std::uint64_t>(), in.number<std::uint8_t>() != 0,
             in.number<double>()};
   }
@@ -57,7 +64,7 @@ struct Laggard {
   int rank = 0;
   std::uint64_t started = 0;
   bool silent = false;
-  double excused_for = 0;
+  double extended_for = 0;
 };
 
 /// A dead rank's socket stays open if it has forked, as data loaders do. On one host this tells.

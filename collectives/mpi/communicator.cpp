@@ -32,10 +32,10 @@ class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(Library& library, std::unique_ptr<Channel> channel, Store& store,
                   const MpiOptions& options)
-      : Communicator(channel->rank(), channel->size(), options.timeout),
+      : Communicator(channel->members(), options.timeout),
         library_(library),
         channel_(std::move(channel)),
-        monitor_(*this, store, "mpi/monitor"),
+        monitor_(members(), store, "mpi/monitor"),
         schedule_(*channel_, options.piece_bytes),
         progress_([this] { make_progress(); }),
         closer_(library_.add([this] { close(); })) {}
@@ -46,7 +46,12 @@ class MpiCommunicator final : public Communicator {
   }
 
   std::string_view backend() const override { return "mpi"; }
-  void extend_timeout(Seconds extra) override { monitor_.excuse(extra); }
+  void extend_timeout(Seconds extra) override { monitor_.extend_deadline(extra); }
+
+  void throw_if_failed() override {
+    const std::lock_guard lock(queue_mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+  }
 
   Allocation allocate(std::size_t bytes, const Call& /*call*/) override {
     const auto memory = message_memory(bytes);
@@ -54,36 +59,39 @@ class MpiCommunicator final : public Communicator {
   }
 
  private:
-  struct Job final : Work {
-    Job(MpiCommunicator& owner, Collective collective)
+  struct MpiWork final : Work {
+    MpiWork(MpiCommunicator& owner, Collective collective)
         : owner(owner), collective(std::move(collective)) {}
 
-    void wait() override { owner.wait_for(*this); }
+    void wait() override {
+      owner.wait_for(*this);
+      rethrow_failure();
+    }
+    void hasten() override { owner.work_to_do_.notify_one(); }
 
     MpiCommunicator& owner;
     Collective collective;
     Clock::time_point started = Clock::now();
-    std::atomic<bool> ended = false;
-    std::exception_ptr failure;
   };
 
   WorkPtr start(Collective collective) override {
+    completions_.drop_buffers();
     monitor_.started(collective);
-    auto job = std::make_shared<Job>(*this, std::move(collective));
+    auto work = std::make_shared<MpiWork>(*this, std::move(collective));
     const std::lock_guard lock(queue_mutex_);
     if (failure_) std::rethrow_exception(failure_);
-    queue_.push_back(job);
+    queue_.push_back(work);
     if (prompt_waits_ < kPromptWaits) work_to_do_.notify_one();
-    return job;
+    return work;
   }
 
-  void wait_for(const Job& job) {
-    const bool prompt = Clock::now() - job.started < kPrompt;
+  void wait_for(const MpiWork& work) {
+    const bool prompt = Clock::now() - work.started < kPrompt;
     prompt_waits_ = prompt ? std::min(prompt_waits_ + 1, kPromptWaits) : 0;
     ++waiters_;
     try {
       Stopwatch stalled;
-      for (Stopwatch unchecked; !job.ended;) {
+      for (Stopwatch unchecked; !work.has_ended();) {
         if (drive() != Progress::None) {
           stalled = {};
         } else if (stalled.waited() > kSpin) {
@@ -98,9 +106,12 @@ class MpiCommunicator final : public Communicator {
       const std::lock_guard lock(drive_mutex_);
       fail(std::current_exception());
     }
-    const std::lock_guard lock(queue_mutex_);
-    if (--waiters_ == 0 && !queue_.empty()) work_to_do_.notify_one();
-    if (job.failure) std::rethrow_exception(job.failure);
+    {
+      const std::lock_guard lock(queue_mutex_);
+      if (--waiters_ == 0 && !queue_.empty()) work_to_do_.notify_one();
+    }
+    completions_.run_continuations();
+    completions_.drop_buffers();
   }
 
   void make_progress() {
@@ -123,8 +134,14 @@ class MpiCommunicator final : public Communicator {
     }
   }
 
-  /// Takes the first job as far as it goes without waiting, one step at most.
+  /// Takes the first collective as far as it goes without waiting, one step at most.
   Progress drive() {
+    const Progress progress = drive_alone();
+    completions_.run_continuations();
+    return progress;
+  }
+
+  Progress drive_alone() {
     const std::lock_guard lock(drive_mutex_);
     try {
       if (!current_ && !begin_next()) return Progress::None;
@@ -143,8 +160,8 @@ class MpiCommunicator final : public Communicator {
       if (queue_.empty()) return false;
       current_ = queue_.front();
     }
-    wait_.emplace(current_->collective);
-    checked_ = wait_->since;
+    wait_.emplace(current_->collective, timeout());
+    checked_ = Clock::now();
     schedule_.begin(current_->collective);
     return true;
   }
@@ -165,32 +182,30 @@ class MpiCommunicator final : public Communicator {
 
   void end_current() {
     monitor_.ended(current_->collective);
-    current_->collective.buffer.owner.reset();
     const std::lock_guard lock(queue_mutex_);
     queue_.pop_front();
-    std::exchange(current_, nullptr)->ended = true;
+    const auto work = std::exchange(current_, nullptr);
+    completions_.end(*work, std::move(work->collective.buffer.owner));
   }
 
   void fail(const std::exception_ptr& failure) {
-    monitor_.give_up(failure);
+    monitor_.announce_failure(failure);
     try {
       std::rethrow_exception(failure);
     } catch (const MismatchError&) {  // NOLINT(bugprone-empty-catch): all ranks are still there.
     } catch (...) {
       if (current_) library_.never_finalize();
     }
-    drop_jobs(failure);
+    fail_pending(failure);
   }
 
-  void drop_jobs(const std::exception_ptr& failure) {
+  void fail_pending(const std::exception_ptr& failure) {
     if (current_) schedule_.abandon();
     current_ = nullptr;
     const std::lock_guard lock(queue_mutex_);
     if (!failure_) failure_ = failure;
-    for (const auto& job : std::exchange(queue_, {})) {
-      job->collective.buffer.owner.reset();
-      job->failure = failure_;
-      job->ended = true;
+    for (const auto& work : std::exchange(queue_, {})) {
+      completions_.end(*work, std::move(work->collective.buffer.owner), failure_);
     }
   }
 
@@ -201,25 +216,28 @@ class MpiCommunicator final : public Communicator {
     }
     work_to_do_.notify_one();
     progress_.join();
-    const std::lock_guard lock(drive_mutex_);
+    std::unique_lock lock(drive_mutex_);
     monitor_.leave(Seconds(0));
-    drop_jobs(std::make_exception_ptr(Error("the group was closed")));
+    fail_pending(std::make_exception_ptr(Error("the group was closed")));
+    lock.unlock();
+    completions_.run_continuations();
   }
 
   Library& library_;
   std::unique_ptr<Channel> channel_;
   Monitor monitor_;
+  Completions completions_;
 
-  std::mutex
-      drive_mutex_;  ///< Taken before queue_mutex_, which start() must always find free soon.
+  /// Taken before queue_mutex_, which start() must always find free soon.
+  std::mutex drive_mutex_;
   Schedule schedule_;
-  std::shared_ptr<Job> current_;
+  std::shared_ptr<MpiWork> current_;
   std::optional<Monitor::Wait> wait_;
   Clock::time_point checked_;
 
   std::mutex queue_mutex_;
   std::condition_variable work_to_do_;
-  std::deque<std::shared_ptr<Job>> queue_;
+  std::deque<std::shared_ptr<MpiWork>> queue_;
   std::exception_ptr failure_;
   bool closing_ = false;
 

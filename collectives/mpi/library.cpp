@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -16,6 +17,8 @@ namespace allstep::detail::mpi {
 namespace {
 
 constexpr const char* kSomeRankIsMissing = "some rank has not got that far";
+/// Not that of the store's messages, which travel on the same communicator.
+constexpr int kSubsetTag = 1;
 
 bool is_finalized() {
   int finalized = 0;
@@ -23,24 +26,31 @@ bool is_finalized() {
   return finalized != 0;
 }
 
-/// MPI_Init can neither time out nor be interrupted, so its deadline has to end the process.
-int initialize_within(Seconds timeout) {
+/// For calls that can neither time out nor be interrupted, whose deadline has to end the process.
+int call_or_exit(const char* name, Seconds timeout, const std::function<int()>& call) {
   std::promise<void> done;
-  const std::jthread watchdog([timeout, future = done.get_future()] {
-    const auto waited = [](Seconds time) {
-      return concat("a rank on ", host_name(), " has waited ", time.count(),
-                    " s in MPI_Init: ", kSomeRankIsMissing);
+  const std::jthread watchdog([name, timeout, future = done.get_future()] {
+    const auto report = [&](Seconds waited) {
+      return concat("a rank on ", host_name(), " has waited ", static_cast<int>(waited.count()),
+                    " s in ", name, ": ", kSomeRankIsMissing);
     };
-    const Seconds patience = std::min(Seconds(30), timeout / 2);
-    if (future.wait_for(patience) == std::future_status::ready) return;
-    warn(waited(patience));
-    if (future.wait_for(timeout - patience) == std::future_status::ready) return;
-    std::fputs(concat("allstep: timeout: ", waited(timeout), '\n').c_str(), stderr);
-    std::_Exit(1);
+    Deadline(timeout).await(
+        [&] { return future.wait_for(Seconds(0.1)) == std::future_status::ready; },
+        [&](Seconds waited) { warn(report(waited)); },
+        [&](Seconds waited) {
+          std::fputs(concat("allstep: timeout: ", report(waited), '\n').c_str(), stderr);
+          std::_Exit(1);
+        });
   });
-  int level = MPI_THREAD_SINGLE;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
+  const int result = call();
   done.set_value();
+  return result;
+}
+
+int initialize_within(Seconds timeout) {
+  int level = MPI_THREAD_SINGLE;
+  call_or_exit("MPI_Init", timeout,
+               [&] { return MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level); });
   return level;
 }
 
@@ -116,38 +126,75 @@ void Library::remove(Closers::iterator closer) {
 }
 
 Channel::Channel(Library& library, Seconds timeout) : library_(library) {
-  const auto copy = std::make_shared<MPI_Comm>();
-  MPI_Request request = MPI_REQUEST_NULL;
-  constexpr const char* kAction = "copy MPI_COMM_WORLD";
-  library_.call(kAction, -1, [&] {
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  library_.call("describe MPI_COMM_WORLD", -1, [&] {
+    int rank = 0;
+    int size = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    members_ = Members(rank, size);
     int* bound = nullptr;
     int found = 0;
-    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&bound), &found);
+    const int code =
+        MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&bound), &found);
     largest_tag_ = found != 0 ? *bound : INT16_MAX;
-    return MPI_Comm_idup(MPI_COMM_WORLD, copy.get(), &request);
+    return code;
   });
-  bool warned = false;
-  for (const Stopwatch stopwatch;; stopwatch.pause(Seconds(1e-3))) {
-    int done = 0;
-    library_.call(kAction, -1, [&] { return MPI_Test(&request, &done, MPI_STATUS_IGNORE); });
-    if (done != 0) break;
-    const auto waited = [&] {
-      return concat("rank ", rank_, " has waited ", static_cast<int>(stopwatch.waited().count()),
-                    " s to form a group over MPI: ", kSomeRankIsMissing);
-    };
-    if (stopwatch.waited() > timeout) {
-      library_.keep(copy);
-      library_.never_finalize();
-      throw Error("timeout: " + waited());
-    }
-    if (stopwatch.waited() > std::min(Seconds(30), timeout / 2) && !std::exchange(warned, true)) {
-      warn(waited());
-    }
-  }
-  communicator_ = *copy;
-  library_.call(kAction, -1,
+  copy(MPI_COMM_WORLD, timeout);
+}
+
+Channel::Channel(const Channel& parent, Seconds timeout)
+    : library_(parent.library_), members_(parent.members_), largest_tag_(parent.largest_tag_) {
+  copy(parent.communicator_, timeout);
+}
+
+Channel::Channel(const Channel& parent, const std::vector<int>& ranks, Seconds timeout)
+    : library_(parent.library_),
+      members_(static_cast<int>(std::ranges::find(ranks, parent.rank()) - ranks.begin()),
+               parent.members_.ids_of(ranks)),
+      largest_tag_(parent.largest_tag_) {
+  // Unlike MPI_Comm_split this needs none of the other ranks, which may be gone.
+  library_.call("form a sub-group", -1, [&] {
+    MPI_Group all = MPI_GROUP_NULL;
+    MPI_Group some = MPI_GROUP_NULL;
+    MPI_Comm_group(parent.communicator_, &all);
+    MPI_Group_incl(all, size(), ranks.data(), &some);
+    const int code = call_or_exit("MPI_Comm_create_group", timeout, [&] {
+      return MPI_Comm_create_group(parent.communicator_, some, kSubsetTag, &communicator_);
+    });
+    MPI_Group_free(&some);
+    MPI_Group_free(&all);
+    return code;
+  });
+  return_errors();
+}
+
+void Channel::copy(MPI_Comm original, Seconds timeout) {
+  constexpr const char* kAction = "copy a communicator";
+  const auto made = std::make_shared<MPI_Comm>();
+  MPI_Request request = MPI_REQUEST_NULL;
+  library_.call(kAction, -1, [&] { return MPI_Comm_idup(original, made.get(), &request); });
+  const auto report = [&](Seconds waited) {
+    return concat("rank ", members_.id(), " has waited ", static_cast<int>(waited.count()),
+                  " s to form a group over MPI: ", kSomeRankIsMissing);
+  };
+  Deadline(timeout).await(
+      [&] {
+        int done = 0;
+        library_.call(kAction, -1, [&] { return MPI_Test(&request, &done, MPI_STATUS_IGNORE); });
+        return done != 0;
+      },
+      [&](Seconds waited) { warn(report(waited)); },
+      [&](Seconds waited) {
+        library_.keep(made);
+        library_.never_finalize();
+        throw Error("timeout: " + report(waited));
+      });
+  communicator_ = *made;
+  return_errors();
+}
+
+void Channel::return_errors() {
+  library_.call("set an error handler", -1,
                 [&] { return MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN); });
 }
 
@@ -162,7 +209,7 @@ Channel::~Channel() {  // NOLINT(bugprone-exception-escape): the call reports su
 
 void Channel::send(int peer, int tag, const void* data, std::size_t bytes) {
   Request& request = requests_.emplace_back(Request{.peer = peer});
-  library_.call("send to", peer, [&] {
+  library_.call("send to", members_.id_of(peer), [&] {
     return MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, communicator_,
                      &request.handle);
   });
@@ -170,7 +217,7 @@ void Channel::send(int peer, int tag, const void* data, std::size_t bytes) {
 
 void Channel::receive(int peer, int tag, void* data, std::size_t bytes) {
   Request& request = requests_.emplace_back(Request{.peer = peer, .receives = true});
-  library_.call("receive from", peer, [&] {
+  library_.call("receive from", members_.id_of(peer), [&] {
     return MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, communicator_,
                      &request.handle);
   });
@@ -178,7 +225,7 @@ void Channel::receive(int peer, int tag, void* data, std::size_t bytes) {
 
 int Channel::probe(int peer, int tag) {
   int bytes = -1;
-  library_.call("receive from", peer, [&] {
+  library_.call("receive from", members_.id_of(peer), [&] {
     int found = 0;
     MPI_Status status;
     const int code = MPI_Iprobe(peer, tag, communicator_, &found, &status);
@@ -191,7 +238,7 @@ int Channel::pending_peer() {
   for (; !requests_.empty(); requests_.pop_back()) {
     Request& request = requests_.back();
     int done = 0;
-    library_.call(request.receives ? "receive from" : "send to", request.peer,
+    library_.call(request.receives ? "receive from" : "send to", members_.id_of(request.peer),
                   [&] { return MPI_Test(&request.handle, &done, MPI_STATUS_IGNORE); });
     if (done == 0) return request.peer;
   }

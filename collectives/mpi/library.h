@@ -54,17 +54,22 @@ class Library {
   Closers closers_;
 };
 
-/// A private copy of MPI_COMM_WORLD that returns its errors, with the messages in flight on it.
+/// A private MPI communicator that returns its errors, with the messages in flight on it.
 class Channel {
  public:
-  /// Collective.
+  /// Collective. A copy of MPI_COMM_WORLD.
   Channel(Library& library, Seconds timeout);
+  /// Collective. A copy of `parent`.
+  Channel(const Channel& parent, Seconds timeout);
+  /// Collective among those `ranks` of `parent`.
+  Channel(const Channel& parent, const std::vector<int>& ranks, Seconds timeout);
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
   ~Channel();
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  const Members& members() const { return members_; }
+  int rank() const { return members_.rank(); }
+  int size() const { return members_.size(); }
   int largest_tag() const { return largest_tag_; }
 
   void send(int peer, int tag, const void* data, std::size_t bytes);
@@ -85,10 +90,12 @@ class Channel {
     bool receives = false;
   };
 
+  void copy(MPI_Comm original, Seconds timeout);
+  void return_errors();
+
   Library& library_;
   MPI_Comm communicator_ = MPI_COMM_NULL;
-  int rank_ = 0;
-  int size_ = 0;
+  Members members_{0, 1};
   int largest_tag_ = 0;
   std::vector<Request> requests_;
   bool abandoned_ = false;

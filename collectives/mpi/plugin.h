@@ -11,11 +11,14 @@ struct MpiOptions {
   std::size_t piece_bytes = std::size_t{512} << 10;
 };
 
-/// One group's hold on MPI_COMM_WORLD. Its store serves only while the group is being connected.
+/// A hold on MPI_COMM_WORLD or a part of it, and a store for those ranks.
 class MpiWorld : public Store {
  public:
   virtual int rank() const = 0;
   virtual int size() const = 0;
+
+  /// Collective among the ranks of this world that it names, in this order.
+  virtual std::unique_ptr<MpiWorld> subset(const std::vector<int>& ranks) = 0;
 
   /// Collective. The communicator may outlive this object.
   virtual std::unique_ptr<Communicator> connect(const MpiOptions& options) = 0;

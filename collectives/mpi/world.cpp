@@ -18,6 +18,10 @@ class World final : public MpiWorld {
  public:
   World(Library& library, Seconds timeout)
       : library_(library), timeout_(timeout), channel_(library, timeout) {}
+  World(const World& parent, const std::vector<int>& ranks)
+      : library_(parent.library_),
+        timeout_(parent.timeout_),
+        channel_(parent.channel_, ranks, timeout_) {}
 
   ~World() override {
     if (std::uncaught_exceptions() > 0) channel_.abandon(messages_);
@@ -25,6 +29,7 @@ class World final : public MpiWorld {
 
   int rank() const override { return channel_.rank(); }
   int size() const override { return channel_.size(); }
+  int id_of(int rank) const override { return channel_.members().id_of(rank); }
 
   void set(const std::string& key, const std::string& value) override {
     values_[key] = value;
@@ -49,8 +54,12 @@ class World final : public MpiWorld {
     return values_.at(key);
   }
 
+  std::unique_ptr<MpiWorld> subset(const std::vector<int>& ranks) override {
+    return std::make_unique<World>(*this, ranks);
+  }
+
   std::unique_ptr<Communicator> connect(const MpiOptions& options) override {
-    return mpi::connect(library_, std::make_unique<Channel>(library_, timeout_), *this, options);
+    return mpi::connect(library_, std::make_unique<Channel>(channel_, timeout_), *this, options);
   }
 
  private:
@@ -60,19 +69,14 @@ class World final : public MpiWorld {
 
   /// Polls until `late_peer` names nobody.
   void await(const std::function<int()>& late_peer) {
-    bool warned = false;
-    for (const Stopwatch stopwatch;; stopwatch.pause(Seconds(1e-3))) {
-      const int peer = late_peer();
-      if (peer < 0) return;
-      const Seconds waited = stopwatch.waited();
-      if (waited > timeout_) {
-        library_.never_finalize();
-        throw timeout_error(rank(), {peer}, waited, kActivity);
-      }
-      if (waited > std::min(Seconds(30), timeout_ / 2) && !std::exchange(warned, true)) {
-        warn_late(rank(), {peer}, waited, kActivity);
-      }
-    }
+    int peer = 0;
+    Deadline(timeout_).await(
+        [&] { return (peer = late_peer()) < 0; },
+        [&](Seconds waited) { warn_late(id_of(rank()), {id_of(peer)}, waited, kActivity); },
+        [&](Seconds waited) {
+          library_.never_finalize();
+          throw timeout_error(id_of(rank()), {id_of(peer)}, waited, kActivity);
+        });
   }
 
   Library& library_;

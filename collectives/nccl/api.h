@@ -3,9 +3,13 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <map>
 #include <memory>
+#include <mutex>
 
 namespace allstep::detail::nccl {
+
+struct LaunchQueue;
 
 /// Every call that the backend makes to CUDA and NCCL, with their own types and meanings. Tests
 /// put an emulator behind it.
@@ -18,6 +22,7 @@ class Api {
   virtual cudaError_t get_device(int* device) = 0;
   virtual cudaError_t set_device(int device) = 0;
   virtual cudaError_t get_pci_bus_id(char* text, int length, int device) = 0;
+  virtual cudaError_t exchange_capture_mode(cudaStreamCaptureMode* mode) = 0;
 
   virtual cudaError_t stream_priority_range(int* least, int* greatest) = 0;
   virtual cudaError_t stream_create(cudaStream_t* stream, unsigned flags, int priority) = 0;
@@ -30,6 +35,7 @@ class Api {
   virtual cudaError_t event_query(cudaEvent_t event) = 0;
   virtual cudaError_t event_destroy(cudaEvent_t event) = 0;
 
+  virtual cudaError_t host_alloc(void** memory, std::size_t bytes) = 0;
   virtual cudaError_t malloc_async(void** memory, std::size_t bytes, cudaStream_t stream) = 0;
   virtual cudaError_t free_async(void* memory, cudaStream_t stream) = 0;
   virtual cudaError_t memcpy_async(void* target, const void* source, std::size_t bytes,
@@ -57,6 +63,12 @@ class Api {
   virtual ncclResult_t reduce_scatter(const void* send, void* receive, std::size_t receive_count,
                                       ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                                       cudaStream_t stream) = 0;
+
+ private:
+  friend class Gpu;
+
+  std::mutex launch_queues_mutex_;
+  std::map<int, std::weak_ptr<LaunchQueue>> launch_queues_;  ///< By GPU.
 };
 
 /// The real libraries. Only what links allstep_nccl_vendor has this.

@@ -1,9 +1,12 @@
 #include "collectives/nccl/communicator.h"
 
+#include <algorithm>
+#include <condition_variable>
 #include <deque>
 
 #include "collectives/diagnosis.h"
 #include "collectives/monitor/monitor.h"
+#include "collectives/nccl/failure_flag.h"
 #include "collectives/nccl/session.h"
 #include "common/deadline.h"
 #include "common/text.h"
@@ -16,8 +19,8 @@ using Lock = std::unique_lock<std::mutex>;
 constexpr Seconds kWatchdogTick{0.02};
 constexpr Seconds kLongestPause{1e-3};
 constexpr Seconds kBetweenInterruptChecks{0.1};
-/// How long a failure may go unnoticed by the program before the watchdog prints it.
-constexpr Seconds kUnnoticed{1};
+/// How long closing waits for queued work while an exception unwinds.
+constexpr Seconds kWaitWhileUnwinding{1};
 /// How long closing waits for the other ranks to close, and then for NCCL, before it aborts.
 constexpr Seconds kWaitForPeers{2};
 constexpr Seconds kWaitForFinalize{20};
@@ -27,67 +30,85 @@ class NcclCommunicator final : public DeviceCommunicator {
   /// Needs a Gpu::Scope.
   NcclCommunicator(const Gpu& gpu, Store& store, int rank, int size, Seconds timeout,
                    const ncclUniqueId& id)
-      : DeviceCommunicator(rank, size, timeout),
+      : DeviceCommunicator(store.members(rank, size), timeout),
         gpu_(gpu),
-        monitor_(*this, store, "nccl/monitor"),
-        stream_(gpu.make_stream()),
+        monitor_(members(), store, "nccl/monitor"),
+        queue_(gpu.launch_queue()),
+        stream_(queue_->stream),
         produced_(gpu.make_event()),
         barrier_byte_(gpu.allocate(1, stream_)),
+        failure_flag_(gpu),
         session_(gpu, id, rank, size) {
-    wait_.emplace(1, [] { return "the start of NCCL"; });
+    wait_.emplace(1, timeout, [] { return "the start of NCCL"; });
     Lock lock(mutex_);
     await(lock, [&] { return session_.is_ready(); });
     wait_.reset();
     watchdog_ = std::thread([this] { watch(); });
   }
 
-  ~NcclCommunicator()
-      override {  // NOLINT(bugprone-exception-escape): close() reports its failures.
-    close();
-  }
+  // NOLINTNEXTLINE(bugprone-exception-escape): close() reports its failures.
+  ~NcclCommunicator() override { close(); }
 
   std::string_view backend() const override { return "nccl"; }
-  void extend_timeout(Seconds extra) override { monitor_.excuse(extra); }
+  void extend_timeout(Seconds extra) override { monitor_.extend_deadline(extra); }
 
   void throw_if_failed() override {
     Lock lock(mutex_);
     await(lock, [] { return true; });
+    lock.unlock();
+    completions_.drop_buffers();
+  }
+
+  bool write_failure_flag(const Buffer& flag, Stream stream) override {
+    failure_flag_.write(gpu_, flag, static_cast<cudaStream_t>(stream));
+    return true;
   }
 
  private:
-  struct Job final : Work {
-    Job(NcclCommunicator& owner, Collective collective)
+  struct NcclWork final : Work {
+    NcclWork(NcclCommunicator& owner, Collective collective)
         : owner(owner), collective(std::move(collective)) {}
 
     void wait() override {
       Lock lock(owner.mutex_);
-      if (!ended) owner.await(lock, [&] { return ended; });
+      if (!succeeded) owner.await(lock, [&] { return succeeded; });
+      lock.unlock();
+      owner.completions_.drop_buffers();
+    }
+    void hasten() override {
+      const Lock lock(owner.mutex_);
+      owner.attempt([&] { owner.retire(); });
+      owner.hastened_until_ = std::max(owner.hastened_until_, collective.sequence);
+      owner.changed_.notify_all();
     }
     void order_before(Stream stream) override { owner.order(*this, stream); }
 
     NcclCommunicator& owner;
     Collective collective;
     OwnedEvent end;  ///< Set once NCCL has queued the work, until the work has ended.
-    bool ended = false;
+    bool succeeded = false;
   };
 
   WorkPtr start(Collective collective) override {
+    completions_.drop_buffers();
     monitor_.started(collective);
-    const auto job = std::make_shared<Job>(*this, std::move(collective));
+    const auto work = std::make_shared<NcclWork>(*this, std::move(collective));
+    const std::lock_guard issuing(queue_->issuing);
     Lock lock(mutex_);
-    jobs_.push_back(job);
-    attempt([&] { enqueue(job->collective); });
+    report_failure();
+    pending_.push_back(work);
+    attempt([&] { enqueue(work->collective); });
     // Until NCCL is ready the work is not on the stream, and an event would not cover it. That
     // takes long only when NCCL connects to its peers, which it does on first use.
     await(lock, [&] { return session_.is_ready(); });
     attempt([&] {
       if (spare_events_.empty()) spare_events_.push_back(gpu_.make_event());
       record(spare_events_.back(), stream_.get());
-      job->end = std::move(spare_events_.back());
+      work->end = std::move(spare_events_.back());
       spare_events_.pop_back();
     });
     report_failure();
-    return job;
+    return work;
   }
 
   void enqueue(const Collective& collective) {
@@ -103,10 +124,10 @@ class NcclCommunicator final : public DeviceCommunicator {
     }
   }
 
-  void order(const Job& job, Stream stream) {
+  void order(const NcclWork& work, Stream stream) {
     const Lock lock(mutex_);
-    if (job.ended) return;
-    attempt([&] { make_wait(static_cast<cudaStream_t>(stream), job.end); });
+    if (work.succeeded) return;
+    attempt([&] { make_wait(static_cast<cudaStream_t>(stream), work.end); });
     report_failure();
   }
 
@@ -122,14 +143,15 @@ class NcclCommunicator final : public DeviceCommunicator {
   template <typename Action>
   void attempt(const Action& action) {
     if (failure_) return;
-    if (!wait_ && !jobs_.empty()) wait_.emplace(jobs_.front()->collective);
+    if (!wait_ && !pending_.empty()) wait_.emplace(pending_.front()->collective, timeout());
     try {
       try {
         const Gpu::Scope scope(gpu_);
         action();
       } catch (const VendorError& error) {
-        monitor_.explain(wait_.value_or(Monitor::Wait(0, [] { return "no collective"; })),
-                         error.what());
+        monitor_.explain(
+            wait_.value_or(Monitor::Wait(0, timeout(), [] { return "no collective"; })),
+            error.what());
       }
     } catch (...) {
       fail(std::current_exception());
@@ -139,8 +161,15 @@ class NcclCommunicator final : public DeviceCommunicator {
   void fail(const std::exception_ptr& failure) {
     if (failure_) return;
     failure_ = failure;
-    monitor_.give_up(failure);
+    failure_flag_.raise();
+    monitor_.announce_failure(failure);
+    end_pending(failure);
     changed_.notify_all();
+  }
+
+  /// They keep their buffers, which the GPU may still touch.
+  void end_pending(const std::exception_ptr& failure) {
+    for (const auto& work : pending_) completions_.end(*work, nullptr, failure);
   }
 
   void report_failure() {
@@ -149,20 +178,20 @@ class NcclCommunicator final : public DeviceCommunicator {
     std::rethrow_exception(failure_);
   }
 
-  /// Lets go of the collectives that have ended, and of their buffers.
+  /// Lets go of the collectives that have ended.
   void retire() {
-    while (!jobs_.empty()) {
-      Job& job = *jobs_.front();
-      if (!wait_) wait_.emplace(job.collective);
-      const bool over = job.end && gpu_.has_happened(job.end);
+    while (!pending_.empty()) {
+      NcclWork& work = *pending_.front();
+      if (!wait_) wait_.emplace(work.collective, timeout());
+      const bool over = work.end && gpu_.has_happened(work.end);
       session_.is_ready();  // After the event, because an error also makes a kernel end.
       if (!over) return;
-      monitor_.ended(job.collective);
-      spare_events_.push_back(std::move(job.end));
-      job.collective.buffer.owner.reset();
-      job.ended = true;
+      monitor_.ended(work.collective);
+      spare_events_.push_back(std::move(work.end));
+      work.succeeded = true;
+      completions_.end(work, std::move(work.collective.buffer.owner));
       wait_.reset();
-      jobs_.pop_front();
+      pending_.pop_front();
     }
   }
 
@@ -184,6 +213,7 @@ class NcclCommunicator final : public DeviceCommunicator {
       });
       report_failure();
       if (over) return;
+      ++waiters_;
       lock.unlock();
       std::exception_ptr interruption;
       try {
@@ -196,6 +226,7 @@ class NcclCommunicator final : public DeviceCommunicator {
         interruption = std::current_exception();
       }
       lock.lock();
+      --waiters_;
       if (interruption) fail(interruption);
     }
   }
@@ -203,23 +234,27 @@ class NcclCommunicator final : public DeviceCommunicator {
   /// The program may be blocked on the GPU, behind a kernel that only an abort will end.
   void watch() {
     Lock lock(mutex_);
-    const auto is_closing = [&] { return closing_; };
     while (!failure_ && !closing_) {
-      if (!jobs_.empty()) {
+      if (!pending_.empty()) {
         attempt([&] {
           retire();
           check_peers();
         });
       }
-      changed_.wait_for(lock, kWatchdogTick, [&] { return failure_ || closing_; });
+      lock.unlock();
+      completions_.run_continuations();
+      lock.lock();
+      const bool hurry =
+          !pending_.empty() && pending_.front()->collective.sequence <= hastened_until_;
+      if (!failure_ && !closing_) changed_.wait_for(lock, hurry ? kLongestPause : kWatchdogTick);
     }
     if (!failure_) return;
+    // Before the abort, which lets a host that is blocked on the GPU read what is void.
+    if (waiters_ == 0) print_failure_if_unnoticed();
     lock.unlock();  // Nobody else enters NCCL after a failure.
     gpu_.api().set_device(gpu_.index());
     session_.abort();
-    lock.lock();
-    changed_.wait_for(lock, kUnnoticed, is_closing);
-    print_failure_if_unnoticed();
+    completions_.run_continuations();
   }
 
   void print_failure_if_unnoticed() {
@@ -234,10 +269,10 @@ class NcclCommunicator final : public DeviceCommunicator {
     const bool unwinding = std::uncaught_exceptions() > 0;
     Lock lock(mutex_);
     // The last step is usually still queued. The watchdog keeps its deadline.
-    for (const Stopwatch stopwatch; !jobs_.empty() && !failure_;) {
-      if (unwinding && stopwatch.waited() > kUnnoticed) break;
+    for (const Stopwatch stopwatch; !pending_.empty() && !failure_;) {
+      if (unwinding && stopwatch.waited() > kWaitWhileUnwinding) break;
       attempt([&] { retire(); });
-      changed_.wait_for(lock, kLongestPause, [&] { return jobs_.empty(); });
+      changed_.wait_for(lock, kLongestPause, [&] { return pending_.empty(); });
     }
     closing_ = true;
     changed_.notify_all();
@@ -249,25 +284,35 @@ class NcclCommunicator final : public DeviceCommunicator {
     lock.lock();
     attempt([&] {
       monitor_.check_agreement();
-      if (orderly && jobs_.empty()) session_.finalize(kWaitForFinalize);
+      if (orderly && pending_.empty()) session_.finalize(kWaitForFinalize);
     });
+    if (!pending_.empty()) failure_flag_.raise();
     session_.abort();
     print_failure_if_unnoticed();
+    end_pending(std::make_exception_ptr(Error("the group was closed")));
+    lock.unlock();
+    completions_.run_continuations();
   }
 
   Gpu gpu_;
   Monitor monitor_;
+  std::shared_ptr<LaunchQueue> queue_;
   OwnedStream stream_;
   OwnedEvent produced_;  ///< One serves all: a stream waits for what the event held at the time.
   std::shared_ptr<void> barrier_byte_;
+  FailureFlag failure_flag_;
+  Completions completions_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::shared_ptr<Job>> jobs_;  ///< After a failure they stay, and keep their buffers.
+  std::deque<std::shared_ptr<NcclWork>>
+      pending_;  ///< After a failure they stay, and keep their buffers.
   std::vector<OwnedEvent> spare_events_;
-  std::optional<Monitor::Wait> wait_;  ///< For the first of the jobs.
+  std::optional<Monitor::Wait> wait_;  ///< For the first of those pending.
   Session session_;
   std::exception_ptr failure_;
+  std::uint64_t hastened_until_ = 0;  ///< The last collective that is being polled or continued.
+  int waiters_ = 0;
   bool noticed_ = false;
   bool closing_ = false;
   std::thread watchdog_;

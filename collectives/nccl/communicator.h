@@ -6,7 +6,7 @@
 
 namespace allstep::detail::nccl {
 
-/// Collectives on GPU memory, queued on a stream of their own. Starting one and ordering a stream
+/// Collectives on GPU memory, queued on the GPU's LaunchQueue. Starting one and ordering a stream
 /// after it never wait for the GPU, so a failure may come to light only in a later call.
 class DeviceCommunicator : public Communicator {
  public:

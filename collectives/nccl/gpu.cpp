@@ -31,9 +31,11 @@ Gpu Gpu::for_local_rank(std::shared_ptr<Api> api, int local_rank) {
 Gpu::Scope::Scope(const Gpu& gpu) : gpu_(gpu) {
   gpu.check(gpu.api().get_device(&before_), "tell the current GPU");
   if (before_ != gpu.index()) gpu.check(gpu.api().set_device(gpu.index()), "select the GPU");
+  gpu.check(gpu.api().exchange_capture_mode(&capture_mode_), "set the capture mode");
 }
 
 Gpu::Scope::~Scope() {
+  gpu_.api().exchange_capture_mode(&capture_mode_);
   // A thread that never chose is said to be on GPU 0, and going there would cost a whole context.
   if (before_ != gpu_.index() && before_ != 0) gpu_.api().set_device(before_);
 }
@@ -71,6 +73,17 @@ OwnedStream Gpu::make_stream() const {
   return {stream, [api = api_](cudaStream_t owned) { api->stream_destroy(owned); }};
 }
 
+std::shared_ptr<LaunchQueue> Gpu::launch_queue() const {
+  const std::lock_guard lock(api_->launch_queues_mutex_);
+  std::shared_ptr<LaunchQueue> queue = api_->launch_queues_[index_].lock();
+  if (!queue) {
+    queue = std::make_shared<LaunchQueue>();
+    queue->stream = make_stream();
+    api_->launch_queues_[index_] = queue;
+  }
+  return queue;
+}
+
 OwnedEvent Gpu::make_event() const {
   cudaEvent_t event = nullptr;
   check(api_->event_create(&event, cudaEventDisableTiming), "create an event");
@@ -88,6 +101,12 @@ std::shared_ptr<void> Gpu::allocate(std::size_t bytes, const OwnedStream& stream
   void* memory = nullptr;
   check(api_->malloc_async(&memory, bytes, stream.get()), "allocate memory");
   return {memory, [api = api_, stream](void* owned) { api->free_async(owned, stream.get()); }};
+}
+
+void* Gpu::allocate_pinned(std::size_t bytes) const {
+  void* memory = nullptr;
+  check(api_->host_alloc(&memory, bytes), "allocate pinned memory");
+  return memory;
 }
 
 }  // namespace allstep::detail::nccl

@@ -2,6 +2,8 @@
 
 #include <allstep/error.h>
 
+#include <memory>
+#include <mutex>
 #include <string>
 
 #include "collectives/nccl/api.h"
@@ -17,6 +19,13 @@ class VendorError : public Error {
 using OwnedStream = std::shared_ptr<CUstream_st>;
 using OwnedEvent = std::shared_ptr<CUevent_st>;
 
+/// What all of a process's communicators on one GPU share. NCCL's kernels can deadlock if those of
+/// two communicators run at once, or if two threads issue them at once.
+struct LaunchQueue {
+  OwnedStream stream;
+  std::mutex issuing;
+};
+
 /// One GPU, and the Api that reaches it. What it makes may outlive it.
 class Gpu {
  public:
@@ -28,6 +37,7 @@ class Gpu {
   Gpu(std::shared_ptr<Api> api, int index) : api_(std::move(api)), index_(index) {}
 
   /// Makes the GPU the calling thread's for a while, or for good if it had not chosen one.
+  /// Meanwhile the thread's calls do not spoil a graph capture, whichever thread has begun it.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu);
@@ -38,6 +48,7 @@ class Gpu {
    private:
     const Gpu& gpu_;
     int before_ = 0;
+    cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
   };
 
   Api& api() const { return *api_; }
@@ -54,10 +65,14 @@ class Gpu {
 
   /// Of the highest priority, and not tied to the default stream.
   OwnedStream make_stream() const;
+  std::shared_ptr<LaunchQueue> launch_queue() const;
   OwnedEvent make_event() const;
   bool has_happened(const OwnedEvent& event) const;
   /// Memory for use on `stream` and on those that wait for it. Neither end of it blocks.
   std::shared_ptr<void> allocate(std::size_t bytes, const OwnedStream& stream) const;
+  /// Host memory that a queued copy reads only when it runs. For a few bytes: it is never freed,
+  /// since that would wait for the whole GPU.
+  void* allocate_pinned(std::size_t bytes) const;
 
  private:
   std::shared_ptr<Api> api_;

@@ -1,6 +1,7 @@
 #include <algorithm>
-#include <deque>
+#include <atomic>
 #include <mutex>
+#include <vector>
 
 #include "collectives/nccl/communicator.h"
 
@@ -23,89 +24,124 @@ WorkPtr pass_on(Communicator& to, Collective what) {
   return to.barrier(std::move(what.call));
 }
 
+/// What a Staged shares with its work, which the watchdog may deliver.
+struct Staging {
+  Staging(const Gpu& gpu, OwnedStream stream) : gpu(gpu), stream(std::move(stream)) {}
+
+  void copy(void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind) const {
+    gpu.check(gpu.api().memcpy_async(target, source, bytes, kind, stream.get()), "copy memory");
+  }
+
+  Gpu gpu;
+  OwnedStream stream;
+  Completions completions;
+};
+
+class StagedWork final : public Work, public std::enable_shared_from_this<StagedWork> {
+ public:
+  StagedWork(std::shared_ptr<Staging> staging, Communicator& device, Collective collective)
+      : staging_(std::move(staging)), host_(collective.buffer) {
+    if (host_.count > 0) {
+      const Gpu::Scope scope(staging_->gpu);
+      copy_ = staging_->gpu.allocate(host_.bytes(), staging_->stream);
+      staging_->copy(copy_.get(), host_.data, host_.bytes(), cudaMemcpyHostToDevice);
+    }
+    collective.buffer = {copy_.get(), host_.count, host_.type, copy_, {staging_->stream.get()}};
+    on_device_ = pass_on(device, std::move(collective));
+  }
+
+  void wait() override {
+    try {
+      on_device_->wait();
+      deliver(nullptr);
+    } catch (...) {
+      deliver(std::current_exception());
+    }
+    staging_->completions.drop_buffers();
+    rethrow_failure();
+  }
+
+  bool overlaps(const Buffer& other) const {
+    const auto begin = [](const Buffer& of) { return reinterpret_cast<std::uintptr_t>(of.data); };
+    return begin(host_) < begin(other) + other.bytes() &&
+           begin(other) < begin(host_) + host_.bytes();
+  }
+
+  /// A copy to pageable memory blocks, so it is made only once the collective has ended.
+  void deliver(std::exception_ptr failure) {
+    std::call_once(delivered_, [&] {
+      try {
+        if (copy_ && !failure) copy_back();
+      } catch (const Error&) {
+        failure = std::current_exception();
+      }
+      copy_.reset();
+      staging_->completions.end(*this, std::move(host_.owner), failure);
+    });
+    staging_->completions.run_continuations();
+  }
+
+ private:
+  void hasten() override {
+    if (hastened_.exchange(true)) return;
+    on_device_->then(
+        [self = shared_from_this()](const std::exception_ptr& failure) { self->deliver(failure); });
+  }
+
+  void copy_back() const {
+    const Gpu& gpu = staging_->gpu;
+    const Gpu::Scope scope(gpu);
+    staging_->copy(host_.data, copy_.get(), host_.bytes(), cudaMemcpyDeviceToHost);
+    gpu.check(gpu.api().stream_synchronize(staging_->stream.get()), "copy to the host");
+  }
+
+  std::shared_ptr<Staging> staging_;
+  Buffer host_;
+  std::shared_ptr<void> copy_;
+  WorkPtr on_device_;
+  std::once_flag delivered_;
+  std::atomic<bool> hastened_ = false;
+};
+
 class Staged final : public Communicator {
  public:
   /// Needs a Gpu::Scope.
   Staged(std::shared_ptr<DeviceCommunicator> device, const Gpu& gpu)
-      : Communicator(device->rank(), device->size(), device->timeout()),
+      : Communicator(device->members(), device->timeout()),
         device_(std::move(device)),
-        gpu_(gpu),
-        stream_(gpu.make_stream()) {}
+        staging_(std::make_shared<Staging>(gpu, gpu.make_stream())) {}
+
+  ~Staged() override {
+    for (const auto& work : pending_)
+      work->deliver(std::make_exception_ptr(Error("the group was closed")));
+    staging_->completions.drop_buffers();
+  }
 
   std::string_view backend() const override { return "nccl"; }
   void extend_timeout(Seconds extra) override { device_->extend_timeout(extra); }
+  void throw_if_failed() override { device_->throw_if_failed(); }
 
  private:
-  struct Job final : Work {
-    Job(Staged& owner, Buffer host) : owner(owner), host(std::move(host)) {}
-
-    void wait() override {
-      const std::lock_guard lock(owner.mutex_);
-      while (!delivered) owner.deliver_first();
-    }
-
-    Staged& owner;
-    Buffer host;
-    std::shared_ptr<void> copy;
-    WorkPtr work;
-    bool delivered = false;
-  };
-
   WorkPtr start(Collective collective) override {
-    const auto job = std::make_shared<Job>(*this, collective.buffer);
-    const Buffer& host = job->host;
-    const std::lock_guard lock(mutex_);
+    staging_->completions.drop_buffers();
+    std::erase_if(pending_, [](const auto& work) { return work->has_ended(); });
     // A collective must see the result of an earlier one on the same memory.
-    while (
-        std::ranges::any_of(jobs_, [&](auto& earlier) { return overlap(earlier->host, host); })) {
-      deliver_first();
+    for (const auto& earlier : std::vector(pending_)) {
+      if (earlier->overlaps(collective.buffer)) earlier->wait();
     }
-    if (host.count > 0) {
-      const Gpu::Scope scope(gpu_);
-      job->copy = gpu_.allocate(host.bytes(), stream_);
-      copy(job->copy.get(), host.data, host.bytes(), cudaMemcpyHostToDevice);
-    }
-    collective.buffer = {job->copy.get(), host.count, host.type, job->copy, {stream_.get()}};
-    job->work = pass_on(*device_, std::move(collective));
-    jobs_.push_back(job);
-    return job;
-  }
-
-  // A copy to pageable memory blocks, so it is made only after a wait that has a deadline.
-  void deliver_first() {
-    Job& job = *jobs_.front();
-    job.work->wait();
-    if (job.copy) {
-      const Gpu::Scope scope(gpu_);
-      copy(job.host.data, job.copy.get(), job.host.bytes(), cudaMemcpyDeviceToHost);
-      gpu_.check(gpu_.api().stream_synchronize(stream_.get()), "copy to the host");
-    }
-    job.copy.reset();
-    job.host.owner.reset();
-    job.delivered = true;
-    jobs_.pop_front();
-  }
-
-  void copy(void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind) const {
-    gpu_.check(gpu_.api().memcpy_async(target, source, bytes, kind, stream_.get()), "copy memory");
-  }
-
-  static bool overlap(const Buffer& one, const Buffer& other) {
-    const auto begin = [](const Buffer& of) { return reinterpret_cast<std::uintptr_t>(of.data); };
-    return begin(one) < begin(other) + other.bytes() && begin(other) < begin(one) + one.bytes();
+    return pending_.emplace_back(
+        std::make_shared<StagedWork>(staging_, *device_, std::move(collective)));
   }
 
   std::shared_ptr<DeviceCommunicator> device_;
-  Gpu gpu_;
-  OwnedStream stream_;
-  std::mutex mutex_;
-  std::deque<std::shared_ptr<Job>> jobs_;
+  std::shared_ptr<Staging> staging_;
+  std::vector<std::shared_ptr<StagedWork>> pending_;
 };
 
 class FailsTogether final : public Communicator {
  public:
   FailsTogether(std::shared_ptr<Communicator> host, std::shared_ptr<DeviceCommunicator> device)
-      : Communicator(host->rank(), host->size(), host->timeout()),
+      : Communicator(host->members(), host->timeout()),
         host_(std::move(host)),
         device_(std::move(device)) {
     host_->set_interrupt_check([this] {
@@ -116,6 +152,10 @@ class FailsTogether final : public Communicator {
 
   std::string_view backend() const override { return host_->backend(); }
   void extend_timeout(Seconds extra) override { host_->extend_timeout(extra); }
+  void throw_if_failed() override {
+    device_->throw_if_failed();
+    host_->throw_if_failed();
+  }
   Allocation allocate(std::size_t bytes, const Call& call) override {
     return host_->allocate(bytes, call);
   }

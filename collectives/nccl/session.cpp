@@ -1,10 +1,10 @@
 #include "collectives/nccl/session.h"
 
-#include <cstdlib>
 #include <map>
 
 #include "collectives/store_gather.h"
 #include "common/deadline.h"
+#include "common/host.h"
 #include "common/text.h"
 #include "common/wire.h"
 
@@ -37,59 +37,56 @@ ncclRedOp_t nccl_op(ReduceOp op) {
   return op == ReduceOp::Sum ? ncclSum : op == ReduceOp::Min ? ncclMin : ncclMax;
 }
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 /// What NCCL would find out about a rank later, and put less clearly.
-struct Seat {
+struct RankSetup {
   std::string host_name;
   std::string host;  ///< NCCL takes ranks with different NCCL_HOSTIDs to be on different hosts.
   std::string gpu;
   std::string version;
   std::string id;  ///< Rank 0's.
   std::string problem;
+  int member = 0;  ///< Its job-wide id.
 };
 
-std::string pack_own_seat(const Gpu& gpu, int rank) {
-  Seat seat{host_name(), variable("NCCL_HOSTID")};
-  if (seat.host.empty()) seat.host = host_name() + machine_identity();
+std::string pack_own_setup(const Gpu& gpu, int rank) {
+  RankSetup setup{host_name(), environment_variable("NCCL_HOSTID").value_or("")};
+  if (setup.host.empty()) setup.host = host_name() + machine_identity();
   try {
-    seat.gpu = gpu.pci_address();
-    seat.version = gpu.nccl_version();
-    if (variable("NCCL_COMM_BLOCKING") == "1") {
+    setup.gpu = gpu.pci_address();
+    setup.version = gpu.nccl_version();
+    if (environment_variable("NCCL_COMM_BLOCKING") == "1") {
       throw Error("NCCL_COMM_BLOCKING=1 would make NCCL wait without a deadline; unset it");
     }
     if (rank == 0) {
       ncclUniqueId id{};
       gpu.check(gpu.api().get_unique_id(&id), "open its rendezvous");
-      seat.id.assign(id.internal, sizeof id.internal);
+      setup.id.assign(id.internal, sizeof id.internal);
     }
   } catch (const Error& error) {
-    seat.problem = error.what();
+    setup.problem = error.what();
   }
-  return wire::pack(seat.host_name, seat.host, seat.gpu, seat.version, seat.id, seat.problem);
+  return wire::pack(setup.host_name, setup.host, setup.gpu, setup.version, setup.id, setup.problem);
 }
 
-void require_one_version(const std::vector<Seat>& seats) {
-  for (int peer = 1; peer < std::ssize(seats); ++peer) {
-    if (seats[peer].version == seats[0].version) continue;
-    throw Error(concat("the ranks differ in their NCCL: rank 0 on ", seats[0].host_name, " has ",
-                       seats[0].version, ", rank ", peer, " on ", seats[peer].host_name, " has ",
-                       seats[peer].version, "; install the same torch on every host"));
+void require_one_version(const std::vector<RankSetup>& setups) {
+  for (int peer = 1; peer < std::ssize(setups); ++peer) {
+    if (setups[peer].version == setups[0].version) continue;
+    throw Error(concat("the ranks differ in their NCCL: rank ", setups[0].member, " on ",
+                       setups[0].host_name, " has ", setups[0].version, ", rank ",
+                       setups[peer].member, " on ", setups[peer].host_name, " has ",
+                       setups[peer].version, "; install the same torch on every host"));
   }
 }
 
-void require_own_gpus(const std::vector<Seat>& seats) {
-  if (variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") return;
+void require_own_gpus(const std::vector<RankSetup>& setups) {
+  if (environment_variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") return;
   std::map<std::pair<std::string, std::string>, int> users;
-  for (int peer = 0; peer < std::ssize(seats); ++peer) {
-    const Seat& seat = seats[peer];
-    const auto [user, is_first] = users.emplace(std::pair(seat.host, seat.gpu), peer);
+  for (int peer = 0; peer < std::ssize(setups); ++peer) {
+    const RankSetup& setup = setups[peer];
+    const auto [user, is_first] = users.emplace(std::pair(setup.host, setup.gpu), setup.member);
     if (is_first) continue;
-    throw Error(concat("there are more ranks than visible GPUs on ", seat.host_name, ": ranks ",
-                       user->second, " and ", peer, " would share the GPU at ", seat.gpu,
+    throw Error(concat("there are more ranks than visible GPUs on ", setup.host_name, ": ranks ",
+                       user->second, " and ", setup.member, " would share the GPU at ", setup.gpu,
                        "; start one rank per GPU, or list more in CUDA_VISIBLE_DEVICES"));
   }
 }
@@ -97,22 +94,24 @@ void require_own_gpus(const std::vector<Seat>& seats) {
 }  // namespace
 
 ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size) {
-  std::vector<Seat> seats;
+  std::vector<RankSetup> setups;
   for (const auto& bytes :
-       exchange_values(store, rank, size, "nccl/seats", pack_own_seat(gpu, rank))) {
+       exchange_values(store, rank, size, "nccl/setups", pack_own_setup(gpu, rank))) {
     wire::Reader in(bytes);
-    seats.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text()});
+    setups.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text(),
+                      store.id_of(static_cast<int>(setups.size()))});
   }
-  if (!seats[rank].problem.empty()) throw Error(seats[rank].problem);
+  if (!setups[rank].problem.empty()) throw Error(setups[rank].problem);
   for (int peer = 0; peer < size; ++peer) {
-    if (seats[peer].problem.empty()) continue;
-    throw PeerError(
-        peer, concat("rank ", peer, " on ", seats[peer].host_name, ": ", seats[peer].problem));
+    if (setups[peer].problem.empty()) continue;
+    throw PeerError(setups[peer].member,
+                    concat("rank ", setups[peer].member, " on ", setups[peer].host_name, ": ",
+                           setups[peer].problem));
   }
-  require_one_version(seats);
-  require_own_gpus(seats);
+  require_one_version(setups);
+  require_own_gpus(setups);
   ncclUniqueId id{};
-  seats[0].id.copy(id.internal, sizeof id.internal);
+  setups[0].id.copy(id.internal, sizeof id.internal);
   return id;
 }
 

@@ -18,6 +18,9 @@ class VendorApi final : public Api {
   cudaError_t get_pci_bus_id(char* text, int length, int device) override {
     return handled(cudaDeviceGetPCIBusId(text, length, device));
   }
+  cudaError_t exchange_capture_mode(cudaStreamCaptureMode* mode) override {
+    return handled(cudaThreadExchangeStreamCaptureMode(mode));
+  }
   cudaError_t stream_priority_range(int* least, int* greatest) override {
     return handled(cudaDeviceGetStreamPriorityRange(least, greatest));
   }
@@ -41,6 +44,9 @@ class VendorApi final : public Api {
   }
   cudaError_t event_query(cudaEvent_t event) override { return handled(cudaEventQuery(event)); }
   cudaError_t event_destroy(cudaEvent_t event) override { return handled(cudaEventDestroy(event)); }
+  cudaError_t host_alloc(void** memory, std::size_t bytes) override {
+    return handled(cudaHostAlloc(memory, bytes, cudaHostAllocDefault));
+  }
   cudaError_t malloc_async(void** memory, std::size_t bytes, cudaStream_t stream) override {
     return handled(cudaMallocAsync(memory, bytes, stream));
   }

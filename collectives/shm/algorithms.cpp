@@ -67,31 +67,31 @@ void Algorithms::reduce_bytes(const Collective& collective, std::size_t bytes) {
   reduce(type, collective.op, sources_, targets_, bytes / size_of(type));
 }
 
-void Algorithms::run(const Waiter& waiter, const Residence& residence) {
+void Algorithms::run(const Waiter& waiter, const SharedLocation& location) {
   const Collective& collective = waiter.collective;
   const std::size_t bytes = collective.buffer.bytes();
   if (bytes == 0) return rounds_.open({}, waiter);
-  if (bytes <= sizeof(Notice::payload) ||
+  if (bytes <= sizeof(RoundHeader::payload) ||
       (bytes * (size_ - 1) <= kSmallBytes && bytes <= rounds_.staging_bytes())) {
     return run_small(waiter);
   }
 
-  Notice notice{.segment = residence.id};
-  if (residence.segment) notice.offset = bytes_of(collective) - residence.segment->part(rank_);
-  if (residence.segment && collective.operation == Operation::AllReduce) {
+  RoundHeader header{.segment = location.id};
+  if (location.segment) header.offset = bytes_of(collective) - location.segment->part(rank_);
+  if (location.segment && collective.operation == Operation::AllReduce) {
     // Peers nearly always use the same offset, so their first lines can travel during the round.
     const Range first = part(collective, rank_).chunk(0, 2 * kPrefetchBytes / (size_ - 1));
     for (int peer = 0; peer < size_; ++peer) {
       if (peer != rank_)
-        claim(residence.segment->part(peer) + notice.offset + first.begin, first.bytes);
+        claim(location.segment->part(peer) + header.offset + first.begin, first.bytes);
     }
   }
-  rounds_.open(notice, waiter);
-  bool all_shared = residence.segment != nullptr;
+  rounds_.open(header, waiter);
+  bool all_shared = location.segment != nullptr;
   for (int peer = 0; peer < size_; ++peer) {
-    all_shared = all_shared && rounds_.notice(peer).segment == residence.id;
+    all_shared = all_shared && rounds_.header(peer).segment == location.id;
   }
-  if (all_shared) return run_in_place(waiter, *residence.segment);
+  if (all_shared) return run_in_place(waiter, *location.segment);
   return reduces(collective) ? reduce_staged(waiter) : copy_staged(waiter);
 }
 
@@ -99,18 +99,18 @@ void Algorithms::run_small(const Waiter& waiter) {
   const Collective& collective = waiter.collective;
   std::byte* data = bytes_of(collective);
   const Range whole{0, collective.buffer.bytes()};
-  const bool tiny = whole.bytes <= sizeof(Notice::payload);
+  const bool tiny = whole.bytes <= sizeof(RoundHeader::payload);
 
-  Notice notice;
+  RoundHeader header;
   const Range given = reduces(collective) ? whole : part(collective, rank_);
-  std::memcpy((tiny ? notice.payload.data() : rounds_.outbox()) + given.begin, data + given.begin,
+  std::memcpy((tiny ? header.payload.data() : rounds_.outbox()) + given.begin, data + given.begin,
               given.bytes);
-  rounds_.open(notice, waiter);
+  rounds_.open(header, waiter);
 
   const Range wanted =
       collective.operation == Operation::ReduceScatter ? part(collective, rank_) : whole;
   for (int peer = 0; peer < size_; ++peer) {
-    const std::byte* theirs = tiny ? rounds_.notice(peer).payload.data() : rounds_.inbox(peer);
+    const std::byte* theirs = tiny ? rounds_.header(peer).payload.data() : rounds_.inbox(peer);
     if (reduces(collective)) {
       sources_[peer] = (peer == rank_ ? data : theirs) + wanted.begin;
     } else if (peer != rank_) {
@@ -129,7 +129,7 @@ void Algorithms::run_in_place(const Waiter& waiter, const Segment& segment) {
   const Range mine = part(collective, rank_);
   targets_.clear();
   for (int peer = 0; peer < size_; ++peer) {
-    std::byte* theirs = segment.part(peer) + rounds_.notice(peer).offset;
+    std::byte* theirs = segment.part(peer) + rounds_.header(peer).offset;
     if (reduces(collective)) {
       sources_[peer] = theirs + mine.begin;
       if (peer == rank_ || collective.operation == Operation::AllReduce) {

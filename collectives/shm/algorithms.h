@@ -7,7 +7,7 @@
 namespace allstep::detail::shm {
 
 /// The allocation that a buffer lies in, if any.
-struct Residence {
+struct SharedLocation {
   std::uint64_t id = 0;
   std::shared_ptr<Segment> segment;
 };
@@ -23,7 +23,7 @@ class Algorithms {
  public:
   explicit Algorithms(Rounds& rounds);
 
-  void run(const Waiter& waiter, const Residence& residence);
+  void run(const Waiter& waiter, const SharedLocation& location);
 
  private:
   /// A range of bytes in a buffer.

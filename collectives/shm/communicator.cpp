@@ -12,7 +12,9 @@ namespace {
 /// A group of one, in which every collective leaves its buffer as it is.
 class Alone : public Communicator {
  public:
-  explicit Alone(Seconds timeout) : Communicator(0, 1, timeout) {}
+  Alone(Members members, Seconds timeout) : Communicator(std::move(members), timeout) {
+    Completions().end(*ended_, nullptr);
+  }
 
   std::string_view backend() const override { return "shm"; }
   void extend_timeout(Seconds /*extra*/) override {}
@@ -26,6 +28,7 @@ class Alone : public Communicator {
  private:
   struct Ended : Work {
     void wait() override {}
+    void hasten() override {}
   };
 
   WorkPtr start(Collective /*collective*/) override { return ended_; }
@@ -36,17 +39,19 @@ class Alone : public Communicator {
 class SharedMemory : public Communicator {
  public:
   SharedMemory(Store& store, int rank, int size, const ShmOptions& options)
-      : Communicator(rank, size, options.timeout),
-        sockets_(store, rank, size, timeout()),
-        rounds_(sockets_, rank, size, options.staging_bytes, timeout(), patience()),
+      : Communicator(store.members(rank, size), options.timeout),
+        sockets_(store, members(), timeout()),
+        rounds_(sockets_, members(), options.staging_bytes, timeout()),
         queue_(*this, rounds_, options.spare_core) {}
 
   std::string_view backend() const override { return "shm"; }
 
   void extend_timeout(Seconds extra) override {
-    rounds_.excuse(extra);
-    excused_ = true;
+    rounds_.extend_deadline(extra);
+    deadline_extended_ = true;
   }
+
+  void throw_if_failed() override { queue_.throw_if_failed(); }
 
   Allocation allocate(std::size_t bytes, const Call& call) override {
     const Call labelled = call.as(concat("allocate ", bytes, " bytes"));
@@ -71,8 +76,9 @@ class SharedMemory : public Communicator {
     all_reduce({&failed, 1, DataType::Int32}, ReduceOp::Min, labelled)->wait();
     if (failure) std::rethrow_exception(failure);
     if (failed < size()) {
-      throw PeerError(failed, concat("rank ", failed, " cannot ", labelled.label,
-                                     " of shared memory at ", call.place()));
+      const int id = members().id_of(failed);
+      throw PeerError(id, concat("rank ", id, " cannot ", labelled.label, " of shared memory at ",
+                                 call.place()));
     }
 
     std::erase_if(allocations_, [](const auto& entry) { return entry.second.expired(); });
@@ -84,13 +90,13 @@ class SharedMemory : public Communicator {
 
  private:
   WorkPtr start(Collective collective) override {
-    if (std::exchange(excused_, false)) rounds_.excuse(Seconds(0));
-    Residence residence = find_residence(collective.buffer);
-    return queue_.push(std::move(collective), std::move(residence));
+    if (std::exchange(deadline_extended_, false)) rounds_.extend_deadline(Seconds(0));
+    SharedLocation location = locate(collective.buffer);
+    return queue_.push(std::move(collective), std::move(location));
   }
 
-  Residence find_residence(const Buffer& buffer) const {
-    if (buffer.bytes() <= sizeof(Notice::payload)) return {};
+  SharedLocation locate(const Buffer& buffer) const {
+    if (buffer.bytes() <= sizeof(RoundHeader::payload)) return {};
     for (const auto& [id, weak] : allocations_) {
       auto segment = weak.lock();
       if (segment && segment->part_holds(rank(), buffer.data, buffer.bytes())) {
@@ -105,7 +111,7 @@ class SharedMemory : public Communicator {
   Queue queue_;
   std::vector<std::pair<std::uint64_t, std::weak_ptr<Segment>>> allocations_;
   std::uint64_t last_id_ = 0;
-  bool excused_ = false;
+  bool deadline_extended_ = false;
 };
 
 }  // namespace
@@ -113,7 +119,8 @@ class SharedMemory : public Communicator {
 
 std::unique_ptr<Communicator> connect_shm(Store& store, int rank, int size,
                                           const ShmOptions& options) {
-  if (size == 1 && rank == 0) return std::make_unique<shm::Alone>(options.timeout);
+  if (size == 1 && rank == 0)
+    return std::make_unique<shm::Alone>(store.members(0, 1), options.timeout);
   return std::make_unique<shm::SharedMemory>(store, rank, size, options);
 }
 

@@ -14,8 +14,8 @@ struct ShmOptions {
   bool spare_core = false;
 };
 
-/// Collective. Connects ranks that share a kernel and a network namespace. A group of one never
-/// touches the store.
+/// Collective. Connects ranks that share a kernel and a network namespace. A group of one sets
+/// no key in the store.
 std::unique_ptr<Communicator> connect_shm(Store& store, int rank, int size,
                                           const ShmOptions& options = {});
 

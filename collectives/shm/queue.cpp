@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "collectives/diagnosis.h"
+
 namespace allstep::detail::shm {
 namespace {
 
@@ -10,17 +12,19 @@ constexpr std::size_t kWorthOverlapping = std::size_t{256} << 10;
 
 }  // namespace
 
-struct Queue::Job : Work {
-  Job(Queue& queue, Collective collective, Residence residence)
-      : queue(queue), collective(std::move(collective)), residence(std::move(residence)) {}
+struct Queue::ShmWork : Work {
+  ShmWork(Queue& queue, Collective collective, SharedLocation location)
+      : queue(queue), collective(std::move(collective)), location(std::move(location)) {}
 
-  void wait() override { queue.wait_for(*this); }
+  void wait() override {
+    queue.wait_for(*this);
+    rethrow_failure();
+  }
+  void hasten() override { queue.run_in_background(*this); }
 
   Queue& queue;
   Collective collective;
-  Residence residence;
-  bool ended = false;
-  std::exception_ptr failure;
+  SharedLocation location;
 };
 
 Queue::Queue(const Communicator& owner, Rounds& rounds, bool spare_core)
@@ -40,57 +44,80 @@ Queue::~Queue() {
   }
   work_to_do_.notify_one();
   progress_.join();
+  if (!failure_) failure_ = std::make_exception_ptr(Error("the group was closed"));
+  while (!pending_.empty()) {
+    std::unique_lock lock(mutex_);
+    run_first(lock, /*in_background=*/true);
+  }
 }
 
-WorkPtr Queue::push(Collective collective, Residence residence) {
-  auto job = std::make_shared<Job>(*this, std::move(collective), std::move(residence));
+WorkPtr Queue::push(Collective collective, SharedLocation location) {
+  completions_.drop_buffers();
+  auto work = std::make_shared<ShmWork>(*this, std::move(collective), std::move(location));
   const std::lock_guard lock(mutex_);
-  jobs_.push_back(job);
-  if (spare_core_ && job->collective.buffer.bytes() >= kWorthOverlapping) {
-    overlap_until_ = job->collective.sequence;
+  pending_.push_back(work);
+  if (spare_core_ && work->collective.buffer.bytes() >= kWorthOverlapping) {
+    overlap_until_ = work->collective.sequence;
     work_to_do_.notify_one();
   }
-  return job;
+  return work;
 }
 
-void Queue::wait_for(const Job& job) {
+void Queue::throw_if_failed() {
+  const std::lock_guard lock(mutex_);
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Queue::run_in_background(const ShmWork& work) {
+  const std::lock_guard lock(mutex_);
+  overlap_until_ = std::max(overlap_until_, work.collective.sequence);
+  work_to_do_.notify_one();
+}
+
+void Queue::wait_for(const ShmWork& work) {
   std::unique_lock lock(mutex_);
-  while (!job.ended) {
+  while (!work.has_ended()) {
     if (!running_) {
       run_first(lock, /*in_background=*/false);
-    } else if (job_ended_.wait_for(lock, kTick) == std::cv_status::timeout) {
+    } else if (work_ended_.wait_for(lock, kTick) == std::cv_status::timeout) {
       lock.unlock();
       check_interrupt_();
       lock.lock();
     }
   }
-  if (job.failure) std::rethrow_exception(job.failure);
+  lock.unlock();
+  completions_.drop_buffers();
 }
 
 void Queue::run_first(std::unique_lock<std::mutex>& lock, bool in_background) {
-  const std::shared_ptr<Job> job = std::move(jobs_.front());
-  jobs_.pop_front();
+  const std::shared_ptr<ShmWork> work = std::move(pending_.front());
+  pending_.pop_front();
   running_ = true;
   std::exception_ptr failure = failure_;
   lock.unlock();
   try {
-    const Waiter waiter{job->collective, !in_background || spare_core_,
+    const Waiter waiter{work->collective, !in_background || spare_core_,
                         in_background ? check_closing_ : check_interrupt_};
-    if (!failure) algorithms_.run(waiter, job->residence);
+    if (!failure) algorithms_.run(waiter, work->location);
   } catch (const PeerError& error) {
-    rounds_.blame(error.rank());
+    report_blame(launcher_, error);
+    rounds_.blame(error);
     failure = std::current_exception();
   } catch (...) {
     failure = std::current_exception();
   }
-  job->collective.buffer.owner.reset();
-  job->residence = {};
+  work->location = {};
+  // A thread of the program need not put that off.
+  if (!in_background) work->collective.buffer.owner.reset();
   lock.lock();
-  job->failure = failure_ = failure;
-  job->ended = true;
+  failure_ = failure;
+  completions_.end(*work, std::move(work->collective.buffer.owner), failure);
   running_ = false;
-  job_ended_.notify_all();
-  if (!in_background && overlap_until_ > job->collective.sequence) work_to_do_.notify_one();
+  work_ended_.notify_all();
+  if (!in_background && overlap_until_ > work->collective.sequence) work_to_do_.notify_one();
+  lock.unlock();
+  completions_.run_continuations();
+  lock.lock();
 }
 
 void Queue::make_progress() {
@@ -98,12 +125,12 @@ void Queue::make_progress() {
   std::uint64_t last_seen = 0;
   std::uint64_t overdue_until = 0;
   while (!closing_) {
-    if (!running_ && !jobs_.empty() &&
-        jobs_.front()->collective.sequence <= std::max(overlap_until_, overdue_until)) {
+    if (!running_ && !pending_.empty() &&
+        pending_.front()->collective.sequence <= std::max(overlap_until_, overdue_until)) {
       run_first(lock, /*in_background=*/true);
     } else if (work_to_do_.wait_for(lock, kTick) == std::cv_status::timeout) {
       overdue_until = last_seen;
-      if (!jobs_.empty()) last_seen = jobs_.back()->collective.sequence;
+      if (!pending_.empty()) last_seen = pending_.back()->collective.sequence;
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "collectives/shm/algorithms.h"
+#include "common/status_channel.h"
 
 namespace allstep::detail::shm {
 
@@ -23,12 +24,14 @@ class Queue {
   /// Abandons what has not ended.
   ~Queue();
 
-  WorkPtr push(Collective collective, Residence residence);
+  WorkPtr push(Collective collective, SharedLocation location);
+  void throw_if_failed();
 
  private:
-  struct Job;
+  struct ShmWork;
 
-  void wait_for(const Job& job);
+  void wait_for(const ShmWork& work);
+  void run_in_background(const ShmWork& work);
   void run_first(std::unique_lock<std::mutex>& lock, bool in_background);
   void make_progress();
 
@@ -38,12 +41,14 @@ class Queue {
   std::function<void()> check_interrupt_;
   std::function<void()> check_closing_;
 
+  StatusChannel launcher_;
+  Completions completions_;
   std::mutex mutex_;
-  std::condition_variable job_ended_;
+  std::condition_variable work_ended_;
   std::condition_variable work_to_do_;
-  std::deque<std::shared_ptr<Job>> jobs_;
+  std::deque<std::shared_ptr<ShmWork>> pending_;
   bool running_ = false;
-  std::uint64_t overlap_until_ = 0;  ///< The last job that the progress thread should run at once.
+  std::uint64_t overlap_until_ = 0;  ///< The last work that the progress thread should run at once.
   std::exception_ptr failure_;
   std::atomic<bool> closing_ = false;
   std::thread progress_;

@@ -14,7 +14,7 @@ inline constexpr std::size_t kCacheLine = 64;
 
 /// What a rank tells the others in one round. With the round's number it fills one cache line, so
 /// that a tiny collective costs a single transfer between cores.
-struct Notice {
+struct RoundHeader {
   std::uint64_t signature = 0;
   std::uint64_t segment = 0;  ///< The allocation that holds the buffer; 0 for ordinary memory.
   std::uint64_t offset = 0;
@@ -30,14 +30,13 @@ struct Waiter {
 
 /// The one synchronisation that all algorithms are built from.
 ///
-/// In a round every rank publishes a notice and a staging area, then waits until all have. Two of
+/// In a round every rank publishes a header and a staging area, then waits until all have. Two of
 /// each are used in turn. So what was published stays valid until the reader enters the next round,
 /// and no round needs a closing barrier. Every word has one writer at a time.
 class Rounds {
  public:
   /// Collective.
-  Rounds(Sockets& sockets, int rank, int size, std::size_t staging_bytes, Seconds timeout,
-         Seconds patience);
+  Rounds(Sockets& sockets, const Members& members, std::size_t staging_bytes, Seconds timeout);
   Rounds(const Rounds&) = delete;
   Rounds& operator=(const Rounds&) = delete;
   ~Rounds();
@@ -50,37 +49,37 @@ class Rounds {
   std::byte* outbox() const { return staging(rank_, round_ + 1); }
 
   /// The first round of a collective, which also checks that all ranks are in the same one.
-  void open(Notice notice, const Waiter& waiter);
+  void open(RoundHeader header, const Waiter& waiter);
   /// Any later round.
   void next(const Waiter& waiter) { exchange({}, waiter); }
 
   /// What a rank published in the latest round.
-  const Notice& notice(int rank) const;
+  const RoundHeader& header(int rank) const;
   std::byte* inbox(int rank) const { return staging(rank, round_); }
 
   /// Peers count their timeout for this rank from `extra` after now. Any thread may call it.
-  void excuse(Seconds extra);
-  /// Tells peers that this rank gave up because of `culprit`, so that they blame the right one.
-  void blame(int culprit);
+  void extend_deadline(Seconds extra);
+  /// Tells peers that this rank gave up with `error`, so that they blame the right one.
+  void blame(const PeerError& error);
 
  private:
-  struct Board;
+  struct RankState;
 
-  Board& board(int rank) const;
+  RankState& state_of(int rank) const;
   std::byte* staging(int rank, std::uint32_t round) const;
   bool has_arrived(int rank) const;
   bool is_alive(int rank) const;
-  void exchange(const Notice& notice, const Waiter& waiter);
+  void exchange(const RoundHeader& header, const Waiter& waiter);
   bool spin_for(int peer) const;
   void sleep_for(int peer, const Waiter& waiter) const;
   void check_present(int peer, const Collective& collective) const;
   [[noreturn]] void report_mismatch(const Waiter& waiter);
 
+  Members members_;
   int rank_;
   int size_;
   std::size_t staging_bytes_;
   Seconds timeout_;
-  Seconds patience_;
   FileDescriptor file_;
   Segment segment_;
   bool oversubscribed_ = false;

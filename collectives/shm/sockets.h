@@ -4,6 +4,7 @@
 
 #include "collectives/communicator.h"
 #include "collectives/store.h"
+#include "common/deadline.h"
 #include "common/file_descriptor.h"
 
 namespace allstep::detail::shm {
@@ -13,7 +14,7 @@ namespace allstep::detail::shm {
 class Sockets {
  public:
   /// Collective.
-  Sockets(Store& store, int rank, int size, Seconds timeout);
+  Sockets(Store& store, const Members& members, Seconds timeout);
 
   /// Collective. Gives every rank the file that rank 0 passes, or none if rank 0 has none.
   FileDescriptor share(FileDescriptor file);
@@ -26,7 +27,11 @@ class Sockets {
   void connect_to_first(Store& store);
   void send(int peer, const FileDescriptor& file = {});
   FileDescriptor receive(int peer);
+  void await_input(const FileDescriptor& socket, Deadline& deadline,
+                   const std::vector<int>& late) const;
+  PeerError died(int peer) const;
 
+  Members members_;
   int rank_;
   Seconds timeout_;
   std::vector<FileDescriptor> peers_;

@@ -45,6 +45,8 @@ Choice choose(const char* argument, const std::string& name,
                         "'");
 }
 
+void bind_errors(py::module_& module);
+void bind_group(py::module_& module);
 void bind_training(py::module_& module);
 void bind_data(py::module_& module);
 void bind_checkpoints(py::module_& module);

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <functional>
 #include <map>
 
 #include "collectives/diagnosis.h"
 #include "collectives/shm/communicator.h"
 #include "common/text.h"
+#include "runtime/bootstrap/device_choice.h"
 #include "runtime/bootstrap/environment.h"
 #include "runtime/bootstrap/plugins.h"
+#include "runtime/bootstrap/request.h"
 #include "runtime/bootstrap/roster.h"
 #include "runtime/bootstrap/tcp_store.h"
 #include "runtime/group/connection.h"
@@ -42,58 +45,78 @@ std::string own_command() {
   return join(words, " ");
 }
 
-std::string choose_device(const Request& request) {
-  if (request.device != "auto") return request.device;
-  if (has_other_device_plugin()) return "cuda";
-  if (visible_gpus() == 0) return "cpu";
-  if (has_plugin("cuda")) return "cuda";
-  warn("there is a GPU, but this allstep was built without cuda support; using the CPU");
-  return "cpu";
+void warn_if_meant_as_one_of_several() {
+  if (!environment_variable("MASTER_ADDR") || !environment_variable("MASTER_PORT")) return;
+  warn(
+      "MASTER_ADDR and MASTER_PORT are set, but RANK and WORLD_SIZE are not, so this process is a "
+      "group of one; set them too (to 0 and 1, if that is meant)");
 }
 
-/// The steps of connect(), which all ranks take together.
-class Connector {
+/// Takes all ranks through start-up together, and stays to connect any of them again.
+class JobConnector final : public Connector, public std::enable_shared_from_this<JobConnector> {
  public:
-  explicit Connector(const GroupOptions& options)
-      : pin_(options.pin),
-        request_(read_request(options, process_variable)),
-        environment_(read_environment(process_variable)),
+  /// Collective.
+  JobConnector(const GroupOptions& options, const VariableLookup& launcher_variables)
+      : request_(read_request(options, environment_variable)),
+        environment_(read_environment(launcher_variables)),
         store_(open_store()),
-        roster_(call_roster()) {}
+        roster_(gather_roster()),
+        local_rank_(environment_.local_rank.value_or(roster_.local_rank())) {
+    if (plugin_ != nullptr) device_ = plugin_->device_for(local_rank_);
+    take_cores(options.pin);
+  }
 
-  Connection connect() {
-    Connection connection;
-    connection.local_rank = environment_.local_rank.value_or(roster_.local_rank());
+  /// Collective.
+  Connection connect_whole_job() {
+    Connection connection = open(*store_, roster_, [&]() -> MpiWorld& { return *join_mpi(); });
+    connection.local_rank = local_rank_;
     connection.local_size = environment_.local_size.value_or(roster_.local_size());
-    if (cuda_ != nullptr) {
-      connect_gpus(connection);
-    } else {
-      take_cores(allowed_cores());
-      connection.host = connection.tensors = connect_cpus();
-    }
+    if (remote_store_) remote_store_->finish_start_up();
     return connection;
   }
 
+  Connection connect(const std::string& prefix, const std::vector<int>& ids) override {
+    const Roster roster = roster_.subset(ids);
+    std::unique_ptr<MpiWorld> world;
+    const auto own_world = [&]() -> MpiWorld& {
+      if (!world) world = mpi_->subset(ids);
+      return *world;
+    };
+    // Groups that are formed side by side have the same prefix, but no member in common.
+    PrefixStore part(store_, concat(prefix, ids.front(), '/'), ids);
+    return open(store_ == mpi_ ? static_cast<Store&>(own_world()) : part, roster, own_world);
+  }
+
  private:
+  using WorldSource = std::function<MpiWorld&()>;
+
   std::shared_ptr<Store> open_store() {
-    if (environment_.size == 1) return std::make_shared<LoneStore>();
-    if (environment_.launcher == Launcher::Mpirun) {
+    if (environment_.size == 1) {
+      if (environment_.launcher == Launcher::None) warn_if_meant_as_one_of_several();
+      return std::make_shared<LoneStore>();
+    }
+    if (environment_.launcher == Launcher::Mpirun && !environment_.launcher_serves_store) {
       const bool has_master =
           environment_.master_address.starts_with('@') ||
           (!environment_.master_address.empty() && environment_.master_port != 0);
-      const bool wants_mpi = request_.backend == "mpi" || !environment_.on_one_host();
-      if (!has_master || (wants_mpi && has_plugin("mpi"))) return join_mpi();
+      if (!has_master || wants_mpi()) return join_mpi();
     }
-    return meet_at_master(environment_, request_.timeout);
+    return remote_store_ = meet_at_master(environment_, request_.timeout);
   }
 
-  Roster call_roster() {
-    const std::string device = choose_device(request_);
+  bool wants_mpi() const {
+    return environment_.launcher == Launcher::Mpirun &&
+           (request_.backend == "mpi" || !environment_.on_one_host()) && has_plugin("mpi");
+  }
+
+  Roster gather_roster() {
+    std::string device = request_.device;
     std::string problem;
     try {
+      if (device == "auto") device = choose_device();
       if (device == "cuda") {
-        cuda_ = &device_plugin();
-        cuda_->device_for(environment_.local_rank.value_or(0));
+        plugin_ = &device_plugin();
+        plugin_->device_for(environment_.local_rank.value_or(0));
       }
     } catch (const Error& error) {
       problem = error.what();
@@ -111,65 +134,83 @@ class Connector {
     return mpi_;
   }
 
-  void take_cores(const Cores& cores) {
+  void take_cores(bool pin) {
+    Cpus cores = allowed_cores();
+    if (pin && plugin_ != nullptr) {
+      Cpus near = cpus_near(plugin_->pci_address(device_), cores);
+      if (!near.empty()) cores = std::move(near);
+    }
     const CoreShare share = roster_.share(*store_, cores);
-    // Unlike allstep run and torchrun, these leave each rank to start a thread on every core.
+    const int usable = std::min(share.count, cpu_quota() / roster_.local_size());
+    // Unlike allstep run and torchrun, the others leave each rank to start a thread on every core.
     const bool undivided =
-        environment_.launcher == Launcher::Mpirun || environment_.launcher == Launcher::Srun;
-    if (undivided && !process_variable("OMP_NUM_THREADS") && at::get_num_threads() > share.count) {
-      at::set_num_threads(std::max(share.count, 1));
+        environment_.launcher != Launcher::None && environment_.launcher != Launcher::Torchrun;
+    if (undivided && !environment_variable("OMP_NUM_THREADS") && at::get_num_threads() > usable) {
+      at::set_num_threads(std::max(usable, 1));
     }
     const int threads = at::get_num_threads();
-    spare_core_ = share.count > threads;
-    if (pin_ && !share.own.empty() && share.count >= threads) pin_to(share.own);
+    spare_core_ = usable > threads;
+    if (pin && !share.own.empty() && share.count >= threads) pin_to(share.own);
   }
 
-  std::shared_ptr<Communicator> shm() {
-    return connect_shm(*store_, environment_.rank, environment_.size,
-                       {.timeout = request_.timeout, .spare_core = spare_core_});
+  Connection open(Store& store, const Roster& roster, const WorldSource& world) {
+    Connection connection{.connector = shared_from_this(),
+                          .device = device_,
+                          .local_rank = roster.local_rank(),
+                          .local_size = roster.local_size()};
+    if (request_.backend != "mpi" && roster.on_one_host()) {
+      connection.host = connect_shm(store, roster.rank(), roster.size(),
+                                    {.timeout = request_.timeout, .spare_core = spare_core_});
+    } else if (plugin_ == nullptr || mpi_ || wants_mpi()) {
+      if (plugin_ == nullptr) require_mpi();
+      connection.host = world().connect({.timeout = request_.timeout});
+    }
+    connection.tensors = connection.host;
+    if (plugin_ != nullptr)
+      plugin_->connect(connection, store, roster.rank(), roster.size(), request_.timeout);
+    return connection;
   }
 
-  std::shared_ptr<Communicator> mpi() { return join_mpi()->connect({.timeout = request_.timeout}); }
-
-  std::shared_ptr<Communicator> connect_cpus() {
-    if (request_.backend != "mpi" && roster_.on_one_host()) return shm();
+  void require_mpi() const {
     if (request_.backend == "shm") {
       throw Error(concat("the backend shm needs all ranks on one host, but they are on ",
                          roster_.host_slots(), "; use the backend mpi"));
     }
-    if (environment_.mpi_can_start || environment_.size == 1) return mpi();
-    throw Error(
-        concat(roster_.on_one_host() ? "the backend mpi needs"
-                                     : "CPU ranks on several hosts need MPI, and so",
-               " a start through mpirun:\n  mpirun -n ", environment_.size, " --host ",
-               roster_.host_slots(), " --bind-to none ", own_command(),
-               environment_.launcher == Launcher::Srun ? "\nor through srun --mpi=pmix" : ""));
+    if (environment_.mpi_can_start || environment_.size == 1) return;
+    throw Error(concat(
+        roster_.on_one_host() ? "the backend mpi needs"
+                              : "CPU ranks on several hosts need MPI, and so",
+        " a start through ", environment_.launcher == Launcher::OtherMpirun ? "Open MPI's " : "",
+        "mpirun:\n  mpirun -n ", environment_.size, " --host ", roster_.host_slots(),
+        " --bind-to none ", own_command(),
+        environment_.launcher == Launcher::Srun ? "\nor through srun --mpi=pmix" : ""));
   }
 
-  void connect_gpus(Connection& connection) {
-    connection.device = cuda_->device_for(connection.local_rank);
-    take_cores(pin_ ? cores_near(cuda_->pci_address(connection.device), allowed_cores())
-                    : allowed_cores());
-    if (roster_.on_one_host()) {
-      connection.host = shm();
-    } else if (mpi_) {
-      connection.host = mpi();
-    }
-    cuda_->connect(connection, *store_, environment_.rank, environment_.size, request_.timeout);
-  }
-
-  bool pin_;
-  bool spare_core_ = false;
   Request request_;
   Environment environment_;
-  DevicePlugin* cuda_ = nullptr;
+  DevicePlugin* plugin_ = nullptr;
   std::shared_ptr<MpiWorld> mpi_;
-  std::shared_ptr<Store> store_;
+  std::shared_ptr<RemoteStore> remote_store_;
+  std::shared_ptr<Store> store_;  ///< One of those two, or a LoneStore.
   Roster roster_;
+  int local_rank_;
+  c10::Device device_ = c10::kCPU;
+  bool spare_core_ = false;
 };
 
 }  // namespace
 
-Connection connect(const GroupOptions& options) { return Connector(options).connect(); }
+Connection connect(const GroupOptions& options, const VariableLookup& launcher_variables) {
+  const StatusChannel launcher;
+  try {
+    Connection connection =
+        std::make_shared<JobConnector>(options, launcher_variables)->connect_whole_job();
+    launcher.recovered();
+    return connection;
+  } catch (const PeerError& error) {
+    report_blame(launcher, error);
+    throw;
+  }
+}
 
 }  // namespace allstep::detail

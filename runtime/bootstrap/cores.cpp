@@ -3,63 +3,29 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <cctype>
-#include <fstream>
-#include <thread>
 #include <tuple>
 
 #include "common/text.h"
 
 namespace allstep::detail {
-namespace {
 
-int topology(int core, const char* property) {
-  int value = 0;
-  std::ifstream(concat("/sys/devices/system/cpu/cpu", core, "/topology/", property)) >> value;
-  return value;
-}
-
-}  // namespace
-
-Cores allowed_cores() {
-  cpu_set_t mask;
-  CPU_ZERO(&mask);
-  if (sched_getaffinity(0, sizeof mask, &mask) != 0) return {};
+Cpus allowed_cores() {
   std::vector<std::tuple<int, int, int>> places;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (!CPU_ISSET(core, &mask)) continue;
-    places.emplace_back(topology(core, "physical_package_id"), topology(core, "core_id"), core);
+  for (const int cpu : allowed_cpus()) {
+    const auto topology = [&](const char* name) {
+      return to_number<int>(trim(cpu_property(cpu, name))).value_or(0);
+    };
+    places.emplace_back(topology("topology/physical_package_id"), topology("topology/core_id"),
+                        cpu);
   }
   std::ranges::sort(places);
-  Cores cores;
+  Cpus cores;
   for (const auto& place : places) cores.push_back(std::get<2>(place));
   return cores;
 }
 
-Cores parse_core_list(const std::string& text) {
-  Cores cores;
-  std::istringstream list(text);
-  for (int first = 0; list >> first; list.ignore()) {
-    int last = first;
-    if (list.peek() == '-') list.ignore() >> last;
-    for (int core = first; core <= last; ++core) cores.push_back(core);
-  }
-  return cores;
-}
-
-Cores cores_near(const std::string& pci_address, const Cores& cores) {
-  std::string address = pci_address;
-  for (char& letter : address) letter = static_cast<char>(std::tolower(letter));
-  std::string list;
-  std::ifstream("/sys/bus/pci/devices/" + address + "/local_cpulist") >> list;
-  const Cores local = parse_core_list(list);
-  Cores near = cores;
-  std::erase_if(near, [&](int core) { return std::ranges::find(local, core) == local.end(); });
-  return near.empty() ? cores : near;
-}
-
-CoreShare share_cores(const std::vector<Cores>& allowed, int index) {
-  const Cores& mine = allowed[index];
+CoreShare share_cores(const std::vector<Cpus>& allowed, int index) {
+  const Cpus& mine = allowed[index];
   std::size_t rivals = 1;  // This rank included.
   std::size_t position = 0;
   bool alike = true;
@@ -77,10 +43,8 @@ CoreShare share_cores(const std::vector<Cores>& allowed, int index) {
   return share;
 }
 
-void pin_to(const Cores& cores) {
-  cpu_set_t mask;
-  CPU_ZERO(&mask);
-  for (const int core : cores) CPU_SET(core, &mask);
+void pin_to(const Cpus& cores) {
+  const cpu_set_t mask = cpu_mask(cores);
   sched_setaffinity(0, sizeof mask, &mask);  // Where it is forbidden, the job runs unpinned.
 }
 

@@ -1,14 +1,14 @@
 #include "runtime/bootstrap/environment.h"
 
+#include <allstep/error.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
-#include <cstdlib>
-#include <limits>
+#include <fstream>
+#include <sstream>
 #include <vector>
 
-#include "common/net.h"
+#include "common/socket.h"
 #include "common/text.h"
 
 namespace allstep::detail {
@@ -17,17 +17,10 @@ namespace {
 constexpr int kMostRanks = 1 << 20;
 constexpr int kHighestPort = 65535;
 
-template <typename Number>
-std::optional<Number> parse(std::string_view text) {
-  Number value{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
-}
-
 /// Reads variables, and says which one is at fault.
 class Reader {
  public:
-  explicit Reader(const Variables& variables) : variables_(variables) {}
+  explicit Reader(const VariableLookup& variables) : variables_(variables) {}
 
   bool has(const std::string& name) const { return variables_(name).has_value(); }
   std::string text(const std::string& name) const { return variables_(name).value_or(""); }
@@ -35,7 +28,7 @@ class Reader {
 
   std::optional<int> number(const std::string& name, int least = 0, int most = kMostRanks) const {
     if (!has(name)) return std::nullopt;
-    const auto value = parse<int>(text(name));
+    const auto value = to_number<int>(text(name));
     if (!value || *value < least || *value > most) {
       throw Error(concat(shown(name), " is not a whole number from ", least, " to ", most));
     }
@@ -55,7 +48,7 @@ class Reader {
   }
 
  private:
-  const Variables& variables_;
+  const VariableLookup& variables_;
 };
 
 /// One launcher's names for the same four numbers.
@@ -94,6 +87,45 @@ void meet_locally(Environment& found) {
   found.master_address = concat("@allstep-", ::geteuid(), '-', std::hex, stable_hash(found.job));
 }
 
+/// Whether `allstep run` serves a store. An agent of torchrun that it has started comes first.
+bool read_launchers_store(const Reader& reader, Environment& found) {
+  if (!reader.has("ALLSTEP_STORE") || reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True")
+    return false;
+  net::Endpoint store;
+  try {
+    store = net::parse_endpoint(reader.text("ALLSTEP_STORE"));
+  } catch (const Error& error) {
+    throw Error(concat("ALLSTEP_STORE: ", error.what()));
+  }
+  if (!store.port && !store.host.starts_with('@'))
+    throw Error(concat(reader.shown("ALLSTEP_STORE"), " has no port"));
+  found.master_address = store.host;
+  found.master_port = store.port.value_or(0);
+  found.launcher_serves_store = true;
+  // A worker may start a job of its own, which inherits the variable.
+  found.job = concat(reader.text("MASTER_PORT"), '/', found.size);
+  return true;
+}
+
+/// The process that has set `variable` for this one and its siblings: the nearest ancestor that
+/// was not itself started with it.
+int process_that_set(const std::string& variable) {
+  int process = ::getppid();
+  while (process > 1) {
+    std::ifstream variables(concat("/proc/", process, "/environ"));
+    bool inherited = false;
+    for (std::string entry; !inherited && std::getline(variables, entry, '\0');) {
+      inherited = entry.starts_with(variable + '=');
+    }
+    std::ifstream status(concat("/proc/", process, "/status"));
+    std::string word;
+    while (status >> word && word != "PPid:") {
+    }
+    if (!inherited || !(status >> process)) break;
+  }
+  return process;
+}
+
 /// "gpu[07-09,12],login" starts with "gpu07".
 std::string first_host(std::string_view list) {
   std::string host;
@@ -115,9 +147,10 @@ std::vector<int> tasks_per_node(const Reader& reader, const std::string& name) {
   std::istringstream list(reader.text(name));
   for (std::string item; std::getline(list, item, ',');) {
     const std::size_t mark = item.ends_with(')') ? item.find("(x") : std::string::npos;
-    const auto count = parse<int>(item.substr(0, mark));
-    const auto nodes =
-        mark == std::string::npos ? 1 : parse<int>(item.substr(mark + 2, item.size() - mark - 3));
+    const auto count = to_number<int>(item.substr(0, mark));
+    const auto nodes = mark == std::string::npos
+                           ? 1
+                           : to_number<int>(item.substr(mark + 2, item.size() - mark - 3));
     if (count < 1 || nodes < 1 || *nodes > kMostRanks - std::ssize(tasks)) {
       throw Error(concat(reader.shown(name), " is not a list such as 2(x3),1"));
     }
@@ -165,49 +198,54 @@ Environment read_mpirun(const Reader& reader, const Names& names) {
   return found;
 }
 
+/// Our MPI plugin cannot join these, so the ranks meet as they do under srun.
+Environment read_other_mpirun(const Reader& reader, const Names& names) {
+  Environment found = read_ranks(reader, names, Launcher::OtherMpirun);
+  read_master(reader, found);
+  if (found.size == 1 || (!found.master_address.empty() && found.master_port != 0)) return found;
+  if (!found.on_one_host()) {
+    throw Error(
+        concat(reader.shown(names.rank), " and ", reader.shown(names.size),
+               " make this process one of several ranks, which may be on several hosts and have no "
+               "address at which to meet; give them all MASTER_ADDR (rank 0's host) and "
+               "MASTER_PORT, or start them with allstep run or Open MPI's mpirun"));
+  }
+  found.job = concat("launcher ", process_that_set(names.local_size));
+  meet_locally(found);
+  return found;
+}
+
+/// Some launchers tell a rank too little to go on. Their rank 0 looks like a lone process.
+void refuse_unknown_launchers(const Reader& reader) {
+  if (reader.number("SLURM_PROCID") > 0) reader.require("SLURM_STEP_NODELIST", "SLURM_PROCID");
+  for (const char* rank : {"PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK"}) {
+    if (to_number<int>(reader.text(rank)).value_or(0) <= 0) continue;
+    throw Error(concat(reader.shown(rank),
+                       " makes this process one of several ranks, but its launcher does not say of "
+                       "how many; set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each, or "
+                       "RANK=0 and WORLD_SIZE=1 to run each alone"));
+  }
+}
+
 Environment read_torchrun(const Reader& reader, const Names& names) {
   Environment found = read_ranks(reader, names, Launcher::Torchrun);
+  if (read_launchers_store(reader, found)) return found;
   if (found.size > 1) {
     reader.require("MASTER_ADDR", names.size);
     reader.require("MASTER_PORT", names.size);
   }
   read_master(reader, found);
-  found.agent_serves_store = reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  found.launcher_serves_store = reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   found.job = reader.text("TORCHELASTIC_RUN_ID");
-  if (found.on_one_host() && !found.agent_serves_store && !net::is_local(found.master_address)) {
+  if (found.on_one_host() && !found.launcher_serves_store && !net::is_local(found.master_address)) {
     found.master_address = "127.0.0.1";
   }
   return found;
 }
 
-std::string choice(const std::string& what, const std::string& given, const std::string& variable,
-                   const Variables& variables, const std::vector<std::string>& valid) {
-  const std::string value = given == "auto" ? variables(variable).value_or(given) : given;
-  if (std::ranges::find(valid, value) != valid.end()) return value;
-  throw Error(concat("unknown ", what, " \"", value, '"', given == "auto" ? " in " + variable : "",
-                     "; choose from ", join(valid)));
-}
-
-Seconds read_timeout(const GroupOptions& options, const Variables& variables) {
-  const std::string text = variables("ALLSTEP_TIMEOUT").value_or("600");
-  const double seconds =
-      options.timeout ? options.timeout->count() : parse<double>(text).value_or(0);
-  if (!(seconds > 0)) {
-    throw Error(
-        concat(options.timeout ? concat("the timeout ", seconds) : "ALLSTEP_TIMEOUT=" + text,
-               " is not a positive number of seconds"));
-  }
-  return Seconds(std::min(seconds, 1e9));  // Keeps "inf" within what clocks can count.
-}
-
 }  // namespace
 
-std::optional<std::string> process_variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());
-  return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
-}
-
-Environment read_environment(const Variables& variables) {
+Environment read_environment(const VariableLookup& variables) {
   const Reader reader(variables);
   const Names torch{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"};
   const Names mpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -215,17 +253,23 @@ Environment read_environment(const Variables& variables) {
   const Names slurm{"SLURM_PROCID",
                     reader.has("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS",
                     "SLURM_LOCALID", ""};
+  const Names hydra{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
+  const Names mvapich{"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK",
+                      "MV2_COMM_WORLD_LOCAL_SIZE"};
   const auto uses = [&](const Names& names) {
     return reader.has(names.rank) || reader.has(names.size) || reader.has(names.local_rank) ||
            reader.has(names.local_size);
   };
   // A batch script has SLURM_PROCID too, but no step.
-  const bool srun = reader.has("SLURM_STEP_NODELIST");
+  // Hydra, the mpirun of MPICH and Intel, starts its own daemons through srun.
+  const bool srun =
+      reader.has("SLURM_STEP_NODELIST") && !reader.has(hydra.local_size) && !uses(mvapich);
   if (!uses(mpi) && !srun) {
-    if (reader.number("SLURM_PROCID") > 0 && !uses(torch)) {
-      reader.require("SLURM_STEP_NODELIST", "SLURM_PROCID");
-    }
-    return uses(torch) ? read_torchrun(reader, torch) : Environment{};
+    if (uses(torch)) return read_torchrun(reader, torch);
+    if (uses(mvapich)) return read_other_mpirun(reader, mvapich);
+    if (uses(hydra)) return read_other_mpirun(reader, hydra);
+    refuse_unknown_launchers(reader);
+    return {};
   }
   // allstep run starts mpirun and repeats its ranks in torchrun's words, which leaves MPI usable.
   const bool repeats_mpirun = uses(mpi) && reader.text(torch.rank) == reader.text(mpi.rank) &&
@@ -244,23 +288,8 @@ Environment read_environment(const Variables& variables) {
   if (reader.number(torch.rank).value_or(found.rank) != found.rank) {
     reader.contradict(torch.rank, outer.rank);
   }
+  if (repeats_mpirun) read_launchers_store(reader, found);
   return found;
-}
-
-Request read_request(const GroupOptions& options, const Variables& variables) {
-  Request request{
-      choice("backend", options.backend, "ALLSTEP_BACKEND", variables,
-             {"auto", "shm", "nccl", "mpi"}),
-      choice("device", options.device, "ALLSTEP_DEVICE", variables, {"auto", "cpu", "cuda"}),
-      read_timeout(options, variables)};
-  if (request.backend == "auto") return request;
-  const std::string device = request.backend == "nccl" ? "cuda" : "cpu";
-  if (request.device != "auto" && request.device != device) {
-    throw Error(concat("the backend ", request.backend, " works on the device ", device, ", not ",
-                       request.device, "; leave one of the two at \"auto\""));
-  }
-  request.device = device;
-  return request;
 }
 
 }  // namespace allstep::detail

@@ -1,21 +1,15 @@
 #pragma once
 
-#include <allstep/group_options.h>
-
-#include <functional>
+#include <cstdint>
 #include <optional>
 #include <string>
 
-#include "collectives/communicator.h"
+#include "common/host.h"
 
 namespace allstep::detail {
 
-/// Looks a variable up. An empty one counts as unset.
-using Variables = std::function<std::optional<std::string>(const std::string&)>;
-
-std::optional<std::string> process_variable(const std::string& name);
-
-enum class Launcher : std::uint8_t { None, Torchrun, Mpirun, Srun };
+/// Mpirun is Open MPI's. OtherMpirun is MPICH's, Intel's, MVAPICH's or the like.
+enum class Launcher : std::uint8_t { None, Torchrun, Mpirun, OtherMpirun, Srun };
 
 /// What the launcher has told this process. `allstep run` speaks as torchrun does.
 struct Environment {
@@ -26,23 +20,14 @@ struct Environment {
   int size = 1;
   std::optional<int> local_rank;
   std::optional<int> local_size;
-  std::string master_address;  ///< May be empty under mpirun.
+  std::string master_address;  ///< Of the store. May be empty under mpirun.
   int master_port = 0;
-  bool agent_serves_store = false;
-  bool mpi_can_start = false;  ///< Whether MPI_Init would find these same ranks.
-  std::string job;             ///< Keeps this job's keys apart in a shared store.
+  bool launcher_serves_store = false;  ///< Otherwise rank 0 does.
+  bool mpi_can_start = false;          ///< Whether MPI_Init would find these same ranks.
+  std::string job;                     ///< Keeps this job's keys apart in a shared store.
 };
 
 /// Throws if the variables are half set or contradict each other.
-Environment read_environment(const Variables& variables);
-
-/// GroupOptions with the ALLSTEP_ variables applied. The device follows from a named backend.
-struct Request {
-  std::string backend;
-  std::string device;
-  Seconds timeout;
-};
-
-Request read_request(const GroupOptions& options, const Variables& variables);
+Environment read_environment(const VariableLookup& variables);
 
 }  // namespace allstep::detail

@@ -7,15 +7,14 @@
 #include <filesystem>
 #include <optional>
 
-#include "collectives/diagnosis.h"
+#include "common/host.h"
 #include "common/text.h"
-#include "runtime/bootstrap/environment.h"
 
 namespace allstep::detail {
 namespace {
 
 std::optional<std::string> other_device_plugin() {
-  return process_variable("ALLSTEP_DEVICE_PLUGIN");
+  return environment_variable("ALLSTEP_DEVICE_PLUGIN");
 }
 
 std::filesystem::path plugin_path(const std::string& name) {
@@ -42,10 +41,10 @@ Plugin& load(const std::string& name, const char* symbol, const std::string& nee
 
 bool may_use_gpus() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  const auto backend = process_variable("ALLSTEP_BACKEND");
+  const auto backend = environment_variable("ALLSTEP_BACKEND");
   return (access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0) &&
-         (visible == nullptr || *visible != '\0') && process_variable("ALLSTEP_DEVICE") != "cpu" &&
-         backend != "shm" && backend != "mpi";
+         (visible == nullptr || *visible != '\0') &&
+         environment_variable("ALLSTEP_DEVICE") != "cpu" && backend != "shm" && backend != "mpi";
 }
 
 // LibTorch decides once whether it has CUDA, at the first call that asks, and torch::manual_seed
@@ -71,15 +70,5 @@ DevicePlugin& device_plugin() {
 }
 
 bool has_other_device_plugin() { return other_device_plugin().has_value(); }
-
-int visible_gpus() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  if (driver == nullptr) return 0;
-  const auto initialize = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
-  const auto count_devices = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
-  int count = 0;
-  if (!initialize || !count_devices || initialize(0) != 0 || count_devices(&count) != 0) return 0;
-  return count;
-}
 
 }  // namespace allstep::detail

@@ -16,7 +16,4 @@ DevicePlugin& device_plugin();
 /// Whether ALLSTEP_DEVICE_PLUGIN names a library that takes the place of liballstep_cuda.so.
 bool has_other_device_plugin();
 
-/// Asks the driver, if there is one, so it honours CUDA_VISIBLE_DEVICES.
-int visible_gpus();
-
 }  // namespace allstep::detail

@@ -9,7 +9,7 @@
 namespace allstep::detail {
 
 /// Where a rank is, and what it asks for.
-struct Member {
+struct RosterEntry {
   std::string host_name;
   std::string host;     ///< host_identity()
   std::string machine;  ///< machine_identity()
@@ -18,13 +18,18 @@ struct Member {
   std::string problem;  ///< Why it cannot go on, if so.
 };
 
-/// Every rank's Member, the same on all ranks, so that they all decide and fail alike.
+/// Every rank's entry, the same on all ranks, so that they all decide and fail alike.
 class Roster {
  public:
   /// Collective. Throws unless all can go on and agree on backend and device.
   Roster(Store& store, int rank, int size, const std::string& backend, const std::string& device,
          const std::string& problem);
 
+  /// That of the ranks with `ids`, among which this one must be.
+  Roster subset(const std::vector<int>& ids) const;
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
   bool on_one_host() const { return local_size() == std::ssize(members_); }
   int local_rank() const;
   int local_size() const;
@@ -33,13 +38,13 @@ class Roster {
   std::string host_slots() const;
 
   /// Collective. This rank's part of `cores`, which other ranks on its machine may want too.
-  CoreShare share(Store& store, const Cores& cores) const;
+  CoreShare share(Store& store, const Cpus& cores) const;
 
  private:
-  void require_agreement(std::string Member::* choice, const std::string& what) const;
+  void require_agreement(std::string RosterEntry::* choice, const std::string& what) const;
 
   int rank_;
-  std::vector<Member> members_;
+  std::vector<RosterEntry> members_;
 };
 
 }  // namespace allstep::detail

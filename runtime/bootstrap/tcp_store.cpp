@@ -1,7 +1,9 @@
 #include "runtime/bootstrap/tcp_store.h"
 
+#include <mutex>
 #include <numeric>
 #include <system_error>
+#include <thread>
 
 #include "collectives/diagnosis.h"
 #include "collectives/store_gather.h"
@@ -24,7 +26,7 @@ std::string describe_master(const Environment& environment) {
 }
 
 std::unique_ptr<StoreServer> serve_if_ours(const Environment& environment) {
-  if (environment.rank != 0 || environment.agent_serves_store) return nullptr;
+  if (environment.rank != 0 || environment.launcher_serves_store) return nullptr;
   const std::string& address = environment.master_address;
   try {
     return std::make_unique<StoreServer>(net::is_local(address) ? address : "",
@@ -37,7 +39,7 @@ std::unique_ptr<StoreServer> serve_if_ours(const Environment& environment) {
   }
 }
 
-class TcpStore final : public Store {
+class TcpStore final : public RemoteStore {
  public:
   TcpStore(const Environment& environment, Seconds timeout)
       : environment_(environment),
@@ -45,14 +47,19 @@ class TcpStore final : public Store {
         activity_(concat("the rendezvous at ", describe_master(environment))),
         job_(concat("/allstep/", environment.job, '/')),
         server_(serve_if_ours(environment)) {
-    await({0}, [&] {
-      link_ = net::Link::connect(environment_.master_address, environment_.master_port,
-                                 std::min(timeout_, Seconds(5)));
-      return link_.open();
-    });
+    reach_server();
     link_.send(wire::pack(Query::Validate, store_protocol::kMagic));
-    environment_.rank == 0 ? call_roll() : answer_roll();
+    environment_.rank == 0 ? open_session() : join_session();
   }
+
+  ~TcpStore() override {
+    link_.close();
+    // Sub-groups of other ranks may still need it, and they may have hours of work left.
+    if (server_ && started_)
+      std::thread([server = std::move(server_)] { server->serve_until_unused(); }).detach();
+  }
+
+  void finish_start_up() override { started_ = true; }
 
   void set(const std::string& key, const std::string& value) override {
     put(session_ + key, value);
@@ -64,10 +71,26 @@ class TcpStore final : public Store {
   }
 
  private:
+  void reach_server() {
+    const auto connects = [&] {
+      link_ = net::Link::connect(environment_.master_address, environment_.master_port,
+                                 std::min(timeout_, Seconds(5)));
+      return link_.open();
+    };
+    if (!environment_.launcher_serves_store) return await({0}, connects);
+    const auto report = [&](Seconds waited) {
+      return concat("rank ", environment_.rank, " has waited ", static_cast<int>(waited.count()),
+                    " s for its launcher's store at ", describe_master(environment_));
+    };
+    Deadline(timeout_).await(
+        connects, [&](Seconds waited) { warn(report(waited)); },
+        [&](Seconds waited) { throw Error("timeout: " + report(waited)); }, kLongestPause);
+  }
+
   // The agent's store keeps the keys of earlier attempts, and no variable numbers the attempts
   // across nodes. So each rank posts a fresh token, and rank 0 answers that token with a fresh
   // prefix. A stale token gets an answer that nobody reads.
-  void call_roll() {
+  void open_session() {
     session_ = concat(job_, random_token(), '/');
     std::vector<int> missing(environment_.size - 1);
     std::iota(missing.begin(), missing.end(), 1);
@@ -93,7 +116,7 @@ class TcpStore final : public Store {
     set("absent", "");
   }
 
-  void answer_roll() {
+  void join_session() {
     const Stopwatch stopwatch;
     const std::string token = random_token();
     put(concat(job_, "token/", environment_.rank), token);
@@ -115,22 +138,25 @@ class TcpStore final : public Store {
 
   void await(const std::vector<int>& late, const std::function<bool()>& is_over,
              std::optional<Seconds> limit = {}, bool warns = true) const {
-    for (const Stopwatch stopwatch; !is_over(); stopwatch.pause(kLongestPause)) {
-      const Seconds waited = stopwatch.waited();
-      if (waited > limit.value_or(timeout_)) {
-        throw timeout_error(environment_.rank, late, waited, activity_);
-      }
-      if (waited > std::min(Seconds(30), timeout_ / 2) && std::exchange(warns, false)) {
-        warn_late(environment_.rank, late, waited, activity_);
-      }
-    }
+    Deadline(limit.value_or(timeout_))
+        .await(
+            is_over,
+            [&](Seconds waited) {
+              if (warns) warn_late(environment_.rank, late, waited, activity_);
+            },
+            [&](Seconds waited) {
+              throw timeout_error(environment_.rank, late, waited, activity_);
+            },
+            kLongestPause);
   }
 
   void put(const std::string& key, const std::string& value) {
+    const std::lock_guard lock(mutex_);
     link_.send(wire::pack(Query::Set, key, value));
   }
 
   std::optional<std::string> find(const std::string& key) {
+    const std::lock_guard lock(mutex_);
     link_.send(wire::pack(Query::Check, std::uint64_t{1}, key));
     if (receive(&wire::Reader::number<Presence>) != Presence::Ready) return std::nullopt;
     link_.send(wire::pack(Query::Get, key));
@@ -151,12 +177,13 @@ class TcpStore final : public Store {
   }
 
   [[noreturn]] void lose_store() {
-    const std::string message =
-        concat("rank ", environment_.rank, ": the store ",
-               link_.open() ? "does not answer in " : "hung up in ", activity_);
+    const bool silent = link_.open();
+    const std::string message = concat("rank ", environment_.rank, ": the store ",
+                                       silent ? "does not answer in " : "hung up in ", activity_);
     link_.close();
-    if (environment_.agent_serves_store || environment_.rank == 0) throw Error(message);
-    throw PeerError(0, message);
+    if (environment_.launcher_serves_store || environment_.rank == 0) throw Error(message);
+    throw PeerError(0, message + "; rank 0 serves it, which it need not do under allstep run",
+                    silent ? PeerError::Cause::TimedOut : PeerError::Cause::Left);
   }
 
   Environment environment_;
@@ -165,12 +192,14 @@ class TcpStore final : public Store {
   std::string job_;
   std::string session_;
   std::unique_ptr<StoreServer> server_;
+  bool started_ = false;
+  std::mutex mutex_;  ///< Held from a request to its answer.
   net::Link link_;
 };
 
 }  // namespace
 
-std::unique_ptr<Store> meet_at_master(const Environment& environment, Seconds timeout) {
+std::unique_ptr<RemoteStore> meet_at_master(const Environment& environment, Seconds timeout) {
   return std::make_unique<TcpStore>(environment, timeout);
 }
 

@@ -4,8 +4,11 @@
 #include <c10/core/Device.h>
 
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "collectives/communicator.h"
+#include "common/host.h"
 
 namespace allstep::detail {
 
@@ -27,18 +30,35 @@ class Ordering {
   virtual void join(Work& work) const { work.wait(); }
 };
 
+struct Connection;
+
+/// What is left of a job's start-up: its store, and where each process is. All groups that descend
+/// from one from_environment() share it.
+class Connector {
+ public:
+  virtual ~Connector() = default;
+
+  /// Collective among the processes with `ids` alone, which become ranks 0, 1, ... They give the
+  /// same `prefix` for their keys in the store, and none of them has used it before.
+  virtual Connection connect(const std::string& prefix, const std::vector<int>& ids) = 0;
+};
+
 /// What a Group is made of. Members are destroyed last to first.
 struct Connection {
-  std::shared_ptr<void> resources;        ///< Whatever must outlive the communicators.
+  std::shared_ptr<Connector> connector;
   std::shared_ptr<Communicator> host;     ///< For values in host memory.
   std::shared_ptr<Communicator> tensors;  ///< For memory on `device`; on CPUs the same as `host`.
   std::shared_ptr<const Ordering> ordering = std::make_shared<Ordering>();
   c10::Device device = c10::kCPU;
   int local_rank = 0;
   int local_size = 1;
+  std::string name;    ///< The group's place in the store. Empty for the whole job.
+  int generation = 0;  ///< How many connections the group has had before this one.
+  int splits_made = 0;
 };
 
 /// Collective. Finds the other ranks from the launcher's variables, and picks device and backend.
-Connection connect(const GroupOptions& options);
+Connection connect(const GroupOptions& options,
+                   const VariableLookup& launcher_variables = environment_variable);
 
 }  // namespace allstep::detail

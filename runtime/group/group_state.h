@@ -10,8 +10,20 @@ namespace allstep::detail {
 
 class DeviceTimer;
 
+/// Shared by a group and its sub-groups, since a replica on one may hold a SyncBatchNorm on
+/// another.
+struct GraphCollectiveCounts {
+  std::atomic<std::uint64_t> run = 0;
+  std::atomic<int> alive = 0;
+};
+
 struct GroupState {
   explicit GroupState(Connection connection) : connection(std::move(connection)) {}
+  /// A sub-group's.
+  GroupState(Connection connection, const GroupState& parent)
+      : connection(std::move(connection)), graph_collectives(parent.graph_collectives) {
+    set_interrupt_check(parent.interrupt_check);
+  }
 
   Communicator& host() const { return *connection.host; }
   Communicator& tensors() const { return *connection.tensors; }
@@ -37,6 +49,15 @@ struct GroupState {
   /// Throws, with what to do instead, if the current stream is being captured into a graph.
   void refuse_capture(const Call& call) const;
 
+  /// Collective among the processes with `ids`, which become ranks 0, 1, ... Replaces the
+  /// connection, which may have failed, with one of the next generation. No other thread may be in
+  /// the group, and Work and Allocations of the old connection serve no more.
+  void reconnect(const std::vector<int>& ids);
+
+  /// Has blocked threads call `check` a few times a second. If it throws, so does their collective.
+  /// Sub-groups and later connections inherit it.
+  void set_interrupt_check(const std::function<void()>& check);
+
   /// Whether the host may read and write tensors on the group's device directly.
   bool host_computes() const { return connection.device.is_cpu() && !ordering().asynchronous(); }
 
@@ -59,6 +80,7 @@ struct GroupState {
   }
 
   Connection connection;
+  std::function<void()> interrupt_check;
   int replicas_made = 0;
   SharedSettings settings;
   Timeline timeline;
@@ -66,10 +88,12 @@ struct GroupState {
   /// While set, it adds up how long the same waits leave the device idle.
   std::shared_ptr<DeviceTimer> wait_timer;
 
+  const std::shared_ptr<GraphCollectiveCounts> graph_collectives =
+      std::make_shared<GraphCollectiveCounts>();
   /// How often a collective has been part of a model's forward, and how many of their backward
   /// nodes exist. A step that may run one must not launch buckets in between.
-  std::atomic<std::uint64_t> graph_collectives_run = 0;
-  std::atomic<int> graph_collectives_alive = 0;
+  std::atomic<std::uint64_t>& graph_collectives_run = graph_collectives->run;
+  std::atomic<int>& graph_collectives_alive = graph_collectives->alive;
 };
 
 }  // namespace allstep::detail

@@ -27,7 +27,6 @@ std::optional<DataType> data_type_of(at::ScalarType type) {
 
 Buffer buffer_of(const at::Tensor& tensor, std::vector<Stream> producers) {
   const DataType type = data_type_of(tensor.scalar_type()).value_or(DataType::UInt8);
-  // The storage, not the tensor: a backend's thread may drop it, and must not need Python's lock.
   return {tensor.data_ptr(), tensor.nbytes() / size_of(type), type,
           std::make_shared<c10::Storage>(tensor.storage()), std::move(producers)};
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <future>
 #include <thread>
 
 #include "common/deadline.h"
@@ -113,6 +114,7 @@ class Conformance : public RankTest {
   void SetUp() override { rig_ = connect(); }
   Communicator& communicator() { return rig_->communicator(); }
   Rig& rig() { return *rig_; }
+  void close() { rig_.reset(); }
 
   void run_all_types_and_sizes(Start start, bool reduces) {
     std::uint64_t salt = 0;
@@ -270,6 +272,58 @@ TEST_P(Conformance, GoesOnWhileItsCallerDoesSomethingElse) {
   if (rank() == 0) meet();
   check();
   if (rank() != 0) meet();
+}
+
+TEST_P(Conformance, PollingNeverWaitsAndIsEnoughToEndACollective) {
+  all_reduce({}, 5000)();  // NCCL waits for its peers on first use.
+  const Inputs inputs;
+  const Buffer buffer = rig().upload(inputs.of(rank(), 37), inputs.type);
+  if (rank() != 0) meet();
+  const auto work = communicator().all_reduce(buffer, ReduceOp::Sum);
+  if (rank() == 0) {
+    EXPECT_TRUE(size() == 1 || !work->poll());
+    meet();
+  }
+  for (const detail::Stopwatch clock; !work->poll(); clock.pause(Seconds(1e-3))) {
+    ASSERT_LT(clock.waited().count(), 60);
+  }
+  EXPECT_TRUE(same(rig().download(buffer), inputs.reduced(37)));
+}
+
+TEST_P(Conformance, AChainOfCollectivesRunsWithNobodyWaiting) {
+  const auto other = connect();
+  other->communicator().barrier()->wait();
+  const Inputs inputs;
+  const Buffer first = rig().upload(inputs.of(rank(), 37), inputs.type);
+  const Buffer second = other->upload(inputs.of(rank(), 5), inputs.type);
+  const auto ended = std::make_shared<std::promise<bool>>();
+  communicator()
+      .all_reduce(first, ReduceOp::Sum)
+      ->then([&, ended](const std::exception_ptr& early) {
+        other->communicator()
+            .all_reduce(second, ReduceOp::Sum)
+            ->then([=](const std::exception_ptr& late) { ended->set_value(!early && !late); });
+      });
+  EXPECT_TRUE(ended->get_future().get());
+  EXPECT_TRUE(same(rig().download(first), inputs.reduced(37)));
+  EXPECT_TRUE(same(other->download(second), inputs.reduced(5)));
+  // The thread that ran the first link may still be inside `other`.
+  close();
+}
+
+TEST_P(Conformance, OnlyTheProgramsThreadsDropABuffer) {
+  Buffer buffer = rig().upload(Inputs{}.of(rank(), 37), DataType::Float32);
+  const auto dropped_by = std::make_shared<std::thread::id>();
+  buffer.owner = {buffer.data, [dropped_by, memory = buffer.owner](void*) {
+                    *dropped_by = std::this_thread::get_id();
+                  }};
+  const auto ended = std::make_shared<std::promise<void>>();
+  communicator().all_reduce(std::move(buffer), ReduceOp::Sum)->then([=](const auto&) {
+    ended->set_value();
+  });
+  ended->get_future().wait();
+  communicator().barrier()->wait();
+  EXPECT_EQ(*dropped_by, std::this_thread::get_id());
 }
 
 TEST_P(Conformance, TwoCommunicatorsKeepApart) {

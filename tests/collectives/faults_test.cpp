@@ -3,9 +3,12 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "common/deadline.h"
+#include "common/status_channel.h"
 #include "common/text.h"
 #include "tests/collectives/expect_error.h"
 #include "tests/collectives/rig.h"
@@ -145,6 +148,28 @@ TEST_P(Faults, ARankThatLeavesEarlyIsNamed) {
   }
 }
 
+TEST_P(Faults, AFailureReachesPollsAndContinuationsAndTheLauncher) {
+  detail::StatusListener launcher;
+  ::setenv("ALLSTEP_STATUS", launcher.variable_for(rank()).c_str(), 1);
+  open();
+  ::unsetenv("ALLSTEP_STATUS");
+  const WorkPtr work = rank() == 2 ? nullptr : sum();
+  meet();
+  if (work) {
+    const auto failed = std::make_shared<std::promise<bool>>();
+    work->then([=](const std::exception_ptr& failure) { failed->set_value(failure != nullptr); });
+    EXPECT_TRUE(failed->get_future().get());
+    expect_error<PeerError>([&] { work->poll(); }, {caused_by(2)});
+    expect_error<PeerError>([&] { communicator().throw_if_failed(); }, {caused_by(2)});
+    const auto blame = launcher.receive().at(0).second.blame().value();
+    EXPECT_EQ(blame.rank, 2);
+    EXPECT_EQ(blame.reason, detail::BlameReason::Left);
+  } else {
+    close();
+  }
+  meet();
+}
+
 TEST_P(Faults, ASlowRankDrawsAWarningAndThenAnError) {
   open(kShortTimeout);
   std::string errors;
@@ -154,6 +179,7 @@ TEST_P(Faults, ASlowRankDrawsAWarningAndThenAnError) {
       sum()->wait();
     } catch (const PeerError& error) {
       EXPECT_EQ(error.rank(), 1);
+      EXPECT_EQ(error.cause(), PeerError::Cause::TimedOut);
       errors = error.what();
     }
   }

@@ -112,7 +112,7 @@ TEST(Nccl, UsesOneUrgentStreamOnItsOwnGpuFromAnyThread) {
   });
 }
 
-TEST(Nccl, FreesBuffersAndReusesEventsThoughNobodyWaits) {
+TEST(Nccl, FreesBuffersInALaterCallAndReusesEventsThoughNobodyWaits) {
   run_emulated_ranks(2, {}, [](EmulatedRank& rank) {
     const auto communicator = rank.connect();
     const OwnedStream stream = rank.gpu.make_stream();
@@ -124,7 +124,10 @@ TEST(Nccl, FreesBuffersAndReusesEventsThoughNobodyWaits) {
       communicator->all_reduce(std::move(bucket), ReduceOp::Sum)->order_before(stream.get());
       EXPECT_FALSE(memory.expired());
       gate.open();
-      for (int nap = 0; !memory.expired() && nap < 10'000; ++nap) std::this_thread::sleep_for(1ms);
+      for (int nap = 0; !memory.expired() && nap < 10'000; ++nap) {
+        std::this_thread::sleep_for(1ms);
+        communicator->throw_if_failed();
+      }
       EXPECT_TRUE(memory.expired());
     }
     EXPECT_EQ(rank.emulator->record().live_events, 2);
@@ -179,6 +182,73 @@ TEST(Nccl, TheWatchdogFreesAHostThatIsBlockedOnTheGpuAndItsHostChannelFailsToo) 
       expect_error<PeerError>([&] { host->barrier()->wait(); }, {"timeout", "(caused by rank 1)"});
     }
     both.arrive_and_wait();
+  });
+}
+
+TEST(Nccl, WorkQueuedBehindAnAbortedCollectiveSeesTheFailureFlag) {
+  std::barrier both(2);
+  run_emulated_ranks(2, {}, [&](EmulatedRank& rank) {
+    auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    const auto flag_after_a_sum = [&] {
+      communicator->all_reduce(floats(rank, stream, 4), ReduceOp::Sum)->order_before(stream.get());
+      Buffer flag = floats(rank, stream, 1);
+      *static_cast<float*>(flag.data) = 7;
+      EXPECT_TRUE(communicator->write_failure_flag(flag, stream.get()));
+      return flag;
+    };
+    const auto read = [&](const Buffer& flag) {
+      stream->mark().wait();
+      return *static_cast<float*>(flag.data);
+    };
+    EXPECT_EQ(read(flag_after_a_sum()), 0);
+    const Buffer queued_in_good_faith = rank.rank == 0 ? flag_after_a_sum() : Buffer();
+    both.arrive_and_wait();
+    if (rank.rank == 1) return communicator.reset();
+    EXPECT_EQ(read(queued_in_good_faith), 1);
+    EXPECT_EQ(rank.emulator->record().synchronizations, 0);
+  });
+}
+
+TEST(Nccl, NoThreadOfItsSpoilsACaptureBesideAPendingCollective) {
+  run_emulated_ranks(1, {}, [](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    Gate gate(stream);
+    Buffer bucket = floats(rank, stream, 4);
+    bucket.producers = {stream.get()};
+    const auto work = communicator->all_reduce(bucket, ReduceOp::Sum);
+    std::promise<void> seen_by_the_watchdog;
+    work->then([&](const auto&) { seen_by_the_watchdog.set_value(); });
+    const auto event = rank.gpu.make_event();
+    // A thread that has not been through a Gpu::Scope.
+    std::thread([&] {
+      rank.emulator->begin_capture();
+      EXPECT_FALSE(work->poll());
+      gate.open();
+      seen_by_the_watchdog.get_future().wait();
+      EXPECT_EQ(rank.emulator->end_capture(), cudaSuccess);
+
+      rank.emulator->begin_capture();
+      EXPECT_EQ(rank.emulator->event_query(event.get()), cudaErrorStreamCaptureUnsupported);
+      EXPECT_EQ(rank.emulator->end_capture(), cudaErrorStreamCaptureInvalidated);
+    }).join();
+    work->wait();
+  });
+}
+
+TEST(Nccl, CommunicatorsOfOneGpuShareAStreamSoThatTheirKernelsNeverRunAtOnce) {
+  run_emulated_ranks(3, {}, [](EmulatedRank& rank) {
+    const auto whole = rank.connect();
+    const auto first = whole->barrier();
+    if (rank.rank == 0) return first->wait();
+    detail::PrefixStore store({std::shared_ptr<void>(), &rank.store}, "part/", {1, 2});
+    const auto part = detail::nccl::connect(rank.gpu, store, rank.rank - 1, 2, Seconds(60));
+    EXPECT_EQ(part->members().id(), rank.rank);
+    part->barrier()->wait();
+    EXPECT_TRUE(first->poll());
+    const auto launches = rank.emulator->record().launches;
+    EXPECT_EQ(launches.at(0).stream, launches.at(1).stream);
   });
 }
 

@@ -6,6 +6,8 @@
 #include "common/store_server.h"
 #include "common/text.h"
 #include "runtime/bootstrap/cores.h"
+#include "runtime/bootstrap/device_choice.h"
+#include "runtime/bootstrap/request.h"
 #include "runtime/bootstrap/tcp_store.h"
 #include "tests/collectives/expect_error.h"
 
@@ -15,7 +17,7 @@ namespace {
 using test::expect_error;
 
 /// From "A=1 B=2". A later value replaces an earlier one, and an empty one removes it.
-Variables variables_in(const std::string& text) {
+VariableLookup variables_in(const std::string& text) {
   std::map<std::string, std::string> values;
   std::istringstream words(text);
   for (std::string word; words >> word;) {
@@ -51,8 +53,8 @@ TEST(Environment, ReadsTorchrun) {
   const Environment found = read(kTorchrun);
   EXPECT_EQ(concat(found.rank, found.size, *found.local_rank, *found.local_size), "3412");
   EXPECT_EQ(concat(found.master_address, ':', found.master_port), "node0:29500");
-  EXPECT_FALSE(found.agent_serves_store || found.mpi_can_start);
-  EXPECT_TRUE(read(kTorchrun + "TORCHELASTIC_USE_AGENT_STORE=True").agent_serves_store);
+  EXPECT_FALSE(found.launcher_serves_store || found.mpi_can_start);
+  EXPECT_TRUE(read(kTorchrun + "TORCHELASTIC_USE_AGENT_STORE=True").launcher_serves_store);
   EXPECT_EQ(read(kTorchrun + "MASTER_ADDR=[fd00::1]").master_address, "fd00::1");
 }
 
@@ -66,6 +68,55 @@ TEST(Environment, ReadsSrun) {
   EXPECT_EQ(read(kSrun + "SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=7").size, 7);
   EXPECT_FALSE(found.mpi_can_start);
   EXPECT_TRUE(read(kSrun + "PMIX_RANK=6").mpi_can_start);
+}
+
+TEST(Environment, ReadsTheMpirunsOfMpichIntelAndMvapich) {
+  const std::string hydra = " PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 ";
+  const std::string master = " MASTER_ADDR=node0 MASTER_PORT=29500 ";
+  const std::string mvapich =
+      "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_RANK=1 "
+      "MV2_COMM_WORLD_LOCAL_SIZE=2";
+  for (const std::string& text : {hydra, kSrun + hydra, mvapich}) {
+    const Environment found = read(text + master);
+    EXPECT_EQ(concat(found.rank, found.size, *found.local_rank, *found.local_size), "3412");
+    EXPECT_FALSE(found.mpi_can_start);
+    expect_error<Error>([&] { read(text); }, {"several hosts", "MASTER_ADDR"});
+  }
+  EXPECT_TRUE(read(hydra + "MPI_LOCALNRANKS=4").master_address.starts_with('@'));
+  EXPECT_EQ(read(hydra + "RANK=0 WORLD_SIZE=1").size, 1);
+  EXPECT_EQ(read(kSrun + "PMI_RANK=6 PMI_SIZE=7").launcher, Launcher::Srun);
+  EXPECT_EQ(read("PMIX_RANK=0").size, 1);  // MPI_Init sets it in a lone process.
+  expect_error<Error>([] { read("PMIX_RANK=2"); }, {"PMIX_RANK=2", "one of several ranks"});
+}
+
+TEST(Environment, TheLaunchersStoreComesBeforeRankZerosButAfterAnAgents) {
+  const auto store = [](const std::string& text) {
+    const Environment found = read(text);
+    return concat(found.master_address, ' ', found.master_port, ' ', found.launcher_serves_store);
+  };
+  EXPECT_EQ(store(kTorchrun + "ALLSTEP_STORE=[fd00::1]:7"), "fd00::1 7 1");
+  EXPECT_EQ(store(kMpirun + kTorchrun + "ALLSTEP_STORE=@name"), "@name 0 1");
+  EXPECT_EQ(store(kTorchrun + "ALLSTEP_STORE=@name TORCHELASTIC_USE_AGENT_STORE=True"),
+            "node0 29500 1");
+  expect_error<Error>([&] { store(kTorchrun + "ALLSTEP_STORE=node0"); }, {"has no port"});
+}
+
+TEST(DeviceChoice, IsNeverTheCpuByAccident) {
+  using Outcome = GpuProbe::Outcome;
+  const auto choice = [](const DeviceEvidence& evidence) {
+    testing::internal::CaptureStderr();
+    const std::string device = choose_device(evidence);
+    return device + (testing::internal::GetCapturedStderr().empty() ? "" : " with a warning");
+  };
+  EXPECT_EQ(choice({{Outcome::Found}, true, true}), "cuda");
+  EXPECT_EQ(choice({{Outcome::NoDriver}, false, true}), "cpu");
+  EXPECT_EQ(choice({{Outcome::NoGpu}, false, true}), "cpu");
+  EXPECT_EQ(choice({{Outcome::NoGpu}, true, true, "9"}), "cpu with a warning");
+  EXPECT_EQ(choice({{Outcome::Found}, true, false}), "cpu with a warning");
+  expect_error<Error>([] { choose_device({{Outcome::DriverFails, {}, "error 803"}, false, true}); },
+                      {"error 803", "ALLSTEP_DEVICE=cpu"});
+  expect_error<Error>([] { choose_device({{Outcome::NoDriver}, true, true}); },
+                      {"no libcuda.so.1"});
 }
 
 TEST(Environment, OneHostMeetsWhereNoOtherCanReach) {
@@ -111,7 +162,7 @@ TEST(Environment, HalfSetOrContradictoryVariablesAreNamed) {
 }
 
 TEST(Request, OptionsComeBeforeVariablesAndABackendBringsItsDevice) {
-  const Variables variables = variables_in("ALLSTEP_BACKEND=nccl ALLSTEP_TIMEOUT=2.5");
+  const VariableLookup variables = variables_in("ALLSTEP_BACKEND=nccl ALLSTEP_TIMEOUT=2.5");
   EXPECT_EQ(read_request({}, variables).device, "cuda");
   EXPECT_EQ(read_request({}, variables).timeout, Seconds(2.5));
   EXPECT_EQ(read_request({.backend = "mpi"}, variables).device, "cpu");
@@ -126,13 +177,13 @@ TEST(Request, OptionsComeBeforeVariablesAndABackendBringsItsDevice) {
 }
 
 TEST(Cores, AreDividedAmongTheRanksThatMayUseThem) {
-  const Cores all = parse_core_list("0-3,8");
-  EXPECT_EQ(all, (Cores{0, 1, 2, 3, 8}));
-  EXPECT_EQ(share_cores({all, all}, 0).own, (Cores{0, 1}));
-  EXPECT_EQ(share_cores({all, all}, 1).own, (Cores{2, 3, 8}));
-  EXPECT_EQ(share_cores({{0, 1}, {2, 3}}, 1).own, (Cores{2, 3}));
+  const Cpus all = parse_cpu_list("0-3,8");
+  EXPECT_EQ(all, (Cpus{0, 1, 2, 3, 8}));
+  EXPECT_EQ(share_cores({all, all}, 0).own, (Cpus{0, 1}));
+  EXPECT_EQ(share_cores({all, all}, 1).own, (Cpus{2, 3, 8}));
+  EXPECT_EQ(share_cores({{0, 1}, {2, 3}}, 1).own, (Cpus{2, 3}));
   EXPECT_EQ(share_cores({{0, 1}, {0, 1}, {0, 1}}, 2).count, 0);
-  EXPECT_EQ(share_cores({all, {0, 1}}, 0).own, Cores());
+  EXPECT_EQ(share_cores({all, {0, 1}}, 0).own, Cpus());
 }
 
 Environment rank_at(const std::string& address, int rank, int size, int port = 0) {
@@ -158,6 +209,23 @@ TEST(Store, NamesABusyPortAtOnce) {
                       {"cannot listen on " + address, "in use"});
 }
 
+TEST(Store, RankZeroServesTheOthersAfterItHasDroppedItsOwnEnd) {
+  const std::string address = '@' + random_token();
+  const auto meet = [&](int rank) {
+    std::shared_ptr<RemoteStore> store = meet_at_master(rank_at(address, rank, 2), Seconds(60));
+    store->finish_start_up();
+    return store;
+  };
+  auto coming = std::async(std::launch::async, meet, 1);
+  meet(0);
+  const std::shared_ptr<Store> whole = coming.get();
+  PrefixStore one(whole, "one/", {1});
+  PrefixStore other(whole, "other/", {1});
+  one.set("key", "1");
+  other.set("key", "2");
+  EXPECT_EQ(one.get("key", 0) + other.get("key", 0), "12");
+}
+
 TEST(Store, AnAgentsOldKeysAndStrayVisitorsDoNoHarm) {
   const std::string address = '@' + random_token();
   const StoreServer agent(address, 0, 2);
@@ -169,7 +237,7 @@ TEST(Store, AnAgentsOldKeysAndStrayVisitorsDoNoHarm) {
   for (const std::string attempt : {"first", "second", "third"}) {
     const auto meet = [&](int rank) {
       Environment environment = rank_at(address, rank, 2);
-      environment.agent_serves_store = true;
+      environment.launcher_serves_store = true;
       return exchange_values(*meet_at_master(environment, Seconds(60)), rank, 2, "key",
                              concat(attempt, rank));
     };

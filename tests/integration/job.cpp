@@ -3,17 +3,19 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 
+#include <cmath>
 #include <csignal>
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "collectives/store_gather.h"
 #include "common/text.h"
 #include "runtime/bootstrap/cores.h"
 #include "runtime/bootstrap/environment.h"
 #include "runtime/bootstrap/plugins.h"
-#include "runtime/group/connection.h"
+#include "runtime/group/group_state.h"
 #include "tests/integration/regression.h"
 
 namespace allstep::test {
@@ -60,7 +62,7 @@ Json describe(const Group& group) {
           {"local_size", group.local_size()},
           {"host", detail::host_name()},
           {"backend", group.backend()},
-          {"device", device.is_cpu() ? "cpu" : detail::cuda_plugin().pci_address(device)},
+          {"device", device.is_cpu() ? "cpu" : detail::device_plugin().pci_address(device)},
           {"cores", detail::allowed_cores()},
           {"threads", at::get_num_threads()},
           {"loaded_mpi", has_loaded("libmpi.so")},
@@ -71,7 +73,7 @@ Json describe(const Group& group) {
 Json train(int victim) {
   const Group group = Group::from_environment();
   const bool first_attempt =
-      detail::process_variable("TORCHELASTIC_RESTART_COUNT").value_or("0") == "0";
+      detail::environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0") == "0";
   const at::Tensor reference = Regression::reference();
   Json report = describe(group);
   for (const Sharding sharding : {Sharding::Off, Sharding::On}) {
@@ -139,6 +141,66 @@ Json desert(int deserter) {
   return describe(group);
 }
 
+/// The same in a sub-group of all ranks but the first.
+Json desert_sub_group(int deserter) {
+  const Group whole = Group::from_environment();
+  const std::optional<Group> part = whole.split(whole.rank() > 0 ? std::optional(0) : std::nullopt);
+  if (whole.rank() == deserter) std::exit(0);
+  if (part) part->barrier();
+  return describe(whole);
+}
+
+/// One rank dies, with a code that the launcher accepts, while the others are in a collective.
+Json survive(int victim) {
+  const Group group = Group::from_environment();
+  detail::GroupState& state = group.state();
+  const int id = group.rank();
+  const auto own_id = [&] {
+    return at::full({}, id, at::dtype(at::kFloat).device(group.device()));
+  };
+  Json report;
+  const auto note_flag = [&] {
+    if (const at::Tensor flag = state.failure_flag(); flag.defined())
+      report["flags"].push_back(flag.item<int>());
+  };
+  note_flag();
+  group.barrier();
+  if (id == victim) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    std::_Exit(0);
+  }
+  try {
+    const at::Tensor sum = own_id();
+    group.all_reduce(sum);
+    report["void_reads_as_nan"] = std::isnan(sum.item<float>());
+    note_flag();
+    state.throw_if_failed();
+  } catch (const PeerError& error) {
+    report["blamed"] = error.rank();
+    report["died"] = error.cause() == PeerError::Cause::Died;
+    std::vector<int> living = state.host().members().ids();
+    std::erase(living, error.rank());
+    state.reconnect(living);
+  }
+  const at::Tensor sum = own_id();
+  group.all_reduce(sum);
+  report.update(describe(group));
+  report.update({{"id", state.id_of(group.rank())},
+                 {"generation", state.connection.generation},
+                 {"sum", sum.item<int>()}});
+  return report;
+}
+
+Json run_mode(const std::string& mode, int chosen) {
+  if (mode == "train") return train(chosen);
+  if (mode == "overlap") return overlap();
+  if (mode == "groups") return groups();
+  if (mode == "desert") return desert(chosen);
+  if (mode == "desert_sub_group") return desert_sub_group(chosen);
+  if (mode == "survive") return survive(chosen);
+  throw Error("unknown mode " + mode);
+}
+
 }  // namespace
 }  // namespace allstep::test
 
@@ -147,12 +209,7 @@ int main(int argc, char** argv) {
   try {
     const std::string mode = argc > 1 ? argv[1] : "";
     const int chosen = argc > 2 ? std::stoi(argv[2]) : -1;
-    const Json report = mode == "train"     ? train(chosen)
-                        : mode == "overlap" ? overlap()
-                        : mode == "groups"  ? groups()
-                        : mode == "desert"  ? desert(chosen)
-                                            : throw allstep::Error("unknown mode " + mode);
-    std::cout << report.dump() + '\n';
+    std::cout << run_mode(mode, chosen).dump() + '\n';
     return 0;
   } catch (const std::exception& error) {
     std::cerr << std::string(error.what()) + '\n';

@@ -70,7 +70,9 @@ class Driver final : public test::Emulator {
   }
 
   cudaError_t event_query(cudaEvent_t event) override {
-    if (device().capture.forbids_call()) return cudaErrorStreamCaptureUnsupported;
+    if (capture_mode() != cudaStreamCaptureModeRelaxed && device().capture.forbids_call()) {
+      return cudaErrorStreamCaptureUnsupported;
+    }
     const auto [moment, due] = recorded(event);
     const bool waiting = is_waiting();
     const bool known = ++queries_ >= due || device().streams.host_has_seen({}).covers(moment.clock);
@@ -171,6 +173,7 @@ class StandinOrdering final : public detail::StreamOrdering {
   explicit StandinOrdering(Driver& driver) : driver_(driver) {}
 
   detail::Stream current_stream() const override { return driver_.handle_of(this_thread().stream); }
+  bool capturing() const override { return device().capture.is_on(this_thread().stream); }
 
  private:
   Driver& driver_;

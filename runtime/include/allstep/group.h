@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 namespace allstep {
@@ -17,8 +18,8 @@ struct Connection;
 struct GroupState;
 }  // namespace detail
 
-/// The processes of one job. Copies are handles to the same group, which ends with the last of
-/// them.
+/// The processes of one job, or some of them. Copies are handles to the same group, which ends with
+/// the last of them.
 ///
 /// A collective is a function that all ranks must call, in the same order, one thread at a time.
 /// Tensors may be on the CPU or on device(); on a GPU the work is queued on the current stream.
@@ -49,6 +50,12 @@ class Group {
   /// Collective. Whether `flag` is set on some rank.
   bool any(bool flag, const Call& call = {}) const;
 
+  /// Collective. The group of the ranks that give this colour, in their order here and on the same
+  /// devices; none for no colour. It may outlive this group. Its errors give job-wide ranks.
+  ///
+  /// Ranks that share several groups must call their collectives in the same order.
+  std::optional<Group> split(std::optional<int> color, const Call& call = {}) const;
+
   /// Call this before long work that this rank does alone. Its peers then wait `extra` longer for
   /// its next collective.
   void extend_timeout(std::chrono::duration<double> extra) const;
@@ -59,6 +66,8 @@ class Group {
   detail::GroupState& state() const { return *state_; }
 
  private:
+  Group(detail::Connection connection, const Group& parent);
+
   std::shared_ptr<detail::GroupState> state_;
 };
 

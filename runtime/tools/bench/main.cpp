@@ -6,9 +6,11 @@
 
 #include <cxxopts.hpp>
 
+#include "common/gpus.h"
+#include "common/host.h"
 #include "common/text.h"
-#include "runtime/bootstrap/environment.h"
 #include "runtime/bootstrap/plugins.h"
+#include "runtime/bootstrap/request.h"
 #include "runtime/group/group_state.h"
 #include "runtime/group/tensor_buffer.h"
 #include "runtime/tools/bench/harness.h"
@@ -102,7 +104,7 @@ void describe() {
   about_plugin("cuda", "NCCL", [&] {
     for (const auto& [key, value] : detail::device_plugin().describe()) print(key, value);
   });
-  print("GPUs", concat(detail::visible_gpus()));
+  print("GPUs", concat(detail::probe_gpus().gpus.size()));
 }
 
 cxxopts::Options make_options() {
@@ -132,7 +134,7 @@ void measure(const cxxopts::ParseResult& flags) {
   }
   const GroupOptions options{.backend = flags["backend"].as<std::string>(), .pin = true};
   try {
-    detail::read_request(options, detail::process_variable);
+    detail::read_request(options, detail::environment_variable);
   } catch (const Error& error) {
     throw UsageError(error.what());
   }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 
@@ -23,6 +24,44 @@ bool Emulator::is_device_memory(const void* memory, std::size_t bytes) const {
   if (block == blocks_.begin()) return false;
   --block;
   return begin + bytes <= block->first + block->second;
+}
+
+void Emulator::begin_capture() {
+  const std::lock_guard lock(mutex_);
+  capturing_thread_ = std::this_thread::get_id();
+}
+
+cudaError_t Emulator::end_capture() {
+  const std::lock_guard lock(mutex_);
+  capturing_thread_.reset();
+  return std::exchange(capture_is_spoilt_, false) ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+}
+
+cudaError_t Emulator::exchange_capture_mode(cudaStreamCaptureMode* mode) {
+  const std::lock_guard lock(mutex_);
+  std::swap(*mode, capture_modes_[std::this_thread::get_id()]);
+  return cudaSuccess;
+}
+
+cudaStreamCaptureMode Emulator::capture_mode() {
+  const std::lock_guard lock(mutex_);
+  return capture_modes_[std::this_thread::get_id()];
+}
+
+bool Emulator::spoils_capture() {
+  if (!capturing_thread_) return false;
+  const std::thread::id caller = std::this_thread::get_id();
+  const cudaStreamCaptureMode mode = capture_modes_[caller];
+  const bool forbidden = mode == cudaStreamCaptureModeGlobal ||
+                         (mode == cudaStreamCaptureModeThreadLocal && caller == capturing_thread_);
+  capture_is_spoilt_ = capture_is_spoilt_ || forbidden;
+  return forbidden;
+}
+
+bool Emulator::is_pinned(const void* memory) const {
+  return std::ranges::any_of(pinned_, [&](const std::vector<std::byte>& block) {
+    return memory >= block.data() && memory < block.data() + block.size();
+  });
 }
 
 const char* Emulator::error_string(cudaError_t error) {
@@ -76,6 +115,7 @@ cudaError_t Emulator::stream_wait_event(cudaStream_t stream, cudaEvent_t event) 
 
 cudaError_t Emulator::stream_synchronize(cudaStream_t stream) {
   std::unique_lock lock(mutex_);
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
   ++record_.synchronizations;
   const auto mark = resolve(stream).mark();
   lock.unlock();
@@ -107,6 +147,7 @@ cudaError_t Emulator::event_record(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t Emulator::event_query(cudaEvent_t event) {
   const std::lock_guard lock(mutex_);
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
   const bool pending = event->mark.valid() &&
                        event->mark.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   return pending ? cudaErrorNotReady : cudaSuccess;
@@ -116,6 +157,13 @@ cudaError_t Emulator::event_destroy(cudaEvent_t event) {
   const std::lock_guard lock(mutex_);
   --record_.live_events;
   delete event;
+  return cudaSuccess;
+}
+
+cudaError_t Emulator::host_alloc(void** memory, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  *memory = pinned_.emplace_back(bytes, std::byte{0xAB}).data();
   return cudaSuccess;
 }
 
@@ -138,13 +186,24 @@ cudaError_t Emulator::free_async(void* memory, cudaStream_t stream) {
   return cudaSuccess;
 }
 
-// Host memory is pageable: CUDA reads it before the call returns, and blocks in order to write it.
+// CUDA reads pageable host memory before the call returns, and blocks in order to write it. It
+// reads pinned memory when the copy's turn comes.
 cudaError_t Emulator::memcpy_async(void* target, const void* source, std::size_t bytes,
                                    cudaMemcpyKind kind, cudaStream_t stream) {
   std::unique_lock lock(mutex_);
   const bool upwards = kind == cudaMemcpyHostToDevice;
-  if (!is_device_memory(upwards ? target : source, bytes)) {
+  if (!(options_.any_memory && is_pinned(source)) &&
+      !is_device_memory(upwards ? target : source, bytes)) {
     return refuse(cudaErrorInvalidValue, "a copy whose device side is not device memory");
+  }
+  if (upwards && is_pinned(source)) {
+    resolve(stream).push([=] {
+      for (std::size_t at = 0; at < bytes; ++at) {
+        static_cast<char*>(target)[at] =
+            __atomic_load_n(static_cast<const char*>(source) + at, __ATOMIC_ACQUIRE);
+      }
+    });
+    return cudaSuccess;
   }
   if (upwards) {
     const auto held = std::make_shared<std::string>(static_cast<const char*>(source), bytes);

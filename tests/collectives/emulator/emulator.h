@@ -2,6 +2,7 @@
 
 #include <list>
 #include <map>
+#include <optional>
 #include <set>
 #include <span>
 
@@ -57,11 +58,19 @@ class Emulator : public detail::nccl::Api {
   /// As when a link breaks: kernels end with their work undone, and the communicators report it.
   void fail_asynchronously(ncclResult_t error);
 
+  /// A graph capture by the calling thread, in the global mode that PyTorch uses. Until it ends,
+  /// calls that wait or ask about progress fail and spoil it, unless their thread has left that
+  /// mode.
+  void begin_capture();
+  /// cudaErrorStreamCaptureInvalidated if it was spoilt.
+  cudaError_t end_capture();
+
   const char* error_string(cudaError_t error) override;
   cudaError_t get_device_count(int* count) override;
   cudaError_t get_device(int* device) override;
   cudaError_t set_device(int device) override;
   cudaError_t get_pci_bus_id(char* text, int length, int device) override;
+  cudaError_t exchange_capture_mode(cudaStreamCaptureMode* mode) override;
   cudaError_t stream_priority_range(int* least, int* greatest) override;
   cudaError_t stream_create(cudaStream_t* stream, unsigned flags, int priority) override;
   cudaError_t stream_wait_event(cudaStream_t stream, cudaEvent_t event) override;
@@ -71,6 +80,7 @@ class Emulator : public detail::nccl::Api {
   cudaError_t event_record(cudaEvent_t event, cudaStream_t stream) override;
   cudaError_t event_query(cudaEvent_t event) override;
   cudaError_t event_destroy(cudaEvent_t event) override;
+  cudaError_t host_alloc(void** memory, std::size_t bytes) override;
   cudaError_t malloc_async(void** memory, std::size_t bytes, cudaStream_t stream) override;
   cudaError_t free_async(void* memory, cudaStream_t stream) override;
   cudaError_t memcpy_async(void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind,
@@ -96,6 +106,8 @@ class Emulator : public detail::nccl::Api {
                               cudaStream_t stream) override;
 
  protected:
+  /// The calling thread's.
+  cudaStreamCaptureMode capture_mode();
   virtual ncclResult_t launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                               cudaStream_t stream);
   /// How many bytes a kernel reads, and how many it writes.
@@ -106,6 +118,8 @@ class Emulator : public detail::nccl::Api {
   template <typename Result>
   Result refuse(Result result, const std::string& violation);
   int& current_device();
+  bool spoils_capture();
+  bool is_pinned(const void* memory) const;
   CUstream_st& resolve(cudaStream_t stream);
   bool is_device_memory(const void* memory, std::size_t bytes) const;
   const char* objection_to(const Kernel& kernel, ncclDataType_t type, ncclComm& comm,
@@ -116,6 +130,10 @@ class Emulator : public detail::nccl::Api {
   Record record_;
   int waits_ = 0;
   std::map<std::thread::id, int> devices_;
+  std::map<std::thread::id, cudaStreamCaptureMode> capture_modes_;  ///< Global unless set.
+  std::optional<std::thread::id> capturing_thread_;
+  bool capture_is_spoilt_ = false;
+  std::list<std::vector<std::byte>> pinned_;
   std::map<const CUstream_st*, std::set<const CUstream_st*>> waited_for_;
   std::map<const std::byte*, std::size_t> blocks_;
   std::vector<detail::FileDescriptor> fabric_files_;

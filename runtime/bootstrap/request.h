@@ -1,0 +1,21 @@
+#pragma once
+
+#include <allstep/group_options.h>
+
+#include <string>
+
+#include "common/host.h"
+#include "common/seconds.h"
+
+namespace allstep::detail {
+
+/// GroupOptions with the ALLSTEP_ variables applied. The device follows from a named backend.
+struct Request {
+  std::string backend;
+  std::string device;
+  Seconds timeout;
+};
+
+Request read_request(const GroupOptions& options, const VariableLookup& variables);
+
+}  // namespace allstep::detail

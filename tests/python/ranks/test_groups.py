@@ -1,0 +1,58 @@
+"""Sub-groups, and the fields of errors."""
+
+import copy
+import signal
+
+import allstep
+import pytest
+import torch
+from torch import nn
+
+
+def test_each_part_trains_as_one_process_would(group):
+    color = group.rank % 2
+    part = group.split(color)
+    assert (part.rank, part.local_rank, part.device) == (group.rank // 2,) * 2 + (group.device,)
+    reference = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double().to(group.device)
+    model = allstep.SyncBatchNorm.convert(copy.deepcopy(reference), part)
+    replica = allstep.Replica(part, model)
+    x = torch.randn(2, 7, 4, dtype=torch.float64).to(group.device)[color]
+    mine = x[part.rank :: part.size]
+    replica.backward(model(mine).sin().mean(), len(mine))
+    reference(x).sin().mean().backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad.cpu(), rtol=0, atol=1e-9)
+
+
+def test_errors_have_fields_with_job_wide_ranks(group):
+    last = group.size - 1
+    color = 0 if group.rank >= last - 1 else None
+    differing, deserted = group.split(color), group.split(color)
+    if color is None:
+        assert differing is None
+    elif group.size > 1:
+        with pytest.raises(allstep.MismatchError) as mismatch:
+            differing.barrier(label=f"of {group.rank}")
+        assert list(mismatch.value.calls) == [last - 1, last]
+        assert f'"of {last}"' in mismatch.value.calls[last]
+        if group.rank == last:
+            del deserted
+        else:
+            with pytest.raises(allstep.PeerError) as loss:
+                deserted.barrier()
+            assert (loss.value.rank, loss.value.cause) == (last, "left")
+    group.barrier()
+
+
+def test_a_signal_ends_a_wait_in_a_sub_group(group):
+    def interrupt(*_):
+        raise TimeoutError
+
+    part = group.split(0)
+    if group.rank == 1:
+        before = signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(TimeoutError):
+            part.barrier()
+        signal.signal(signal.SIGALRM, before)
+    group.barrier()
