@@ -28,7 +28,7 @@ void GroupState::throw_if_failed() const {
 }
 
 at::Tensor GroupState::failure_flag(at::ScalarType type) const {
-  if (!ordering().asynchronous() || tensors().size() == 1) return {};
+  if (connection.device.is_cpu() || tensors().size() == 1) return {};
   const at::Tensor flag = at::empty({}, at::dtype(type).device(connection.device));
   const bool written = tensors().write_failure_flag(buffer_of(flag), ordering().current_stream());
   return written ? flag : at::Tensor();

@@ -132,6 +132,21 @@ Json groups() {
   return report;
 }
 
+/// Sums the ranks within sub-groups of two kinds.
+Json split() {
+  const Group whole = Group::from_environment();
+  Json report = describe(whole);
+  for (const auto& [name, color] :
+       {std::pair("by_pairs", whole.rank() / 2), std::pair("by_parity", whole.rank() % 2)}) {
+    const Group part = whole.split(color).value();
+    const at::Tensor sum = at::full({}, whole.rank(), at::dtype(at::kInt).device(part.device()));
+    part.all_reduce(sum);
+    report[name] = describe(part);
+    report[name]["sum"] = sum.item<int>();
+  }
+  return report;
+}
+
 /// One rank exits with success, and without closing its group, while the others go on.
 Json desert(int deserter) {
   const Group group = Group::from_environment();
@@ -195,6 +210,7 @@ Json run_mode(const std::string& mode, int chosen) {
   if (mode == "train") return train(chosen);
   if (mode == "overlap") return overlap();
   if (mode == "groups") return groups();
+  if (mode == "split") return split();
   if (mode == "desert") return desert(chosen);
   if (mode == "desert_sub_group") return desert_sub_group(chosen);
   if (mode == "survive") return survive(chosen);

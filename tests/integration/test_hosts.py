@@ -43,6 +43,21 @@ def test_training_crosses_the_link_and_reaches_the_weights_of_one_process(hosts)
         assert host.bytes_sent() - sent > reports[0]["gradient_bytes"]
 
 
+def test_sub_groups_within_a_host_share_memory_and_those_across_hosts_use_mpi(hosts):
+    reports = reports_in(run(*across(hosts, (2, 1), JOB, "split")).stdout, 3)
+    keys = ("backend", "local_rank", "local_size", "sum")
+    assert [[each["by_pairs"][key] for key in keys] for each in reports] == [
+        ["shm", 0, 2, 1],
+        ["shm", 1, 2, 1],
+        ["shm", 0, 1, 2],
+    ]
+    assert [[each["by_parity"][key] for key in keys] for each in reports] == [
+        ["mpi", 0, 1, 2],
+        ["shm", 0, 1, 1],
+        ["mpi", 0, 1, 2],
+    ]
+
+
 def test_a_cut_link_is_a_timeout_that_names_the_other_side(hosts):
     bench = [BIN / "allstep-bench", "--json", "--bytes", ",".join(["4096"] * 10_000)]
     with started(*across(hosts, (1, 1), "-x", "ALLSTEP_TIMEOUT=5", *bench)) as job:

@@ -192,8 +192,7 @@ cudaError_t Emulator::memcpy_async(void* target, const void* source, std::size_t
                                    cudaMemcpyKind kind, cudaStream_t stream) {
   std::unique_lock lock(mutex_);
   const bool upwards = kind == cudaMemcpyHostToDevice;
-  if (!(options_.any_memory && is_pinned(source)) &&
-      !is_device_memory(upwards ? target : source, bytes)) {
+  if (!is_device_memory(upwards ? target : source, bytes)) {
     return refuse(cudaErrorInvalidValue, "a copy whose device side is not device memory");
   }
   if (upwards && is_pinned(source)) {
