@@ -14,7 +14,8 @@ namespace {
 constexpr std::size_t kQuotedLines = 12;
 constexpr std::size_t kQuotedLineLength = 600;
 
-/// What Gloo, NCCL and the TCPStore say when the fault is a peer's.
+/// What Gloo, NCCL and the TCPStore say when the fault is a peer's. Scripts that use them have no
+/// status channel, so their stderr is all there is to go by.
 constexpr auto kPeerIsGone = std::to_array<std::string_view>({
     "Connection closed by peer",
     "Connection reset by peer",
@@ -69,7 +70,7 @@ std::string last_lines(std::string_view tail) {
     tail = tail.substr(0, start == 0 ? 0 : start - 1);
     while (raw.ends_with('\r')) raw.remove_suffix(1);
     std::string line = without_escapes(raw.substr(raw.rfind('\r') + 1));
-    // The end stays, as that is where a line names the rank to blame.
+    // The end stays, as that is where a long error gives its cause.
     if (line.size() > kQuotedLineLength) {
       line.replace(kQuotedLineLength / 2, line.size() - kQuotedLineLength, " ... ");
     }
@@ -84,17 +85,7 @@ std::optional<Blame> find_blame(const Exit& exit) {
   if (exit.blamed_rank >= 0 && exit.blamed_rank != exit.rank) {
     return Blame{exit.blamed_rank, exit.blamed_timed_out};
   }
-  constexpr std::string_view kMarker = "(caused by rank ";
-  const std::string_view words = exit.stderr_tail;
-  if (const auto at = words.rfind(kMarker); at != std::string_view::npos) {
-    const auto number = words.substr(at + kMarker.size());
-    const auto rank = to_number<int>(number.substr(0, number.find(')')));
-    const auto line_start = words.rfind('\n', at) + 1;
-    if (rank && *rank != exit.rank) {
-      return Blame{rank, contains(words.substr(line_start, at - line_start), "timeout: ")};
-    }
-  }
-  const auto said = [&](std::string_view phrase) { return contains(words, phrase); };
+  const auto said = [&](std::string_view phrase) { return contains(exit.stderr_tail, phrase); };
   if (std::ranges::any_of(kPeerIsGone, said)) return Blame{};
   return std::nullopt;
 }

@@ -5,9 +5,10 @@ import socket
 import subprocess
 from pathlib import Path
 
-from support.programs import ALLSTEP, poll, run, started
+from support.programs import ALLSTEP, TEST_BIN, poll, run, started
 
 DEADLINE = 60
+TOOL = TEST_BIN / "worker_tool"
 # Longer than any deadline here, so that a test fails if it has to sit out the grace period.
 LONG_GRACE = ("--shutdown-timeout", 600)
 # Says "ready <pid>", then sleeps in a way that lets the shell run its traps. The sleeper says it,

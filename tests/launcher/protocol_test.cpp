@@ -25,7 +25,7 @@ std::string conversation() {
       Welcome{"proof", 5, 15},
       Idle{},
       Start{.master_addr = "::1", .master_port = 29500},
-      Exit{.code = 1, .stderr_tail = "timeout: x (caused by rank 1)"},
+      Exit{.code = 1, .stderr_tail = "timeout", .blamed_rank = 1, .blamed_timed_out = true},
       Heartbeat{},
       Exit{.rank = 1, .code = 137, .signal = 9, .asked = true},
       Stop{.signal = SIGTERM},
@@ -111,6 +111,10 @@ Exit failed(int rank, int code, const std::string& stderr_tail = "") {
   return {.rank = rank, .code = code, .stderr_tail = stderr_tail};
 }
 
+Exit blames(int rank, int code, int peer, bool timed_out = false) {
+  return {.rank = rank, .code = code, .blamed_rank = peer, .blamed_timed_out = timed_out};
+}
+
 Exit killed(int rank, int signal, bool by_launcher) {
   return {.rank = rank,
           .code = signal_code(signal),
@@ -126,22 +130,20 @@ TEST(Cause, IsWhereTheBlameEnds) {
     int code;
     bool interrupted = false;
   };
-  const std::string blames_1 = "(caused by rank 1)";
   const std::vector<Case> cases{
       {{failed(2, 0), failed(1, 7), killed(0, SIGTERM, true), failed(3, 9)}, 1, 7},
-      {{failed(0, 1, "(caused by rank 2)"), failed(2, 1, blames_1), killed(1, SIGSEGV, false)},
-       1,
-       139},
-      {{failed(1, 0), failed(0, 3, blames_1)}, 1, 3},
-      {{failed(0, 3, "timeout: " + blames_1), killed(1, SIGKILL, true)}, 1, 3},
+      {{blames(0, 1, 2), blames(2, 1, 1), killed(1, SIGSEGV, false)}, 1, 139},
+      {{failed(1, 0), blames(0, 3, 1)}, 1, 3},
+      {{blames(0, 3, 1, true), killed(1, SIGKILL, true)}, 1, 3},
       {{failed(0, 1, "Connection closed by peer"), failed(1, 5, "ValueError")}, 1, 5},
       {{failed(0, 1, "Connection reset by peer"), killed(1, SIGTERM, true)}, 0, 1},
-      {{failed(0, 4, blames_1), failed(1, 5, "(caused by rank 0)")}, 1, 5},
-      {{failed(0, 4, "(caused by rank 9)")}, 0, 4},
+      {{blames(0, 4, 1), blames(1, 5, 0)}, 1, 5},
+      {{blames(0, 4, 9)}, 0, 4},
+      {{failed(0, 4, "(caused by rank 1)"), failed(1, 5)}, 0, 4},
       {{failed(0, 75), failed(1, 1, "disk full")}, 1, 1},
       {{failed(0, 75), killed(1, SIGTERM, true)}, 0, 75},
       {{failed(0, 75), killed(1, SIGKILL, true)}, 1, 137, true},
-      {{failed(0, 1, blames_1), killed(1, SIGINT, true)}, 1, 130, true}};
+      {{blames(0, 1, 1), killed(1, SIGINT, true)}, 1, 130, true}};
   for (const auto& [exits, rank, code, interrupted] : cases) {
     const auto cause = find_cause(exits, interrupted);
     ASSERT_TRUE(cause);
@@ -155,7 +157,7 @@ TEST(Cause, QuotesReadableLines) {
   EXPECT_EQ(last_lines("10%\r20%\r\n\n\x1b[31mred\x1b[0m\a\r\nend"), "20%\nred\nend");
   const auto words = last_lines(std::string(5000, 'x') + " (caused by rank 12)\n");
   EXPECT_LT(words.size(), 700);
-  EXPECT_EQ(find_blame(failed(0, 1, words))->rank, 12);
+  EXPECT_TRUE(words.ends_with("x (caused by rank 12)"));
 }
 
 class Elastic : public testing::Test {
@@ -224,7 +226,7 @@ TEST_F(Elastic, ALostNodeIsTheCauseOfItsPeersErrors) {
   job.max_restarts = 0;
   for (const NodeId id : {1, 2}) add(id);
   next<Start>();
-  end(0, failed(0, 1, "(caused by rank 2)"));
+  end(0, blames(0, 1, 2));
   end(1, killed(1, SIGTERM, true));
   coordinator.lose(2, "gone");
   EXPECT_EQ(next<Finish>().at(1).report, "lost node 2 (host2): gone");

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from launcher.helpers import LONG_GRACE, READY_THEN_SLEEP, launch, shell, state, wait_until
+from launcher.helpers import LONG_GRACE, READY_THEN_SLEEP, TOOL, launch, shell, state, wait_until
 from support.namespaces import cluster
 from support.programs import ALLSTEP
 
@@ -32,6 +32,14 @@ def test_a_remote_failure_is_reported_and_restarted(start_on_hosts):
     text = start_on_hosts(*shell(script, *flags)).end(7)
     assert text.count("on host1) exited with code 7") == 2 and "    try 1" in text
     assert "rank 0" not in text
+
+
+def test_a_rank_that_blames_a_peer_leaves_the_report_to_it(start_on_hosts):
+    script = f"""
+    if [ $RANK = 0 ]; then {TOOL} blame 1 died; touch zero; exit 1; fi
+    until [ -e zero ]; do sleep 0.01; done; sleep 0.3; echo the real reason >&2; exit 9"""
+    text = start_on_hosts(*shell(script, "--hosts", "host0,host1")).end(9)
+    assert "on host1) exited with code 9" in text and "rank 0" not in text
 
 
 def test_a_failure_that_all_ranks_share_is_reported_once(start_on_hosts, tmp_path):

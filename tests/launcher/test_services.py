@@ -4,11 +4,10 @@ import socket
 import struct
 
 import pytest
-from launcher.helpers import LONG_GRACE, free_port, launch, shell
+from launcher.helpers import LONG_GRACE, TOOL, free_port, launch, shell
 from support.hardware import mpirun
-from support.programs import BUILD, TEST_BIN
+from support.programs import BUILD
 
-TOOL = TEST_BIN / "worker_tool"
 # Rank 0 ends with 0. Once it has been reaped, rank 1 does what follows.
 AFTER_RANK_0_LEFT = """
 [ $RANK = 0 ] && { echo $$ >pid; exit; }
@@ -25,8 +24,9 @@ until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.01; done
         (f"{TOOL} blame 7 died", 1),
         (f"{TOOL} news", 1),
         (f"TORCHELASTIC_RUN_ID=inner {TOOL} blame 0 died", 1),
+        ("echo 'timeout: (caused by rank 0)' >&2", 1),
     ],
-    ids=["child", "own port", "survived", "no such rank", "unknown", "nested job"],
+    ids=["child", "own port", "survived", "no such rank", "unknown", "nested job", "mere text"],
 )
 def test_only_a_standing_report_shifts_the_blame(tmp_path, script, culprit):
     result = launch(f"{AFTER_RANK_0_LEFT} {script}; exit 3", "-n", 2, expect=3, cwd=tmp_path)

@@ -9,6 +9,7 @@ import pytest
 from launcher.helpers import (
     LONG_GRACE,
     READY_THEN_SLEEP,
+    TOOL,
     free_port,
     launch,
     parent_of,
@@ -45,7 +46,7 @@ def test_a_killed_worker_gives_128_plus_the_signal(start, number):
 
 def test_the_rank_that_is_blamed_may_finish_its_last_words(tmp_path):
     script = f"""
-    if [ $RANK = 0 ]; then echo 'rank 1 left (caused by rank 1)' >&2; touch zero; exit 1; fi
+    if [ $RANK = 0 ]; then {TOOL} blame 1 died; touch zero; exit 1; fi
     trap '' TERM; {AFTER_RANK_0}; sleep 0.1; echo the real reason >&2; exit 9"""
     report = launch(script, "-n", 2, expect=9, cwd=tmp_path).stderr.partition("allstep: ")[2]
     assert report.startswith("rank 1 ") and "the real reason" in report
@@ -55,7 +56,7 @@ def test_the_rank_that_is_blamed_may_finish_its_last_words(tmp_path):
 def test_a_rank_that_missed_the_deadline_is_killed_at_once(tmp_path):
     script = f"""
     if [ $RANK = 0 ]; then trap '' TERM; touch zero; exec sleep 600; fi
-    {AFTER_RANK_0}; echo 'timeout: rank 1 has waited (caused by rank 0)' >&2; exit 1"""
+    {AFTER_RANK_0}; {TOOL} blame 0 timed-out; exit 1"""
     result = launch(script, "-n", 2, *LONG_GRACE, expect=1, cwd=tmp_path)
     assert "allstep: rank 0 " in result.stderr and "did not answer" in result.stderr
 
