@@ -10,6 +10,7 @@
 
 #include "common/socket.h"
 #include "common/text.h"
+#include "common/worker_variables.h"
 
 namespace allstep::detail {
 namespace {
@@ -89,16 +90,16 @@ void meet_locally(Environment& found) {
 
 /// Whether `allstep run` serves a store. An agent of torchrun that it has started comes first.
 bool read_launchers_store(const Reader& reader, Environment& found) {
-  if (!reader.has("ALLSTEP_STORE") || reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True")
+  if (!reader.has(kStoreVariable) || reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True")
     return false;
   net::Endpoint store;
   try {
-    store = net::parse_endpoint(reader.text("ALLSTEP_STORE"));
+    store = net::parse_endpoint(reader.text(kStoreVariable));
   } catch (const Error& error) {
-    throw Error(concat("ALLSTEP_STORE: ", error.what()));
+    throw Error(concat(kStoreVariable, ": ", error.what()));
   }
   if (!store.port && !store.host.starts_with('@'))
-    throw Error(concat(reader.shown("ALLSTEP_STORE"), " has no port"));
+    throw Error(concat(reader.shown(kStoreVariable), " has no port"));
   found.master_address = store.host;
   found.master_port = store.port.value_or(0);
   found.launcher_serves_store = true;

@@ -40,7 +40,7 @@ def test_a_fault_in_a_sub_group_names_the_job_wide_rank(backend):
     assert "(caused by rank 2)" in errors
 
 
-@pytest.mark.parametrize(("backend", "victim"), [("shm", 1), ("nccl", 1)])
+@pytest.mark.parametrize(("backend", "victim"), [("shm", 0), ("shm", 1), ("nccl", 0)])
 def test_survivors_go_on_over_a_new_connection(backend, victim):
     result = on(backend, 3, JOB, "survive", victim)
     survivors = [rank for rank in range(3) if rank != victim]

@@ -14,9 +14,9 @@ def test_each_part_trains_as_one_process_would(group):
     part = group.split(color)
     assert (part.rank, part.local_rank, part.device) == (group.rank // 2,) * 2 + (group.device,)
     reference = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double().to(group.device)
-    model = allstep.SyncBatchNorm.convert(copy.deepcopy(reference), part)
-    replica = allstep.Replica(part, model)
+    model = allstep.SyncBatchNorm.convert(part, copy.deepcopy(reference))
     x = torch.randn(2, 7, 4, dtype=torch.float64).to(group.device)[color]
+    replica = allstep.Replica(part, model)
     mine = x[part.rank :: part.size]
     replica.backward(model(mine).sin().mean(), len(mine))
     reference(x).sin().mean().backward()
