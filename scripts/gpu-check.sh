@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds allstep against the torch that is already installed, runs the tests that need GPUs, and
-# times a step beside PyTorch DDP. It installs nothing, and uses neither the network nor MPI.
+# Builds allstep against the torch that is already installed, runs the suites on a GPU, and times
+# steps beside plain PyTorch and DDP. It installs nothing, and uses neither the network nor MPI.
 set -euo pipefail
 
 usage() {
@@ -56,8 +56,12 @@ inspect_machine() {
   gpus=$("$python" - <<'END'
 import importlib.util
 import sys
+import sysconfig
+from pathlib import Path
 
-needed = ("torch", "numpy", "pytest", "safetensors")
+if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    sys.exit(f"{sys.executable} lacks its headers, which python3-dev has")
+needed = ("torch", "numpy", "pytest", "safetensors", "torchvision", "transformers")
 if missing := [name for name in needed if not importlib.util.find_spec(name)]:
     sys.exit(f"{sys.executable} lacks {', '.join(missing)}")
 import torch
@@ -72,12 +76,15 @@ END
 }
 
 compile() {
-  local options=(-DALLSTEP_BUILD_TESTS=ON -DALLSTEP_WITH_MPI=OFF "-DALLSTEP_PYTHON=$python")
+  local options=(-DALLSTEP_BUILD_TESTS=ON -DALLSTEP_BUILD_PYTHON=ON -DALLSTEP_WITH_MPI=OFF
+    "-DALLSTEP_PYTHON=$python")
+  local suites=(allstep_python allstep_examples runtime_test)
   if [[ -d $carried ]]; then options+=("-DCMAKE_PREFIX_PATH=$carried"); fi
   if [[ ! -f $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then options+=(-G Ninja); fi
   cmake -S "$root" -B "$build" "${options[@]}" "$@" ||
     die "if a library is missing, bring .gpu-deps/ from a machine that has it (--pack)"
-  cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "${targets[@]}"
+  cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
+    --target "${targets[@]}" "${suites[@]}"
   "$build/bin/allstep-bench" --describe
 }
 
@@ -119,10 +126,16 @@ fi
 
 cd "$root"
 export ALLSTEP_REQUIRE_GPUS=$gpus ALLSTEP_TIMEOUT=${ALLSTEP_TIMEOUT:-60} PYTHONUNBUFFERED=1
+unset ALLSTEP_DEVICE_PLUGIN
+# That test downloads its model.
+export PYTEST_ADDOPTS="-k 'not distilgpt2'"
 stage "allstep doctor" timeout 60 "$build/bin/allstep" doctor
 stage "Tests labelled gpu and multi-gpu, on $gpus GPU(s)" \
-  ctest --test-dir "$build" --label-regex '^(multi-)?gpu$' --no-tests=error --parallel 3 --verbose
-stage "A step beside DDP, on $gpus GPU(s)" \
+  ctest --test-dir "$build" --label-regex '^(multi-)?gpu$' --no-tests=error --verbose \
+  --parallel $((($(nproc) + 1) / 2))
+stage "ResNet-50 and GPT-2 beside plain PyTorch and DDP" \
+  env ALLSTEP_DEVICE=cuda "PYTHONPATH=$build/python" timeout 180 "$python" benchmarks/device_step.py
+stage "A step in C++ beside DDP, on $gpus GPU(s)" \
   timeout 180 "$python" benchmarks/step.py --device cuda --ranks "$gpus" \
   --models mlp-large transformer --turns 7 --build "$build"
 

@@ -3,3 +3,4 @@ allstep_ranks_test(python COMMAND "${ALLSTEP_PYTHON}" -m pytest -x "${CMAKE_CURR
                    CPU 2 3 STANDIN 2 GPU 1 2 3)
 allstep_pytest(test_processes.py)
 allstep_pytest(test_spawned.py)
+allstep_pytest(test_endings.py DEVICES standin gpu)
