@@ -7,6 +7,7 @@ import socket
 import warnings
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.utils.data import get_worker_info
 
 from allstep._core import Error
@@ -29,9 +30,9 @@ def job_variables() -> dict[str, str] | None:
 def _meeting_place() -> dict[str, str]:
     store = dist.distributed_c10d._get_default_store()
     server = store
-    while isinstance(server, dist.PrefixStore):
+    while isinstance(server, PrefixStore):
         server = server.underlying_store
-    if isinstance(server, dist.TCPStore):
+    if isinstance(server, TCPStore):
         host = f"[{server.host}]" if ":" in server.host else server.host
         return {"ALLSTEP_STORE": f"{host}:{server.port}"}
 

@@ -193,8 +193,8 @@ class Checkpoints::State {
                           std::min(kVisibility, group_.state().host().timeout() / 2);
     while (!fs::exists(probe)) {
       if (std::chrono::steady_clock::now() > deadline) {
-        throw Error(concat("rank ", group_.rank(), " does not see what rank 0 wrote to ",
-                           directory_.path().string(),
+        throw Error(concat("rank ", group_.state().id_of(group_.rank()), " does not see what rank ",
+                           group_.state().id_of(0), " wrote to ", directory_.path().string(),
                            ": checkpoints need a directory that all ranks share"));
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(20));

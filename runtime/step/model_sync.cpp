@@ -55,8 +55,9 @@ void check_same_model(const Group& group, const Model& model, const Call& call) 
     for (std::size_t index = 0; index < most; ++index) {
       if (line_at(all[0], index) == line_at(all[rank], index)) continue;
       throw Error(concat("the model of the Replica at ", call.place(),
-                         " differs between ranks:", "\n  rank 0 has ", line_at(all[0], index),
-                         "\n  rank ", rank, " has ", line_at(all[rank], index)));
+                         " differs between ranks:", "\n  rank ", group.state().id_of(0), " has ",
+                         line_at(all[0], index), "\n  rank ", group.state().id_of(rank), " has ",
+                         line_at(all[rank], index)));
     }
   }
 }

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "common/text.h"
+#include "runtime/group/group_state.h"
 
 namespace allstep {
 namespace {
@@ -48,8 +49,9 @@ std::string describe(const Value& value) {
 class Joiner {
  public:
   /// `indices` has each rank's, or nothing.
-  Joiner(const GatherOptions& options, const std::vector<at::Tensor>& indices, const Call& call)
-      : options_(options), call_(call) {
+  Joiner(const Group& group, const GatherOptions& options, const std::vector<at::Tensor>& indices,
+         const Call& call)
+      : group_(group), options_(options), call_(call) {
     if (indices.empty()) return;
     for (const at::Tensor& of_rank : indices) samples_.push_back(of_rank.numel());
     order_ = at::cat(indices).argsort(/*stable=*/true, 0, /*descending=*/false);
@@ -79,7 +81,7 @@ class Joiner {
     std::string message = concat("gather at ", call_.place(), " cannot join ",
                                  path.empty() ? "the value" : '"' + path + '"', ": ", reason);
     for (const Part& part : parts) {
-      message += concat("\n  rank ", part.rank, ": ", describe(*part.value));
+      message += concat("\n  rank ", group_.state().id_of(part.rank), ": ", describe(*part.value));
       if (order_.defined()) message += concat(", with ", samples_[part.rank], " indices");
     }
     throw Error(message);
@@ -222,6 +224,7 @@ class Joiner {
     return padded_any;
   }
 
+  const Group& group_;
   const GatherOptions& options_;
   const Call& call_;
   std::vector<std::int64_t> samples_;  ///< Of each rank.
@@ -248,7 +251,7 @@ Value gather(const Group& group, const Value& value, const GatherOptions& option
     throw Error(concat("gather at ", call.place(), " was given indices on some ranks only"));
   }
   // Ranks that get nothing join too, so that all of them throw if it cannot be done.
-  Value joined = Joiner(options, indices, call).join(std::move(parts), "");
+  Value joined = Joiner(group, options, indices, call).join(std::move(parts), "");
   return options.to.value_or(group.rank()) == group.rank() ? std::move(joined) : Value();
 }
 

@@ -126,6 +126,18 @@ TEST(Split, AReplicaOfTheWholeMayNormaliseWithinPartsThoughSomeRanksHaveNoWeight
   EXPECT_TRUE(same_gradients(model, reference));
 }
 
+TEST(Split, ErrorsOfGatherAndReplicaNameJobWideRanks) {
+  const std::optional<Group> part = all_but_the_first();
+  if (!part || part->size() == 1) return;
+  const std::string last = allstep::detail::concat("rank ", world().size() - 1);
+  const std::int64_t width = is_last_rank() ? 3 : 2;
+  EXPECT_TRUE(
+      throws([&] { allstep::gather(*part, normal({1, width}, 0)); }, {"rank 1: ", last + ": "}));
+  Bag model{{"w", {width}}};
+  EXPECT_TRUE(
+      throws([&] { const allstep::Replica made(*part, model); }, {"rank 1 has", last + " has"}));
+}
+
 TEST(Split, AMismatchListsJobWideRanksAndTheGroupGoesOnOverANewConnection) {
   const std::optional<Group> part = all_but_the_first();
   if (!part) return;
