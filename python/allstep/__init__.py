@@ -11,7 +11,6 @@ from allstep._core import (  # noqa: E402
     Error,
     Group,
     Mean,
-    Metrics,
     MismatchError,
     PeerError,
     PerSample,
@@ -29,6 +28,7 @@ from allstep._core import (  # noqa: E402
     write_trace,
 )
 from allstep._data import DistributedSampler, collate  # noqa: E402
+from allstep._metrics import Metrics  # noqa: E402
 from allstep._optimizers import SGD, Adam, AdamW, Optimizer  # noqa: E402
 from allstep._replica import LossScaling, Replica  # noqa: E402
 from allstep._stop_signal import StopSignal  # noqa: E402

@@ -1,26 +1,84 @@
 import atexit
-import functools
-import io
+import operator
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from os import PathLike
 from types import TracebackType
-from typing import Any
+from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
+from torch import nn
 
-from allstep import _core
+from allstep import _core, _state_dicts
+from allstep._arguments import require_group
+from allstep._module_state import ExtraState, LateBuffers
 from allstep._optimizers import Optimizer
+from allstep._replica import Replica
+
+Restore = Callable[[Any], object]
+Regroup = Callable[[list[Any]], Any]
 
 
-def _to_bytes(state: object) -> torch.Tensor:
-    stream = io.BytesIO()
-    torch.save(state, stream)
-    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+@dataclass
+class _Tracked:
+    """What the C++ side calls. `take` gives the state, what must be equal, and what may differ."""
+
+    take: Callable[[], tuple[Any, Any, Any]]
+    restore: Restore
+    regroup: Regroup | None = None
+    decode: Callable[[Any], Any] = lambda saved: saved
+
+    def load(self, saved: Any) -> None:
+        self.restore(self.decode(saved))
+
+    def load_from_all(self, saved: list[Any]) -> None:
+        assert self.regroup is not None
+        self.restore(self.regroup([self.decode(state) for state in saved]))
 
 
-def _from_bytes(saved: torch.Tensor) -> Any:
-    return torch.load(io.BytesIO(saved.numpy().tobytes()), map_location="cpu", weights_only=True)
+def _first_ranks(states: list[Any]) -> Any:
+    return states[0]
+
+
+def _of_functions(save: Callable[[], Any], restore: Restore, regroup: Regroup | None) -> _Tracked:
+    def take() -> tuple[Any, Any, Any]:
+        state = save()
+        return state, None, state
+
+    return _Tracked(take, restore, regroup)
+
+
+def _of_object(name: str, owner: Any, regroup: Regroup | None) -> _Tracked:
+    if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
+        raise TypeError(
+            f"cannot track a {type(owner).__name__} as {name!r}: it has no state_dict(), so "
+            "give a function that returns it and one that restores it"
+        )
+
+    def take() -> tuple[Any, Any, Any]:
+        state = owner.state_dict()
+        compared = _state_dicts.leaves(state)
+        trained: list[str] = []
+        if isinstance(owner, torch.optim.Optimizer):
+            trained = list(compared)
+        elif isinstance(owner, nn.Module):
+            trained = [key for key, _ in owner.named_parameters(remove_duplicate=False)]
+        identical = {key: compared.pop(key) for key in trained if key in compared}
+        return _state_dicts.to_bytes(state), identical, compared
+
+    def restore(saved: Any) -> None:
+        is_module = isinstance(owner, nn.Module)
+        owner.load_state_dict(_state_dicts.renamed_for(owner, saved) if is_module else saved)
+
+    return _Tracked(take, restore, regroup, _state_dicts.from_bytes)
+
+
+def _check_name(name: object, state: object, method: str) -> None:
+    if not isinstance(name, str) or state is None:
+        raise TypeError(
+            f'write checkpoints.{method}(name, state), as in {method}("model", replica)'
+        )
 
 
 def _finish(reference: "weakref.ref[Checkpoints]") -> None:
@@ -36,8 +94,11 @@ class Checkpoints(_core.Checkpoints):
     """
 
     def __init__(
-        self, group: _core.Group, directory: str | PathLike[str], *, keep: int = 3
+        self, group: _core.Group, directory: str | PathLike[str] | None = None, *, keep: int = 3
     ) -> None:
+        require_group(group, "Checkpoints(group, directory)")
+        if not isinstance(directory, str | PathLike) or not isinstance(keep, SupportsIndex):
+            raise TypeError("write Checkpoints(group, directory, keep=3), with a path and a number")
         super().__init__(group, directory, keep=keep)
         # The garbage collector cannot follow references from C++, so the strong ones are here.
         self._tracked: list[object] = []
@@ -47,43 +108,83 @@ class Checkpoints(_core.Checkpoints):
         super()._track_object(name, state)
         self._tracked.append(state)
 
-    def _track_value(
-        self, name: str, save: Callable[[], Any], restore: Callable[[Any], object]
+    def _add(
+        self, name: str, tracked: _Tracked, *, per_rank: bool = False, optional: bool = False
     ) -> None:
-        functions = functools.partial(save), functools.partial(restore)
-        super()._track_value(name, weakref.proxy(functions[0]), weakref.proxy(functions[1]))
-        self._tracked.append(functions)
+        self._track_value(
+            name, weakref.proxy(tracked), tracked.regroup is not None, per_rank, optional
+        )
+        self._tracked.append(tracked)
 
-    def track(self, name: str, state: Any, restore: Callable[[Any], object] | None = None) -> None:
+    def track(self, name: str, state: Any = None, restore: Restore | None = None) -> None:
         """Tracks an object of allstep's, or anything with `state_dict` and `load_state_dict`.
 
-        With `restore`, `state` is a function that returns a value which is the same on all ranks.
+        With `restore`, `state` is a function that returns a value. State that turns out to differ
+        between ranks is saved for each of them, except that a module's parameters and an
+        optimizer's state must be equal.
         """
+        _check_name(name, state, "track")
         if restore is not None:
-            self._track_value(name, state, restore)
+            self._add(name, _of_functions(state, restore, None))
         elif isinstance(state, Optimizer):
             self._track_optimizer(name, state)
+        elif isinstance(state, Replica):
+            self._track_replica(name, state)
         elif isinstance(state, _core.Stateful):
             self._track_object(name, state)
-        elif hasattr(state, "state_dict") and hasattr(state, "load_state_dict"):
-            self._track_value(
-                name,
-                lambda: _to_bytes(state.state_dict()),
-                lambda saved: state.load_state_dict(_from_bytes(saved)),
-            )
         else:
+            # As for a Replica's buffers, rank 0's serve on another number of ranks.
+            has_weights = isinstance(state, nn.Module) and any(True for _ in state.parameters())
+            self._add(name, _of_object(name, state, _first_ranks if has_weights else None))
+
+    def track_per_rank(
+        self,
+        name: str,
+        state: Any = None,
+        restore: Restore | None = None,
+        *,
+        regroup: Regroup | None = None,
+    ) -> None:
+        """Tracks state that each rank has its own of, given as for `track`.
+
+        On another number of ranks, `regroup` makes this rank's state from the list of all that
+        were saved. Without it `resume` raises.
+        """
+        _check_name(name, state, "track_per_rank")
+        if isinstance(state, Optimizer | _core.Stateful):
+            self.track(name, state)
+        elif restore is not None:
+            self._add(name, _of_functions(state, restore, regroup), per_rank=True)
+        else:
+            self._add(name, _of_object(name, state, regroup), per_rank=True)
+
+    def _track_replica(self, name: str, replica: Replica) -> None:
+        buffers = LateBuffers(replica.module, replica._buffers.first_names)
+        self._add(f"{name}.late_buffers", _of_object(name, buffers, _first_ranks), optional=True)
+        self._track_object(name, replica)
+        extra = ExtraState(replica.module)
+        self._add(f"{name}.extra_state", _of_object(name, extra, _first_ranks), optional=True)
+
+    def save(self, step: int | None = None, score: SupportsFloat | None = None) -> None:
+        """Collective. Copies the state, and writes it in the background. Lower scores are better.
+
+        If any state cannot be saved, all ranks raise and nothing is written.
+        """
+        if not isinstance(step, SupportsIndex):
             raise TypeError(
-                f"cannot track a {type(state).__name__} as {name!r}: it has no state_dict(), so "
-                "give a function that returns it and one that restores it"
+                "write checkpoints.save(replica.steps): it saves what was given to track(), under "
+                "a whole number that grows as the job goes on"
             )
+        self._save(operator.index(step), None if score is None else float(score))
 
     def _track_optimizer(self, name: str, optimizer: Optimizer) -> None:
         # Schedulers keep part of their state in the groups.
-        def save_options() -> list[dict[str, Any]]:
-            return [
+        def take_options() -> tuple[Any, Any, Any]:
+            options = [
                 {key: value for key, value in group.items() if key not in ("params", "param_names")}
                 for group in optimizer.param_groups
             ]
+            return options, options, None
 
         def restore_options(saved: list[dict[str, Any]]) -> None:
             if len(saved) != len(optimizer.param_groups):
@@ -95,7 +196,7 @@ class Checkpoints(_core.Checkpoints):
                 group.update(options)
             optimizer._core.set_groups(optimizer.param_groups)
 
-        self._track_value(f"{name}.options", save_options, restore_options)
+        self._add(f"{name}.options", _Tracked(take_options, restore_options))
         self._track_object(name, optimizer._core)
 
     def __enter__(self) -> "Checkpoints":

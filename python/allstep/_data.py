@@ -1,36 +1,151 @@
-from collections.abc import Callable, Iterator
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, SupportsIndex
 
 from torch.utils.data import default_collate
 
-from allstep import _core
+from allstep import _core, _loaders
+from allstep._arguments import require_group
+
+_USAGE = "DistributedSampler(group, dataset, batch_size=GLOBAL)"
+_LOADER = "DataLoader(dataset, batch_sampler=sampler, collate_fn=allstep.collate)"
+
+
+def _whole_number(name: str, value: Any) -> int:
+    if not isinstance(value, SupportsIndex):
+        raise TypeError(f"the sampler's {name} must be a whole number, not {value!r}")
+    return operator.index(value)
+
+
+def _count_samples(dataset: Any) -> int:
+    if isinstance(dataset, Sized) and getattr(dataset, "ndim", None) != 0:
+        return len(dataset)
+    if isinstance(dataset, SupportsIndex):
+        return operator.index(dataset)
+    raise TypeError(
+        f"write {_USAGE}, with a data set that has a len() or with its number of samples, "
+        f"not a {type(dataset).__name__}"
+    )
 
 
 class DistributedSampler(_core.DistributedSampler):
     """Splits each global batch among the ranks, without padding or repeating a sample.
 
-    It is a DataLoader's `batch_sampler`. Each pass is the next epoch. All ranks get the same
-    number of batches, so a share may be empty: see `collate`.
+    `size` is the data set, or its length. The sampler is a DataLoader's `batch_sampler`. Each pass
+    is the next epoch, unless the one before was dropped early and fed no step. All ranks get the
+    same number of batches, so a share may be empty: see `collate`.
     """
 
-    _chosen_epoch: int | None = None
-
-    def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass, from which later ones count on."""
-        self._chosen_epoch = epoch
+    def __init__(
+        self,
+        group: _core.Group,
+        size: int | Sized | None = None,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        min_batch: int = 1,
+        **others: Any,
+    ) -> None:
+        require_group(group, _USAGE)
+        size = others.pop("dataset", None) if size is None else size
+        for name, known in {"num_replicas": group.size, "rank": group.rank}.items():
+            if others.get(name) in (None, known):
+                others.pop(name, None)
+        if others:
+            raise TypeError(
+                f"write {_USAGE}: it does not take {', '.join(others)}, and the group says which "
+                "ranks there are"
+            )
+        self.batch_size = _whole_number("batch_size", batch_size)
+        self.drop_last = bool(drop_last)
+        super().__init__(
+            group,
+            _count_samples(size),
+            batch_size=self.batch_size,
+            shuffle=bool(shuffle),
+            seed=_whole_number("seed", seed) % 2**64,
+            drop_last=self.drop_last,
+            min_batch=_whole_number("min_batch", min_batch),
+        )
 
     def __len__(self) -> int:
         return self.steps_per_epoch
 
-    # A generator, because a DataLoader with workers makes iterators that it never uses.
     def __iter__(self) -> Iterator[list[int]]:
-        if self._chosen_epoch is None:
-            yield from self._next_pass()
-        else:
-            self._chosen_epoch += 1
-            yield from self.epoch(self._chosen_epoch - 1)
+        return _Pass(self)
+
+
+class _Pass:
+    """It begins with its first batch: a DataLoader makes iterators that it never uses."""
+
+    def __init__(self, sampler: DistributedSampler) -> None:
+        self._sampler = sampler
+        self._reading = _core.Reading(sampler)
+        self._shares: list[list[int]] | None = None
+        self._first_position = 0
+        self._given = 0
+        self._restored = False
+        self._reports = True
+        self._needs_samples = False
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> list[int]:
+        shares = self._begin() if self._shares is None else self._shares
+        if self._given == len(shares):
+            if self._reports:
+                self._reading.end()
+            raise StopIteration
+        share = shares[self._given]
+        if not share and self._needs_samples:
+            raise _core.Error(
+                "a batch has fewer samples than there are ranks, and torch's default collation "
+                f"fails on this rank's empty share: write {_LOADER}, and call replica.skip() "
+                "where it gives None"
+            )
+        self._given += 1
+        if self._reports:
+            self._reading.take()
+        return share
+
+    def _begin(self) -> list[list[int]]:
+        loader = _loaders.asking_loader()
+        if loader is not None and _loaders.batches_again(loader, self._sampler):
+            raise _core.Error(
+                "allstep's DistributedSampler gives whole batches, so it is not a DataLoader's "
+                f"sampler= with a batch_size: write {_USAGE} and {_LOADER}"
+            )
+        self._first_position, self._shares = self._reading.begin(self._sampler, self._restored)
+        if loader is not None and loader._index_sampler is self._sampler:
+            self._needs_samples = _loaders.collates_by_default(loader)
+            if loader._num_workers > 0:
+                _loaders.report_deliveries(loader, self._reading)
+                self._reports = False
+        return self._shares
+
+    # With these two a StatefulDataLoader resumes in the right epoch, and skips no batch twice.
+    def state_dict(self) -> dict[str, Any]:
+        if self._shares is None:
+            return {"position": self._sampler._next_position(), "finished": False}
+        if not self._shares:
+            return {"position": self._sampler._next_position(), "finished": True}
+        position = self._first_position + self._given
+        return {"position": position, "finished": self._given == len(self._shares)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restored = True
+        if state["position"] == self._sampler._next_position():
+            return  # The sampler is tracked too.
+        self._sampler.seek(state["position"])
+        if state["finished"]:
+            self._shares, self._reports = [], False
 
 
 def collate(samples: list[Any], function: Callable[[list[Any]], Any] = default_collate) -> Any:
     """A DataLoader's `collate_fn` that gives None for an empty share, on which others raise."""
+    if callable(samples):
+        raise TypeError("write collate_fn=functools.partial(allstep.collate, function=yours)")
     return function(samples) if len(samples) > 0 else None

@@ -11,6 +11,7 @@ using namespace py::literals;
 struct BoundCheckpoints : Checkpoints {
   using Checkpoints::Checkpoints;
   using Checkpoints::finish_writing;
+  using Checkpoints::track_value;
 };
 
 struct PerSample {
@@ -22,18 +23,40 @@ struct StopBlock {
   std::unique_ptr<StopSignal> signal;
 };
 
-void track_value(BoundCheckpoints& checkpoints, const std::string& name, const py::function& save,
-                 const py::function& restore) {
-  checkpoints.track(
-      name,
-      [save] {
-        const py::gil_scoped_acquire held;
-        return to_value(save());
-      },
-      [restore](const Value& saved) {
-        const py::gil_scoped_acquire held;
-        restore(from_value(saved));
-      });
+detail::TrackedValue::Taken take_from(const py::object& tracked) {
+  const py::gil_scoped_acquire held;
+  try {
+    const py::tuple taken = tracked.attr("take")();
+    const Value state = to_value(taken[0]);
+    const auto part = [&](int index) {
+      return taken[index].is(taken[0]) ? state : to_value(taken[index]);
+    };
+    return {state, part(1), part(2)};
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const bool ours = error.matches(py::module_::import("allstep._core").attr("Error"));
+    throw Error(ours ? py::str(error.value()).cast<std::string>() : error.what());
+  } catch (const py::builtin_exception& error) {
+    throw Error(error.what());
+  }
+}
+
+void track_python_value(BoundCheckpoints& checkpoints, const std::string& name,
+                        const py::object& tracked, bool regroups, bool per_rank, bool optional) {
+  const auto calling = [tracked](const char* method, const Value& saved) {
+    const py::gil_scoped_acquire held;
+    tracked.attr(method)(from_value(saved));
+  };
+  detail::TrackedValue value{.take = [tracked] { return take_from(tracked); },
+                             .restore = [calling](const Value& saved) { calling("load", saved); },
+                             .per_rank = per_rank,
+                             .optional = optional};
+  if (regroups) {
+    value.restore_from_all = [calling](const std::vector<Value>& all) {
+      calling("load_from_all", List(all.begin(), all.end()));
+    };
+  }
+  checkpoints.track_value(name, std::move(value));
 }
 
 std::unique_ptr<PerSample> track_per_sample(BoundCheckpoints& checkpoints, const std::string& name,
@@ -70,7 +93,7 @@ void bind_checkpoints(py::module_& module) {
       .def("_track_object",
            py::overload_cast<const std::string&, detail::Stateful&>(&Checkpoints::track))
       .def("_finish_writing", [](BoundCheckpoints& checkpoints) { checkpoints.finish_writing(); })
-      .def("_track_value", track_value)
+      .def("_track_value", track_python_value)
       .def("track_per_sample", track_per_sample, "name"_a, "dim"_a, py::keep_alive<1, 0>(),
            "Keep such state in the result's `value`. It is split anew when the job resumes.")
       .def(
@@ -79,13 +102,10 @@ void bind_checkpoints(py::module_& module) {
             return collective([&](const Call& call) { return checkpoints.resume(call); });
           },
           "Collective. Restores the latest sound checkpoint and returns its step, or None.")
-      .def(
-          "save",
-          [](BoundCheckpoints& checkpoints, std::int64_t step, std::optional<double> score) {
-            collective([&](const Call& call) { checkpoints.save(step, score, call); });
-          },
-          "step"_a, "score"_a = py::none(),
-          "Collective. Copies the state, and writes it in the background. Lower scores are better.")
+      .def("_save",
+           [](BoundCheckpoints& checkpoints, std::int64_t step, std::optional<double> score) {
+             collective([&](const Call& call) { checkpoints.save(step, score, call); });
+           })
       .def("wait", without_arguments(&Checkpoints::wait),
            "Collective. Until the last save is on disk.")
       .def("clear", without_arguments(&Checkpoints::clear), "Collective. Deletes the checkpoints.")

@@ -1,10 +1,12 @@
-// The sampler, metrics and batch norm.
+// The sampler, metrics, batch norm and buffers.
 
 #include <allstep/metrics.h>
 #include <allstep/sampler.h>
 
 #include "python/core/convert.h"
+#include "runtime/data/progress.h"
 #include "runtime/nn/batch_norm.h"
+#include "runtime/step/buffer_sync.h"
 
 namespace allstep::python {
 namespace {
@@ -12,44 +14,61 @@ namespace {
 using namespace py::literals;
 using MaybeTensor = const std::optional<at::Tensor>&;
 
+struct BoundSampler : DistributedSampler {
+  using DistributedSampler::DistributedSampler;
+  using DistributedSampler::shares;
+};
+
 void bind_sampler(py::module_& module) {
-  py::class_<DistributedSampler, detail::Stateful>(module, "DistributedSampler")
+  py::class_<BoundSampler, detail::Stateful>(module, "DistributedSampler")
       .def(py::init([](const Group& group, std::int64_t size, std::int64_t batch_size, bool shuffle,
                        std::uint64_t seed, bool drop_last, std::int64_t min_batch) {
-             return DistributedSampler(group, size,
-                                       {batch_size, shuffle, seed, drop_last, min_batch});
+             return BoundSampler(group, size, {batch_size, shuffle, seed, drop_last, min_batch});
            }),
-           "group"_a, "size"_a, py::kw_only(), "batch_size"_a = 1, "shuffle"_a = true, "seed"_a = 0,
-           "drop_last"_a = false, "min_batch"_a = 1)
-      .def("epoch", &DistributedSampler::epoch, "epoch"_a, "This rank's share of each batch.")
-      .def("_next_pass",
-           [](DistributedSampler& sampler) {
-             std::vector<std::vector<std::size_t>> shares;
-             sampler.reset();
-             while (auto share = sampler.next(0)) shares.push_back(std::move(share->indices));
-             return shares;
+           "group"_a, "size"_a, py::kw_only(), "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a,
+           "min_batch"_a)
+      .def("epoch", &BoundSampler::epoch, "epoch"_a, "This rank's share of each batch.")
+      .def("seek", &BoundSampler::seek, "steps"_a, "Leaves out the job's first batches.")
+      .def("set_epoch", &BoundSampler::set_epoch, "epoch"_a,
+           "Chooses the epoch of the next pass, from which later ones count on.")
+      .def("_next_position",
+           [](const BoundSampler& sampler) { return sampler.progress()->next_position(); })
+      .def_property_readonly("steps_per_epoch", &BoundSampler::steps_per_epoch)
+      .def_property_readonly("first_epoch", &BoundSampler::first_epoch);
+  py::class_<detail::Reading>(module, "Reading")
+      .def(py::init([](const BoundSampler& sampler) {
+        return std::make_unique<detail::Reading>(sampler.progress(), detail::Pass::Kind::Delivered);
+      }))
+      .def("begin",
+           [](detail::Reading& reading, const BoundSampler& sampler, bool restored) {
+             const detail::Pass& pass = reading.begin(restored);
+             return std::pair(pass.epoch * sampler.steps_per_epoch() + pass.first,
+                              sampler.shares(pass.epoch, pass.first));
            })
-      .def("seek", &DistributedSampler::seek, "steps"_a, "Leaves out the job's first batches.")
-      .def_property_readonly("steps_per_epoch", &DistributedSampler::steps_per_epoch)
-      .def_property_readonly("first_epoch", &DistributedSampler::first_epoch);
+      .def("take", &detail::Reading::take)
+      .def("end", &detail::Reading::end);
 }
 
 void bind_metrics(py::module_& module) {
   py::class_<Metrics::Mean>(module, "Mean")
       .def_readonly("value", &Metrics::Mean::value)
       .def_readonly("weight", &Metrics::Mean::weight)
+      .def("__float__", [](const Metrics::Mean& mean) { return mean.value; })
+      .def("__format__",
+           [](const py::object& mean, const py::str& spec) -> py::object {
+             if (py::len(spec) == 0) return py::repr(mean);
+             return mean.attr("value").attr("__format__")(spec);
+           })
       .def("__repr__", [](const Metrics::Mean& mean) {
         return py::str("Mean(value={}, weight={})").format(mean.value, mean.weight);
       });
   py::class_<Metrics, detail::Stateful>(module, "Metrics", "Weighted means over batches and ranks.")
       .def(py::init<Group>(), "group"_a)
-      .def(
-          "add",
-          [](Metrics& metrics, const std::string& name,
-             const std::variant<at::Tensor, double>& mean, double weight) {
-            std::visit([&](const auto& value) { metrics.add(name, value, weight); }, mean);
-          },
-          "name"_a, "mean"_a, "weight"_a)
+      .def("_add",
+           [](Metrics& metrics, const std::string& name,
+              const std::variant<at::Tensor, double>& mean, double weight) {
+             std::visit([&](const auto& value) { metrics.add(name, value, weight); }, mean);
+           })
       .def(
           "compute",
           [](const Metrics& metrics) {
@@ -59,15 +78,20 @@ void bind_metrics(py::module_& module) {
       .def("reset", &Metrics::reset);
 }
 
-at::Tensor batch_norm(const Group& group, const at::Tensor& input, MaybeTensor weight,
-                      MaybeTensor bias, MaybeTensor mean, MaybeTensor variance, double momentum,
-                      double eps) {
+at::Tensor batch_norm(const Group& group, const std::string& name, const at::Tensor& input,
+                      MaybeTensor weight, MaybeTensor bias, MaybeTensor mean, MaybeTensor variance,
+                      MaybeTensor batches, std::optional<double> momentum, double eps) {
   const at::Tensor none;
-  return collective([&](const Call& call) {
-    return detail::sync_batch_norm(group, input, weight.value_or(none), bias.value_or(none),
-                                   mean.value_or(none), variance.value_or(none), momentum, eps,
-                                   call);
-  });
+  const detail::NormLayer layer{name,
+                                weight.value_or(none),
+                                bias.value_or(none),
+                                mean.value_or(none),
+                                variance.value_or(none),
+                                momentum,
+                                batches.value_or(none),
+                                eps};
+  return collective(
+      [&](const Call& call) { return detail::sync_batch_norm(group, input, layer, call); });
 }
 
 }  // namespace
@@ -76,6 +100,12 @@ void bind_data(py::module_& module) {
   bind_sampler(module);
   bind_metrics(module);
   module.def("sync_batch_norm", batch_norm);
+  module.def("name_new_layer", detail::name_new_layer);
+  module.def("name_layer_of_replica", detail::name_layer_of_replica);
+  module.def("broadcast_matching", [](const Group& group, const NamedTensors& buffers) {
+    collective([&](const Call& call) { detail::broadcast_matching(group, buffers, call); },
+               "constant buffers");
+  });
 }
 
 }  // namespace allstep::python

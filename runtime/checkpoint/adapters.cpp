@@ -10,19 +10,6 @@
 namespace allstep::detail {
 namespace {
 
-class Replicated : public Stateful {
- public:
-  Replicated(std::function<Value()> save, std::function<void(const Value&)> restore)
-      : save_(std::move(save)), restore_(std::move(restore)) {}
-
-  void save_state(StateWriter& writer) override { writer.value("value", save_()); }
-  void load_state(const StateReader& reader) override { restore_(reader.value("value")); }
-
- private:
-  std::function<Value()> save_;
-  std::function<void(const Value&)> restore_;
-};
-
 /// Stored in the order of the global batch, whose position r + i * N is sample i of rank r.
 class PerSample : public Stateful {
  public:
@@ -87,11 +74,6 @@ class Random : public Stateful {
 };
 
 }  // namespace
-
-std::unique_ptr<Stateful> replicated_state(std::function<Value()> save,
-                                           std::function<void(const Value&)> restore) {
-  return std::make_unique<Replicated>(std::move(save), std::move(restore));
-}
 
 std::unique_ptr<Stateful> per_sample_state(Group group, at::Tensor& state, std::int64_t dim) {
   return std::make_unique<PerSample>(std::move(group), state, dim);

@@ -1,16 +1,15 @@
 #pragma once
 
-#include <allstep/detail/stateful.h>
+#include <allstep/checkpoints.h>
 #include <allstep/group.h>
 
-#include <functional>
 #include <memory>
+#include <string>
 
 // The state that is no object of allstep's.
 namespace allstep::detail {
 
-std::unique_ptr<Stateful> replicated_state(std::function<Value()> save,
-                                           std::function<void(const Value&)> restore);
+std::unique_ptr<Stateful> value_state(std::string name, TrackedValue tracked);
 
 std::unique_ptr<Stateful> per_sample_state(Group group, at::Tensor& state, std::int64_t dim);
 

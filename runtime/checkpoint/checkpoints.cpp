@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <set>
 
 #include "collectives/diagnosis.h"
 #include "common/text.h"
@@ -26,6 +27,13 @@ constexpr const char* kRandomName = ".random";
 // How long a network file system may take to show one host what another has written.
 constexpr Seconds kVisibility{10};
 
+std::function<detail::TrackedValue::Taken()> taking(std::function<Value()> save) {
+  return [save = std::move(save)] {
+    const Value state = save();
+    return detail::TrackedValue::Taken{.state = state, .compared = state};
+  };
+}
+
 }  // namespace
 
 class Checkpoints::State {
@@ -34,7 +42,7 @@ class Checkpoints::State {
       : group_(group),
         directory_(options.directory),
         keep_(options.keep),
-        snapshot_(group.rank(), group.size()),
+        snapshot_(group),
         random_(detail::random_state(group)) {
     if (keep_ < 1) throw Error(concat("keep must be at least 1, not ", keep_));
     token_ = broadcast(group, concat(std::hex, std::random_device()()), 0, call.as("checkpoints"))
@@ -81,8 +89,10 @@ class Checkpoints::State {
     tracked_.emplace_back(name, &object);
   }
 
-  void adopt(const std::string& name, std::unique_ptr<detail::Stateful> object) {
+  void adopt(const std::string& name, std::unique_ptr<detail::Stateful> object,
+             bool optional = false) {
     track(name, *object);
+    if (optional) optional_.insert(name);
     owned_.push_back(std::move(object));
   }
 
@@ -100,7 +110,7 @@ class Checkpoints::State {
         problems.push_back(problem);
         continue;
       }
-      together(call, [&] { restore(*stored); });
+      restore(*stored, call);
       // Left in place, the damaged ones would count among the latest, and push sound ones out.
       on_first_rank(call, [&] {
         for (std::size_t index = 0; index < problems.size(); ++index) {
@@ -129,9 +139,7 @@ class Checkpoints::State {
                            " is later. Call resume() or clear() first"));
       }
     });
-    snapshot_.clear();
-    for (const auto& [name, object] : tracked_) snapshot_.add(name, *object);
-    snapshot_.add(kRandomName, *random_);
+    take_snapshot(step, labelled);
     if (score && !std::isfinite(*score)) score.reset();
     partial_ = directory_.partial(step, concat(token_, '-', ++saves_));
     writer_.emplace(detail::Writer::Job{directory_, snapshot_, partial_, step, score, group_.rank(),
@@ -158,6 +166,22 @@ class Checkpoints::State {
  private:
   using Tracked = std::pair<std::string, detail::Stateful*>;
 
+  /// Collective. One object at a time, since the next one's collectives must not meet a rank that
+  /// has failed.
+  void take_snapshot(std::int64_t step, const Call& call) {
+    detail::GroupState& group = group_.state();
+    group.samplers.declare_for_evaluation();
+    group.settings.check(group_, call);
+    snapshot_.start(step);
+    for (const Tracked& tracked : tracked_) {
+      together(call, [&] { snapshot_.add(tracked.first, *tracked.second); });
+    }
+    together(call, [&] {
+      snapshot_.add(kRandomName, *random_);
+      group.throw_if_failed();
+    });
+  }
+
   /// Collective. The lowest rank's problem, or "" if none has one.
   std::string agree(const std::string& mine, const Call& call) const {
     if (!group_.any(!mine.empty(), call)) return "";
@@ -177,7 +201,12 @@ class Checkpoints::State {
       failure = std::current_exception();
       mine = *error.what() != '\0' ? error.what() : "an error without a message";
     }
-    const std::string problem = agree(mine, call);
+    std::string problem;
+    try {
+      problem = agree(mine, call);
+    } catch (const Error&) {
+      if (!failure) throw;  // Otherwise the group has failed already, and the first error says why.
+    }
     if (failure) std::rethrow_exception(failure);
     if (!problem.empty()) throw Error(problem);
   }
@@ -220,13 +249,17 @@ class Checkpoints::State {
     return agree(damage, call);
   }
 
-  void restore(detail::Stored& stored) {
-    for (const auto& [name, object] : tracked_) {
-      stored.select(name);
-      object->load_state(stored);
-    }
-    stored.select(kRandomName);
-    random_->load_state(stored);
+  /// Collective.
+  void restore(detail::Stored& stored, const Call& call) {
+    const auto load = [&](const std::string& name, detail::Stateful& object) {
+      if (optional_.contains(name) && !stored.has(name)) return;
+      together(call, [&] {
+        stored.select(name);
+        object.load_state(stored);
+      });
+    };
+    for (const auto& [name, object] : tracked_) load(name, *object);
+    load(kRandomName, *random_);
   }
 
   Group group_;
@@ -238,6 +271,7 @@ class Checkpoints::State {
   std::unique_ptr<detail::Stateful> random_;
   std::vector<std::unique_ptr<detail::Stateful>> owned_;
   std::vector<Tracked> tracked_;
+  std::set<std::string> optional_;
   fs::path partial_;
   std::optional<detail::Writer> writer_;
 };
@@ -255,7 +289,24 @@ void Checkpoints::track(const std::string& name, detail::Stateful& object) {
 
 void Checkpoints::track(const std::string& name, std::function<Value()> save,
                         std::function<void(const Value&)> restore) {
-  state_->adopt(name, detail::replicated_state(std::move(save), std::move(restore)));
+  track_value(name, {.take = taking(std::move(save)), .restore = std::move(restore)});
+}
+
+void Checkpoints::track_per_rank(const std::string& name, std::function<Value()> save,
+                                 std::function<void(const Value&)> restore,
+                                 std::function<Value(const std::vector<Value>&)> regroup) {
+  detail::TrackedValue tracked{
+      .take = taking(std::move(save)), .restore = restore, .per_rank = true};
+  if (regroup) {
+    tracked.restore_from_all = [restore = std::move(restore), regroup = std::move(regroup)](
+                                   const std::vector<Value>& all) { restore(regroup(all)); };
+  }
+  track_value(name, std::move(tracked));
+}
+
+void Checkpoints::track_value(const std::string& name, detail::TrackedValue tracked) {
+  const bool optional = tracked.optional;
+  state_->adopt(name, detail::value_state(name, std::move(tracked)), optional);
 }
 
 void Checkpoints::track_per_sample(const std::string& name, at::Tensor& state, std::int64_t dim) {

@@ -2,10 +2,20 @@
 
 #include <allstep/detail/stateful.h>
 
+#include <string>
+
+#include "runtime/step/buffer_sync.h"
+
 // A model's tensors in a checkpoint.
 namespace allstep::detail {
 
-void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer);
+/// A tensor's name without what torch.compile() adds to it.
+std::string uncompiled_name(std::string name);
+
+/// Collective. A buffer that differs between ranks is saved for each of them. One whose shape is no
+/// longer that in `first_shapes` will be resized when it is loaded.
+void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
+                const BufferShapes& first_shapes = {});
 
 /// Changes nothing if it throws.
 void load_model(const NamedTensors& parameters, const NamedTensors& buffers,

@@ -1,15 +1,33 @@
 #include "runtime/checkpoint/snapshot.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 
 #include "common/text.h"
+#include "runtime/checkpoint/formats/json.h"
+#include "runtime/checkpoint/keys.h"
+#include "runtime/values/tensor_parts.h"
 #include "runtime/values/value_json.h"
 
 namespace allstep::detail {
 
-void Snapshot::clear() {
+namespace {
+
+void refuse_opaque(const std::string& key, const at::Tensor& tensor) {
+  if (!tensor.is_quantized() && !tensor.is_mkldnn() && !tensor.is_meta() && !tensor.is_nested())
+    return;
+  throw Error(concat("cannot save ", key, ": it is a ", tensor.toString(),
+                     ", and a checkpoint holds dense and sparse tensors"));
+}
+
+}  // namespace
+
+void Snapshot::start(std::int64_t step) {
+  step_ = step;
+  notes_.clear();
   spare_ = {std::make_move_iterator(tensors_.begin()), std::make_move_iterator(tensors_.end())};
   tensors_.clear();
   shards_.clear();
@@ -25,19 +43,28 @@ void Snapshot::add(const std::string& name, Stateful& object) {
 
 void Snapshot::value(const std::string& name, const Value& value) {
   if (rank_ != 0) return;
+  values_[prefix_.substr(0, prefix_.size() - 1)][name] = to_json(prefix_ + name, value);
+}
+
+nlohmann::json Snapshot::to_json(const std::string& key, const Value& value) {
   int count = 0;
-  values_[prefix_.substr(0, prefix_.size() - 1)][name] =
-      value_to_json(value, [&](const at::Tensor& tensor) {
-        const std::string key = concat(prefix_, name, '/', count++);
-        copy(key, tensor);
-        return nlohmann::json(key);
-      });
+  nlohmann::json outline = value_to_json(value, [&](const at::Tensor& tensor) {
+    const std::string name = concat(key, '/', count++);
+    copy(name, tensor);
+    return nlohmann::json(name);
+  });
+  try {
+    parse_json(concat(R"({"values": {"object": {"field": )", outline.dump(), "}}}"));
+  } catch (const Error& error) {
+    throw Error(concat("cannot save ", key, ", since it could not be read back: ", error.what()));
+  }
+  return outline;
 }
 
 void Snapshot::tensor(const std::string& name, const at::Tensor& tensor) {
-  check_storable(prefix_ + name, tensor);
+  refuse_opaque(prefix_ + name, tensor);
   const auto writer = std::ranges::min_element(dealt_);
-  *writer += tensor.nbytes();
+  *writer += dense_parts(tensor.detach()).back().nbytes();
   if (writer - dealt_.begin() == rank_) copy(prefix_ + name, tensor);
 }
 
@@ -48,11 +75,40 @@ void Snapshot::shard(const std::string& name, const at::Tensor& whole, std::int6
   shards_.push_back({prefix_ + name, whole.sizes().vec(), whole.strides().vec(), begin});
 }
 
+void Snapshot::first_ranks_tensor(const std::string& name, const at::Tensor& tensor) {
+  if (rank_ == 0) copy(prefix_ + name, tensor);
+}
+
+void Snapshot::own_value(const std::string& name, const Value& value) {
+  const std::string key = own_key(rank_, prefix_ + name);
+  std::string text = nlohmann::json{{"value", to_json(key, value)}}.dump();
+  copy(key, at::from_blob(text.data(), {std::ssize(text)}, at::kByte));
+}
+
 void Snapshot::copy(const std::string& key, const at::Tensor& tensor) {
+  refuse_opaque(key, tensor);
+  at::Tensor dense = tensor.detach();
+  if (dense.layout() != at::kStrided) {
+    const at::Tensor sparse = dense.is_sparse() ? dense : dense.to_sparse();
+    notes_[sparse_note(key)] = nlohmann::json{
+        {"shape", sparse.sizes().vec()},
+        {"coalesced",
+         sparse.is_coalesced()}}.dump();
+    copy_plain(indices_key(key), sparse._indices());
+    dense = sparse._values();
+  }
+  const at::Tensor plain = as_plain(dense);
+  if (plain.dtype() != dense.dtype()) notes_[type_note(key)] = c10::toString(dense.scalar_type());
+  copy_plain(key, plain);
+}
+
+void Snapshot::copy_plain(const std::string& key, const at::Tensor& tensor) {
   check_storable(key, tensor);
   const auto spare = spare_.extract(key);
   const bool fits = spare && spare.mapped().sizes() == tensor.sizes() &&
                     spare.mapped().scalar_type() == tensor.scalar_type();
+  // The copy serves later saves too, which may not be in inference mode.
+  const c10::InferenceMode ordinary(false);
   const at::Tensor target =
       fits ? spare.mapped()
            : at::empty(tensor.sizes(),
@@ -61,7 +117,7 @@ void Snapshot::copy(const std::string& key, const at::Tensor& tensor) {
 }
 
 TensorFile Snapshot::file() const {
-  TensorFile file{tensors_};
+  TensorFile file{tensors_, notes_};
   for (const auto& [name, shape, strides, begin] : shards_) {
     file.metadata[name] =
         nlohmann::json{{"shape", shape}, {"strides", strides}, {"begin", begin}}.dump();

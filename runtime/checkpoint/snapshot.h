@@ -2,6 +2,7 @@
 
 #include <allstep/detail/stateful.h>
 
+#include <map>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
@@ -15,9 +16,11 @@ namespace allstep::detail {
 /// The copies' memory serves the next checkpoint too.
 class Snapshot : public StateWriter {
  public:
-  Snapshot(int rank, int ranks) : rank_(rank), dealt_(ranks) {}
+  explicit Snapshot(const Group& group)
+      : group_(group), rank_(group.rank()), dealt_(group.size()) {}
 
-  void clear();
+  /// Begins the copy for another checkpoint.
+  void start(std::int64_t step);
   /// Takes an object's state, with names that start with "`name`/".
   void add(const std::string& name, Stateful& object);
 
@@ -32,18 +35,28 @@ class Snapshot : public StateWriter {
     std::int64_t begin;
   };
 
+  const Group& group() const override { return group_; }
+  std::int64_t step() const override { return step_; }
   void value(const std::string& name, const Value& value) override;
   void tensor(const std::string& name, const at::Tensor& tensor) override;
   void shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
              const at::Tensor& elements) override;
-  void copy(const std::string& key, const at::Tensor& tensor);
+  void first_ranks_tensor(const std::string& name, const at::Tensor& tensor) override;
+  void own_value(const std::string& name, const Value& value) override;
 
+  nlohmann::json to_json(const std::string& key, const Value& value);
+  void copy(const std::string& key, const at::Tensor& tensor);
+  void copy_plain(const std::string& key, const at::Tensor& tensor);
+
+  Group group_;
   int rank_;
+  std::int64_t step_ = 0;
   std::vector<std::size_t> dealt_;  ///< Bytes per rank.
   std::string prefix_;
   nlohmann::json values_;
   NamedTensors tensors_;
   std::vector<Placement> shards_;
+  std::map<std::string, std::string> notes_;  ///< How to turn stored tensors back.
   std::unordered_map<std::string, at::Tensor> spare_;
 };
 

@@ -1,20 +1,64 @@
 #include "runtime/checkpoint/stored.h"
 
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/_validate_sparse_coo_tensor_args.h>
 #include <ATen/ops/cat.h>
 #include <allstep/checkpoints.h>
+
+#include <algorithm>
 
 #include "common/text.h"
 #include "runtime/checkpoint/directory.h"
 #include "runtime/checkpoint/formats/json.h"
 #include "runtime/checkpoint/formats/safetensors_header.h"
+#include "runtime/checkpoint/keys.h"
 #include "runtime/checkpoint/tensor_file.h"
+#include "runtime/values/tensor_parts.h"
 #include "runtime/values/value_json.h"
 
 namespace allstep {
 namespace detail {
 
-Stored::Stored(std::filesystem::path folder, int first, int stride)
-    : folder_(std::move(folder)), manifest_(read_manifest(folder_)) {
+namespace {
+
+at::ScalarType type_named(const std::string& name) {
+  for (int number = 0; number < static_cast<int>(at::ScalarType::Undefined); ++number) {
+    const auto type = static_cast<at::ScalarType>(number);
+    if (name == c10::toString(type) && !c10::isQIntType(type)) return type;
+  }
+  throw NewerFormat(concat("this release of LibTorch has no type ", name.substr(0, 32)));
+}
+
+at::Tensor sparse_from(const at::Tensor& indices, const at::Tensor& values,
+                       const std::string& note) {
+  const nlohmann::json fields = parse_json(note);
+  const std::vector<std::int64_t> shape = counts_of(fields, "shape");
+  const bool coalesced = field_of(fields, "coalesced", nlohmann::json::value_t::boolean);
+  at::_validate_sparse_coo_tensor_args(indices, values, shape, coalesced);
+  return at::_sparse_coo_tensor_unsafe(indices, values, shape, values.options().layout(at::kSparse),
+                                       coalesced);
+}
+
+/// Undoes what was done to store a tensor that safetensors cannot hold.
+at::Tensor as_it_was(const std::string& key, at::Tensor tensor, const TensorFile& file) {
+  if (const auto note = file.metadata.find(type_note(key)); note != file.metadata.end()) {
+    tensor = from_plain(tensor, type_named(note->second));
+  }
+  const auto note = file.metadata.find(sparse_note(key));
+  if (note == file.metadata.end()) return tensor;
+  const auto indices =
+      std::ranges::find(file.tensors, indices_key(key), &NamedTensors::value_type::first);
+  if (indices == file.tensors.end()) throw Error(concat("the indices of ", key, " are missing"));
+  return sparse_from(indices->second, tensor, note->second);
+}
+
+}  // namespace
+
+Stored::Stored(std::filesystem::path folder, int reader, int readers)
+    : folder_(std::move(folder)),
+      reader_(reader),
+      readers_(readers),
+      manifest_(read_manifest(folder_)) {
   for (int rank = 0; rank < ranks(); ++rank) {
     const std::filesystem::path path = folder_ / rank_file_name(rank);
     const MappedFile file(path);
@@ -22,7 +66,7 @@ Stored::Stored(std::filesystem::path folder, int first, int stride)
       throw Error(concat(path.string(), " has ", file.bytes().size(),
                          " bytes, but was written with ", manifest_.files[rank].bytes));
     }
-    if (rank % stride == first && checksum(file.bytes()) != manifest_.files[rank].crc32) {
+    if (rank % readers == reader && checksum(file.bytes()) != manifest_.files[rank].crc32) {
       throw Error(concat("the checksum of ", path.string(), " is wrong"));
     }
     index(path);
@@ -42,7 +86,12 @@ void Stored::index(const std::filesystem::path& file) {
     Pieces& pieces = tensors_[key];
     const auto placement = content.metadata.find(key);
     if (placement == content.metadata.end()) {
-      pieces.parts.emplace(0, tensor);
+      try {
+        pieces.parts.emplace(0, as_it_was(key, tensor, content));
+      } catch (const c10::Error& error) {
+        throw Error(concat("cannot read ", key, " in ", file.string(), ": ",
+                           error.what_without_backtrace()));
+      }
       continue;
     }
     try {
@@ -73,7 +122,7 @@ void Stored::check_whole(const Pieces& pieces) {
 }
 
 void Stored::select(const std::string& name) {
-  if (!manifest_.values.contains(name)) {
+  if (!has(name)) {
     throw Error(concat("the checkpoint ", folder_.string(), " has nothing named \"", name, '"'));
   }
   selected_ = name;
@@ -91,15 +140,44 @@ at::Tensor Stored::join(const std::string& key) const {
   return (parts.size() == 1 ? parts[0] : at::cat(parts)).as_strided(pieces.shape, pieces.strides);
 }
 
+bool Stored::has_value(const std::string& name) const {
+  return manifest_.values.at(selected_).contains(name);
+}
+
 Value Stored::value(const std::string& name) const {
+  return value_in(has_value(name) ? manifest_.values.at(selected_).at(name)
+                                  : nlohmann::json::object());
+}
+
+Value Stored::value_in(const nlohmann::json& outline) const {
   try {
-    return value_from_json(manifest_.values.at(selected_).at(name), [&](const nlohmann::json& key) {
-      return join(key.get<std::string>()).clone();
+    return value_from_json(outline, [&](const nlohmann::json& key) {
+      const at::Tensor stored = join(key.get<std::string>());
+      return stored.is_sparse() ? stored.clone()
+                                : from_plain(as_plain(stored).clone(), stored.scalar_type());
     });
   } catch (const nlohmann::json::exception&) {
     throw Error(concat('"', selected_, "\" in the checkpoint ", folder_.string(),
                        " is another kind of object than the one tracked under that name"));
   }
+}
+
+Value Stored::value_of_rank(const std::string& name, int rank) const {
+  const at::Tensor text = join(own_key(rank, concat(selected_, '/', name))).contiguous();
+  const nlohmann::json fields =
+      parse_json({static_cast<const char*>(text.const_data_ptr()), text.nbytes()});
+  return value_in(fields.value("value", nlohmann::json::object()));
+}
+
+std::optional<Value> Stored::own_value(const std::string& name) const {
+  return readers_ == ranks() ? std::optional(value_of_rank(name, reader_)) : std::nullopt;
+}
+
+std::vector<Value> Stored::values_of_ranks(const std::string& name) const {
+  std::vector<Value> values;
+  values.reserve(ranks());
+  for (int rank = 0; rank < ranks(); ++rank) values.push_back(value_of_rank(name, rank));
+  return values;
 }
 
 at::Tensor Stored::tensor(const std::string& name) const { return join(selected_ + "/" + name); }

@@ -12,17 +12,21 @@ namespace allstep::detail {
 /// A checkpoint on disk. Its files are mapped, and a tensor is read when it is used.
 class Stored : public StateReader {
  public:
-  /// Throws if it is damaged. Of the checksums it checks every `stride`th, from the `first`.
-  Stored(std::filesystem::path folder, int first, int stride);
+  /// Throws if it is damaged. The ranks that read it share the work of checking its checksums.
+  Stored(std::filesystem::path folder, int reader, int readers);
 
   int ranks() const { return static_cast<int>(manifest_.files.size()); }
+  bool has(const std::string& name) const { return manifest_.values.contains(name); }
   /// Chooses the tracked object that the reader's functions speak of.
   void select(const std::string& name);
 
   std::int64_t step() const override { return manifest_.step; }
+  bool has_value(const std::string& name) const override;
   Value value(const std::string& name) const override;
   at::Tensor tensor(const std::string& name) const override;
   std::vector<std::string> tensor_names() const override;
+  std::optional<Value> own_value(const std::string& name) const override;
+  std::vector<Value> values_of_ranks(const std::string& name) const override;
 
  private:
   /// One whole tensor, or the shards of one by their first element.
@@ -36,8 +40,12 @@ class Stored : public StateReader {
   void index(const std::filesystem::path& file);
   static void check_whole(const Pieces& pieces);
   at::Tensor join(const std::string& key) const;
+  Value value_in(const nlohmann::json& outline) const;
+  Value value_of_rank(const std::string& name, int rank) const;
 
   std::filesystem::path folder_;
+  int reader_;
+  int readers_;
   Manifest manifest_;
   std::map<std::string, Pieces> tensors_;
   std::string selected_;

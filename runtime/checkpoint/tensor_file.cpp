@@ -20,11 +20,13 @@ struct Type {
   at::ScalarType scalar;
 };
 
-constexpr std::array<Type, 16> kTypes{{{"BOOL", at::kBool},
+constexpr std::array<Type, 18> kTypes{{{"BOOL", at::kBool},
                                        {"U8", at::kByte},
                                        {"I8", at::kChar},
                                        {"F8_E4M3", at::kFloat8_e4m3fn},
                                        {"F8_E5M2", at::kFloat8_e5m2},
+                                       {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+                                       {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
                                        {"I16", at::kShort},
                                        {"U16", at::kUInt16},
                                        {"F16", at::kHalf},

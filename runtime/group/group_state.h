@@ -2,8 +2,10 @@
 
 #include <allstep/group.h>
 
+#include "runtime/data/samplers_in_use.h"
 #include "runtime/group/connection.h"
 #include "runtime/group/shared_settings.h"
+#include "runtime/nn/hidden_collectives.h"
 #include "runtime/tools/timeline.h"
 
 namespace allstep::detail {
@@ -83,6 +85,9 @@ struct GroupState {
   std::function<void()> interrupt_check;
   int replicas_made = 0;
   SharedSettings settings;
+  SamplersInUse samplers{settings};
+  std::atomic<int> batch_norms_made = 0;
+  HiddenCollectives hidden_collectives;
   Timeline timeline;
   std::atomic<double> seconds_waited = 0;
   /// While set, it adds up how long the same waits leave the device idle.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/text.h"
+#include "runtime/group/group_state.h"
 #include "runtime/values/fingerprint.h"
 
 namespace allstep::detail {
@@ -46,8 +47,9 @@ Declarations without_partner(const Declarations& mine, const Declarations& their
   return left;
 }
 
-[[noreturn]] void refuse_settings(const std::vector<Declarations>& ranks, const Declaration& one,
-                                  const Declaration& other, const Call& call) {
+[[noreturn]] void refuse_settings(const Group& group, const std::vector<Declarations>& ranks,
+                                  const Declaration& one, const Declaration& other,
+                                  const Call& call) {
   const std::string key = differing_keys(one, other).front();
   std::vector<std::pair<std::string, std::vector<int>>> holders;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
@@ -56,7 +58,7 @@ Declarations without_partner(const Declarations& mine, const Declarations& their
     const std::string text = show(*value);
     auto found = std::ranges::find(holders, text, [](const auto& entry) { return entry.first; });
     if (found == holders.end()) found = holders.insert(found, {text, {}});
-    found->second.push_back(rank);
+    found->second.push_back(group.state().id_of(rank));
   }
   std::string message = concat("the ranks disagree on ", key, " of ", shared_name(one.topic),
                                " at ", call.place(), ':');
@@ -66,7 +68,7 @@ Declarations without_partner(const Declarations& mine, const Declarations& their
 }
 
 /// Throws if two ranks each have something that the other lacks.
-void compare_ranks(const std::vector<Declarations>& ranks, const Call& call) {
+void compare_ranks(const Group& group, const std::vector<Declarations>& ranks, const Call& call) {
   const Declarations* fewest = nullptr;
   for (const Declarations& of_rank : ranks) {
     if (!of_rank.empty() && (fewest == nullptr || of_rank.size() < fewest->size())) {
@@ -78,7 +80,7 @@ void compare_ranks(const std::vector<Declarations>& ranks, const Call& call) {
     const Declarations ours = without_partner(*fewest, of_rank);
     const Declarations theirs = without_partner(of_rank, *fewest);
     if (ours.empty() || theirs.empty()) continue;
-    refuse_settings(ranks, ours[0], closest(theirs, ours[0]), call);
+    refuse_settings(group, ranks, ours[0], closest(theirs, ours[0]), call);
   }
 }
 
@@ -123,7 +125,7 @@ void SharedSettings::check(const Group& group, const Call& call) {
   }
   std::set<std::string> unpaired;
   for (const auto& [name, ranks] : by_name) {
-    compare_ranks(ranks, call);
+    compare_ranks(group, ranks, call);
     for (const Declarations& theirs : ranks) {
       for (const Declaration& left : without_partner(ranks[group.rank()], theirs)) {
         unpaired.insert(left.topic);

@@ -2,13 +2,32 @@
 
 #include <allstep/group.h>
 
+#include <optional>
+#include <string>
+
 namespace allstep::detail {
 
-/// Collective. torch::batch_norm() in training mode, over all ranks. The four tensors after the
-/// input may be undefined.
-at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const at::Tensor& weight,
-                           const at::Tensor& bias, const at::Tensor& running_mean,
-                           const at::Tensor& running_var, double momentum, double eps,
+/// A batch norm layer. Any of its tensors may be undefined.
+struct NormLayer {
+  /// Ranks whose layers have different names get a MismatchError.
+  std::string name;
+  at::Tensor weight;
+  at::Tensor bias;
+  at::Tensor running_mean;
+  at::Tensor running_var;
+  /// Unset: the running statistics are the plain average of `batches_tracked` batches.
+  std::optional<double> momentum;
+  at::Tensor batches_tracked;
+  double eps = 0;
+};
+
+/// Collective. torch::batch_norm() in training mode, over all ranks.
+at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const NormLayer& layer,
                            const Call& call);
+
+/// A name for a new layer, which serves until a Replica gives it a better one.
+std::string name_new_layer(const Group& group);
+/// The name of the layer at `path` in the group's Replica that is being made.
+std::string name_layer_of_replica(const Group& group, const std::string& path);
 
 }  // namespace allstep::detail

@@ -19,6 +19,9 @@ void add_defined(const torch::OrderedDict<std::string, at::Tensor>& items, Named
 
 detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   module.to(device);
+  for (const auto& item : module.named_modules("", /*include_self=*/false)) {
+    if (auto* norm = item.value()->as<SyncBatchNormImpl>()) norm->join_replica(item.key());
+  }
   Model model;
   add_defined(module.named_parameters(), model.parameters);
   // A C++ module registers its buffers once, so the walk is not repeated at each step.
@@ -37,7 +40,10 @@ NamedTensors state_dict(const torch::nn::Module& module) {
 }
 
 SyncBatchNormImpl::SyncBatchNormImpl(Group group, const torch::nn::BatchNormOptions& options)
-    : Module("allstep::SyncBatchNorm"), options(options), group_(std::move(group)) {
+    : Module("allstep::SyncBatchNorm"),
+      options(options),
+      group_(std::move(group)),
+      name_(detail::name_new_layer(group_)) {
   const std::int64_t channels = options.num_features();
   if (options.affine()) {
     weight = register_parameter("weight", at::ones({channels}));
@@ -56,13 +62,15 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input, const Call& call)
                           /*training=*/!options.track_running_stats(), /*momentum=*/0,
                           options.eps(), /*cudnn_enabled=*/true);
   }
-  double momentum = 0;
-  if (options.track_running_stats()) {
-    num_batches_tracked.add_(1);
-    momentum = options.momentum() ? *options.momentum() : 1 / num_batches_tracked.item<double>();
-  }
-  return detail::sync_batch_norm(group_, input, weight, bias, running_mean, running_var, momentum,
-                                 options.eps(), call);
+  if (options.track_running_stats()) num_batches_tracked.add_(1);
+  return detail::sync_batch_norm(group_, input,
+                                 {name_, weight, bias, running_mean, running_var,
+                                  options.momentum(), num_batches_tracked, options.eps()},
+                                 call);
+}
+
+void SyncBatchNormImpl::join_replica(const std::string& path) {
+  name_ = detail::name_layer_of_replica(group_, path);
 }
 
 }  // namespace allstep

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "common/text.h"
+#include "runtime/checkpoint/model_state.h"
 #include "runtime/group/tensor_buffer.h"
 
 namespace allstep::detail {
@@ -257,10 +258,12 @@ void OptimizerState::load(const StateReader& reader) {
   entries_.assign(gradients_.count(), {});
   if (sharded_) follow_layout({});
   std::unordered_map<std::string, int> indices;
-  for (int index = 0; index < gradients_.count(); ++index) indices[gradients_.name(index)] = index;
+  for (int index = 0; index < gradients_.count(); ++index)
+    indices[uncompiled_name(gradients_.name(index))] = index;
   const auto index_of = [&](const std::string& name) {
-    if (!indices.contains(name)) throw Error("the model lacks the saved optimizer's " + name);
-    return indices[name];
+    const auto found = indices.find(uncompiled_name(name));
+    if (found == indices.end()) throw Error("the model lacks the saved optimizer's " + name);
+    return found->second;
   };
 
   const Value steps = reader.value("steps");

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "common/text.h"
+#include "runtime/nn/stock_optimizer.h"
 #include "runtime/optim/optimizer_state.h"
 
 namespace allstep {
@@ -134,22 +135,7 @@ void Checkpoints::track(const std::string& name, Optimizer& optimizer) {
 
 void Checkpoints::track(const std::string& name, torch::optim::Optimizer& optimizer) {
   if (auto* ours = dynamic_cast<Optimizer*>(&optimizer)) return track(name, *ours);
-  const auto save = [&optimizer]() -> Value {
-    torch::serialize::OutputArchive archive;
-    optimizer.save(archive);
-    std::ostringstream stream;
-    archive.save_to(stream);
-    std::string bytes = std::move(stream).str();
-    return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone();
-  };
-  const auto restore = [&optimizer](const Value& saved) {
-    const auto& bytes = saved.as<at::Tensor>();
-    torch::serialize::InputArchive archive;
-    archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
-                      optimizer.param_groups().at(0).params().at(0).device());
-    optimizer.load(archive);
-  };
-  track(name, save, restore);
+  track_value(name, detail::stock_optimizer_state(optimizer));
 }
 
 void Checkpoints::track(const std::string& name, torch::optim::LRScheduler& scheduler) {

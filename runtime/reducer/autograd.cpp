@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "runtime/group/group_state.h"
@@ -71,15 +72,29 @@ class CollectiveNode : public autograd::Node {
   CollectiveBackward backward_;
 };
 
-std::vector<NodePointer> collectives_under(std::vector<NodePointer> pending) {
-  std::vector<NodePointer> found;
+/// The nodes whose backward runs collectives: allstep's own, and those of custom functions in whose
+/// forward one ran, as in re-entrant checkpointing.
+std::vector<NodePointer> collectives_under(std::vector<NodePointer> pending,
+                                           const HiddenCollectives& hidden) {
+  std::vector<NodePointer> nodes;
   std::unordered_set<const autograd::Node*> seen;
   while (!pending.empty()) {
     const NodePointer node = std::move(pending.back());
     pending.pop_back();
     if (!node || !seen.insert(node.get()).second) continue;
-    if (dynamic_cast<const CollectiveNode*>(node.get()) != nullptr) found.push_back(node);
+    nodes.push_back(node);
     for (const autograd::Edge& edge : node->next_edges()) pending.push_back(edge.function);
+  }
+  std::ranges::sort(nodes, std::greater(), [](const auto& node) { return node->sequence_nr(); });
+  std::vector<NodePointer> found;
+  std::uint64_t later = UINT64_MAX;
+  for (const NodePointer& node : nodes) {
+    if (dynamic_cast<const CollectiveNode*>(node.get()) != nullptr ||
+        (dynamic_cast<const autograd::TraceableFunction*>(node.get()) == nullptr &&
+         hidden.between(node->sequence_nr(), later))) {
+      found.push_back(node);
+    }
+    later = node->sequence_nr();
   }
   return found;
 }
@@ -107,13 +122,17 @@ void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses
     if (seed != 0) {
       roots.push_back(autograd::impl::gradient_edge(loss));
       seeds.push_back(at::full(loss.sizes(), seed, loss.options()));
-    } else if (group.graph_collectives_alive > 0) {
+    } else if (group.graph_collectives_alive > 0 || !group.hidden_collectives.empty()) {
       unseeded.push_back(loss.grad_fn());
     }
   }
-  for (const NodePointer& node : collectives_under(std::move(unseeded))) {
-    roots.emplace_back(node, 0);
-    seeds.push_back(node->input_metadata(0).zeros_like());
+  for (const NodePointer& node : collectives_under(std::move(unseeded), group.hidden_collectives)) {
+    for (std::uint32_t input = 0; input < node->num_inputs(); ++input) {
+      const auto& metadata = node->input_metadata(input);
+      if (metadata.was_default_constructed()) continue;  // An output without a gradient.
+      roots.emplace_back(node, input);
+      seeds.push_back(metadata.zeros_like());
+    }
   }
   if (roots.empty()) return;
   autograd::Engine::get_default_engine().execute(roots, seeds, /*keep_graph=*/false,

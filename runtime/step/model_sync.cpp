@@ -3,14 +3,18 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/cat.h>
 #include <allstep/gather.h>
+#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "common/text.h"
 #include "runtime/group/group_state.h"
+#include "runtime/step/buffer_sync.h"
+#include "runtime/values/tensor_parts.h"
 
 namespace allstep::detail {
 namespace {
@@ -29,7 +33,7 @@ List describe(const Model& model, at::Device device) {
     lines.emplace_back(is_new ? line : concat(line, " tied to ", first->second));
   }
   for (const auto& [name, tensor] : model.buffers()) {
-    lines.emplace_back(concat("buffer ", name, ": ", tensor.scalar_type(), tensor.sizes()));
+    lines.emplace_back(concat("buffer ", name, ": ", describe_buffer(tensor)));
   }
   return lines;
 }
@@ -75,22 +79,42 @@ NamedTensors distinct_parameters(const NamedTensors& parameters) {
 
 void broadcast_tensors(const Group& group, const NamedTensors& tensors, int root,
                        const Call& call) {
+  // A buffer that was replaced in inference mode can be written to only there.
+  std::optional<c10::InferenceMode> inference;
+  if (std::ranges::any_of(tensors, [](const auto& named) { return named.second.is_inference(); })) {
+    inference.emplace();
+  }
   std::map<std::pair<at::DeviceType, at::ScalarType>, std::vector<at::Tensor>> packs;
   for (const auto& [name, tensor] : tensors) {
-    const at::Tensor data = tensor.variable_data();
-    if (data.is_contiguous() && data.nbytes() < kPackedBytes) {
-      packs[{data.device().type(), data.scalar_type()}].push_back(data.view(-1));
-    } else {
-      group.broadcast(data, root, call);
+    if (tensor.is_quantized() || tensor.is_mkldnn() || tensor.is_meta()) {
+      throw Error(concat("buffer ", name, " at ", call.place(), " is a ", tensor.toString(),
+                         ", which cannot be sent between ranks: make it a plain attribute"));
+    }
+    for (const at::Tensor& part : dense_parts(tensor.variable_data())) {
+      const at::Tensor data = as_plain(first_along(part.variable_data(), repeated_dims(part)));
+      if (data.nbytes() >= kPackedBytes) {
+        group.broadcast(data, root, call);
+      } else if (data.numel() > 0) {
+        packs[{data.device().type(), data.scalar_type()}].push_back(data);
+      }
     }
   }
   for (const auto& [kind, parts] : packs) {
-    const at::Tensor pack = at::cat(parts);
+    // Strides may differ between ranks, so they must not decide what is packed.
+    std::vector<at::Tensor> flat;
+    std::vector<std::int64_t> counts;
+    for (const at::Tensor& part : parts) {
+      flat.push_back(part.dim() == 1 ? part : part.reshape(-1));
+      counts.push_back(part.numel());
+    }
+    const at::Tensor pack = at::cat(flat);
     group.broadcast(pack, root, call);
     if (group.rank() == root) continue;
-    std::vector<std::int64_t> counts;
-    for (const at::Tensor& part : parts) counts.push_back(part.numel());
-    at::_foreach_copy_(parts, pack.split_with_sizes(counts));
+    flat = pack.split_with_sizes(counts);
+    for (std::size_t index = 0; index < parts.size(); ++index) {
+      if (parts[index].dim() != 1) flat[index] = flat[index].view(parts[index].sizes());
+    }
+    at::_foreach_copy_(parts, flat);
   }
 }
 

@@ -99,7 +99,7 @@ void ReplicaState::update_loss_scale(bool finite) {
 
 void ReplicaState::save(StateWriter& writer) const {
   require_between_steps("saving a checkpoint", {});
-  save_model(model_.parameters, model_.buffers(), writer);
+  save_model(model_.parameters, model_.buffers(), writer, first_buffer_shapes_);
   writer.value("steps", steps_);
   writer.value("seed", seed_);
   writer.value("buckets", order_.save());

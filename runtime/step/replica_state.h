@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "runtime/reducer/bucket_order.h"
+#include "runtime/step/buffer_sync.h"
 
 namespace allstep::detail {
 
@@ -60,6 +61,7 @@ class ReplicaState {
   Gradients gradients_;
   BucketOrder order_;
   Reducer reducer_;
+  BufferShapes first_buffer_shapes_ = shapes_of(model_.buffers());
 
   std::optional<Step> step_;
   StepResult last_step_;

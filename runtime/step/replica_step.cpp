@@ -6,7 +6,7 @@
 
 #include "collectives/diagnosis.h"
 #include "common/text.h"
-#include "runtime/step/model_sync.h"
+#include "runtime/step/buffer_sync.h"
 #include "runtime/step/replica_state.h"
 
 namespace allstep::detail {
@@ -124,6 +124,11 @@ void ReplicaState::open(const std::vector<double>& weights, int micro_batches, c
     if (is_weight(weights[term])) sums[Weights + term] = weights[term];
   }
   gradients_.check_unchanged(call);
+  group_.state().samplers.declare_for_step();
+  const auto digest = static_cast<std::int64_t>(group_.state().settings.digest() >> 1);
+  const auto digests = group_.state().reduce<std::int64_t>({digest, -digest}, ReduceOp::Max,
+                                                           labelled(call, "start of a step"));
+  if (digests[0] != -digests[1]) group_.state().settings.check(group_, call);
   sums = group_.state().reduce(std::move(sums), ReduceOp::Sum, labelled(call, "start of a step"));
   // The counts are equal exactly if their variance is 0.
   if (sums[RanksWithTerms] * sums[SquaredTerms] != sums[Terms] * sums[Terms]) {
@@ -228,6 +233,7 @@ void ReplicaState::close(const std::exception_ptr& failure, const Call& call) {
     throw PeerError(failed[0], concat("the step at ", call.place(), " failed on ",
                                       name_ranks(failed), ", so it left no gradients"));
   }
+  group_.state().samplers.end_step(number_, step.micro_batches, step.totals);
   last_step_ = {std::move(step.totals), ranks_with(NotFinite, reports)};
   const std::vector<int>& culprits = last_step_.non_finite_ranks;
   if (!culprits.empty() && options_.non_finite == NonFinite::Stop) {
@@ -248,7 +254,8 @@ void ReplicaState::close(const std::exception_ptr& failure, const Call& call) {
   if (!with_samples.empty()) {
     update_loss_scale(culprits.empty());
     if (options_.sync_buffers && group_.size() > 1) {
-      broadcast_tensors(group_, model_.buffers(), with_samples[0], labelled(call, "buffers"));
+      sync_buffers(group_, model_.buffers(), with_samples[0], step.had_samples,
+                   labelled(call, "buffers"));
     }
   }
   ++steps_;

@@ -1,14 +1,15 @@
 #include "runtime/values/fingerprint.h"
 
-#include <zlib.h>
-
 #include <array>
 #include <bit>
 #include <charconv>
 #include <cmath>
 #include <vector>
 
+#include "common/checksum.h"
+#include "common/hash.h"
 #include "common/text.h"
+#include "runtime/values/tensor_parts.h"
 
 namespace allstep::detail {
 namespace {
@@ -22,10 +23,14 @@ struct ValueHasher {
   }
   std::uint64_t operator()(const std::string& text) const { return stable_hash(text); }
   std::uint64_t operator()(const at::Tensor& tensor) const {
-    const at::Tensor dense =
-        tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous();
-    return mix(stable_hash(show(tensor)),
-               crc32_z(0, static_cast<const Bytef*>(dense.const_data_ptr()), dense.nbytes()));
+    std::uint64_t hash = stable_hash(show(tensor));
+    const at::Tensor data = tensor.is_quantized() ? tensor.int_repr() : tensor.detach();
+    for (const at::Tensor& part : dense_parts(data)) {
+      const at::Tensor dense = as_plain(part).cpu().resolve_conj().resolve_neg().contiguous();
+      hash =
+          mix(hash, checksum({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}));
+    }
+    return hash;
   }
   std::uint64_t operator()(const std::vector<Value>& items) const {
     std::uint64_t hash = 0;

@@ -10,6 +10,7 @@
 
 #include "common/text.h"
 #include "runtime/group/group_state.h"
+#include "runtime/values/results.h"
 
 namespace allstep {
 namespace {
@@ -240,7 +241,7 @@ Value gather(const Group& group, const Value& value, const GatherOptions& option
                        group.size()));
   }
   const Value mine = options.indices ? at::tensor(*options.indices, at::kLong) : Value();
-  const std::vector<Value> all = gather_each(group, Tuple{value, mine}, call);
+  const std::vector<Value> all = detail::gather_results(group, Tuple{value, mine}, call);
   Parts parts;
   std::vector<at::Tensor> indices;
   for (int rank = 0; rank < group.size(); ++rank) {

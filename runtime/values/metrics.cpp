@@ -1,9 +1,11 @@
-#include <allstep/gather.h>
+#include <ATen/ops/zeros.h>
 #include <allstep/metrics.h>
+#include <c10/core/InferenceMode.h>
 
 #include <cmath>
 
 #include "common/text.h"
+#include "runtime/values/results.h"
 
 namespace allstep {
 namespace {
@@ -32,7 +34,11 @@ void Metrics::add(const std::string& name, const at::Tensor& mean, double weight
   if (mean.is_cpu()) return add(name, mean.item<double>(), weight);
   add(name, 0.0, weight);
   at::Tensor& total = sums_[name].on_device;
-  if (!total.defined()) total = mean.new_zeros({}, at::kDouble);
+  if (!total.defined()) {
+    // One made in inference mode could not be added to outside it.
+    const c10::InferenceMode ordinary(false);
+    total = at::zeros({}, mean.options().dtype(at::kDouble));
+  }
   total.add_(mean.detach().reshape({}), weight);
 }
 
@@ -42,7 +48,7 @@ std::vector<Value> Metrics::sums_of_all_ranks(const Call& call) const {
     const double on_device = sum.on_device.defined() ? sum.on_device.item<double>() : 0;
     mine.emplace_back(name, List{sum.total + on_device, sum.weight});
   }
-  return gather_each(group_, mine, call.label.empty() ? call.as("metrics") : call);
+  return detail::gather_results(group_, mine, call.label.empty() ? call.as("metrics") : call);
 }
 
 void Metrics::add_sums(const Value& sums) {

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "runtime/group/group_state.h"
+#include "runtime/values/results.h"
 #include "runtime/values/value_json.h"
 
 namespace allstep {
@@ -91,6 +92,21 @@ std::vector<Value> gather_each(const Group& group, const Value& value, const Cal
     values.push_back(all.defined() ? unpack(all[rank].narrow(0, 0, sizes[rank]))
                                    : send_from(group, rank, mine, sizes[rank], call));
   }
+  return values;
+}
+
+std::vector<Value> detail::gather_results(const Group& group, const Value& value,
+                                          const Call& call) {
+  GroupState& state = group.state();
+  state.samplers.declare_for_evaluation();
+  const auto digest = static_cast<std::int64_t>(state.settings.digest());
+  std::vector<Value> values;
+  bool agreed = true;
+  for (const Value& sent : gather_each(group, Tuple{value, digest}, call)) {
+    values.push_back(sent[0]);
+    agreed = agreed && sent[1].as<std::int64_t>() == digest;
+  }
+  if (!agreed) state.settings.check(group, call);
   return values;
 }
 

@@ -20,11 +20,13 @@ constexpr std::uint64_t kLongestHeader = 100'000'000;
 constexpr std::size_t kMostDimensions = 64;
 
 std::uint64_t width_of(std::string_view dtype) {
-  constexpr std::array<std::pair<std::string_view, int>, 16> kWidths{{{"BOOL", 1},
+  constexpr std::array<std::pair<std::string_view, int>, 18> kWidths{{{"BOOL", 1},
                                                                       {"U8", 1},
                                                                       {"I8", 1},
                                                                       {"F8_E4M3", 1},
                                                                       {"F8_E5M2", 1},
+                                                                      {"F8_E4M3FNUZ", 1},
+                                                                      {"F8_E5M2FNUZ", 1},
                                                                       {"I16", 2},
                                                                       {"U16", 2},
                                                                       {"F16", 2},

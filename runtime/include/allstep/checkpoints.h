@@ -7,6 +7,8 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 namespace torch::optim {
 class LRScheduler;
@@ -16,6 +18,26 @@ class Optimizer;
 namespace allstep {
 
 class Optimizer;
+
+namespace detail {
+
+/// State of the user's, in any language.
+struct TrackedValue {
+  struct Taken {
+    Value state;
+    Value identical;  ///< save() throws if this differs between ranks.
+    Value compared;   ///< If this does, each rank's state is kept.
+  };
+
+  std::function<Taken()> take;
+  std::function<void(const Value&)> restore;
+  /// In place of `restore`, if each rank's state was kept and the number of ranks has changed.
+  std::function<void(const std::vector<Value>&)> restore_from_all;
+  bool per_rank = false;  ///< Each rank's state is kept in any case.
+  bool optional = false;  ///< A checkpoint may lack it.
+};
+
+}  // namespace detail
 
 struct CheckpointOptions {
   std::filesystem::path directory;
@@ -40,14 +62,19 @@ class Checkpoints {
   /// A Replica, DistributedSampler or Metrics.
   void track(const std::string& name, detail::Stateful& object);
   void track(const std::string& name, Optimizer& optimizer);
-  /// A stock optimizer.
+  /// A stock optimizer, whose state must be the same on all ranks.
   void track(const std::string& name, torch::optim::Optimizer& optimizer);
   /// The count of a scheduler's steps. The rate that it has reached is the optimizer's state.
   void track(const std::string& name, torch::optim::LRScheduler& scheduler);
-  /// State that is the same on all ranks. Its tensors come back on the CPU. `restore` may throw to
-  /// refuse the checkpoint.
+  /// State of your own. Its tensors come back on the CPU. `restore` may throw to refuse the
+  /// checkpoint. If it turns out to differ between ranks, it is saved as track_per_rank() does.
   void track(const std::string& name, std::function<Value()> save,
              std::function<void(const Value&)> restore);
+  /// State that each rank has its own of, and gets back. On another number of ranks `regroup` makes
+  /// a rank's state from all the saved ones; without it resume() throws.
+  void track_per_rank(const std::string& name, std::function<Value()> save,
+                      std::function<void(const Value&)> restore,
+                      std::function<Value(const std::vector<Value>&)> regroup = {});
   /// State with an entry along `dim` for each sample of this rank's share, such as an LSTM's. It is
   /// split anew as the sampler splits a batch. A rank with no share may leave it undefined.
   void track_per_sample(const std::string& name, at::Tensor& state, std::int64_t dim);
@@ -57,8 +84,9 @@ class Checkpoints {
   std::optional<std::int64_t> resume(const Call& call = {});
 
   /// Collective; call it between steps. Copies the state and writes it in the background, after the
-  /// save before has ended. `step` is the number of batches done. The lowest `score` is the best.
-  /// Saving a step again replaces it, and keeps its score unless there is a new one.
+  /// save before has ended. `step` names the checkpoint. The lowest `score` is the best.
+  /// Saving a step again replaces it, and keeps its score unless there is a new one. If any state
+  /// cannot be saved, all ranks throw and nothing is written.
   void save(std::int64_t step, std::optional<double> score = std::nullopt, const Call& call = {});
 
   /// Collective. Returns once the last save is on disk, and throws on all ranks if it failed.
@@ -73,6 +101,7 @@ class Checkpoints {
  protected:
   /// What the destructor does, for bindings to languages that may never run it.
   void finish_writing();
+  void track_value(const std::string& name, detail::TrackedValue tracked);
 
  private:
   class State;

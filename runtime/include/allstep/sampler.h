@@ -10,6 +10,11 @@
 
 namespace allstep {
 
+namespace detail {
+class Reading;
+class SamplerProgress;
+}  // namespace detail
+
 struct SamplerOptions {
   std::int64_t batch_size = 1;  ///< Of all ranks together.
   bool shuffle = true;
@@ -22,14 +27,19 @@ struct SamplerOptions {
 ///
 /// Epoch e visits randperm(size) seeded with seed + e, as in PyTorch. Rank r takes positions r,
 /// r + N, ... of each batch. All ranks get the same number of batches, so a share may be empty.
+///
+/// Making one is not collective. A step, gather() or Metrics::compute() throws on all ranks if the
+/// samplers that they have just used differ in their options, epoch or position. The sampler
+/// follows the group's steps, so a checkpoint knows which batches are done.
 class DistributedSampler : public detail::Stateful {
  public:
   using Indices = std::vector<std::int64_t>;
 
   DistributedSampler(const Group& group, std::int64_t size, const SamplerOptions& options);
+  /// Without a group nothing is compared, and a checkpoint's step is the number of batches done.
   DistributedSampler(int rank, int ranks, std::int64_t size, const SamplerOptions& options);
 
-  std::int64_t steps_per_epoch() const { return steps_; }
+  std::int64_t steps_per_epoch() const;
 
   /// This rank's share of each batch of an epoch, counted from 0, less those that seek() passed.
   std::vector<Indices> epoch(std::int64_t epoch) const;
@@ -37,11 +47,14 @@ class DistributedSampler : public detail::Stateful {
   /// Leaves out the job's first `steps` batches. Checkpoints::resume() does so if it is tracked.
   /// Copies of the sampler, such as a data loader's, follow.
   void seek(std::int64_t steps);
+  /// Chooses the epoch of a data loader's next pass, from which later ones count on.
+  void set_epoch(std::int64_t epoch);
   /// The first epoch that has batches left.
   std::int64_t first_epoch() const;
 
-  /// What torch::data::make_data_loader() needs. Each pass over the loader is the next epoch, and
-  /// the loader's own batch size is not used.
+  /// What torch::data::make_data_loader() needs. Each pass over the loader is the next epoch,
+  /// unless the one before was dropped early and fed no step. The loader's own batch size is not
+  /// used.
   struct BatchRequestType {
     std::vector<std::size_t> indices;
     /// The loader rejects an empty request, and may drop a short one on some ranks only.
@@ -54,22 +67,17 @@ class DistributedSampler : public detail::Stateful {
   void save_state(detail::StateWriter& writer) override;
   void load_state(const detail::StateReader& reader) override;
 
+  const std::shared_ptr<detail::SamplerProgress>& progress() const { return progress_; }
+
+ protected:
+  /// An epoch from its batch `first` on.
+  std::vector<Indices> shares(std::int64_t epoch, std::int64_t first) const;
+
  private:
-  struct Start {
-    std::int64_t step = 0;
-    std::int64_t seeks = 0;
-  };
-
-  Dict settings() const;
-
   int rank_;
   int ranks_;
-  std::int64_t size_;
-  SamplerOptions options_;
-  std::int64_t steps_ = 0;
-  std::shared_ptr<Start> start_ = std::make_shared<Start>();
-  std::int64_t seeks_seen_ = 0;
-  std::int64_t passes_ = 0;
+  std::shared_ptr<detail::SamplerProgress> progress_;
+  std::shared_ptr<detail::Reading> reading_;
   std::vector<Indices> pass_;
   std::size_t position_ = 0;
 };

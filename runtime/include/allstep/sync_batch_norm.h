@@ -7,6 +7,8 @@
 #include <torch/nn/options/batchnorm.h>
 #include <torch/nn/pimpl.h>
 
+#include <string>
+
 namespace allstep {
 
 /// BatchNorm1d, 2d or 3d over the samples of all ranks, with the same parameters and buffers.
@@ -18,6 +20,9 @@ class SyncBatchNormImpl : public torch::nn::Module {
   SyncBatchNormImpl(Group group, const torch::nn::BatchNormOptions& options);
 
   at::Tensor forward(const at::Tensor& input, const Call& call = {});
+
+  /// A Replica calls this with the layer's path in its model.
+  void join_replica(const std::string& path);
 
   torch::nn::BatchNormOptions options;
   at::Tensor weight;
@@ -31,6 +36,7 @@ class SyncBatchNormImpl : public torch::nn::Module {
 
  private:
   Group group_;
+  std::string name_;  ///< Tells this layer's collectives from those of another.
 };
 
 TORCH_MODULE(SyncBatchNorm);

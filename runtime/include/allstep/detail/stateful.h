@@ -1,9 +1,12 @@
 #pragma once
 
+#include <allstep/group.h>
 #include <allstep/value.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace allstep::detail {
 
@@ -12,6 +15,10 @@ class StateWriter {
  public:
   virtual ~StateWriter() = default;
 
+  virtual const Group& group() const = 0;
+  /// The number given to Checkpoints::save().
+  virtual std::int64_t step() const = 0;
+
   /// These two are the same on all ranks.
   virtual void value(const std::string& name, const Value& value) = 0;
   virtual void tensor(const std::string& name, const at::Tensor& tensor) = 0;
@@ -19,6 +26,11 @@ class StateWriter {
   /// This rank's part of a tensor laid out like `whole`: elements from `begin` on, in memory order.
   virtual void shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
                      const at::Tensor& elements) = 0;
+
+  /// What tensor() does, for one that only rank 0 has or that differs: rank 0's is kept.
+  virtual void first_ranks_tensor(const std::string& name, const at::Tensor& tensor) = 0;
+  /// All ranks call it, each with a value of its own.
+  virtual void own_value(const std::string& name, const Value& value) = 0;
 };
 
 /// Gives back what a StateWriter took, with shards joined, in CPU memory that the caller must copy.
@@ -27,10 +39,16 @@ class StateReader {
   virtual ~StateReader() = default;
 
   virtual std::int64_t step() const = 0;
+  virtual bool has_value(const std::string& name) const = 0;
   virtual Value value(const std::string& name) const = 0;
   virtual at::Tensor tensor(const std::string& name) const = 0;
   /// The names given to StateWriter::tensor() and shard().
   virtual std::vector<std::string> tensor_names() const = 0;
+
+  /// What this rank gave to StateWriter::own_value(). Nothing if the number of ranks has changed.
+  virtual std::optional<Value> own_value(const std::string& name) const = 0;
+  /// What each rank gave to it.
+  virtual std::vector<Value> values_of_ranks(const std::string& name) const = 0;
 };
 
 /// Something that Checkpoints can track. Both functions are collective.

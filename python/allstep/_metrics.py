@@ -1,0 +1,29 @@
+from typing import SupportsFloat
+
+from torch import Tensor
+
+from allstep import _core
+from allstep._arguments import require_group
+
+
+class Metrics(_core.Metrics):
+    """Weighted means over batches and ranks."""
+
+    def __init__(self, group: _core.Group | None = None) -> None:
+        require_group(group, "Metrics(group)")
+        super().__init__(group)
+
+    def add(
+        self, name: str, mean: Tensor | SupportsFloat | None, weight: SupportsFloat | None = None
+    ) -> None:
+        """Adds a mean over `weight` things. With a weight of 0 the mean is ignored."""
+        if not isinstance(name, str) or weight is None:
+            raise TypeError(
+                "write metrics.add(name, mean, weight), where the weight is what the mean was "
+                "taken over on this rank, such as len(batch)"
+            )
+        if mean is None and float(weight) == 0:
+            mean = 0.0
+        if not isinstance(mean, SupportsFloat):
+            raise TypeError(f"metric {name} needs a number or a tensor, not {type(mean).__name__}")
+        self._add(name, mean if isinstance(mean, Tensor) else float(mean), float(weight))

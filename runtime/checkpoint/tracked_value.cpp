@@ -1,0 +1,133 @@
+// The user's own state, which may or may not be the same on all ranks.
+
+#include <allstep/gather.h>
+
+#include <exception>
+#include <set>
+#include <utility>
+
+#include "common/text.h"
+#include "runtime/checkpoint/adapters.h"
+#include "runtime/group/group_state.h"
+#include "runtime/values/fingerprint.h"
+
+namespace allstep::detail {
+namespace {
+
+/// The fingerprint and the text of each leaf, by its path.
+void list_leaves(const Value& value, const std::string& path, Dict& leaves) {
+  const auto below = [&](const auto& key) { return concat(path, path.empty() ? "" : "/", key); };
+  if (value.is<Dict>()) {
+    for (const auto& [key, field] : value.as<Dict>()) list_leaves(field, below(key), leaves);
+  } else if (value.is<List>() || value.is<Tuple>()) {
+    const std::size_t count = value.is<List>() ? value.as<List>().size() : value.as<Tuple>().size();
+    for (std::size_t index = 0; index < count; ++index) {
+      list_leaves(value[index], below(index), leaves);
+    }
+  } else {
+    leaves.emplace_back(path, Tuple{fingerprint(value), value.is<at::Tensor>() ? "" : show(value)});
+  }
+}
+
+/// Collective. Says where the ranks' values first differ.
+std::string first_difference(const Group& group, const Value& value, const Call& call) {
+  Dict mine;
+  list_leaves(value, "", mine);
+  const std::vector<Value> all = gather_each(group, mine, call);
+  for (const Value& side : all) {
+    for (const auto& [path, unused] : side.as<Dict>()) {
+      const auto leaf_of = [&, &path = path](int rank) {
+        const Value* leaf = all[rank].find(path);
+        return leaf == nullptr
+                   ? std::pair<std::int64_t, std::string>(0, "nothing")
+                   : std::pair((*leaf)[0].as<std::int64_t>(), (*leaf)[1].as<std::string>());
+      };
+      std::vector<int> others;
+      for (int rank = 1; rank < group.size(); ++rank) {
+        if (leaf_of(rank) != leaf_of(0)) others.push_back(rank);
+      }
+      if (others.empty()) continue;
+      const std::string first = leaf_of(0).second;
+      const std::string other = leaf_of(others[0]).second;
+      return concat(path.empty() ? "its value" : path, " differs between rank ",
+                    group.state().id_of(0), " and ", name_ranks(group.state().ids_of(others)),
+                    first.empty() || other.empty() ? "" : concat(" (", first, " and ", other, ')'));
+    }
+  }
+  return "its structure differs between ranks";
+}
+
+class UserValue : public Stateful {
+ public:
+  UserValue(std::string name, TrackedValue tracked)
+      : name_(std::move(name)), tracked_(std::move(tracked)) {}
+
+  void save_state(StateWriter& writer) override {
+    const Group& group = writer.group();
+    const Call call(concat("state of ", name_));
+    TrackedValue::Taken taken;
+    Tuple report;
+    std::exception_ptr foreign_failure;
+    try {
+      taken = tracked_.take();
+      const bool compare = group.size() > 1 && !tracked_.per_rank;
+      report = {Value(), compare ? fingerprint(taken.identical) : 0,
+                compare ? fingerprint(taken.compared) : 0};
+    } catch (const Error& error) {
+      report = {error.what()};
+    } catch (const std::exception& error) {
+      report = {error.what()};
+      foreign_failure = std::current_exception();
+    }
+    const std::vector<Value> all = gather_each(group, report, call);
+    if (foreign_failure) std::rethrow_exception(foreign_failure);
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (all[rank][0].is_none()) continue;
+      throw Error(concat("cannot save \"", name_, "\" of rank ", group.state().id_of(rank), ": ",
+                         all[rank][0].as<std::string>()));
+    }
+    const auto differs = [&](std::size_t field) {
+      std::set<std::int64_t> prints;
+      for (const Value& of_rank : all) prints.insert(of_rank[field].as<std::int64_t>());
+      return prints.size() > 1;
+    };
+    if (differs(1)) {
+      throw Error(concat("cannot save \"", name_,
+                         "\": ", first_difference(group, taken.identical, call),
+                         ", so the ranks have not been training one model. Train it through a "
+                         "Replica, with the same settings and updates on all ranks. If each rank "
+                         "is meant to have its own, use track_per_rank()"));
+    }
+    if (!tracked_.per_rank && !differs(2)) return writer.value("value", taken.state);
+    writer.value("ranks", group.size());
+    writer.value("difference",
+                 tracked_.per_rank ? Value() : first_difference(group, taken.compared, call));
+    writer.own_value("value", taken.state);
+  }
+
+  void load_state(const StateReader& reader) override {
+    if (!reader.has_value("ranks")) return tracked_.restore(reader.value("value"));
+    if (const std::optional<Value> own = reader.own_value("value")) return tracked_.restore(*own);
+    if (tracked_.restore_from_all)
+      return tracked_.restore_from_all(reader.values_of_ranks("value"));
+    const Value difference = reader.value("difference");
+    const auto ranks = reader.value("ranks").as<std::int64_t>();
+    throw Error(concat('"', name_, "\" was saved for each of ", ranks, " ranks",
+                       difference.is_none() ? "" : concat(", as ", difference.as<std::string>()),
+                       ". Resume on ", ranks,
+                       " ranks, or track it with track_per_rank() and a `regroup` function, which "
+                       "makes a rank's state from all the saved ones"));
+  }
+
+ private:
+  std::string name_;
+  TrackedValue tracked_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stateful> value_state(std::string name, TrackedValue tracked) {
+  return std::make_unique<UserValue>(std::move(name), std::move(tracked));
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,200 @@
+import collections
+
+import allstep
+import numpy
+import pytest
+import torch
+from torch import nn
+
+
+def save(group, folder, **objects):
+    with allstep.Checkpoints(group, folder) as checkpoints:
+        for name, state in objects.items():
+            checkpoints.track(name, state)
+        checkpoints.save(1)
+
+
+def resume(group, folder, **objects):
+    checkpoints = allstep.Checkpoints(group, folder)
+    for name, state in objects.items():
+        checkpoints.track(name, state)
+    assert checkpoints.resume() == 1
+
+
+def step(replica):
+    x = torch.ones(2, 2, device=replica.group.device)
+    replica.backward(replica.module(x).square().mean(), 2)
+
+
+class Box:
+    def __init__(self, content=None):
+        self.content = content
+
+    def state_dict(self):
+        return {"content": self.content}
+
+    def load_state_dict(self, state):
+        self.content = state["content"]
+
+
+def test_numpy_in_schedules_and_groups(group, folder):
+    def job(stock):
+        replica = allstep.Replica(group, nn.Linear(2, 2))
+        kind = torch.optim.SGD if stock else allstep.SGD
+        optimizer = kind(replica.module.parameters() if stock else replica, lr=0.5)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: numpy.cos(at / 10))
+        return {"model": replica, "optimizer": optimizer, "schedule": schedule, "box": Box()}
+
+    for stock in (False, True):
+        first, second = job(stock), job(stock)
+        first["optimizer"].step()
+        first["schedule"].step()
+        first["box"].content = [numpy.float32(2), numpy.arange(3), numpy.bool_(True), 2**70]
+        save(group, folder / str(stock), **first)
+        resume(group, folder / str(stock), **second)
+        assert second["optimizer"].param_groups[0]["lr"] == 0.5 * numpy.cos(0.1)
+        assert second["schedule"].get_last_lr() == [0.5 * numpy.cos(0.1)]
+        assert repr(second["box"].content) == repr(first["box"].content)
+
+
+@pytest.mark.parametrize("content", [Box(), lambda: 0, numpy.array([None]), collections.deque([1])])
+def test_what_could_not_be_read_back_on_one_rank_is_refused_on_all(group, folder, content):
+    box = Box([0, content if group.rank == 1 else None])
+    with pytest.raises(allstep.Error, match=r'save "box" of rank 1: content/1 is a '):
+        save(group, folder, box=box)
+    assert not list(folder.glob("step-*"))
+
+
+class Changing(nn.Linear):
+    """Its first forward grows a buffer, fills one, registers one and removes one."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.calls = 0
+        self.register_buffer("history", torch.zeros(2))
+        self.register_buffer("filled", None)
+        self.register_buffer("removed", torch.zeros(1))
+
+    def forward(self, x):
+        self.calls += 1
+        self.history = torch.cat([self.history, x[0]])
+        self.filled, self.removed = x * 2, None
+        self.register_buffer("new", x.long() * 3)
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize("compiled", [0, 1])
+def test_a_module_that_changed_resumes_whether_compiled_or_not(group, folder, compiled):
+    def job(index):
+        layer, average = Changing(), nn.Linear(2, 2)
+        model = nn.Sequential(layer)
+        if index == compiled:
+            model, average = (torch.compile(it, backend="eager") for it in (model, average))
+        replica = allstep.Replica(group, model)
+        state = {"model": replica, "optimizer": allstep.Adam(replica), "average": average}
+        return layer, state
+
+    def train(layer, state):
+        state["optimizer"].zero_grad()
+        state["model"].backward(layer(torch.ones(2, 2, device=group.device)).square().mean(), 2)
+        state["optimizer"].step()
+
+    torch.manual_seed(1)
+    first, saved = job(0)
+    torch.manual_seed(2)
+    second, resumed = job(1)
+    train(first, saved)
+    save(group, folder, **saved)
+    resume(group, folder, **resumed)
+    for _ in range(2):
+        torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
+        train(first, saved)
+        train(second, resumed)
+    assert resumed["average"].weight.equal(saved["average"].weight)
+
+
+def test_a_buffer_that_the_program_resized_is_still_refused(group, folder):
+    def replica(length):
+        model = nn.Linear(2, 2)
+        model.register_buffer("table", torch.zeros(length))
+        return allstep.Replica(group, model)
+
+    save(group, folder, model=replica(3))
+    with pytest.raises(allstep.Error, match=r"table is Float\[3\] in the checkpoint"):
+        resume(group, folder, model=replica(4))
+
+
+def test_buffers_of_any_type_and_layout(cpu_group, folder):
+    types = [torch.float8_e4m3fnuz, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2, torch.uint16]
+
+    def replica(fill):
+        model = nn.Linear(2, 2)
+        for index, dtype in enumerate([*types, torch.complex128]):
+            bits = torch.full((32,), fill, dtype=torch.uint8)
+            model.register_buffer(f"typed{index}", bits.view(dtype))
+        model.register_buffer("expanded", torch.full((1, 3), fill).expand(4, 3))
+        model.register_buffer("coo", (torch.eye(3) * fill).to_sparse())
+        model.register_buffer("csr", (torch.ones(3, 3).triu() * fill).to_sparse_csr())
+        return allstep.Replica(cpu_group, model)
+
+    def content(replica):
+        return [
+            it.to_dense().contiguous().view(torch.uint8).tolist() for it in replica.module.buffers()
+        ]
+
+    first, second = replica(3 + cpu_group.rank), replica(1)
+    step(first)
+    assert content(first) == content(replica(3))
+    save(cpu_group, folder, model=first)
+    resume(cpu_group, folder, model=second)
+    assert content(second) == content(first)
+    assert second.module.expanded.stride(0) == 0
+
+
+def test_each_rank_gets_its_own_state_back(group, folder):
+    def job(fill):
+        model = nn.Linear(2, 2)
+        replica = allstep.Replica(group, model, sync_buffers=False)
+        model.register_buffer("own", torch.full((1 + group.rank,), fill, device=group.device))
+        return {"model": replica, "loader": Box(fill), "same": Box(7)}
+
+    save(group, folder, **job(group.rank + 1))
+    resume(group, folder, **(resumed := job(0)))
+    assert resumed["loader"].content == group.rank + 1
+    assert resumed["model"].module.own.tolist() == [group.rank + 1] * (group.rank + 1)
+
+    if alone := group.split(0 if group.rank == 0 else None):
+        resume(alone, folder, same=Box())
+        with pytest.raises(allstep.Error, match=r'"loader" was saved for each .*content differs'):
+            resume(alone, folder, loader=Box())
+        checkpoints, box = allstep.Checkpoints(alone, folder), Box()
+        checkpoints.track_per_rank("loader", box, regroup=lambda states: {"content": states})
+        checkpoints.resume()
+        assert box.content == [{"content": rank + 1} for rank in range(group.size)]
+
+
+def test_weights_and_optimizers_that_differ_are_refused_unless_declared(group, folder):
+    model = nn.Linear(2, 2).to(group.device)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.full((2,), 1.0 + group.rank, device=group.device)).square().sum().backward()
+    optimizer.step()
+    model.bias.data += group.rank
+    with pytest.raises(allstep.Error, match=r'"model": (weight|bias) differs between rank 0 and'):
+        save(group, folder, model=model)
+    with pytest.raises(allstep.Error, match=r'"optimizer": state/0/exp_avg differs'):
+        save(group, folder, optimizer=optimizer)
+    assert not list(folder.glob("step-*"))
+
+    bias = model.bias.detach().clone()
+    with allstep.Checkpoints(group, folder) as checkpoints:
+        checkpoints.track_per_rank("model", model)
+        checkpoints.save(1)
+        model.reset_parameters()
+        checkpoints.resume()
+    assert model.bias.equal(bias)
