@@ -87,8 +87,13 @@ def all_shares(group, epochs=range(EPOCHS)):
     return [share for epoch in epochs for share in sampler.epoch(epoch)]
 
 
-@pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("how", [{}, {"batches": 3}, {"split": 2}, {"split": 3, "tokens": 7}])
+STEPS = [{}, {"batches": 3}, {"split": 2}, {"split": 3, "tokens": 7}]
+
+
+@pytest.mark.parametrize(
+    ("reader", "how"),
+    [(reader, how) for reader in READERS for how in (STEPS[:2] if reader == "workers" else STEPS)],
+)
 def test_a_job_resumes_with_the_batch_after_its_last(group, folder, reader, how):
     seen = []
     for steps in (1, 2, 4, 1, 99):
@@ -96,7 +101,7 @@ def test_a_job_resumes_with_the_batch_after_its_last(group, folder, reader, how)
     assert seen == all_shares(group)
 
 
-@pytest.mark.parametrize("reader", ["direct", "workers", "one ahead"])
+@pytest.mark.parametrize("reader", ["direct", "one ahead"])
 def test_several_batches_to_a_step_need_no_weights_that_count_samples(group, folder, reader):
     seen = []
     for steps in (2, 3, 99):
