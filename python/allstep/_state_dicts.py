@@ -43,9 +43,10 @@ def from_bytes(saved: Tensor) -> Any:
 def _check_readable(value: object, path: str) -> None:
     if type(value) in _PLAIN or type(value) in _CONTAINERS:
         return
-    dense = isinstance(value, Tensor) and value.layout == torch.strided
-    if dense and type(value) in (Tensor, nn.Parameter) and value.dtype in _USUAL_TYPES:
-        return
+    if isinstance(value, Tensor):
+        ordinary = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        if ordinary and value.dtype in _USUAL_TYPES:
+            return
     try:
         from_bytes(to_bytes(value))
     except Exception as error:

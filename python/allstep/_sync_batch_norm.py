@@ -156,7 +156,8 @@ def _reason_to_leave(layer: nn.Module) -> str | None:
 
 
 def _synchronised(group: _core.Group, layer: _BatchNorm, base: type[SyncBatchNorm]) -> nn.Module:
-    kind = base if type(layer) in _STOCK else _synchronised_class(type(layer))
+    original: Any = type(layer)
+    kind = base if original in _STOCK else _synchronised_class(original)
     norm = object.__new__(kind)
     vars(norm).update(vars(layer))
     for table in ("_parameters", "_buffers", "_modules"):
@@ -189,7 +190,10 @@ class _OverAllRanks(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        ours = {nn.functional.batch_norm: self._functional, torch.batch_norm: self._builtin}
+        ours: dict[object, Callable[..., Any]] = {
+            nn.functional.batch_norm: self._functional,
+            torch.batch_norm: self._builtin,
+        }
         return ours.get(function, function)(*args, **(kwargs or {}))
 
     def _functional(
