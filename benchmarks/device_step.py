@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from report import Target, print_table, print_targets, with_spread
 from torch import Tensor, nn
+from torch._C._distributed_c10d import HashStore
 from torch.nn import functional
 from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
 from torchvision.models import resnet50  # type: ignore[import-untyped]
@@ -51,8 +52,8 @@ class Block(nn.Module):
         query, key, value = self.project(x).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.join(attended.transpose(1, 2).flatten(2))
-        x = x + self.feed(x)
-        return x
+        fed: Tensor = self.feed(x)
+        return x + fed
 
 
 class Transformer(nn.Module):
@@ -175,9 +176,7 @@ def main() -> int:
     on_gpu = group.device.type == "cuda"
     if group.size > 1:
         parser.error("this runs on one rank, as plain PyTorch does")
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1
-    )
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=HashStore(), rank=0, world_size=1)
     torch.backends.cudnn.benchmark = True
 
     targets = []

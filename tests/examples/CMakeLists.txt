@@ -1,1 +1,2 @@
-allstep_pytest(test_examples.py DEVICES cpu standin gpu)
+allstep_pytest(test_examples.py DEVICES cpu gpu)
+allstep_pytest(test_examples.py MARKER short DEVICES standin)

@@ -22,6 +22,7 @@ def train(name, ranks, *arguments):
     return report, float(loss)
 
 
+@pytest.mark.short
 @pytest.mark.parametrize("name", NAMES)
 def test_any_number_of_ranks_equals_one_process(name):
     report, loss = train(name, 1, "--steps", 25)

@@ -17,6 +17,7 @@ MARKERS = {
     "shm": "the shared-memory backend",
     "mpi": "the MPI backend",
     "large": "needs 5 GB of memory",
+    "short": "few enough steps for the stand-in device",
     "emulated": "the NCCL backend on the emulator",
     "gpu": "needs a GPU",
     "multi_gpu": "needs several GPUs",
