@@ -187,6 +187,11 @@ def test_a_compiled_model(follow, device, sharding, mode):
 
 
 @SHARDINGS
+def test_a_model_that_visits_the_host_between_steps(follow, device, sharding):
+    follow(perceptron(), between_steps=lambda model: model.cpu().to(device), sharding=sharding)
+
+
+@SHARDINGS
 def test_dropout_resumes_bit_for_bit(group, device, folder, sharding):
     def train(name, steps):
         torch.manual_seed(0)
