@@ -52,8 +52,8 @@ class Block(nn.Module):
         query, key, value = self.project(x).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.join(attended.transpose(1, 2).flatten(2))
-        fed: Tensor = self.feed(x)
-        return x + fed
+        result: Tensor = x + self.feed(x)
+        return result
 
 
 class Transformer(nn.Module):
