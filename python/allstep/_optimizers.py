@@ -1,28 +1,89 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, NoReturn, overload
 
 import torch
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from allstep import _core
+from allstep import _core, _stock_optimizers
 from allstep._replica import Replica
 
 Sharding = Literal["auto", "on", "off"]
+
+# How torch.optim computes an update is its own affair. The others are refused if they are set.
+_IGNORED = ("fused", "foreach")
+_READ_BY_THE_CORE = (
+    "amsgrad",
+    "maximize",
+    "capturable",
+    "differentiable",
+    "decoupled_weight_decay",
+)
+
+
+def _find_replica(params: list[Any]) -> Replica:
+    def tensors() -> Iterator[Tensor]:
+        for entry in params:
+            for item in entry["params"] if isinstance(entry, dict) else [entry]:
+                yield item[1] if isinstance(item, tuple) else item
+
+    replicas = _stock_optimizers.replicas_of(tensors)
+    if len(replicas) != 1:
+        raise _core.Error(
+            "allstep's optimizers work on the parameters of one Replica: make "
+            "replica = allstep.Replica(group, model) first, and pass that"
+        )
+    return replicas[0]
+
+
+def _listed(params: ParamsT | nn.Module) -> list[Any]:
+    """The same groups, in lists that can be read twice."""
+    if isinstance(params, nn.Module):
+        return [*params.parameters()]
+    if isinstance(params, Tensor | set):
+        raise TypeError(f"an optimizer takes parameters in a list, not a {type(params).__name__}")
+    entries: list[Any] = [*params]
+    for entry in entries:
+        if isinstance(entry, dict) and not isinstance(entry["params"], set):
+            own = entry["params"]
+            entry["params"] = [own] if isinstance(own, Tensor) else [*own]
+    return entries
 
 
 class Optimizer(torch.optim.Optimizer):
     """The base of SGD, Adam and AdamW, whose names, defaults and formulas are torch.optim's.
 
-    When sharded, each rank keeps the state of, and updates, only its slice. `step()` is then
-    collective and uses the gradients up, and reading `.grad` raises: clip through the replica.
+    Collective. The first argument is a replica, for all of its parameters unless `params` names
+    groups; or parameters of a replica, as torch.optim takes them.
+
+    When sharded, each rank keeps the state of, and updates, only its slice, and `step()` is
+    collective. With `master_weights`, half-precision parameters are updated through float32 copies.
     """
 
     _algorithm: ClassVar[str]
 
     def __init__(
-        self, replica: Replica, params: ParamsT | None, sharding: Sharding, **defaults: Any
+        self,
+        replica: Replica | ParamsT | None,
+        params: ParamsT | float | None,
+        sharding: Sharding,
+        others: dict[str, Any] | None = None,
+        **defaults: Any,
     ) -> None:
-        super().__init__(replica.module.parameters() if params is None else params, defaults)
+        for option, value in (others or {}).items():
+            if option in _READ_BY_THE_CORE:
+                defaults[option] = value
+            elif option not in _IGNORED:
+                raise TypeError(f"allstep.{type(self).__name__} has no option {option}")
+        if isinstance(params, int | float) or (isinstance(params, Tensor) and params.ndim == 0):
+            defaults["lr"], params = params, None
+        if isinstance(replica, Replica):
+            groups = _listed(replica.module if params is None else params)
+        else:
+            groups = _listed((params or []) if replica is None else replica)
+            replica = _find_replica(groups)
+        super().__init__(groups, defaults)
+        self._replica = replica
         self._core = _core.Optimizer(replica, self._algorithm, self.param_groups, sharding)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -62,26 +123,30 @@ class Optimizer(torch.optim.Optimizer):
 
 
 class SGD(Optimizer):
-    """Collective. For all of the replica's parameters, unless `params` names groups."""
+    """Stochastic gradient descent, with momentum if that is given."""
 
     _algorithm = "sgd"
 
     def __init__(
         self,
-        replica: Replica,
-        params: ParamsT | None = None,
+        replica: Replica | ParamsT | None = None,
+        params: ParamsT | float | None = None,
         *,
         lr: float = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
+        master_weights: bool = False,
         sharding: Sharding = "auto",
+        **others: Any,
     ) -> None:
         super().__init__(
             replica,
             params,
             sharding,
+            others,
+            master_weights=master_weights,
             lr=lr,
             momentum=momentum,
             dampening=dampening,
@@ -91,24 +156,36 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Collective. For all of the replica's parameters, unless `params` names groups."""
+    """Adam, whose weight decay is added to the gradient."""
 
     _algorithm = "adam"
     _default_decay: ClassVar[float] = 0.0
 
     def __init__(
         self,
-        replica: Replica,
-        params: ParamsT | None = None,
+        replica: Replica | ParamsT | None = None,
+        params: ParamsT | float | None = None,
         *,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float | None = None,
+        master_weights: bool = False,
         sharding: Sharding = "auto",
+        **others: Any,
     ) -> None:
         decay = self._default_decay if weight_decay is None else weight_decay
-        super().__init__(replica, params, sharding, lr=lr, betas=betas, eps=eps, weight_decay=decay)
+        super().__init__(
+            replica,
+            params,
+            sharding,
+            others,
+            master_weights=master_weights,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=decay,
+        )
 
 
 class AdamW(Adam):

@@ -1,14 +1,32 @@
+import operator
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat, cast
 
 from torch import Tensor, nn
 
-from allstep import _core
+from allstep import _core, _stock_optimizers
 from allstep._buffers import Buffers
+from allstep._parameters import Parameters
 
 Term = tuple[Tensor | None, SupportsFloat]
+
+_INSTEAD = {
+    "no_sync": "call begin_step(), and only the step's last backward() sends gradients",
+    "join": "a rank whose data has ended calls skip() until last_step.weights is empty",
+    "clip_grad_norm_": "call clip_grad_norm(max_norm)",
+    "step": "call backward(loss, weight), and then the optimizer's step()",
+}
+
+
+def _is_term(term: object) -> bool:
+    return (
+        isinstance(term, tuple | list)
+        and len(term) == 2
+        and isinstance(term[0], Tensor | None)
+        and hasattr(term[1], "__float__")
+    )
 
 
 @dataclass(frozen=True)
@@ -23,49 +41,116 @@ class Replica(_core.Replica):
     """Keeps a module the same on all ranks, and gives it the gradients of the global batch.
 
     Collective. The module is moved to the group's device and gets rank 0's state. It is not
-    wrapped: go on calling it as always.
+    wrapped: go on calling it as always. Calls and attributes that the replica lacks go to it.
     """
+
+    _local_updates = 0
+    _has_inner_loop = False
 
     def __init__(
         self,
         group: _core.Group,
-        module: nn.Module,
+        module: nn.Module | None = None,
         *,
         bucket_mb: float = 25.0,
         seed: int | None = None,
         non_finite: Literal["auto", "stop", "skip", "ignore"] = "auto",
         loss_scaling: LossScaling | None = None,
         sync_buffers: bool = True,
+        verify_replicas: bool = True,
+        reseed: bool = True,
+        **others: object,
     ) -> None:
+        if not isinstance(group, _core.Group) or not isinstance(module, nn.Module):
+            raise TypeError(
+                "a Replica takes the group and then the model: "
+                "Replica(allstep.Group.from_environment(), model)"
+            )
+        if others:
+            raise TypeError(
+                f"a Replica has no {', '.join(others)}. It takes its device from the group, and "
+                "needs no flag for unused parameters or a changing graph"
+            )
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise TypeError(
+                f"a Replica takes the place of {type(module).__name__}: pass its .module"
+            )
         self.module = module.to(group.device)
-        # The garbage collector cannot follow references from C++, so the strong one is here.
+        # The garbage collector cannot follow references from C++, so the strong ones are here.
+        self._parameters = Parameters(module)
         self._buffers = Buffers(module)
         super().__init__(
             group,
-            list(module.named_parameters(remove_duplicate=False)),
+            self._parameters.named,
+            weakref.proxy(self._parameters),
             weakref.proxy(self._buffers),
+            _stock_optimizers.is_trained,
             bucket_mb,
             seed,
             non_finite,
             (loss_scaling.initial, loss_scaling.growth_interval) if loss_scaling else None,
             sync_buffers,
+            verify_replicas,
+            reseed,
         )
         self._buffers.broadcast_constants(group)
+        _stock_optimizers.watch(self)
+
+    def begin_step(
+        self,
+        weights: SupportsFloat | Iterable[SupportsFloat] | Mapping[str, SupportsFloat],
+        micro_batches: int,
+    ) -> None:
+        """Collective. Begins a step of several calls, whose weights will add up to `weights`.
+
+        That is one number, or one for each loss term, in a list or a dict.
+        """
+        if isinstance(weights, Mapping):
+            weights = [weights[name] for name in sorted(weights)]
+        elif not isinstance(weights, Iterable) or getattr(weights, "ndim", 1) == 0:
+            weights = [cast(SupportsFloat, weights)]
+        self._begin_step([float(weight) for weight in weights], operator.index(micro_batches))
 
     def backward(
         self,
         loss: Tensor | Iterable[Term] | Mapping[str, Term],
         weight: SupportsFloat | None = None,
+        *,
+        retain_graph: bool = False,
     ) -> None:
         """Takes the place of `loss.backward()`. `weight` is what the loss is the mean over.
 
         For a sum of terms, give (loss, weight) pairs: in a list, or in a dict, which is taken in
         the order of its sorted keys.
         """
-        if isinstance(loss, Tensor) != (weight is not None):
-            raise TypeError("backward() takes a loss and its weight, or (loss, weight) pairs alone")
-        if weight is not None and isinstance(loss, Tensor):
-            loss = [(loss, weight)]
+        terms: list[Any]
+        if weight is not None:
+            terms = [(loss, weight)]
         elif isinstance(loss, Mapping):
-            loss = [loss[name] for name in sorted(loss)]
-        self._backward([(mean, float(count)) for mean, count in loss])
+            terms = [loss[name] for name in sorted(loss)]
+        else:
+            terms = (
+                [loss] if isinstance(loss, Tensor) or not isinstance(loss, Iterable) else [*loss]
+            )
+        if not all(map(_is_term, terms)):
+            raise TypeError(
+                "backward() takes a loss and its weight, the number that the loss is the mean over, "
+                "as in replica.backward(loss, len(batch)); or (loss, weight) pairs alone"
+            )
+        self._backward([(mean, float(count)) for mean, count in terms], retain_graph)
+
+    def clip_grad_norm(self, max_norm: SupportsFloat, *others: object) -> Tensor:
+        """Collective. Clips the global gradient to a 2-norm, and returns the norm that it had."""
+        if others or not hasattr(max_norm, "__float__"):
+            raise TypeError("clip_grad_norm() takes only the limit, for all of the parameters")
+        return self._clip_grad_norm(float(max_norm))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _INSTEAD:
+            raise AttributeError(f"a Replica has no {name}: {_INSTEAD[name]}")
+        if name.startswith("_") or name == "module":
+            raise AttributeError(name)
+        return getattr(self.module, name)

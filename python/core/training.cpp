@@ -4,19 +4,31 @@
 #include <allstep/replica.h>
 
 #include "python/core/convert.h"
+#include "runtime/step/replica_state.h"
 
 namespace allstep::python {
 namespace {
 
 using namespace py::literals;
 
-std::unique_ptr<Replica> make_replica(const Group& group, NamedTensors parameters,
-                                      std::function<NamedTensors()> buffers, double bucket_mb,
-                                      std::optional<std::uint64_t> seed,
-                                      const std::string& non_finite,
-                                      std::optional<std::pair<double, std::int64_t>> scaling,
-                                      bool sync_buffers) {
-  ReplicaOptions options{.bucket_mb = bucket_mb, .seed = seed, .sync_buffers = sync_buffers};
+void raise_in_operator(const char* message) {
+  const py::gil_scoped_acquire held;
+  py::set_error(py::module_::import("allstep._core").attr("Error"), message);
+  throw py::error_already_set();
+}
+
+std::unique_ptr<Replica> make_replica(
+    const Group& group, NamedTensors parameters,
+    std::function<std::optional<NamedTensors>()> changed_parameters,
+    std::function<NamedTensors()> buffers, std::function<bool(const at::Tensor&)> is_trained,
+    double bucket_mb, std::optional<std::uint64_t> seed, const std::string& non_finite,
+    std::optional<std::pair<double, std::int64_t>> scaling, bool sync_buffers, bool verify_replicas,
+    bool reseed) {
+  ReplicaOptions options{.bucket_mb = bucket_mb,
+                         .seed = seed,
+                         .sync_buffers = sync_buffers,
+                         .verify_replicas = verify_replicas,
+                         .reseed = reseed};
   options.non_finite = choose<NonFinite>("non_finite", non_finite,
                                          {{"auto", NonFinite::Auto},
                                           {"stop", NonFinite::Stop},
@@ -25,8 +37,20 @@ std::unique_ptr<Replica> make_replica(const Group& group, NamedTensors parameter
   if (scaling) options.loss_scaling = {scaling->first, scaling->second};
   return collective([&](const Call& call) {
     return std::make_unique<Replica>(
-        group, detail::Model{std::move(parameters), std::move(buffers)}, options, call);
+        group,
+        detail::Model{std::move(parameters), std::move(buffers), std::move(changed_parameters),
+                      std::move(is_trained), raise_in_operator},
+        options, call);
   });
+}
+
+/// A getter that may wait for the device.
+template <typename Result>
+auto waiting(Result (Replica::*getter)() const) {
+  return [getter](const Replica& replica) -> std::remove_cvref_t<Result> {
+    const py::gil_scoped_release released;
+    return (replica.*getter)();
+  };
 }
 
 void bind_replica(py::module_& module) {
@@ -36,36 +60,49 @@ void bind_replica(py::module_& module) {
   py::class_<Replica, detail::Stateful>(module, "Replica")
       .def(py::init(&make_replica))
       .def(
-          "begin_step",
+          "_begin_step",
           [](Replica& replica, const std::vector<double>& weights, int micro_batches) {
             collective([&](const Call& call) { replica.begin_step(weights, micro_batches, call); });
-          },
-          "weights"_a, "micro_batches"_a,
-          "Collective. Opens a step of several calls, whose weights will add up to `weights`.")
+          })
       .def("_backward",
            [](Replica& replica,
-              const std::vector<std::pair<std::optional<at::Tensor>, double>>& pairs) {
+              const std::vector<std::pair<std::optional<at::Tensor>, double>>& pairs,
+              bool retain_graph) {
              std::vector<Term> terms;
              terms.reserve(pairs.size());
              for (const auto& [loss, weight] : pairs)
                terms.push_back({loss.value_or(at::Tensor()), weight});
-             collective([&](const Call& call) { replica.backward(terms, call); });
+             collective(
+                 [&](const Call& call) { replica.state()->backward(terms, retain_graph, call); });
            })
       .def(
           "skip",
           [](Replica& replica) { collective([&](const Call& call) { replica.skip(call); }); },
           "Takes the place of forward and backward on a rank that has no samples.")
-      .def(
-          "clip_grad_norm",
-          [](Replica& replica, double max_norm) {
-            return collective(
-                [&](const Call& call) { return replica.clip_grad_norm(max_norm, call); });
-          },
-          "max_norm"_a, "Collective. Clips the global gradient, and returns the norm that it had.")
+      .def("_clip_grad_norm",
+           [](Replica& replica, double max_norm) {
+             return collective(
+                 [&](const Call& call) { return replica.clip_grad_norm(max_norm, call); });
+           })
+      .def("_before_stock_update",
+           [](Replica& replica) {
+             return collective(
+                 [&](const Call& call) { return replica.state()->before_stock_update(call); });
+           })
+      .def("_require_equal_gradients",
+           [](Replica& replica) {
+             collective([&](const Call& call) { replica.state()->require_equal_gradients(call); });
+           })
+      .def("_share_random_numbers",
+           [](Replica& replica, bool share) {
+             detail::RandomStreams& random = replica.state()->random();
+             share ? random.share() : random.stop_sharing();
+           })
       .def_property_readonly("group", &Replica::group, py::return_value_policy::copy)
       .def_property_readonly("steps", &Replica::steps)
-      .def_property_readonly("last_step", &Replica::last_step, py::return_value_policy::copy)
-      .def_property_readonly("loss_scale", &Replica::loss_scale)
+      .def_property_readonly("last_step", waiting(&Replica::last_step))
+      .def_property_readonly("loss_scale", waiting(&Replica::loss_scale))
+      .def_property_readonly("skipped_steps", waiting(&Replica::skipped_steps))
       .def_property_readonly("shared_generator", &Replica::shared_generator);
 }
 
@@ -96,15 +133,27 @@ class GroupedOptimizer : public Optimizer {
  private:
   static detail::Hyperparameters options_in(const std::string& algorithm, py::handle group) {
     const auto number = [&](const char* key) { return group[key].cast<double>(); };
+    const auto flag = [&](const char* key, bool otherwise) {
+      return group.contains(key) ? static_cast<bool>(py::bool_(group[key])) : otherwise;
+    };
+    for (const char* option : {"amsgrad", "maximize", "capturable", "differentiable"}) {
+      if (flag(option, false)) {
+        throw py::value_error(std::string("allstep's optimizers have no ") + option +
+                              ": use torch.optim's");
+      }
+    }
+    const bool master_weights = flag("master_weights", false);
     if (algorithm == "sgd") {
-      return SGDOptions{number("lr"), number("momentum"), number("dampening"),
-                        number("weight_decay"), group["nesterov"].cast<bool>()};
+      return SGDOptions{number("lr"),           number("momentum"),      number("dampening"),
+                        number("weight_decay"), flag("nesterov", false), master_weights};
     }
     const auto [beta1, beta2] = group["betas"].cast<std::pair<double, double>>();
-    if (algorithm == "adam") {
-      return AdamOptions{number("lr"), beta1, beta2, number("eps"), number("weight_decay")};
+    if (!flag("decoupled_weight_decay", algorithm == "adamw")) {
+      return AdamOptions{number("lr"),           beta1,         beta2, number("eps"),
+                         number("weight_decay"), master_weights};
     }
-    return AdamWOptions{number("lr"), beta1, beta2, number("eps"), number("weight_decay")};
+    return AdamWOptions{number("lr"),           beta1,         beta2, number("eps"),
+                        number("weight_decay"), master_weights};
   }
 
   std::string algorithm_;

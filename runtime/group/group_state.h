@@ -99,6 +99,10 @@ struct GroupState {
   /// nodes exist. A step that may run one must not launch buckets in between.
   std::atomic<std::uint64_t>& graph_collectives_run = graph_collectives->run;
   std::atomic<int>& graph_collectives_alive = graph_collectives->alive;
+  /// Set by a replica while it runs backward, and called by each of those nodes.
+  std::function<void()> before_graph_collective;
+  /// How many replicas are running backward: what it gives another's parameters is weighted too.
+  std::atomic<int> backwards_running = 0;
 };
 
 }  // namespace allstep::detail

@@ -1,5 +1,7 @@
 #include "runtime/group/tensor_buffer.h"
 
+#include "runtime/group/group_state.h"
+
 namespace allstep::detail {
 
 std::optional<DataType> data_type_of(at::ScalarType type) {
@@ -29,6 +31,11 @@ Buffer buffer_of(const at::Tensor& tensor, std::vector<Stream> producers) {
   const DataType type = data_type_of(tensor.scalar_type()).value_or(DataType::UInt8);
   return {tensor.data_ptr(), tensor.nbytes() / size_of(type), type,
           std::make_shared<c10::Storage>(tensor.storage()), std::move(producers)};
+}
+
+void sum_unmarked(GroupState& group, const at::Tensor& tensor, const Call& call) {
+  group.join(group.tensors().all_reduce(buffer_of(tensor, {group.ordering().current_stream()}),
+                                        ReduceOp::Sum, call));
 }
 
 }  // namespace allstep::detail

@@ -16,4 +16,10 @@ std::optional<DataType> data_type_of(at::ScalarType type);
 /// passed as bytes.
 Buffer buffer_of(const at::Tensor& tensor, std::vector<Stream> producers = {});
 
+struct GroupState;
+
+/// Collective. Sums a contiguous tensor on the group's device. Unlike Group::all_reduce() it spends
+/// no launch on marking a void result, so the failure flag must gate what comes of it.
+void sum_unmarked(GroupState& group, const at::Tensor& tensor, const Call& call);
+
 }  // namespace allstep::detail

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "common/prefetch.h"
 
@@ -197,6 +198,31 @@ void update_any(Precision precision, const Update& update, Copies gradients, Cop
                                                                           count);
 }
 
+// Fletcher's sums, in a number of lanes that does not depend on the target.
+std::uint64_t fingerprint_any(const void* data, std::size_t bytes) {
+  using Words = std::uint64_t __attribute__((vector_size(32)));
+  Words sums{};
+  Words by_place{};
+  const auto* next = static_cast<const std::byte*>(data);
+  for (std::size_t done = 0; done < bytes; done += sizeof(Words)) {
+    Words words{};
+    if (bytes - done >= sizeof words) {
+      std::memcpy(&words, next + done, sizeof words);
+    } else {
+      std::memcpy(&words, next + done, bytes - done);
+    }
+    sums += words ^ (words >> 29);  // Or two flipped signs would cancel.
+    by_place += sums;
+  }
+  std::uint64_t hash = 0;
+  for (int lane = 0; lane < 4; ++lane) {
+    for (const std::uint64_t sum : {sums[lane], by_place[lane]}) {
+      hash = ((hash ^ (hash >> 31)) + sum) * 0x9e3779b97f4a7c15;
+    }
+  }
+  return hash;
+}
+
 }  // namespace
 }  // namespace allstep::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -207,6 +233,11 @@ namespace allstep::detail {
 HWY_EXPORT(store_any);
 HWY_EXPORT(square_any);
 HWY_EXPORT(update_any);
+HWY_EXPORT(fingerprint_any);
+
+std::uint64_t fingerprint(const void* data, std::size_t bytes) {
+  return HWY_DYNAMIC_DISPATCH(fingerprint_any)(data, bytes);
+}
 
 bool store_scaled(Precision precision, const void* source, double scale, Write write, void* target,
                   std::size_t count) {

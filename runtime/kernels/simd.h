@@ -49,4 +49,7 @@ struct Update {
 void apply_update(Precision precision, const Update& update, Copies gradients, Copies weights,
                   void* first_moment, void* second_moment, std::size_t count);
 
+/// A hash that is the same on every processor, and 0 for bytes that are all zero.
+std::uint64_t fingerprint(const void* data, std::size_t bytes);
+
 }  // namespace allstep::detail

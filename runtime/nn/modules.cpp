@@ -15,6 +15,48 @@ void add_defined(const torch::OrderedDict<std::string, at::Tensor>& items, Named
   }
 }
 
+/// Reaches a module's own parameters without the copy that named_parameters() makes.
+struct ParameterAccess : torch::nn::Module {
+  static const auto& of(const Module& module) { return module.*&ParameterAccess::parameters_; }
+};
+
+/// A module's tensors. Their names are put together again only if the module has changed.
+class ModuleContents {
+ public:
+  explicit ModuleContents(const torch::nn::Module& module) : module_(module) { follow(); }
+
+  const NamedTensors& parameters() const { return parameters_; }
+  const NamedTensors& buffers() const { return buffers_; }
+
+  /// Returns whether a parameter or a submodule is another than at the last call.
+  bool follow() {
+    std::vector<const void*> members;
+    members.reserve(members_.size());
+    add_members(module_, members);
+    if (members == members_) return false;
+    members_ = std::move(members);
+    parameters_.clear();
+    buffers_.clear();
+    add_defined(module_.named_parameters(), parameters_);
+    add_defined(module_.named_buffers(), buffers_);
+    return true;
+  }
+
+ private:
+  static void add_members(const torch::nn::Module& module, std::vector<const void*>& members) {
+    members.push_back(&module);
+    for (const auto& item : ParameterAccess::of(module)) {
+      members.push_back(item.value().unsafeGetTensorImpl());
+    }
+    for (const auto& child : module.children()) add_members(*child, members);
+  }
+
+  const torch::nn::Module& module_;
+  std::vector<const void*> members_;
+  NamedTensors parameters_;
+  NamedTensors buffers_;
+};
+
 }  // namespace
 
 detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
@@ -22,12 +64,12 @@ detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   for (const auto& item : module.named_modules("", /*include_self=*/false)) {
     if (auto* norm = item.value()->as<SyncBatchNormImpl>()) norm->join_replica(item.key());
   }
-  Model model;
-  add_defined(module.named_parameters(), model.parameters);
-  // A C++ module registers its buffers once, so the walk is not repeated at each step.
-  NamedTensors buffers;
-  add_defined(module.named_buffers(), buffers);
-  model.buffers = [buffers] { return buffers; };
+  const auto contents = std::make_shared<ModuleContents>(module);
+  Model model{.parameters = contents->parameters()};
+  model.buffers = [contents] { return contents->buffers(); };
+  model.changed_parameters = [contents] {
+    return contents->follow() ? std::optional(contents->parameters()) : std::nullopt;
+  };
   return model;
 }
 

@@ -1,18 +1,13 @@
 #pragma once
 
-#include <map>
-#include <unordered_map>
+#include <unordered_set>
 
-#include "runtime/optim/rule.h"
+#include "runtime/optim/moments.h"
 #include "runtime/step/replica_state.h"
 
 namespace allstep::detail {
 
-/// An optimizer's moments, and the step that uses them.
-///
-/// When sharded, the weights move into a block laid out like the gradients, and each rank keeps the
-/// moments of, and updates, its part of each bucket. On shared memory one pass sums the peers'
-/// gradients, updates, and writes the weights of all ranks; otherwise an all-gather follows.
+/// An optimizer's update. The exchange says what this rank updates, and where that lies.
 class OptimizerState {
  public:
   struct RuledParameters {
@@ -30,39 +25,32 @@ class OptimizerState {
 
   void step(const Groups& groups, const Call& call);
   bool sharded() const { return sharded_; }
-  std::size_t bytes() const;
+  std::size_t bytes() const { return moments_.bytes(); }
 
-  void save(StateWriter& writer) const;
+  /// Collective.
+  void save(StateWriter& writer);
   void load(const StateReader& reader);
 
  private:
-  struct Entry {
-    std::int64_t steps = 0;
-    Slice slice;
-    std::map<std::string, at::Tensor, std::less<>> moments;
-  };
-
   /// The group of each of the replica's parameters, or -1.
-  std::vector<int> assign(const Groups& groups, const Call& call) const;
-  /// Why this optimizer cannot be sharded, or "".
-  std::string obstacle(const std::vector<int>& assigned) const;
-  Slice slice_of(int index) const;
-  void follow_layout(const Call& call);
-  void keep_in_place(int index) const;
-  std::array<at::Tensor, 2> advance(int index, const UpdateRule& rule);
-  void update_natively(int index, const UpdateRule& rule);
-  void share_weights(const Call& call);
+  std::vector<int> assign(const Groups& groups, const Call& call);
+  /// These say why the optimizer cannot be sharded, or "".
+  std::string missing_parameter(const std::vector<int>& assigned) const;
+  std::string overlap() const;
+  void require_current(const Call& call) const;
+  ReplicaState::Settings settings_of(const Groups& groups, const std::vector<int>& assigned,
+                                     const Call& call) const;
+  void update(const Groups& groups, const std::vector<int>& assigned,
+              const std::vector<int>& updated);
 
   std::shared_ptr<ReplicaState> replica_;
-  Gradients& gradients_;
   const Group& group_;
-  std::unordered_map<const void*, int> indices_;
+  const Parameters& parameters_;
+  bool master_weights_;
   bool sharded_ = false;
-  std::optional<Block> weights_;  ///< If sharded.
-  std::vector<Entry> entries_;
+  Moments moments_;
+  std::unordered_set<const void*> accepted_;  ///< The model may drop one that a group still has.
   std::int64_t replica_steps_seen_;
-  std::vector<std::byte*> sources_;
-  std::vector<std::byte*> targets_;
 };
 
 }  // namespace allstep::detail

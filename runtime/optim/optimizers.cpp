@@ -21,15 +21,26 @@ Hyperparameters::Hyperparameters(const SGDOptions& options)
            .weight_decay = options.weight_decay,
            .beta1 = options.momentum,
            .dampening = options.dampening,
-           .nesterov = options.nesterov} {}
+           .nesterov = options.nesterov,
+           .master_weights = options.master_weights} {}
 
 Hyperparameters::Hyperparameters(const AdamOptions& options)
-    : rule{Algorithm::Adam, options.lr,    options.weight_decay,
-           options.beta1,   options.beta2, options.eps} {}
+    : rule{.algorithm = Algorithm::Adam,
+           .lr = options.lr,
+           .weight_decay = options.weight_decay,
+           .beta1 = options.beta1,
+           .beta2 = options.beta2,
+           .eps = options.eps,
+           .master_weights = options.master_weights} {}
 
 Hyperparameters::Hyperparameters(const AdamWOptions& options)
-    : rule{Algorithm::AdamW, options.lr,    options.weight_decay,
-           options.beta1,    options.beta2, options.eps} {}
+    : rule{.algorithm = Algorithm::AdamW,
+           .lr = options.lr,
+           .weight_decay = options.weight_decay,
+           .beta1 = options.beta1,
+           .beta2 = options.beta2,
+           .eps = options.eps,
+           .master_weights = options.master_weights} {}
 
 std::unique_ptr<torch::optim::OptimizerOptions> Hyperparameters::clone() const {
   return std::make_unique<Hyperparameters>(*this);
@@ -71,12 +82,7 @@ struct SchedulerAccess : torch::optim::LRScheduler {
 }  // namespace
 
 Optimizer::Groups Optimizer::whole(const Replica& replica, const detail::Hyperparameters& options) {
-  const detail::Gradients& gradients = replica.state()->gradients();
-  Groups groups{{{}, options}};
-  for (int index = 0; index < gradients.count(); ++index) {
-    groups[0].parameters.push_back(gradients.parameter(index));
-  }
-  return groups;
+  return {{replica.state()->current_parameters(), options}};
 }
 
 Optimizer::Optimizer(Replica& replica, const Groups& groups, Sharding sharding, const Call& call)

@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <algorithm>
@@ -62,6 +63,7 @@ class CollectiveNode : public autograd::Node {
     if (at::GradMode::is_enabled()) {
       throw Error("SyncBatchNorm and gather_with_grad() cannot be differentiated twice");
     }
+    if (const auto& announce = group_.state().before_graph_collective) announce();
     variable_list saved;
     for (const auto& variable : saved_) saved.push_back(variable.unpack());
     return backward_(gradients[0].defined() ? gradients[0] : input_metadata(0).zeros_like(), saved);
@@ -72,10 +74,7 @@ class CollectiveNode : public autograd::Node {
   CollectiveBackward backward_;
 };
 
-/// The nodes whose backward runs collectives: allstep's own, and those of custom functions in whose
-/// forward one ran, as in re-entrant checkpointing.
-std::vector<NodePointer> collectives_under(std::vector<NodePointer> pending,
-                                           const HiddenCollectives& hidden) {
+std::vector<NodePointer> nodes_under(std::vector<NodePointer> pending) {
   std::vector<NodePointer> nodes;
   std::unordered_set<const autograd::Node*> seen;
   while (!pending.empty()) {
@@ -85,6 +84,14 @@ std::vector<NodePointer> collectives_under(std::vector<NodePointer> pending,
     nodes.push_back(node);
     for (const autograd::Edge& edge : node->next_edges()) pending.push_back(edge.function);
   }
+  return nodes;
+}
+
+/// The nodes whose backward runs collectives: allstep's own, and those of custom functions in whose
+/// forward one ran, as in re-entrant checkpointing.
+std::vector<NodePointer> collectives_under(std::vector<NodePointer> roots,
+                                           const HiddenCollectives& hidden) {
+  std::vector<NodePointer> nodes = nodes_under(std::move(roots));
   std::ranges::sort(nodes, std::greater(), [](const auto& node) { return node->sequence_nr(); });
   std::vector<NodePointer> found;
   std::uint64_t later = UINT64_MAX;
@@ -99,12 +106,21 @@ std::vector<NodePointer> collectives_under(std::vector<NodePointer> pending,
   return found;
 }
 
+/// A seed that is too large for a half type becomes infinity, where at::full() would throw.
+at::Tensor seed_for(const at::Tensor& loss, double seed, const at::Tensor& scale) {
+  const at::ScalarType wide = at::promote_types(loss.scalar_type(), at::kFloat);
+  at::Tensor tensor = at::full(loss.sizes(), seed, loss.options().dtype(wide));
+  if (scale.defined()) tensor.mul_(scale.to(loss.device()));
+  return tensor.to(loss.scalar_type());
+}
+
 }  // namespace
 
 GradientHook::GradientHook(const at::Tensor& parameter,
                            std::function<bool(const at::Tensor&)> take) {
   // The parameter only has a weak reference to this node, so it is kept here.
   const NodePointer accumulator = autograd::impl::grad_accumulator(parameter);
+  accumulator_ = accumulator.get();
   accumulator->add_pre_hook(std::make_unique<TakingHook>(std::move(take)));
   remove_ = [accumulator, mine = accumulator->pre_hooks().back().get()] {
     std::erase_if(accumulator->pre_hooks(), [&](const auto& hook) { return hook.get() == mine; });
@@ -113,15 +129,42 @@ GradientHook::GradientHook(const at::Tensor& parameter,
 
 GradientHook::~GradientHook() { remove_(); }
 
-void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses) {
+bool GradientHook::is_on(const at::Tensor& parameter) const {
+  return autograd::impl::try_get_grad_accumulator(parameter).get() == accumulator_;
+}
+
+void run_post_accumulate_hooks(const at::Tensor& parameter) {
+  if (!parameter.requires_grad()) return;
+  if (const auto& hooks = autograd::impl::post_acc_grad_hooks(parameter)) {
+    const at::NoGradGuard no_grad;
+    (*hooks)(parameter);
+  }
+}
+
+std::vector<at::Tensor> leaves_under(const std::vector<SeededLoss>& losses) {
+  std::vector<NodePointer> roots;
+  for (const SeededLoss& each : losses) {
+    if (each.loss.defined()) roots.push_back(each.loss.grad_fn());
+  }
+  std::vector<at::Tensor> leaves;
+  for (const NodePointer& node : nodes_under(std::move(roots))) {
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node.get())) {
+      leaves.push_back(leaf->variable);
+    }
+  }
+  return leaves;
+}
+
+void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses,
+                  bool retain_graph) {
   autograd::edge_list roots;
   variable_list seeds;
   std::vector<NodePointer> unseeded;
-  for (const auto& [loss, seed] : losses) {
+  for (const auto& [loss, seed, scale] : losses) {
     if (!loss.defined() || !loss.requires_grad()) continue;
     if (seed != 0) {
       roots.push_back(autograd::impl::gradient_edge(loss));
-      seeds.push_back(at::full(loss.sizes(), seed, loss.options()));
+      seeds.push_back(seed_for(loss, seed, scale));
     } else if (group.graph_collectives_alive > 0 || !group.hidden_collectives.empty()) {
       unseeded.push_back(loss.grad_fn());
     }
@@ -135,7 +178,7 @@ void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses
     }
   }
   if (roots.empty()) return;
-  autograd::Engine::get_default_engine().execute(roots, seeds, /*keep_graph=*/false,
+  autograd::Engine::get_default_engine().execute(roots, seeds, retain_graph,
                                                  /*create_graph=*/false, /*accumulate_grad=*/true);
 }
 

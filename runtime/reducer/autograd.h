@@ -19,18 +19,30 @@ class GradientHook {
   GradientHook& operator=(const GradientHook&) = delete;
   ~GradientHook();
 
+  /// False once autograd has given the parameter a new accumulator, as it does after a conversion.
+  bool is_on(const at::Tensor& parameter) const;
+
  private:
   std::function<void()> remove_;
+  const void* accumulator_;
 };
+
+/// Runs the parameter's hooks from register_post_accumulate_grad_hook(), if it has any.
+void run_post_accumulate_hooks(const at::Tensor& parameter);
 
 struct SeededLoss {
   at::Tensor loss;
   double seed;
+  at::Tensor scale;  ///< A further factor on the device, or undefined.
 };
+
+/// The leaves to which backward from the losses would give a gradient.
+std::vector<at::Tensor> leaves_under(const std::vector<SeededLoss>& losses);
 
 /// Backward from the sum of seed * loss. A loss with a seed of 0 adds nothing, not even NaN, but
 /// the collectives in its graph still run, since other ranks send gradients through them.
-void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses);
+void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses,
+                  bool retain_graph);
 
 using CollectiveBackward = std::function<std::vector<at::Tensor>(
     const at::Tensor& gradient, const std::vector<at::Tensor>& saved)>;

@@ -16,34 +16,28 @@ Allocation allocate(GroupState& group, std::size_t bytes, const Call& call) {
 
 }  // namespace
 
-std::optional<Precision> precision_of(at::ScalarType type) {
-  if (type == at::kFloat) return Precision::Single;
-  if (type == at::kDouble) return Precision::Double;
-  return std::nullopt;
-}
-
 Block::Block(GroupState& group, std::shared_ptr<const Layout> layout, const Call& call)
     : layout_(std::move(layout)),
       device_(group.connection.device),
       memory_(allocate(group, layout_->bytes(), call)) {
+  for (const std::byte* peer : memory_.peers) peers_.push_back(peer - memory_.data);
   for (const Layout::Bucket& bucket : layout_->buckets()) {
     buckets_.push_back(wrap(memory_.data + bucket.offset, bucket.type, {bucket.count}, {1}));
+    for (const int parameter : bucket.parameters) {
+      if (parameter >= std::ssize(views_)) views_.resize(parameter + 1);
+      views_[parameter] = new_view(parameter);
+    }
   }
 }
 
-at::Tensor Block::tensor(int parameter) const {
+at::Tensor Block::new_view(int parameter) const {
   const Shape& shape = layout_->shape(parameter);
   return wrap(address(parameter), shape.type, shape.sizes, shape.strides);
 }
 
-at::Tensor Block::elements(int parameter, Slice slice) const {
-  return wrap(address(parameter, slice.begin), layout_->shape(parameter).type, {slice.count}, {1});
-}
-
-void Block::addresses(int parameter, std::int64_t element, std::vector<std::byte*>& result) const {
-  const std::size_t offset = layout_->offset_of(parameter, element);
-  result.clear();
-  for (std::byte* peer : memory_.peers) result.push_back(peer + offset);
+at::Tensor Block::elements(int parameter, Slice slice, std::ptrdiff_t offset) const {
+  return wrap(memory_.data + layout_->offset_of(parameter, slice.begin) + offset,
+              layout_->shape(parameter).type, {slice.count}, {1});
 }
 
 at::Tensor Block::wrap(std::byte* data, at::ScalarType type, at::IntArrayRef sizes,

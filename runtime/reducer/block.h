@@ -3,16 +3,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
-#include <optional>
+#include <vector>
 
 #include "runtime/group/group_state.h"
-#include "runtime/kernels/simd.h"
 #include "runtime/reducer/layout.h"
 
 namespace allstep::detail {
-
-/// Nothing for a type that the kernels do not take.
-std::optional<Precision> precision_of(at::ScalarType type);
 
 /// Zeroed memory for a Layout, on the group's device. On shared memory peers can address it.
 ///
@@ -24,21 +20,20 @@ class Block {
   Block(GroupState& group, std::shared_ptr<const Layout> layout, const Call& call);
 
   const Layout& layout() const { return *layout_; }
-  bool laid_out_like(const Block& other) const { return layout_ == other.layout_; }
   const std::shared_ptr<const Layout>& shared_layout() const { return layout_; }
-  bool shared() const { return !memory_.peers.empty(); }
+  at::Device device() const { return device_; }
+
+  /// Bytes from this rank's block to each rank's. Empty unless they can be addressed.
+  const std::vector<std::ptrdiff_t>& peers() const { return peers_; }
 
   const at::Tensor& bucket(int index) const { return buckets_[index]; }
-  /// With the parameter's sizes and strides.
-  at::Tensor tensor(int parameter) const;
-  /// One-dimensional.
-  at::Tensor elements(int parameter, Slice slice) const;
+  /// With the parameter's sizes and strides. The first is always the same tensor, the other new.
+  const at::Tensor& view(int parameter) const { return views_[parameter]; }
+  at::Tensor new_view(int parameter) const;
+  /// One-dimensional, `offset` bytes from this rank's.
+  at::Tensor elements(int parameter, Slice slice, std::ptrdiff_t offset = 0) const;
 
-  std::byte* address(int parameter, std::int64_t element = 0) const {
-    return memory_.data + layout_->offset_of(parameter, element);
-  }
-  /// The same element on every rank, in rank order. The block must be shared().
-  void addresses(int parameter, std::int64_t element, std::vector<std::byte*>& result) const;
+  std::byte* address(int parameter) const { return memory_.data + layout_->offset_of(parameter); }
 
  private:
   at::Tensor wrap(std::byte* data, at::ScalarType type, at::IntArrayRef sizes,
@@ -47,7 +42,9 @@ class Block {
   std::shared_ptr<const Layout> layout_;
   at::Device device_;
   Allocation memory_;
+  std::vector<std::ptrdiff_t> peers_;
   std::vector<at::Tensor> buckets_;
+  std::vector<at::Tensor> views_;
 };
 
 }  // namespace allstep::detail

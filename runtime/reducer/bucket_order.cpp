@@ -1,52 +1,84 @@
 #include "runtime/reducer/bucket_order.h"
 
-#include <unordered_map>
+#include <algorithm>
+
+#include "common/text.h"
 
 namespace allstep::detail {
 
-BucketOrder::BucketOrder(GroupState& group, Gradients& gradients, const Call& call)
-    : group_(group), gradients_(gradients) {
-  add_trainable(call);
-  apply(call);
+BucketOrder::BucketOrder(GroupState& group, const Parameters& parameters, std::size_t bucket_bytes)
+    : group_(group), parameters_(parameters), bucket_bytes_(bucket_bytes) {}
+
+std::shared_ptr<const Layout> BucketOrder::plan(const std::vector<int>& order) const {
+  for (const int index : order) {
+    const at::ScalarType type = parameters_.shapes()[index].type;
+    if (type != at::kFloat && type != at::kDouble && type != at::kHalf && type != at::kBFloat16) {
+      throw Error(concat("parameter ", parameters_.name(index), " is ", type,
+                         ": only float64, float32, float16 and bfloat16 can be trained"));
+    }
+  }
+  return std::make_shared<Layout>(parameters_.shapes(), order, bucket_bytes_, group_.host().size());
 }
 
-void BucketOrder::add_trainable(const Call& call) {
-  std::vector<std::uint8_t> wanted(gradients_.count());
-  for (int index = 0; index < gradients_.count(); ++index) {
-    wanted[index] = gradients_.parameter(index).requires_grad();
+void BucketOrder::take(std::vector<int> order) {
+  layout_ = plan(order);
+  order_ = std::move(order);
+}
+
+bool BucketOrder::lacks_trainable() const {
+  for (int index = 0; index < parameters_.count(); ++index) {
+    if (parameters_.tensor(index).requires_grad() && !layout_->has(index)) return true;
+  }
+  return false;
+}
+
+void BucketOrder::follow_parameters(const Call& call) {
+  std::vector<std::uint8_t> wanted(parameters_.count());
+  for (int index = 0; index < parameters_.count(); ++index) {
+    wanted[index] = parameters_.tensor(index).requires_grad();
   }
   wanted = group_.reduce(std::move(wanted), ReduceOp::Max, call.as("trainable parameters"));
-  for (const int index : order_) wanted[index] = 0;
-  for (int index = gradients_.count() - 1; index >= 0; --index) {
+  std::vector<int> order = order_;
+  std::erase_if(order, [&](int index) {
+    const at::Tensor& tensor = parameters_.tensor(index);
+    return wanted[index] == 0 && (parameters_.name(index).empty() || !tensor.is_floating_point());
+  });
+  for (const int index : order) wanted[index] = 0;
+  for (int index = parameters_.count() - 1; index >= 0; --index) {
     if (wanted[index] == 0) continue;
-    order_.push_back(index);
+    order.push_back(index);
     adapted_ = false;
   }
-  next_layout_ = gradients_.plan(order_);
+  take(std::move(order));
 }
 
-void BucketOrder::adapt(const Reducer& reducer, int root, const Call& call) {
-  const bool order_matters =
-      group_.host().size() > 1 && gradients_.form() != Gradients::Form::Addend;
-  if (adapted_ || !order_matters) return;
+void BucketOrder::include(const std::vector<int>& indices) {
+  std::vector<int> order = order_;
+  for (const int index : indices) {
+    if (!layout_->has(index) && std::ranges::count(order, index) == 0) order.push_back(index);
+  }
+  if (order != order_) take(std::move(order));
+}
+
+void BucketOrder::adapt(const std::vector<int>& arrivals, int root, const Call& call) {
+  if (adapted_ || group_.host().size() == 1) return;
   std::vector<std::int64_t> agreed(order_.size());
-  if (group_.host().rank() == root)
-    std::ranges::copy(led_by(reducer.arrival_order()), agreed.begin());
+  if (group_.host().rank() == root) {
+    std::vector<int> first;
+    for (const int index : order_) {
+      if (arrivals[index] > 0) first.push_back(index);
+    }
+    std::ranges::sort(first, {}, [&](int index) { return arrivals[index]; });
+    std::ranges::copy(led_by(std::move(first)), agreed.begin());
+  }
   agreed = group_.reduce(std::move(agreed), ReduceOp::Sum, call.as("bucket order"));
   adapted_ = true;
   std::vector<int> order(agreed.begin(), agreed.end());
-  if (auto layout = gradients_.plan(order); !layout->groups_like(gradients_.layout())) {
-    order_ = std::move(order);
-    next_layout_ = std::move(layout);
-  }
-}
-
-void BucketOrder::apply(const Call& call) {
-  if (next_layout_) gradients_.lay_out(std::exchange(next_layout_, nullptr), call);
+  if (!plan(order)->groups_like(*layout_)) take(std::move(order));
 }
 
 std::vector<int> BucketOrder::led_by(std::vector<int> first) const {
-  std::vector<bool> taken(gradients_.count());
+  std::vector<bool> taken(parameters_.count());
   for (const int index : first) taken[index] = true;
   for (const int index : order_) {
     if (!taken[index]) first.push_back(index);
@@ -56,22 +88,18 @@ std::vector<int> BucketOrder::led_by(std::vector<int> first) const {
 
 Value BucketOrder::save() const {
   List names;
-  for (const int index : order_) names.emplace_back(gradients_.name(index));
+  for (const int index : order_) names.emplace_back(parameters_.name(index));
   return Dict{{"order", std::move(names)}, {"adapted", adapted_}};
 }
 
 void BucketOrder::load(const Value& saved) {
-  std::unordered_map<std::string, int> indices;
-  for (int index = 0; index < gradients_.count(); ++index) indices[gradients_.name(index)] = index;
+  auto indices = parameters_.by_name();
   std::vector<int> first;
   for (const Value& name : saved["order"].as<List>()) {
     if (const auto entry = indices.extract(name.as<std::string>())) first.push_back(entry.mapped());
   }
   adapted_ = saved["adapted"].as<bool>();
-  if (std::vector<int> order = led_by(std::move(first)); order != order_) {
-    order_ = std::move(order);
-    next_layout_ = gradients_.plan(order_);
-  }
+  if (std::vector<int> order = led_by(std::move(first)); order != order_) take(std::move(order));
 }
 
 }  // namespace allstep::detail

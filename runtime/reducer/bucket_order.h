@@ -1,24 +1,32 @@
 #pragma once
 
-#include "runtime/reducer/reducer.h"
+#include <memory>
+#include <vector>
+
+#include "runtime/group/group_state.h"
+#include "runtime/reducer/parameters.h"
 
 namespace allstep::detail {
 
 /// The ranks' agreement on which parameters have buckets, and in what order.
 ///
 /// It starts as the reverse of the model's order, and adapts once to the order in which gradients
-/// arrive. Unfreezing a parameter starts that over. Freezing one changes nothing.
+/// arrive. Unfreezing or adding a parameter starts that over. Freezing one changes nothing.
 class BucketOrder {
  public:
-  /// Collective. Lays out the parameters that are trainable on any rank.
-  BucketOrder(GroupState& group, Gradients& gradients, const Call& call);
+  BucketOrder(GroupState& group, const Parameters& parameters, std::size_t bucket_bytes);
 
-  /// Collective. Adds the parameters that any rank has unfrozen.
-  void add_trainable(const Call& call);
-  /// Collective. Takes the arrival order of rank `root`, unless that has been done.
-  void adapt(const Reducer& reducer, int root, const Call& call);
-  /// Collective. Moves the gradients to a new layout if one has been agreed.
-  void apply(const Call& call);
+  /// The same pointer for as long as nothing changes.
+  const std::shared_ptr<const Layout>& layout() const { return layout_; }
+  /// Whether a parameter has been unfrozen on this rank that has no bucket.
+  bool lacks_trainable() const;
+
+  /// Collective. Lays out the parameters as they are now, with those that any rank can train.
+  void follow_parameters(const Call& call);
+  /// Gives these a bucket too. All ranks name the same ones.
+  void include(const std::vector<int>& indices);
+  /// Collective. Takes the order of `arrivals` on rank `root`, unless that has been done.
+  void adapt(const std::vector<int>& arrivals, int root, const Call& call);
 
   /// Sums over a bucket round differently in another layout, so a resumed job needs the same one.
   Value save() const;
@@ -27,12 +35,15 @@ class BucketOrder {
  private:
   /// Puts `first` at the front, ahead of all else that has a bucket.
   std::vector<int> led_by(std::vector<int> first) const;
+  std::shared_ptr<const Layout> plan(const std::vector<int>& order) const;
+  void take(std::vector<int> order);
 
   GroupState& group_;
-  Gradients& gradients_;
+  const Parameters& parameters_;
+  std::size_t bucket_bytes_;
   std::vector<int> order_;
   bool adapted_ = false;
-  std::shared_ptr<const Layout> next_layout_;
+  std::shared_ptr<const Layout> layout_;
 };
 
 }  // namespace allstep::detail

@@ -1,189 +1,191 @@
 #include "runtime/reducer/gradients.h"
 
-#include <ATen/ops/_foreach_norm.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/stack.h>
-
-#include <algorithm>
-
-#include "common/text.h"
 
 namespace allstep::detail {
 namespace {
 
-/// A tensor like `parameter` whose elements cannot be read or written.
-at::Tensor make_stand_in(const at::Tensor& parameter) {
-  at::Tensor stand_in = at::from_blob(
-      nullptr, parameter.sizes(), parameter.strides(), [](void* /*data*/) {}, parameter.options(),
-      parameter.device());
-  stand_in.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "allstep: this gradient is sharded across the ranks, so .grad cannot be used. Clip it with "
-      "the replica's clip_grad_norm(), or turn the optimizer's sharding off.");
-  return stand_in;
+std::uint32_t version_of(const at::Tensor& tensor) {
+  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
+/// Moves a storage, and so all tensors on it, out of its bucket.
+void give_own_memory(c10::StorageImpl& storage) {
+  const auto old = std::make_shared<at::DataPtr>(storage.set_data_ptr({}));
+  const at::Tensor copy = at::for_blob(old->get(), {static_cast<std::int64_t>(storage.nbytes())})
+                              .options(at::dtype(at::kByte).device(old->device()))
+                              .target_device(old->device())
+                              .make_tensor()
+                              .clone();
+  // A NumPy array may still point at the old memory.
+  storage.set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
+      copy.data_ptr(), [copy, old](void* /*data*/) {}, copy.device()));
 }
 
 }  // namespace
 
-Gradients::Gradients(GroupState& group, NamedTensors parameters, std::size_t bucket_bytes)
-    : group_(group),
-      parameters_(std::move(parameters)),
-      bucket_bytes_(bucket_bytes),
-      stand_ins_(parameters_.size()) {
-  for (const auto& [name, tensor] : parameters_) {
-    shapes_.push_back(
-        {tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec(), tensor.numel()});
+Gradients::Gradients(GroupState& group, const Parameters& parameters, LazyGradient::Raise raise)
+    : group_(group), parameters_(parameters), raise_(raise) {}
+
+void Gradients::set_exchange(std::shared_ptr<Exchange> exchange) {
+  slots_.resize(parameters_.count());
+  for (int index = 0; index < parameters_.count(); ++index) {
+    if (const auto lazy = shown_lazy(index); lazy && !lazy->can_be_read()) grad(index).reset();
+    if (const auto lazy = slots_[index].lazy.lock()) lazy->release(/*keep_value=*/true);
+    slots_[index] = {.outside = slots_[index].outside};
+  }
+  exchange_ = std::move(exchange);
+}
+
+bool Gradients::shows_view(int index) const {
+  const at::Tensor& shown = grad(index);
+  return shown.defined() && shown.has_storage() &&
+         shown.storage().unsafeGetStorageImpl() == slots_[index].view._unsafe_get_target() &&
+         shown.const_data_ptr() == exchange_->block().address(index) &&
+         same_memory_order(exchange_->block().view(index), shown);
+}
+
+std::shared_ptr<LazyGradient> Gradients::shown_lazy(int index) const {
+  auto lazy = LazyGradient::of(grad(index));
+  return lazy && lazy == slots_[index].lazy.lock() ? lazy : nullptr;
+}
+
+bool Gradients::shows_any() const {
+  for (int index = 0; index < std::ssize(slots_); ++index) {
+    if (shows_view(index) || shown_lazy(index)) return true;
+  }
+  return false;
+}
+
+bool Gradients::intercept(int index, const at::Tensor& gradient) {
+  const Source source = group_.backwards_running > 0 ? Source::OtherReplica : Source::Unknown;
+  const auto lazy = shown_lazy(index);
+  const bool is_first = lazy ? !lazy->edits().extra.defined() : !grad(index).defined();
+  const bool taken = lazy && !at::GradMode::is_enabled() && lazy->add(gradient);
+  Source& outside = slots_[index].outside;
+  const bool stays_apart = (is_first || outside == source) && (!lazy || taken);
+  outside = stays_apart ? source : Source::Unknown;
+  return taken;
+}
+
+void Gradients::release(int index) {
+  Slot& slot = slots_[index];
+  if (const auto lazy = slot.lazy.lock(); lazy && !shown_lazy(index)) {
+    lazy->release(/*keep_value=*/true);
+    slot.lazy.reset();
+  }
+  if (const auto storage = slot.view.lock(); storage && !shows_view(index)) {
+    give_own_memory(*storage);
+    slot.view.reset();
   }
 }
 
-Gradients::Form Gradients::form_after_step() const {
-  if (owner_ == nullptr) return Form::Whole;
-  return native_ && block_->shared() ? Form::Addend : Form::Sliced;
+std::vector<Held> Gradients::inspect() {
+  slots_.resize(parameters_.count());
+  std::vector<Held> all(parameters_.count());
+  for (int index = 0; index < parameters_.count(); ++index) {
+    Slot& slot = slots_[index];
+    slot.withdrawn.reset();
+    release(index);
+    const at::Tensor& shown = grad(index);
+    if (!shown.defined()) continue;
+    Held& held = all[index];
+    held.defined = true;
+    if (shows_view(index)) {
+      held.in_bucket = true;
+      held.untouched = version_of(shown) == slot.version;
+      if (slot.outside != Source::None) held.claim = shown;
+      continue;
+    }
+    if (const auto lazy = shown_lazy(index)) {
+      LazyGradient::Edits edits = lazy->edits();
+      held.in_bucket = held.untouched = !edits.overwritten;
+      held.extra = std::move(edits.extra);
+    } else {
+      // Another parameter's gradient is about to change, and this one must not.
+      held.extra = LazyGradient::of(shown) ? shown.clone() : shown.detach();
+    }
+    held.is_partial = held.extra.defined() && slot.outside == Source::OtherReplica;
+    if (!held.is_partial) held.claim = held.extra;
+  }
+  return all;
 }
 
-std::shared_ptr<const Layout> Gradients::plan(const std::vector<int>& order) const {
-  for (const int index : order) {
-    const at::ScalarType type = shapes_[index].type;
-    if (!precision_of(type) && type != at::kHalf && type != at::kBFloat16) {
-      throw Error(concat("parameter ", name(index), " is ", type,
-                         ": only float64, float32, float16 and bfloat16 can be trained"));
+void Gradients::withdraw() {
+  for (int index = 0; index < parameters_.count(); ++index) {
+    Slot& slot = slots_[index];
+    slot.outside = Source::None;
+    // What is frozen and has no bucket is none of ours.
+    if (!exchange_->layout().has(index) && !parameters_.tensor(index).requires_grad()) continue;
+    const auto lazy = shown_lazy(index);
+    if (lazy) lazy->release(/*keep_value=*/false);
+    if (lazy || shows_view(index)) slot.withdrawn = grad(index);
+    grad(index).reset();
+  }
+}
+
+void Gradients::abandon(int index) {
+  slots_[index].withdrawn.reset();
+  release(index);
+}
+
+void Gradients::show_lazy(int index) {
+  grad(index) = LazyGradient::make(exchange_, index, raise_);
+  slots_[index].lazy = LazyGradient::of(grad(index));
+}
+
+void Gradients::publish(int index) {
+  Slot& slot = slots_[index];
+  if (slot.withdrawn.defined()) grad(index) = std::exchange(slot.withdrawn, {});
+  slot.outside = Source::None;
+  if (const auto lazy = shown_lazy(index)) return lazy->reset(exchange_, index);
+  if (exchange_->sharded()) return show_lazy(index);
+  if (!shows_view(index)) {
+    // A new tensor each time, so that it shows whether the user has kept the last.
+    grad(index) = exchange_->block().new_view(index);
+    slot.view = grad(index).storage().getWeakStorageImpl();
+  }
+  slot.version = version_of(grad(index));
+}
+
+void Gradients::adopt(int index, const Held& held) {
+  const at::Tensor& view = exchange_->block().view(index);
+  if (!held.in_bucket && !(held.extra.defined() && !exchange_->sharded())) view.zero_();
+  if (held.extra.defined() && exchange_->sharded()) {
+    const at::Tensor ordered = view.new_empty_strided(view.sizes(), view.strides());
+    store_alone({held.extra, ordered}, {});
+    const Slice own = exchange_->slice(index);
+    exchange_->gradient(index).add_(ordered.as_strided({own.count}, {1}, own.begin));
+  } else if (held.extra.defined()) {
+    store_alone({held.extra, view, held.in_bucket}, {});
+  }
+  publish(index);
+}
+
+bool Gradients::make_lazy(const std::vector<int>& indices) {
+  for (const int index : indices) {
+    if (!shows_view(index)) continue;
+    const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> view(
+        grad(index).getIntrusivePtr());
+    show_lazy(index);
+    if (auto kept = view.lock()) {
+      grad(index) = at::Tensor(std::move(kept));
+      return false;
     }
   }
-  return std::make_shared<Layout>(shapes_, order, bucket_bytes_, group_.host().size());
+  return true;
 }
 
-void Gradients::lay_out(std::shared_ptr<const Layout> layout, const Call& call) {
-  views_.assign(count(), {});
-  block_.reset();
-  block_.emplace(group_, std::move(layout), call);
-  native_ = group_.host_computes();
-  for (int index = 0; index < count(); ++index) {
-    if (!block_->layout().has(index)) continue;
-    views_[index] = block_->tensor(index);
-    native_ = native_ && precision_of(shapes_[index].type);
-  }
-}
-
-void Gradients::check_unchanged(const Call& call) const {
-  for (int index = 0; index < count(); ++index) {
-    const at::Tensor& tensor = parameter(index);
-    if (tensor.scalar_type() != shapes_[index].type || tensor.sizes() != shapes_[index].sizes ||
-        tensor.device() != group_.connection.device) {
-      throw Error(concat("at ", call.place(), ", parameter ", name(index),
-                         " has another type, shape or device than when the Replica was made: "
-                         "convert the model first"));
-    }
-  }
-}
-
-void Gradients::shard_for(const void* owner) {
-  if (owner == nullptr && form_ != Form::Whole) discard();
-  owner_ = owner;
-}
-
-bool Gradients::is_ours(int index) const {
-  const at::Tensor& gradient = parameter(index).grad();
-  return gradient.is_same(stand_ins_[index]) ||
-         (gradient.is_same(views_[index]) && gradient.const_data_ptr() == block_->address(index));
-}
-
-void Gradients::make_addends() {
-  for (int index = 0; index < count(); ++index) {
-    if (!views_[index].defined()) continue;
-    const bool ours = parameter(index).grad().defined() && is_ours(index);
-    // Assigning to .grad.data points the view elsewhere.
-    if (views_[index].const_data_ptr() != block_->address(index)) {
-      views_[index] = block_->tensor(index);
-    }
-    if (!ours) continue;
-    parameter(index).mutable_grad() = views_[index];
-    if (form_ == Form::Addend) continue;
-    const Slice own = own_slice(index);
-    const std::int64_t end = own.begin + own.count;
-    if (own.begin > 0) block_->elements(index, {0, own.begin}).zero_();
-    if (end < shapes_[index].count) {
-      block_->elements(index, {end, shapes_[index].count - end}).zero_();
-    }
-    if (pending_scale_ != 1) block_->elements(index, own).mul_(pending_scale_);
-  }
-  form_ = Form::Whole;  // As it is if the step fails, and leaves no gradients.
-  pending_scale_ = 1;
-}
-
-void Gradients::publish(const std::vector<std::uint8_t>& used, Form form) {
-  form_ = form;
-  for (int index = 0; index < count(); ++index) {
-    if (used[index] == 0) continue;
-    if (form != Form::Whole && !stand_ins_[index].defined()) {
-      stand_ins_[index] = make_stand_in(parameter(index));
-    }
-    parameter(index).mutable_grad() = form == Form::Whole ? views_[index] : stand_ins_[index];
+void Gradients::refresh(const std::vector<int>& indices) {
+  for (const int index : indices) {
+    if (const auto lazy = shown_lazy(index)) lazy->reset(exchange_, index);
   }
 }
 
 void Gradients::discard() {
-  for (int index = 0; index < count(); ++index) parameter(index).mutable_grad().reset();
-  pending_scale_ = 1;
-}
-
-std::vector<int> Gradients::present(bool must_be_ours, const Call& call) {
-  std::vector<int> indices;
-  for (int index = 0; index < count(); ++index) {
-    at::Tensor& gradient = parameter(index).mutable_grad();
-    if (!gradient.defined() || !views_[index].defined()) continue;
-    if (!is_ours(index)) {
-      if (must_be_ours || owner_ != nullptr) {
-        throw Error(concat("at ", call.place(), ", the gradient of ", name(index),
-                           " is this rank's alone: call the replica's backward(), not the loss's"));
-      }
-      views_[index] = block_->tensor(index).copy_(gradient.detach().to_dense());
-      gradient = views_[index];
-    }
-    indices.push_back(index);
-  }
-  return indices;
-}
-
-at::Tensor Gradients::squares_of_own_slices(const std::vector<int>& indices) {
-  double total = 0;
-  std::vector<std::byte*> sources;
-  std::vector<at::Tensor> slices;
-  for (const int index : indices) {
-    const Slice own = own_slice(index);
-    if (own.count == 0) continue;
-    if (!native_) {
-      slices.push_back(block_->elements(index, own));
-      continue;
-    }
-    std::byte* mine = block_->address(index, own.begin);
-    sources.assign(1, mine);
-    if (form_ == Form::Addend) block_->addresses(index, own.begin, sources);
-    total += sum_and_square(*precision_of(shapes_[index].type), sources, mine, own.count);
-  }
-  if (slices.empty()) {
-    return at::full({}, total, at::dtype(at::kDouble).device(group_.connection.device));
-  }
-  return at::stack(at::_foreach_norm(slices, 2, at::kDouble)).square().sum();
-}
-
-// Even whole gradients are measured in slices: that shares the work, and all ranks get the same
-// bits.
-at::Tensor Gradients::clip(const Group& group, double max_norm, const Call& call) {
-  const std::vector<int> indices = present(/*must_be_ours=*/false, call);
-  const at::Tensor squares = squares_of_own_slices(indices);
-  if (form_ == Form::Addend) form_ = Form::Sliced;
-  group.all_reduce(squares, ReduceOp::Sum, call);
-  at::Tensor norm = squares.sqrt_().mul_(pending_scale_);
-  const at::Tensor factor = norm.add(1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
-
-  if (native_ && form_ == Form::Sliced) {
-    pending_scale_ *= factor.item<double>();
-  } else if (!indices.empty() && !(group_.host_computes() && factor.item<double>() == 1)) {
-    for (int bucket = 0; bucket < std::ssize(layout().buckets()); ++bucket) {
-      block_->bucket(bucket).mul_(factor);
-    }
-  }
-  return norm;
+  for (int index = 0; index < parameters_.count(); ++index) grad(index).reset();
 }
 
 }  // namespace allstep::detail

@@ -1,79 +1,78 @@
 #pragma once
 
-#include <allstep/value.h>
+#include <memory>
+#include <vector>
 
-#include <optional>
-
-#include "runtime/reducer/block.h"
+#include "runtime/reducer/exchange.h"
+#include "runtime/reducer/lazy_gradient.h"
+#include "runtime/reducer/parameters.h"
 
 namespace allstep::detail {
 
-/// The gradients of a model in their buckets, and what each parameter's `.grad` shows of them.
+/// What one `.grad` amounts to, and who wrote it.
+struct Held {
+  bool defined = false;
+  bool in_bucket = false;   ///< It includes what the last step left.
+  bool untouched = false;   ///< And nothing has been seen to write that.
+  at::Tensor extra;         ///< What it holds besides, or undefined.
+  bool is_partial = false;  ///< Another replica's backward left `extra`, so the ranks' add up.
+  at::Tensor claim;  ///< What came from outside and counts once, so that all ranks must have it.
+};
+
+/// What each parameter's `.grad` shows of the buckets, and what others have done to it since.
 class Gradients {
  public:
-  /// What this rank's buckets hold.
-  enum class Form : std::uint8_t {
-    Addend,  ///< Its own contribution: the gradient is the sum over all ranks.
-    Sliced,  ///< The gradient, in this rank's part of each bucket only.
-    Whole,
-  };
+  Gradients(GroupState& group, const Parameters& parameters, LazyGradient::Raise raise);
 
-  /// `parameters` are distinct and dense. Nothing is laid out yet.
-  Gradients(GroupState& group, NamedTensors parameters, std::size_t bucket_bytes);
+  Exchange& exchange() const { return *exchange_; }
+  const std::shared_ptr<Exchange>& shared_exchange() const { return exchange_; }
+  /// What `.grad` still shows of the one before becomes a tensor of its own, if it can.
+  void set_exchange(std::shared_ptr<Exchange> exchange);
 
-  int count() const { return static_cast<int>(parameters_.size()); }
-  const std::string& name(int index) const { return parameters_[index].first; }
-  const at::Tensor& parameter(int index) const { return parameters_[index].second; }
-  const Block& block() const { return *block_; }
-  const Layout& layout() const { return block_->layout(); }
-  const at::Tensor& view(int index) const { return views_[index]; }
-  Slice own_slice(int index) const { return layout().slice_of(index, group_.host().rank()); }
-  Form form() const { return form_; }
+  /// Hears of a gradient from a backward that is not this replica's. Returns whether it took it.
+  bool intercept(int index, const at::Tensor& gradient);
 
-  /// Whether the kernels can do all the arithmetic; otherwise ATen does.
-  bool native() const { return native_; }
-  /// What a step leaves. Addends stay in shared memory for the optimizer to sum as it updates.
-  Form form_after_step() const;
+  /// For each parameter. A tensor that has left `.grad`, but that the user keeps, gets memory of
+  /// its own, which must happen before peers can start on their buckets.
+  std::vector<Held> inspect();
+  /// Whether some `.grad` is still what publish() made it.
+  bool shows_any() const;
 
-  std::shared_ptr<const Layout> plan(const std::vector<int>& order) const;
-  /// Collective. Gradients that are still wanted must have been through make_addends().
-  void lay_out(std::shared_ptr<const Layout> layout, const Call& call);
-  /// Throws if a parameter has been converted or resized.
-  void check_unchanged(const Call& call) const;
-
-  /// Gives the gradients to the sharded optimizer `owner`, or with null to everybody.
-  void shard_for(const void* owner);
-  const void* owner() const { return owner_; }
-
-  /// Turns what the last step left in `.grad` into addends, so that the next one adds to it.
-  void make_addends();
-  /// Sets the `.grad` of the `used` parameters.
-  void publish(const std::vector<std::uint8_t>& used, Form form);
+  /// Leaves all `.grad` undefined, until the next publish().
+  void withdraw();
+  /// Keeps a withdrawn tensor from coming back, as if it had been cleared before.
+  void abandon(int index);
+  void publish(int index);
+  /// Puts edits into the bucket. If sharded, all ranks must do so, and then meet.
+  void adopt(int index, const Held& held);
+  /// Makes these show a division that is yet to be done. False if the user holds one that cannot.
+  bool make_lazy(const std::vector<int>& indices);
+  /// After their buckets have changed.
+  void refresh(const std::vector<int>& indices);
   void discard();
 
-  /// The parameters that have a gradient. One that the user has replaced is copied to its bucket,
-  /// unless the step `must_be_ours`.
-  std::vector<int> present(bool must_be_ours, const Call& call);
-  /// A factor that clipping has left for the optimizer's pass to apply.
-  double pending_scale() const { return pending_scale_; }
-  /// Collective.
-  at::Tensor clip(const Group& group, double max_norm, const Call& call);
-
  private:
-  bool is_ours(int index) const;
-  at::Tensor squares_of_own_slices(const std::vector<int>& indices);
+  enum class Source : std::uint8_t { None, OtherReplica, Unknown };
+
+  struct Slot {
+    c10::weak_intrusive_ptr<c10::StorageImpl> view{c10::intrusive_ptr<c10::StorageImpl>()};
+    std::weak_ptr<LazyGradient> lazy;
+    std::uint32_t version = 0;
+    at::Tensor withdrawn;  ///< Goes back into `.grad`, as one process would keep the same tensor.
+    Source outside = Source::None;
+  };
+
+  at::Tensor& grad(int index) const { return parameters_.tensor(index).mutable_grad(); }
+  bool shows_view(int index) const;
+  std::shared_ptr<LazyGradient> shown_lazy(int index) const;
+  void show_lazy(int index);
+  void release(int index);
 
   GroupState& group_;
-  NamedTensors parameters_;
-  std::vector<Shape> shapes_;
-  std::size_t bucket_bytes_;
-  std::optional<Block> block_;
-  std::vector<at::Tensor> views_;
-  std::vector<at::Tensor> stand_ins_;  ///< What `.grad` is while no rank has the whole gradient.
-  bool native_ = false;
-  const void* owner_ = nullptr;
-  Form form_ = Form::Whole;
-  double pending_scale_ = 1;
+  const Parameters& parameters_;
+  LazyGradient::Raise raise_;
+  std::shared_ptr<Exchange> exchange_;
+  std::vector<Slot> slots_;
 };
 
 }  // namespace allstep::detail

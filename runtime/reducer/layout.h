@@ -7,7 +7,7 @@
 
 namespace allstep::detail {
 
-/// What a parameter was like when its replica was made. Its elements fill a run of memory.
+/// What a parameter was like when it was laid out. Its elements fill a run of memory.
 struct Shape {
   c10::ScalarType type;
   std::vector<std::int64_t> sizes;
@@ -43,9 +43,13 @@ class Layout {
   const std::vector<Bucket>& buckets() const { return buckets_; }
   std::size_t bytes() const { return bytes_; }
   const Shape& shape(int parameter) const { return shapes_[parameter]; }
-  bool has(int parameter) const { return bucket_of(parameter) >= 0; }
+  bool has(int parameter) const {
+    return parameter < std::ssize(places_) && bucket_of(parameter) >= 0;
+  }
   int bucket_of(int parameter) const { return places_[parameter].bucket; }
 
+  /// Elements from the start of its bucket to a parameter.
+  std::int64_t begin_of(int parameter) const { return places_[parameter].begin; }
   /// Bytes from the start of the block to an element of a parameter.
   std::size_t offset_of(int parameter, std::int64_t element = 0) const;
   /// What falls in a rank's part of the parameter's bucket.

@@ -1,85 +1,83 @@
 #pragma once
 
-#include <map>
+#include <functional>
 #include <mutex>
+#include <optional>
 
 #include "runtime/reducer/autograd.h"
+#include "runtime/reducer/buckets.h"
 #include "runtime/reducer/gradients.h"
 
 namespace allstep::detail {
 
-/// Takes gradients from backward into their buckets, and sends each bucket off when it is full.
+/// A gradient from outside that counts once, under its parameter's index.
+using Claims = std::vector<std::pair<int, at::Tensor>>;
+
+/// Takes gradients from backward into their buckets, and decides when each bucket leaves.
 ///
-/// Buckets leave in the order of the layout, each once per step, whatever order they fill in. So
-/// all ranks make the same calls, even if their graphs differ.
+/// All ranks make the same calls, even if their graphs differ. So where the model has collectives
+/// of its own, a bucket does not leave when it is full, but before an agreed one of them.
 class Reducer {
  public:
-  /// What became of a parameter in a step. The ranks agree on the highest.
-  enum Use : std::uint8_t { Unused, Used, Spilled };
-
   struct Settings {
-    bool check_finite;
-    double scale;  ///< Of what backward delivers.
-    Call call;     ///< Of the buckets' collectives.
+    bool check_finite = false;
+    int keeper = 0;  ///< The rank that contributes what all ranks have.
+    Call call;       ///< Of the buckets' collectives.
   };
 
-  Reducer(GroupState& group, Gradients& gradients);
+  /// What this rank knows when its buckets have been reduced.
+  struct Outcome {
+    Buckets buckets;
+    std::vector<int> arrivals;  ///< When each parameter's gradient last came, from 1.
+    Claims claims;              ///< Made within the step.
+    /// After how many of the model's collectives each bucket was full, if any was later than
+    /// planned.
+    std::vector<std::int64_t> full_after;
+  };
 
-  /// Whether a parameter has been unfrozen that has no bucket.
-  bool needs_layout() const;
+  /// `on_plain_gradient` hears of each backward that reaches a parameter and is no replica's.
+  Reducer(GroupState& group, const Parameters& parameters, Gradients& gradients,
+          std::function<void()> on_plain_gradient);
 
-  /// Starts a step from the addends in `.grad`, which is undefined until the step ends.
-  void open(Settings settings);
-  /// Runs `backward`. With `launch`, buckets leave meanwhile, so it must be the step's last.
-  void collect(const std::function<void()>& backward, bool launch);
-  /// Sends the buckets that are left, with zeros for what this rank has not used.
-  void flush();
+  /// Puts hooks on the parameters' accumulators, where there are none or autograd has made new
+  /// ones.
+  void watch_parameters();
 
-  const std::vector<std::uint8_t>& uses() const { return uses_; }
-  /// The parameters whose gradients came in this step, by their last arrival.
-  std::vector<int> arrival_order() const;
-  /// Whether this rank's gradients were finite, or went unchecked. It waits for the device.
-  bool finite() const;
-  /// The first parameter known to have had a gradient that is not finite, or "".
-  const std::string& non_finite_name() const { return non_finite_name_; }
+  /// Starts a step from what `.grad` held, of which `previous` has what was in buckets.
+  void open(Settings settings, const std::vector<Held>& held, Exchange& previous);
+  /// Runs `backward`, whose gradients count `scale` times. With `may_send`, full buckets leave
+  /// meanwhile, so it must be the step's last.
+  void collect(const std::function<void()>& backward, const Factor& scale, bool may_send);
+  /// Collective. Sends the buckets that are left, and joins all.
+  Outcome finish();
 
-  /// Makes tensor operations see the reduced buckets.
-  void join();
-  /// Collective. Reduces what came after its bucket had left, on any rank.
-  void add_spills(const Group& group, const std::vector<std::uint8_t>& agreed_uses);
+  /// Collective. Plans when buckets leave beside the model's collectives, from the ranks' outcomes.
+  void plan(const Outcome& outcome, const Call& call);
 
  private:
-  struct Bucket {
-    int awaited = 0;
-    bool checked = true;
-    std::vector<Stream> producers;
-    WorkPtr work;
-    Timeline::Clock::time_point launched;
-  };
-
+  bool offer(int index, const at::Tensor& gradient);
   void receive(int index, const at::Tensor& gradient);
-  void store(int index, const at::Tensor& gradient, double scale);
-  void spill(int index, const at::Tensor& gradient);
-  void note_stream(Bucket& bucket) const;
-  void check_on_device(const at::Tensor& values);
-  void launch_next();
+  void send_what_is_due();
+  /// Takes what has got into `.grad` within the step, past the hooks or from outside.
+  void take_strays(bool from_backward);
 
   GroupState& group_;
+  const Parameters& parameters_;
   Gradients& gradients_;
-  Settings settings_{};
+  std::function<void()> on_plain_gradient_;
 
   std::mutex mutex_;  ///< Autograd calls from threads of its own.
+  int keeper_ = 0;
+  std::optional<Outcome> step_;
   bool collecting_ = false;
-  bool launching_ = false;
-  std::vector<Bucket> buckets_;
-  int launched_ = 0;
-  std::vector<std::uint8_t> uses_;
-  std::vector<std::uint8_t> awaited_;
-  std::vector<int> arrivals_;  ///< When each gradient last came, from 1.
-  int clock_ = 0;
-  std::map<int, at::Tensor> spills_;
-  std::string non_finite_name_;
-  at::Tensor largest_;  ///< Magnitude among what the kernels did not check.
+  bool sending_ = false;
+  Factor scale_;
+  std::vector<std::uint8_t> awaited_;  ///< By parameter.
+  std::vector<int> missing_;           ///< By bucket.
+  int arrived_ = 0;
+  std::int64_t collectives_ = 0;  ///< The model's, in this step's backward.
+  std::vector<std::int64_t> due_after_;
+  std::shared_ptr<const Layout> planned_for_;
 
   std::vector<std::unique_ptr<GradientHook>> hooks_;
 };

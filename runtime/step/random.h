@@ -1,8 +1,10 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <allstep/replica.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace allstep::detail {
@@ -12,6 +14,49 @@ namespace allstep::detail {
 std::vector<at::Generator> default_generators(at::Device device);
 
 at::Generator make_cpu_generator(std::uint64_t seed);
-void reseed(at::Generator generator, std::uint64_t seed);
+
+/// The streams that a replica gives the default generators, which keep the user's seed as their
+/// initial_seed(). If that changes, the ranks' own streams follow from the new one.
+class RandomStreams {
+ public:
+  /// Collective. Two models with one seed, as in a GAN, must not restart each other's stream, so
+  /// the streams depend on the `parameters` too.
+  RandomStreams(const Group& group, const ReplicaOptions& options, const NamedTensors& parameters,
+                const Call& call);
+
+  /// Phase 0 is between steps; from 1 on they are the micro-batches after begin_step().
+  void start(std::int64_t step, int phase);
+
+  /// Between these two, which nest, the default generators draw the same on all ranks.
+  void share();
+  void stop_sharing();
+
+  const at::Generator& shared_generator() const { return shared_generator_; }
+
+  /// Collective.
+  void save(StateWriter& writer) const;
+  void load(const StateReader& reader);
+
+ private:
+  std::uint64_t for_model(std::uint64_t seed) const;
+  void notice_manual_seed(std::int64_t step);
+
+  const Group& group_;
+  bool reseeds_;
+  bool has_own_seed_;
+  std::vector<std::pair<std::string, std::int64_t>> model_;
+  std::uint64_t seed_ = 0;
+  at::Generator shared_generator_;
+
+  std::uint64_t users_seed_ = 0;
+  std::optional<std::int64_t>
+      seeded_at_;  ///< The step at which the user set it, if that was later.
+  std::uint64_t users_seed_for_model_ = 0;
+  std::uint64_t stream_ = 0;
+
+  std::uint64_t next_shared_ = 0;
+  int sharing_ = 0;
+  std::vector<at::Tensor> own_states_;
+};
 
 }  // namespace allstep::detail

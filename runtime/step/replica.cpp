@@ -1,6 +1,5 @@
 #include <allstep/replica.h>
 
-#include "common/text.h"
 #include "runtime/step/replica_state.h"
 
 namespace allstep {
@@ -16,28 +15,37 @@ void Replica::begin_step(const std::vector<double>& weights, int micro_batches, 
 }
 
 void Replica::backward(const at::Tensor& loss, double weight, const Call& call) {
-  state_->backward({{loss, weight}}, call);
+  state_->backward({{loss, weight}}, /*retain_graph=*/false, call);
 }
 
 void Replica::backward(const std::vector<Term>& terms, const Call& call) {
-  state_->backward(terms, call);
+  state_->backward(terms, /*retain_graph=*/false, call);
 }
 
-void Replica::skip(const Call& call) { state_->backward({}, call); }
+void Replica::backward_retaining_graph(const std::vector<Term>& terms, const Call& call) {
+  state_->backward(terms, /*retain_graph=*/true, call);
+}
+
+void Replica::skip(const Call& call) { state_->backward({}, /*retain_graph=*/false, call); }
 
 at::Tensor Replica::clip_grad_norm(double max_norm, const Call& call) {
-  state_->require_between_steps("clip_grad_norm()", call);
-  if (!(max_norm > 0)) {
-    throw Error(detail::concat("max_norm at ", call.place(), " must be positive, not ", max_norm));
-  }
-  return state_->gradients().clip(group(), max_norm, call.as("gradient norm"));
+  return state_->clip(max_norm, call);
 }
 
 const Group& Replica::group() const { return state_->group(); }
 std::int64_t Replica::steps() const { return state_->steps(); }
 const StepResult& Replica::last_step() const { return state_->last_step(); }
-double Replica::loss_scale() const { return state_->loss_scale(); }
-at::Generator Replica::shared_generator() const { return state_->shared_generator(); }
+at::Generator Replica::shared_generator() const { return state_->random().shared_generator(); }
+
+double Replica::loss_scale() const {
+  last_step();
+  return state_->finite_guard().loss_scale();
+}
+
+std::int64_t Replica::skipped_steps() const {
+  last_step();
+  return state_->finite_guard().skipped_steps();
+}
 
 void Replica::save_state(detail::StateWriter& writer) { state_->save(writer); }
 void Replica::load_state(const detail::StateReader& reader) { state_->load(reader); }

@@ -5,73 +5,166 @@
 #include <exception>
 
 #include "runtime/reducer/bucket_order.h"
+#include "runtime/reducer/reducer.h"
 #include "runtime/step/buffer_sync.h"
+#include "runtime/step/finite_guard.h"
+#include "runtime/step/outside_gradients.h"
+#include "runtime/step/random.h"
+#include "runtime/step/replica_check.h"
 
 namespace allstep::detail {
 
-/// The protocol of a step.
+/// The protocol of a step: open, backward, close, commit, and then clipping and the update.
 ///
-/// Opening it sums the ranks' weights, so that each backward can be seeded with its share of the
-/// total. Closing it tells all ranks which parameters were used and whether any rank had trouble,
-/// so that all take the same decision. Both are small collectives on the host.
+/// Opening sums the ranks' weights, so that each backward can be seeded with its share of the
+/// total. Closing tells all ranks which parameters were used and whether any rank had trouble, so
+/// that all take the same decision. Both are small collectives on the host. Nothing outside the
+/// buckets changes before the commit.
 class ReplicaState {
  public:
+  /// The latest of allstep's optimizers that was made for the replica.
+  struct Updater {
+    const void* identity = nullptr;
+    bool sharded = false;
+    std::vector<int> groups;  ///< For each parameter, or -1 if the optimizer lacks it.
+  };
+
+  // replica_state.cpp
   ReplicaState(Group group, Model model, const ReplicaOptions& options, const Call& call);
 
+  const Group& group() const { return group_; }
+  const Parameters& parameters() const { return parameters_; }
+  Exchange& exchange() const { return gradients_.exchange(); }
+  FiniteGuard& finite_guard() { return guard_; }
+  RandomStreams& random() { return random_; }
+  Updater& updater() { return updater_; }
+  std::int64_t steps() const { return steps_; }
+  const StepResult& last_step();
+
+  /// The model's distinct parameters, which may have changed since the last step.
+  std::vector<at::Tensor> current_parameters();
+
+  /// Collective, between steps. Follows the model, and gives new parameters rank 0's values.
+  void follow_model(const Call& call);
+  /// Collective, between steps. Lays out the buckets for the updater, with one for each of `also`.
+  void lay_out(const std::vector<int>& also, const Call& call);
+
+  /// Collective.
+  void save(StateWriter& writer);
+  void load(const StateReader& reader);
+
+  // replica_step.cpp
   void begin_step(const std::vector<double>& weights, int micro_batches, const Call& call);
   /// No terms stand for skip().
-  void backward(const std::vector<Term>& terms, const Call& call);
-  /// Throws if a step is open.
+  void backward(const std::vector<Term>& terms, bool retain_graph, const Call& call);
+  /// Throws if a step has begun and not ended.
   void require_between_steps(const char* action, const Call& call) const;
 
-  const Group& group() const { return group_; }
-  Gradients& gradients() { return gradients_; }
-  std::int64_t steps() const { return steps_; }
-  const StepResult& last_step() const { return last_step_; }
-  double loss_scale() const { return loss_scale_; }
-  const at::Generator& shared_generator() const { return shared_generator_; }
+  // replica_update.cpp
+  /// Collective.
+  at::Tensor clip(double max_norm, const Call& call);
 
-  void save(StateWriter& writer) const;
-  void load(const StateReader& reader);
+  /// What a sharded optimizer's ranks must agree on. `explain` is collective, and throws.
+  struct Settings {
+    std::uint64_t digest = 0;
+    std::function<void()> explain;
+  };
+  struct Ready {
+    std::vector<int> present;  ///< The parameters that have a gradient.
+    bool weights_were_written = false;
+  };
+  /// Collective if sharded. `after_step`: whether there has been one since the caller's last
+  /// update.
+  Ready before_update(const Settings& settings, bool after_step, const Call& call);
+  void after_update();
+
+  /// For an optimizer that is not allstep's. Collective if the ranks suspect their weights, unless
+  /// it returns false: the gradients come from no step.
+  bool before_stock_update(const Call& call);
+  /// Collective. Throws unless such gradients are the same on all ranks.
+  void require_equal_gradients(const Call& call);
 
  private:
   struct Step {
     std::vector<double> declared;  ///< This rank's weights.
     std::vector<double> given;     ///< Those of its micro-batches so far.
-    std::vector<double> totals;
     int micro_batches = 0;
     int done = 0;
     bool had_samples = false;
+
+    bool is_open = false;
+    std::vector<double> totals;
+    bool gated = false;  ///< Whether all ranks have an optimizer that heeds the guard's gate.
+    OutsideGradients outside;
   };
 
-  void open(const std::vector<double>& weights, int micro_batches, const Call& call);
-  void run_micro_batch(const std::vector<Term>& terms, const Call& call);
-  void close(const std::exception_ptr& failure, const Call& call);
-  /// Runs a part of an open step, and closes the step if that throws or was the last part.
+  /// What all ranks know when a step has closed.
+  struct Verdict {
+    std::vector<std::uint8_t> uses;
+    std::vector<int> with_samples;
+    std::vector<int> not_finite;
+    bool any_gradient = false;
+    bool needs_plan = false;
+  };
+
+  bool model_has_changed();
+  /// Collective. Returns the indices whose tensor is another now.
+  std::vector<int> take_changed_model(const Call& call);
+  void make_exchange(bool sharded, const Call& call);
+  bool updater_has_all() const;
+
+  void start(const std::vector<double>& weights, int micro_batches);
+  void open(const Call& call);
+  /// Collective. Returns the first rank with samples, whose `held` then goes for those without.
+  int choose_keeper(bool has_samples, std::vector<Held>& held, const Call& call);
+  void follow_model_in_step(std::vector<Held>& held, const Call& call);
+  /// Runs a part of an open step, and ends the step if that throws or was the last part.
   void advance(const std::function<void()>& part, const Call& call);
+  void run_micro_batch(const std::vector<Term>& terms, bool retain_graph, const Call& call);
+  Verdict close(Step& step, const Reducer::Outcome& outcome, bool failed, const Call& call);
+  void commit(Step step, Reducer::Outcome outcome, const Verdict& verdict, const Call& call);
+  /// Returns false if the step is known to be skipped.
+  bool guard(const Step& step, const Reducer::Outcome& outcome, const Verdict& verdict,
+             const Call& call);
   bool has_graph_collectives() const;
-  void update_loss_scale(bool finite);
-  void seed_generators(int phase) const;
   Call labelled(const Call& call, const char* what) const;
+  void warn_once(bool& warned, const std::function<std::string()>& message) const;
+
+  /// Collective if sharded. Puts what the user has done to `.grad` into the buckets.
+  Ready settle(const Settings* update, bool after_step, const Call& call);
 
   Group group_;
   Model model_;
   ReplicaOptions options_;
   int number_;  ///< Among the group's replicas, from 1.
-  Gradients gradients_;
+  FiniteGuard guard_;
+  Parameters parameters_;
+  RandomStreams random_;
   BucketOrder order_;
+  Gradients gradients_;
+  ReplicaCheck check_;
+  OutsideParameters outside_parameters_;
   Reducer reducer_;
   BufferShapes first_buffer_shapes_ = shapes_of(model_.buffers());
+  Updater updater_;
 
   std::optional<Step> step_;
   StepResult last_step_;
   std::int64_t steps_ = 0;
-  std::uint64_t seed_ = 0;
-  at::Generator shared_generator_;
-  double loss_scale_ = 1;
-  std::int64_t finite_steps_ = 0;
+  std::optional<NamedTensors> changed_parameters_;  ///< Until all ranks have taken them.
+  std::int64_t steps_with_this_model_ = 0;
   std::uint64_t graph_collectives_seen_ = 0;
-  bool warned_of_accumulation_ = false;
+  at::Tensor one_;
+
+  bool updated_ = false;        ///< Since the last step, by any optimizer that is known.
+  bool knows_updates_ = false;  ///< Whether there has been one.
+  std::atomic<bool> plain_backward_ = false;  ///< Since the last step.
+  int steps_without_gradient_ = 0;
+  struct {
+    bool accumulation = false;
+    bool no_gradient = false;
+    bool not_zeroed = false;
+  } warned_;
 };
 
 }  // namespace allstep::detail

@@ -178,13 +178,6 @@ TEST(Models, MixedTypes) {
   }
 }
 
-TEST(Models, ConvertingAfterTheReplicaIsMadeIsRefused) {
-  Mlp model;
-  Replica replica(world(), model);
-  model.to(at::kFloat);
-  EXPECT_TRUE(throws([&] { replica.skip(); }, {"parameter w1", "convert the model first"}));
-}
-
 TEST(Models, AGanHasTwoReplicasAndTwoOptimizers) {
   struct Gan {
     Bag generator{{"g", {6, 6}}};

@@ -139,9 +139,9 @@ TEST(Sharding, MemoryPerRankFallsWithTheRanks) {
   EXPECT_NEAR(optimizer.state_bytes(), 2.0 * 60000 * sizeof(double) / world().size(), 1024);
 }
 
-TEST(Sharding, AStockClipCannotReadAPartialGradient) {
+TEST(Sharding, WithoutSharedMemoryAGradientCanBeZeroedAndMovedButNotRead) {
   Mlp model;
-  Replica replica(world(), model);
+  Replica replica(connect(Path::Private), model);
   allstep::AdamW optimizer(replica, {}, Sharding::On);
   backward_on_share(replica, model, 0);
   const std::vector<std::string> advice{"sharded", "clip_grad_norm()"};
@@ -149,13 +149,37 @@ TEST(Sharding, AStockClipCannotReadAPartialGradient) {
   EXPECT_TRUE(throws([&] { torch::nn::utils::clip_grad_value_(model.parameters(), 1); }, advice));
   EXPECT_TRUE(throws([&] { optim::SGD(model.parameters(), 0.1).step(); }, advice));
   optimizer.step();
-  EXPECT_FALSE(model["w1"].grad().defined());
+  EXPECT_EQ(model["w1"].grad().to(at::kFloat).sizes(), model["w1"].sizes());
+  optimizer.zero_grad(/*set_to_none=*/false);
+  EXPECT_TRUE(near(model["w1"].grad(), at::zeros_like(model["w1"])));
+}
+
+TEST(Sharding, OnSharedMemoryAStockClipWorks) {
+  const OnCpus cpus;
+  Mlp model;
+  Mlp reference;
+  Replica replica(world(), model);
+  allstep::SGD ours(replica, {.lr = 0.1}, Sharding::On);
+  optim::SGD theirs(reference.parameters(), 0.1);
+  for (int step = 0; step < 4; ++step) {
+    backward_on_share(replica, model, step);
+    reference.loss(batch_of(step)).backward();
+    EXPECT_NEAR(torch::nn::utils::clip_grad_norm_(model.parameters(), 0.5),
+                torch::nn::utils::clip_grad_norm_(reference.parameters(), 0.5), kExact);
+    ours.step();
+    theirs.step();
+    EXPECT_TRUE(same_gradients(model, reference));
+    ours.zero_grad(step % 2 == 0);
+    theirs.zero_grad(step % 2 == 0);
+  }
+  EXPECT_TRUE(same_state(model, reference));
 }
 
 TEST(Sharding, IsTheDefaultOnlyWhereItIsSafe) {
   const OnCpus cpus;
   Mlp model;
   Replica replica(world(), model);
+  EXPECT_EQ(allstep::SGD(replica).sharded(), world().size() > 1);
   EXPECT_FALSE(allstep::SGD(replica, {{{model["w1"]}, {}}}).sharded());
   EXPECT_TRUE(throws([&] { allstep::SGD(replica, {{{model["w1"]}, {}}}, Sharding::On); },
                      {"lacks the trainable parameter b1"}));

@@ -124,7 +124,9 @@ TEST(Step, StreamsMayEndAtDifferentSteps) {
 /// Whether the gradient of `last` is summed over all ranks while backward is still at `first`.
 bool reduced_during_backward(Replica& replica, const Tensor& first, const Tensor& last) {
   // The bucket's memory, which the next step reuses.
-  const Tensor view = std::exchange(last.mutable_grad(), {});
+  const Tensor view =
+      at::from_blob(last.grad().data_ptr(), last.sizes(), last.options().requires_grad(false));
+  last.mutable_grad().reset();
   first.mutable_grad().reset();
   view.zero_();
   bool reduced = false;
@@ -234,9 +236,16 @@ Tensor loss_with_infinity_on_last_rank(const Mlp& model) {
 TEST(NonFinite, StopsAllRanksAndNamesTheOneItCameFrom) {
   for (const Path path : kPaths) {
     Mlp model;
-    Replica replica(connect(path), model, {.non_finite = allstep::NonFinite::Stop});
-    EXPECT_TRUE(throws([&] { replica.backward(loss_with_infinity_on_last_rank(model), 1); },
-                       {"not finite on rank " + std::to_string(world().size() - 1)}));
+    Replica replica(connect(path), model);
+    const auto train = [&] {
+      replica.backward(loss_with_infinity_on_last_rank(model), 1);
+      for (int late = 0; late < 2 && !device().is_cpu(); ++late) {
+        model.zero_grad();
+        replica.skip();
+      }
+    };
+    EXPECT_TRUE(
+        throws(train, {"step 1 ", "not finite on rank " + std::to_string(world().size() - 1)}));
   }
 }
 

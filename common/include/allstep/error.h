@@ -55,6 +55,13 @@ class PeerError : public Error {
   int rank() const { return rank_; }
   Cause cause() const { return cause_; }
 
+  /// The same error with more at the end of its message.
+  PeerError with_advice(const std::string& advice) const {
+    PeerError longer = *this;
+    static_cast<Error&>(longer) = Error(what() + advice);
+    return longer;
+  }
+
  private:
   int rank_;
   Cause cause_;

@@ -9,7 +9,9 @@
 
 namespace allstep {
 
-// Names, defaults and formulas are those of torch.optim.
+// Names, defaults and formulas are those of torch.optim. With `master_weights`, float16 and
+// bfloat16 parameters are updated through a float32 copy and float32 moments, so that small updates
+// add up.
 
 struct SGDOptions {
   double lr = 1e-3;
@@ -17,6 +19,7 @@ struct SGDOptions {
   double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
+  bool master_weights = false;
 };
 
 struct AdamOptions {
@@ -25,6 +28,7 @@ struct AdamOptions {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0;
+  bool master_weights = false;
 };
 
 struct AdamWOptions {
@@ -33,14 +37,16 @@ struct AdamWOptions {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;
+  bool master_weights = false;
 };
 
 /// Whether each rank holds the state of, and updates, only its slice of the parameters (ZeRO 1).
 ///
-/// No rank then has the whole gradient: reading `.grad` throws, Replica::clip_grad_norm() clips it,
-/// and step() uses it up. The optimizer must be the replica's only one.
+/// No rank then has the whole gradient. On shared memory, using `.grad` puts it together in a copy;
+/// elsewhere that throws. Replica::clip_grad_norm() needs neither. The optimizer must be the
+/// replica's only one.
 enum class Sharding : std::uint8_t {
-  Auto,  ///< On for the shared-memory backend, if the optimizer has all trainable parameters.
+  Auto,  ///< On if several ranks share memory and the optimizer has all trainable parameters.
   On,
   Off,
 };

@@ -22,16 +22,25 @@ class ReplicaState;
 struct Model {
   NamedTensors parameters;
   std::function<NamedTensors()> buffers = [] { return NamedTensors(); };
+  /// The parameters, if any has been added, replaced, renamed or removed since the last call.
+  std::function<std::optional<NamedTensors>()> changed_parameters = [] { return std::nullopt; };
+  /// Whether a leaf that is no parameter of the model is meant to be trained, unlike an input.
+  std::function<bool(const at::Tensor&)> is_trained = [](const at::Tensor&) { return true; };
+  /// Throws the language's allstep error from within an operator, past LibTorch's own translation.
+  void (*raise)(const char* message) = [](const char* message) { throw Error(message); };
 };
 
 Model model_on(torch::nn::Module& module, at::Device device);
 }  // namespace detail
 
 /// What all ranks do when one of them gets a gradient that is not finite.
+///
+/// A GPU is not waited for: allstep's optimizers hold their update back by themselves, and Stop
+/// throws up to two steps later. Skip waits unless such an optimizer has all trainable parameters.
 enum class NonFinite : std::uint8_t {
-  Auto,    ///< Skip with loss scaling; else Stop on CPUs, and Ignore on GPUs, where a check waits.
+  Auto,    ///< Skip with loss scaling, else Stop.
   Stop,    ///< Throw an Error that names the rank.
-  Skip,    ///< Leave the step without gradients, so that optimizers do nothing.
+  Skip,    ///< Make optimizers do nothing in this step.
   Ignore,  ///< Do not check.
 };
 
@@ -49,6 +58,10 @@ struct ReplicaOptions {
   std::optional<LossScaling> loss_scaling;
   /// Whether each step ends by giving all ranks the buffers of the first one that had samples.
   bool sync_buffers = true;
+  /// Whether steps and saves compare the ranks' weights, and throw if they have come to differ.
+  bool verify_replicas = true;
+  /// Whether the default random generators get a stream for each step, rank and micro-batch.
+  bool reseed = true;
 };
 
 /// A mean loss, and what it was averaged over on this rank: samples, tokens, boxes.
@@ -60,7 +73,7 @@ struct Term {
 /// What all ranks know of a step when it ends.
 struct StepResult {
   std::vector<double> weights;        ///< Each term's, over all ranks. Empty if all ranks skipped.
-  std::vector<int> non_finite_ranks;  ///< If there are any, the step left no gradients.
+  std::vector<int> non_finite_ranks;  ///< If there are any, the step was skipped.
 };
 
 /// Keeps one model the same on all ranks, and gives it the gradients of the global batch.
@@ -69,8 +82,8 @@ struct StepResult {
 /// It is one call of backward() or skip() on every rank, or begin_step() and one such call for each
 /// micro-batch. Forward is not wrapped: call the model as always.
 ///
-/// After each call the default random generators are seeded from the seed, step, rank and
-/// micro-batch, so that dropout differs between ranks and repeats after a resume.
+/// After each call the default random generators go on in a stream that depends on the seed, step,
+/// rank and micro-batch, so that dropout differs between ranks and repeats after a resume.
 class Replica : public detail::Stateful {
  public:
   /// Collective. Moves the module to the group's device and gives it rank 0's parameters and
@@ -99,6 +112,8 @@ class Replica : public detail::Stateful {
   void backward(const at::Tensor& loss, double weight, const Call& call = {});
   /// The same for a sum of up to 32 terms, which all ranks give in the same order.
   void backward(const std::vector<Term>& terms, const Call& call = {});
+  /// The same, but the graph can be used again, as after loss.backward({}, true).
+  void backward_retaining_graph(const std::vector<Term>& terms, const Call& call = {});
   /// Takes the place of forward and backward on a rank that has no samples.
   void skip(const Call& call = {});
 
@@ -109,8 +124,11 @@ class Replica : public detail::Stateful {
   const Group& group() const;
   /// How many steps have ended.
   std::int64_t steps() const;
+  /// Where steps that are not finite are skipped, these three wait for the device.
   const StepResult& last_step() const;
   double loss_scale() const;
+  /// How many steps of this replica object were skipped for not being finite.
+  std::int64_t skipped_steps() const;
   /// A CPU generator that starts each micro-batch in a state that depends on the step alone.
   at::Generator shared_generator() const;
 

@@ -63,16 +63,6 @@ def test_optimizers_equal_pytorchs_with_groups_a_schedule_and_clipping(
     assert_same(model, reference)
 
 
-def test_a_stock_clip_cannot_use_a_sharded_gradient(group):
-    model = network().to(group.device)
-    replica = allstep.Replica(group, model)
-    optimizer = allstep.AdamW(replica, sharding="on")
-    replica.backward(model(batches(1, 2, group.device)[0]).mean(), 2)
-    with pytest.raises(RuntimeError, match="clip_grad_norm"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-
-
 def test_terms_and_micro_batches_with_a_stock_optimizer(group, rows, uneven):
     model = network().to(group.device)
     reference = copy.deepcopy(model)

@@ -16,6 +16,7 @@ struct UpdateRule {
   double eps = 0;
   double dampening = 0;
   bool nesterov = false;
+  bool master_weights = false;
 };
 
 }  // namespace allstep::detail

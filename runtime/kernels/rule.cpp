@@ -1,9 +1,5 @@
-#include "runtime/optim/rule.h"
+#include "runtime/kernels/rule.h"
 
-#include <ATen/ops/_fused_adam.h>
-#include <ATen/ops/_fused_adamw.h>
-#include <ATen/ops/_fused_sgd.h>
-#include <ATen/ops/full.h>
 #include <allstep/error.h>
 
 #include <cmath>
@@ -50,7 +46,7 @@ Update update_at(const UpdateRule& rule, std::int64_t step, double gradient_scal
     update.coupled_decay = rule.weight_decay;
   }
   if (rule.algorithm == Algorithm::Sgd) {
-    update.gradient_share = step == 1 ? 1 : 1 - rule.dampening;
+    update.gradient_share = 1 - rule.dampening;
     update.nesterov = rule.nesterov;
     return update;
   }
@@ -62,24 +58,6 @@ Update update_at(const UpdateRule& rule, std::int64_t step, double gradient_scal
   update.inverse_root_correction = 1 / std::sqrt(1 - std::pow(rule.beta2, steps));
   update.eps = rule.eps;
   return update;
-}
-
-void update_with_aten(const UpdateRule& rule, std::int64_t step, const UpdateBatch& batch) {
-  const auto& [weights, gradients, moments] = batch;
-  if (rule.algorithm == Algorithm::Sgd) {
-    return at::_fused_sgd_(weights, gradients, moments[0], rule.weight_decay, rule.beta1, rule.lr,
-                           rule.dampening, rule.nesterov, /*maximize=*/false,
-                           /*is_first_step=*/step == 1);
-  }
-  const std::vector<at::Tensor> steps(weights.size(),
-                                      at::full({}, step, weights[0].options().dtype(at::kFloat)));
-  if (rule.algorithm == Algorithm::Adam) {
-    return at::_fused_adam_(weights, gradients, moments[0], moments[1], {}, steps, rule.lr,
-                            rule.beta1, rule.beta2, rule.weight_decay, rule.eps, /*amsgrad=*/false,
-                            /*maximize=*/false);
-  }
-  at::_fused_adamw_(weights, gradients, moments[0], moments[1], {}, steps, rule.lr, rule.beta1,
-                    rule.beta2, rule.weight_decay, rule.eps, /*amsgrad=*/false, /*maximize=*/false);
 }
 
 }  // namespace allstep::detail

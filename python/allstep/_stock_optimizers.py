@@ -1,0 +1,137 @@
+"""Watches torch.optim's optimizers step on the parameters of replicas."""
+
+import functools
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import optimizer as hooks
+
+from allstep import _core
+
+if TYPE_CHECKING:
+    from allstep._replica import Replica
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_LONGEST_INNER_LOOP = 100
+
+# torch's hooks are global, and so is what they look at.
+_replicas: "list[weakref.ref[Replica]]" = []
+_stepped: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
+
+def watch(replica: "Replica") -> None:
+    _register_hooks()
+    _replicas[:] = [other for other in _replicas if other() is not None] + [weakref.ref(replica)]
+
+
+def replicas_of(tensors: Callable[[], Iterator[Tensor]]) -> "list[Replica]":
+    """Those that have any of the tensors, the latest first. A model's older ones do not count."""
+    found: list[Replica] = []
+    for replica in filter(None, (reference() for reference in reversed(_replicas))):
+        first = next(filter(replica._parameters.has, tensors()), None)
+        if first is not None and not any(later._parameters.has(first) for later in found):
+            found.append(replica)
+    return found
+
+
+def is_trained(tensor: Tensor) -> bool:
+    """Tells weights from inputs that need a gradient, such as an adversarial perturbation."""
+    return isinstance(tensor, nn.Parameter) or any(
+        tensor is other for optimizer in _stepped for other in _tensors_of(optimizer)
+    )
+
+
+@functools.cache
+def _register_hooks() -> None:
+    hooks.register_optimizer_step_pre_hook(_before_step)
+    hooks.register_optimizer_step_post_hook(_after_step)
+
+
+def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
+    return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+
+def _served_by(optimizer: torch.optim.Optimizer) -> "list[Replica]":
+    if isinstance(getattr(optimizer, "_core", None), _core.Optimizer):
+        return []
+    return replicas_of(functools.partial(_tensors_of, optimizer))
+
+
+def _before_step(
+    optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Arguments | None:
+    if torch.compiler.is_compiling():
+        return None
+    _stepped.add(optimizer)
+    replicas = _served_by(optimizer)
+    if not replicas:
+        return None
+    for replica in replicas:
+        _refuse_sparse(optimizer, replica)
+        if replica._before_stock_update():
+            replica._local_updates = 0
+        else:
+            _check_local_update(optimizer, replica)
+    replicas[0]._share_random_numbers(True)
+
+    def on_own_stream(closure: Any) -> Any:
+        def run() -> Any:
+            replicas[0]._share_random_numbers(False)
+            loss = closure()
+            replicas[0]._share_random_numbers(True)
+            return loss
+
+        return run if callable(closure) else closure
+
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": on_own_stream(kwargs["closure"])}
+    return (args[0], *map(on_own_stream, args[1:2]), *args[2:]), kwargs
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling() and (replicas := _served_by(optimizer)):
+        replicas[0]._share_random_numbers(False)
+
+
+def _refuse_sparse(optimizer: torch.optim.Optimizer, replica: "Replica") -> None:
+    if not isinstance(optimizer, torch.optim.SparseAdam):
+        return
+    own = {id(tensor) for tensor in _tensors_of(optimizer)}
+    for name, parameter in replica._parameters.named:
+        if id(parameter) in own and parameter.grad is not None and not parameter.grad.is_sparse:
+            raise _core.Error(
+                f"SparseAdam needs a sparse gradient of {name}, but the replica sums the ranks' "
+                "sparse gradients into a dense one: use Adam, AdamW or Adagrad"
+            )
+
+
+def _check_local_update(optimizer: torch.optim.Optimizer, replica: "Replica") -> None:
+    """The gradients come from no step: a forgotten replica.backward(), or an inner loop."""
+    replica._local_updates += 1
+    if replica.steps == 0 and replica._local_updates == 1:
+        replica._has_inner_loop = _has_another_optimizer(optimizer, replica)
+    if replica.steps == 0 and not replica._has_inner_loop:
+        replica._require_equal_gradients()
+    elif replica._local_updates == _LONGEST_INNER_LOOP:
+        warnings.warn(
+            f"allstep: {_LONGEST_INNER_LOOP} updates in a row have used this rank's own gradients, "
+            "so the replicas drift apart: call the replica's backward(), not the loss's",
+            stacklevel=4,
+        )
+
+
+def _has_another_optimizer(optimizer: torch.optim.Optimizer, replica: "Replica") -> bool:
+    """Meta-learning's outer optimizer has yet to step, so only a search can find it."""
+    return any(
+        issubclass(type(other), torch.optim.Optimizer)
+        and other is not optimizer
+        and hasattr(other, "param_groups")
+        and other.param_groups is not optimizer.param_groups
+        and any(map(replica._parameters.has, _tensors_of(other)))
+        for other in gc.get_objects()
+    )

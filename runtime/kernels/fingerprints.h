@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/kernels/readback.h"
+
+namespace allstep::detail {
+
+/// Each tensor is cut into `parts`, or fewer if it is small. The turns go round them.
+struct Window {
+  std::int64_t turn = 0;
+  std::int64_t parts = 1;
+};
+
+/// A hash of each of some tensors, which have no gaps. One whose bytes are all zero gets 0.
+///
+/// A device adds up short rows and sends the sums, which notices any one flipped bit but is weaker
+/// than the host's hash. So compare only what was made on the same kind of device.
+class Fingerprints {
+ public:
+  explicit Fingerprints(const std::vector<at::Tensor>& tensors, Window window = {});
+
+  /// These wait for the device.
+  const std::vector<std::uint64_t>& each();
+  std::uint64_t of_all();
+
+ private:
+  struct Rows {
+    std::size_t tensor;
+    std::int64_t count;
+  };
+  struct Chunk {
+    std::vector<Rows> rows;
+    Readback sums;
+  };
+
+  std::vector<std::uint64_t> hashes_;
+  std::vector<Chunk> chunks_;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,150 @@
+#include "runtime/reducer/buckets.h"
+
+#include <ATen/ops/_foreach_zero.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace allstep::detail {
+
+Buckets::Buckets(GroupState& group, Exchange& exchange, int parameters, bool check_finite,
+                 Call call)
+    : group_(group),
+      exchange_(exchange),
+      on_device_(!exchange.block().device().is_cpu()),
+      check_finite_(check_finite),
+      call_(std::move(call)),
+      buckets_(exchange.layout().buckets().size()),
+      uses_(parameters, Unused),
+      contents_(parameters, Content::Stale) {
+  join_streams();
+}
+
+c10::Stream Buckets::current_stream() const {
+  const at::Device device = exchange_.block().device();
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+void Buckets::join_streams() {
+  if (!on_device_) return;
+  const c10::Stream current = current_stream();
+  for (const c10::Stream other : streams_) {
+    if (other == current) continue;
+    c10::Event reached(other.device_type());
+    reached.record(other);
+    reached.block(current);
+  }
+  if (std::ranges::count(streams_, current) == 0) streams_.push_back(current);
+}
+
+void Buckets::keep(int parameter, bool in_place) {
+  uses_[parameter] = std::max<std::uint8_t>(uses_[parameter], Used);
+  if (in_place) contents_[parameter] = Content::Written;
+}
+
+void Buckets::store(int parameter, const Transfer& transfer, const Factor& scale) {
+  join_streams();
+  const Kernels::Check check = exchange_.kernels().store({&transfer, 1}, scale);
+  if (check == Kernels::Check::NotFinite && check_finite_ && first_not_finite_ < 0) {
+    first_not_finite_ = parameter;
+  }
+}
+
+void Buckets::add(int parameter, const at::Tensor& gradient, const Factor& scale) {
+  const int index = exchange_.layout().bucket_of(parameter);
+  const at::Tensor& view = exchange_.block().view(parameter);
+  if (index < sent_) {
+    const auto [spill, is_new] = spills_.try_emplace(parameter);
+    if (is_new) spill->second = view.new_empty_strided(view.sizes(), view.strides());
+    uses_[parameter] = Spilled;
+    store(parameter, {gradient, spill->second, !is_new}, scale);
+    return measure_magnitude(spill->second);
+  }
+  if (scale.on_host != pending_scale_.on_host ||
+      !scale.on_device.is_same(pending_scale_.on_device)) {
+    write_all();
+    pending_scale_ = scale;
+  }
+  if (contents_[parameter] == Content::Pending) write(index);
+  uses_[parameter] = Used;
+  Transfer transfer{gradient, view, contents_[parameter] == Content::Written};
+  if (!exchange_.kernels().prefers_batches() || !same_memory_order(view, gradient)) {
+    contents_[parameter] = Content::Written;
+    return store(parameter, transfer, scale);
+  }
+  contents_[parameter] = Content::Pending;
+  buckets_[index].pending.push_back(std::move(transfer));
+  if (!on_device_) return;
+  const c10::Stream stream = current_stream();
+  buckets_[index].pending_on.push_back(stream);
+  if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
+}
+
+void Buckets::write(int index) {
+  Bucket& bucket = buckets_[index];
+  if (bucket.pending.empty()) return;
+  join_streams();
+  exchange_.kernels().store(bucket.pending, pending_scale_);
+  for (std::size_t place = 0; place < bucket.pending_on.size(); ++place) {
+    if (const c10::Stream current = current_stream(); bucket.pending_on[place] != current) {
+      c10::impl::VirtualGuardImpl(current.device_type())
+          .recordDataPtrOnStream(bucket.pending[place].gradient.storage().data_ptr(), current);
+    }
+  }
+  bucket.pending.clear();
+  bucket.pending_on.clear();
+  for (const int parameter : exchange_.layout().buckets()[index].parameters) {
+    if (contents_[parameter] == Content::Pending) contents_[parameter] = Content::Written;
+  }
+}
+
+void Buckets::write_all() {
+  for (int index = sent_; index < count(); ++index) write(index);
+}
+
+void Buckets::measure_magnitude(const at::Tensor& values) {
+  if (check_finite_ && exchange_.kernels().prefers_batches() && values.numel() > 0) {
+    magnitudes_.push_back(at::linalg_vector_norm(values, INFINITY));
+  }
+}
+
+void Buckets::send_next() {
+  const int index = sent_;
+  write(index);
+  join_streams();
+  std::vector<at::Tensor> stale;
+  for (const int parameter : exchange_.layout().buckets()[index].parameters) {
+    if (contents_[parameter] == Content::Stale) stale.push_back(exchange_.block().view(parameter));
+  }
+  if (!stale.empty()) at::_foreach_zero_(stale);
+  measure_magnitude(exchange_.block().bucket(index));
+  ++sent_;
+  buckets_[index].sent = Timeline::Clock::now();
+  buckets_[index].work = exchange_.send(index, call_);
+}
+
+void Buckets::join() {
+  join_streams();
+  for (int index = 0; index < count(); ++index) {
+    const WorkPtr work = std::move(buckets_[index].work);
+    if (!work) continue;
+    group_.join(work);
+    group_.timeline.add("bucket", buckets_[index].sent, index);
+  }
+}
+
+void Buckets::add_spills(const Group& group, std::span<const std::uint8_t> agreed_uses) {
+  for (int parameter = 0; parameter < std::ssize(agreed_uses); ++parameter) {
+    if (agreed_uses[parameter] != Spilled) continue;
+    const at::Tensor& view = exchange_.block().view(parameter);
+    const at::Tensor sum = spills_.contains(parameter) ? spills_[parameter] : at::zeros_like(view);
+    group.all_reduce(sum, ReduceOp::Sum, call_);
+    view.add_(sum);
+  }
+}
+
+}  // namespace allstep::detail

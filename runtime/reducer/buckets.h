@@ -1,0 +1,77 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "runtime/reducer/exchange.h"
+
+namespace allstep::detail {
+
+/// The buckets of one step: it fills them, and sends each once, in the order of the layout.
+class Buckets {
+ public:
+  /// What became of a parameter in a step. The ranks agree on the highest.
+  enum Use : std::uint8_t { Unused, Used, Spilled };
+
+  Buckets(GroupState& group, Exchange& exchange, int parameters, bool check_finite, Call call);
+
+  int count() const { return static_cast<int>(buckets_.size()); }
+  int sent() const { return sent_; }
+  const Call& call() const { return call_; }
+
+  /// Gives a parameter a gradient of zero, or with `in_place` the partial that its bucket holds.
+  void keep(int parameter, bool in_place);
+  /// Adds to a parameter's partial. After its bucket has left, the gradient is put aside.
+  void add(int parameter, const at::Tensor& gradient, const Factor& scale);
+  /// Writes what add() has collected for a bucket, or for all.
+  void write(int bucket);
+  void write_all();
+
+  /// Collective. What this rank has not used goes as zeros.
+  void send_next();
+  /// Makes tensor operations see the results.
+  void join();
+  /// Collective. Reduces what was put aside on any rank.
+  void add_spills(const Group& group, std::span<const std::uint8_t> agreed_uses);
+
+  const std::vector<std::uint8_t>& uses() const { return uses_; }
+  /// The first parameter that the kernels found not to be finite, or -1.
+  int first_not_finite() const { return first_not_finite_; }
+  /// The largest magnitudes in all that the kernels did not check.
+  const std::vector<at::Tensor>& magnitudes() const { return magnitudes_; }
+
+ private:
+  struct Bucket {
+    std::vector<Transfer> pending;
+    std::vector<c10::Stream> pending_on;  ///< For each, on a device.
+    WorkPtr work;
+    Timeline::Clock::time_point sent;
+  };
+
+  void store(int parameter, const Transfer& transfer, const Factor& scale);
+  void measure_magnitude(const at::Tensor& values);
+  c10::Stream current_stream() const;
+  /// Makes the calling thread's stream wait for all others that have had a part in the step.
+  void join_streams();
+
+  GroupState& group_;
+  Exchange& exchange_;
+  bool on_device_;
+  bool check_finite_;
+  Call call_;
+  std::vector<Bucket> buckets_;
+  int sent_ = 0;
+  Factor pending_scale_;
+  std::vector<std::uint8_t> uses_;
+  enum class Content : std::uint8_t { Stale, Pending, Written };
+  std::vector<Content> contents_;
+  std::map<int, at::Tensor> spills_;
+  std::vector<c10::Stream> streams_;
+  int first_not_finite_ = -1;
+  std::vector<at::Tensor> magnitudes_;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,157 @@
+// What the ways have in common, and the all-reduce.
+
+#include "runtime/reducer/exchange.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <array>
+
+#include "runtime/group/tensor_buffer.h"
+
+namespace allstep::detail {
+namespace {
+
+constexpr std::array<std::ptrdiff_t, 1> kOwnCopy{0};
+
+class AllReduce final : public Exchange {
+ public:
+  AllReduce(GroupState& group, Block gradients)
+      : Exchange(group, std::move(gradients), /*sharded=*/false) {}
+
+  WorkPtr send(int bucket, const Call& call) override {
+    return group().tensors().all_reduce(buffer(block().bucket(bucket)), ReduceOp::Sum, call);
+  }
+
+  bool restart(const std::vector<int>& carried, int keeper) override {
+    if (rank() == keeper) {
+      for (const int bucket : carried) divide(bucket);
+    }
+    forget_divisor();
+    return rank() == keeper;
+  }
+
+  void read(int parameter, const at::Tensor& whole) const override {
+    whole.copy_(block().view(parameter));
+    if (divisor().defined()) whole.div_(divisor());
+  }
+
+  // The weights are updated where they are, so whatever has bound their address stays valid.
+  void before_update(const Parameters& parameters, const std::vector<int>& updated,
+                     const Call& /*call*/) override {
+    for (const int index : updated) {
+      const at::Tensor& parameter = parameters.tensor(index);
+      const Shape& shape = layout().shape(index);
+      if (parameter.strides() != shape.strides) {
+        parameter.set_data(
+            parameter.new_empty_strided(shape.sizes, shape.strides).copy_(parameter.detach()));
+      }
+      at::Tensor& flat = mutable_weight(index);
+      if (flat.defined() && flat.const_data_ptr() == parameter.const_data_ptr()) continue;
+      flat = at::for_blob(parameter.data_ptr(), {shape.count})
+                 .options(parameter.options())
+                 .target_device(parameter.device())
+                 .make_tensor();
+    }
+  }
+};
+
+}  // namespace
+
+bool suits_simd(const GroupState& group, const Layout& layout) {
+  return group.host_computes() && std::ranges::all_of(layout.buckets(), [](const auto& bucket) {
+           return bucket.type == at::kFloat || bucket.type == at::kDouble;
+         });
+}
+
+std::shared_ptr<Exchange> Exchange::make(GroupState& group, std::shared_ptr<const Layout> layout,
+                                         bool sharded, const Call& call) {
+  Block gradients(group, std::move(layout), call);
+  if (sharded) return make_sharded_exchange(group, std::move(gradients), call);
+  return std::make_shared<AllReduce>(group, std::move(gradients));
+}
+
+Exchange::Exchange(GroupState& group, Block gradients, bool sharded)
+    : group_(group),
+      rank_(group.host().rank()),
+      ranks_(group.host().size()),
+      sharded_(sharded),
+      block_(std::move(gradients)),
+      kernels_(suits_simd(group, layout()) ? simd_kernels(layout().bytes())
+                                           : aten_kernels(block_.device())) {
+  for (const Layout::Bucket& bucket : layout().buckets()) {
+    for (const int parameter : bucket.parameters) {
+      for (auto* tensors : {&slices_, &own_slices_, &weights_}) {
+        if (parameter >= std::ssize(*tensors)) tensors->resize(parameter + 1);
+      }
+      slices_[parameter] = block_.elements(parameter, slice(parameter));
+      own_slices_[parameter] = block_.elements(parameter, layout().slice_of(parameter, rank_));
+    }
+  }
+}
+
+Slice Exchange::slice(int parameter) const {
+  return sharded_ ? layout().slice_of(parameter, rank_) : Slice{0, layout().shape(parameter).count};
+}
+
+Offsets Exchange::partials() const { return kOwnCopy; }
+Offsets Exchange::weight_copies() const { return kOwnCopy; }
+
+Buffer Exchange::buffer(const at::Tensor& bucket) const {
+  return buffer_of(bucket, {group_.ordering().current_stream()});
+}
+
+at::Tensor Exchange::own_part(int bucket) const {
+  const std::int64_t count = layout().buckets()[bucket].count / ranks_;
+  return block_.bucket(bucket).narrow(0, rank_ * count, count);
+}
+
+// Even whole gradients are measured in slices: that shares the work, and all ranks get the same
+// bits.
+at::Tensor Exchange::norm(const std::vector<int>& present, const Call& call) {
+  std::vector<bool> has(own_slices_.size());
+  for (const int parameter : present) has[parameter] = true;
+  std::vector<at::Tensor> runs;
+  for (int bucket = 0; bucket < std::ssize(layout().buckets()); ++bucket) {
+    const std::vector<int>& parameters = layout().buckets()[bucket].parameters;
+    if (std::ranges::all_of(parameters, [&](int parameter) { return has[parameter]; })) {
+      runs.push_back(own_part(bucket));  // Its padding is zero.
+      continue;
+    }
+    for (const int parameter : parameters) {
+      if (has[parameter] && own_slices_[parameter].numel() > 0) {
+        runs.push_back(own_slices_[parameter]);
+      }
+    }
+  }
+  at::Tensor norm = kernels_->measure(runs, partials());
+  sum_unmarked(group_, norm, call);
+  norm.sqrt_();
+  return divisor_.defined() ? norm.div_(divisor_) : norm;
+}
+
+bool Exchange::can_defer_division() const {
+  return std::ranges::all_of(layout().buckets(),
+                             [&](const auto& bucket) { return kernels_->divides(bucket.type); });
+}
+
+void Exchange::divide_later(const at::Tensor& divisor) {
+  divisor_ = divisor_.defined() ? divisor_.mul(divisor) : divisor;
+}
+
+void Exchange::divide(int bucket) const {
+  if (divisor_.defined()) (sharded_ ? own_part(bucket) : block_.bucket(bucket)).div_(divisor_);
+}
+
+void Exchange::divide() {
+  for (int bucket = 0; bucket < std::ssize(layout().buckets()); ++bucket) divide(bucket);
+  forget_divisor();
+}
+
+void Exchange::after_update(const Parameters& parameters, const std::vector<int>& updated,
+                            const Call& /*call*/) {
+  for (const int index : updated) parameters.tensor(index).unsafeGetTensorImpl()->bump_version();
+  if (kernels_->stores_quotient()) forget_divisor();
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,146 @@
+#include "runtime/step/finite_guard.h"
+
+#include <ATen/ops/_amp_update_scale.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/rsub.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "collectives/diagnosis.h"
+#include "common/text.h"
+#include "runtime/group/group_state.h"
+#include "runtime/group/tensor_buffer.h"
+
+namespace allstep::detail {
+namespace {
+
+constexpr double kLargestScale = 0x1p64;
+
+NonFinite policy_of(const ReplicaOptions& options) {
+  if (!options.loss_scaling) {
+    return options.non_finite == NonFinite::Auto ? NonFinite::Stop : options.non_finite;
+  }
+  const auto [initial, growth_interval] = *options.loss_scaling;
+  if (!(initial > 0 && std::isfinite(initial)) || growth_interval < 1) {
+    throw Error("the initial loss scale and its growth interval must be positive");
+  }
+  if (options.non_finite != NonFinite::Auto && options.non_finite != NonFinite::Skip) {
+    throw Error("loss scaling finds its scale by overflowing, so non_finite must be auto or skip");
+  }
+  return NonFinite::Skip;
+}
+
+}  // namespace
+
+FiniteGuard::FiniteGuard(const Group& group, const ReplicaOptions& options)
+    : group_(group),
+      policy_(policy_of(options)),
+      scaling_(options.loss_scaling),
+      loss_scale_(scaling_ ? scaling_->initial : 1) {
+  if (group.device().is_cpu()) return;
+  own_place_ = at::zeros({group.size()}, at::dtype(at::kFloat).device(group.device()));
+  own_place_[group.rank()].fill_(1);
+  send_scale_to_device();
+}
+
+FiniteGuard::~FiniteGuard() {  // NOLINT(bugprone-exception-escape): a warning does not throw.
+  if (policy_ != NonFinite::Stop || std::uncaught_exceptions() > 0) return;
+  try {
+    catch_up();
+  } catch (const std::exception& error) {
+    warn(concat("the last steps cannot be trusted: ", error.what()));
+  }
+}
+
+void FiniteGuard::send_scale_to_device() {
+  if (!scaling_ || group_.device().is_cpu()) return;
+  device_scale_ = at::full({}, std::min(loss_scale_, kLargestScale), own_place_.options());
+  device_inverse_ = device_scale_.reciprocal();
+  device_finite_steps_ = at::full({}, finite_steps_, own_place_.options().dtype(at::kInt));
+}
+
+Factor FiniteGuard::scale() const {
+  return device_scale_.defined() ? Factor{1, device_scale_} : Factor{loss_scale_};
+}
+
+Factor FiniteGuard::inverse_scale() const {
+  return device_scale_.defined() ? Factor{1, device_inverse_} : Factor{1 / loss_scale_};
+}
+
+void FiniteGuard::record(const Step& step, std::vector<int> ranks, const std::string& parameter) {
+  last_ranks_ = std::move(ranks);
+  if (!last_ranks_.empty() && policy_ == NonFinite::Stop) {
+    const std::vector<int> ids = group_.state().ids_of(last_ranks_);
+    const std::string message = concat("step ", step.number, " at ", step.call.place(),
+                                       " has a gradient that is not finite on ", name_ranks(ids),
+                                       parameter.empty() ? "" : ", first in ", parameter);
+    if (last_ranks_[0] == group_.rank()) throw Error(message);
+    throw PeerError(ids[0], message);
+  }
+  skipped_steps_ += last_ranks_.empty() ? 0 : 1;
+  if (!scaling_ || !step.had_samples) return;
+  if (!last_ranks_.empty()) {
+    loss_scale_ = std::max(loss_scale_ / 2, 1 / kLargestScale);
+    finite_steps_ = 0;
+  } else if (++finite_steps_ >= scaling_->growth_interval) {
+    loss_scale_ = std::min(loss_scale_ * 2, kLargestScale);
+    finite_steps_ = 0;
+  }
+}
+
+void FiniteGuard::record_later(const Step& step, const std::vector<at::Tensor>& magnitudes) {
+  at::Tensor finite;
+  if (magnitudes.empty()) {
+    finite = own_place_.clone();
+  } else {
+    const at::Tensor largest = magnitudes.size() == 1 ? magnitudes[0] : at::stack(magnitudes).max();
+    finite = own_place_.mul(largest.lt(INFINITY));
+  }
+  sum_unmarked(group_.state(), finite, step.call.as("finite gradients"));
+  passed_ = finite.min();
+  unread_.emplace_back(step, finite);
+  if (!scaling_ || !step.had_samples) return;
+  at::_amp_update_scale_(device_scale_, device_finite_steps_, at::rsub(passed_, 1), 2, 0.5,
+                         std::min<std::int64_t>(scaling_->growth_interval, INT32_MAX));
+  device_inverse_ = device_scale_.clamp_(1 / kLargestScale, kLargestScale).reciprocal();
+}
+
+void FiniteGuard::catch_up(std::size_t unread) {
+  while (unread_.size() > unread) {
+    const auto [step, finite] = std::move(unread_.front());
+    unread_.pop_front();
+    const auto* flags = finite.get().const_data_ptr<float>();
+    group_.state().throw_if_failed();  // An aborted sum would blame all other ranks.
+    std::vector<int> ranks;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      if (flags[rank] == 0) ranks.push_back(rank);
+    }
+    record(step, std::move(ranks));
+  }
+}
+
+at::Tensor FiniteGuard::gate() const {
+  at::Tensor failed = group_.state().failure_flag();
+  if (!passed_.defined()) return failed;
+  return failed.defined() ? failed.ge_(passed_) : at::rsub(passed_, 1);
+}
+
+Value FiniteGuard::save() const {
+  return scaling_ ? Dict{{"scale", loss_scale_}, {"finite_steps", finite_steps_}} : Value();
+}
+
+void FiniteGuard::load(const Value& saved) {
+  unread_.clear();
+  passed_.reset();
+  last_ranks_.clear();
+  if (scaling_ && !saved.is_none()) {
+    loss_scale_ = saved["scale"].as<double>();
+    finite_steps_ = saved["finite_steps"].as<std::int64_t>();
+  }
+  send_scale_to_device();
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <allstep/replica.h>
+
+#include <deque>
+#include <vector>
+
+#include "runtime/kernels/kernels.h"
+#include "runtime/kernels/readback.h"
+
+namespace allstep::detail {
+
+/// Keeps gradients that are not finite from the weights, and finds the loss scale.
+///
+/// On CPUs a step's outcome is known when it closes. On a device it is a flag there, which gates
+/// the update and moves the scale, and which the host reads when it has long been written.
+class FiniteGuard {
+ public:
+  /// The step that an outcome belongs to.
+  struct Step {
+    std::int64_t number = 0;  ///< From 1.
+    bool had_samples = false;
+    Call call;
+  };
+
+  FiniteGuard(const Group& group, const ReplicaOptions& options);
+  FiniteGuard(const FiniteGuard&) = delete;
+  FiniteGuard& operator=(const FiniteGuard&) = delete;
+  /// Warns of a last step that should have stopped the job.
+  ~FiniteGuard();
+
+  bool checks() const { return policy_ != NonFinite::Ignore; }
+  bool skips() const { return policy_ == NonFinite::Skip; }
+
+  /// What the loss, and then its gradients, are multiplied by.
+  Factor scale() const;
+  Factor inverse_scale() const;
+
+  /// Takes the ranks whose gradients were not finite, and throws if that stops the job.
+  void record(const Step& step, std::vector<int> ranks, const std::string& parameter = "");
+  /// Collective. The same for this rank's largest `magnitudes`, which are on the device.
+  void record_later(const Step& step, const std::vector<at::Tensor>& magnitudes);
+  /// Reads what record_later() has left on the device, but for the latest `unread` steps.
+  void catch_up(std::size_t unread = 0);
+
+  /// Holds 1 on the device if the last step must not be applied, or is undefined.
+  at::Tensor gate() const;
+
+  /// As far as the host knows.
+  const std::vector<int>& last_ranks() const { return last_ranks_; }
+  double loss_scale() const { return loss_scale_; }
+  std::int64_t skipped_steps() const { return skipped_steps_; }
+
+  Value save() const;
+  void load(const Value& saved);
+
+ private:
+  void send_scale_to_device();
+
+  const Group& group_;
+  NonFinite policy_;
+  std::optional<LossScaling> scaling_;
+  double loss_scale_ = 1;
+  std::int64_t finite_steps_ = 0;
+  std::int64_t skipped_steps_ = 0;
+  std::vector<int> last_ranks_;
+
+  std::deque<std::pair<Step, Readback>> unread_;
+  at::Tensor own_place_;  ///< 1 at this rank, and 0 at the others.
+  at::Tensor passed_;
+  at::Tensor device_scale_;
+  at::Tensor device_inverse_;
+  at::Tensor device_finite_steps_;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <allstep/group.h>
+
+#include <deque>
+#include <optional>
+
+#include "runtime/kernels/fingerprints.h"
+#include "runtime/reducer/parameters.h"
+
+namespace allstep::detail {
+
+/// Finds out whether the ranks' weights have come to differ.
+///
+/// Each step compares a fingerprint of a part of every tensor. A difference there is only a
+/// suspicion, because SAM and MAML move the weights on each rank for the length of a backward.
+/// confirm() decides, at a moment when they must be equal: an update or a save.
+class ReplicaCheck {
+ public:
+  ReplicaCheck(const Group& group, const Parameters& parameters, bool enabled);
+
+  bool enabled() const { return enabled_; }
+
+  /// Looks at all of each tensor for a few steps.
+  void start_over();
+
+  struct Writes {
+    bool any = false;
+    bool unusual = false;  ///< Unlike those before the last look, as an optimizer's are not.
+  };
+  /// What has been seen to write the parameters since the last look.
+  Writes look_for_writes();
+  /// Whether anything has, since allstep's last update.
+  bool is_written() const { return written_; }
+  /// After writes of allstep's own.
+  void forget_writes();
+
+  /// When a step opens. All ranks give the same argument.
+  void sample(bool whole);
+  /// When it closes: what the ranks should compare, if anything. A device's is two steps old.
+  std::optional<std::uint64_t> take_digest();
+  /// The same for the weights as they are now, if that needs no wait.
+  std::optional<std::uint64_t> digest_now() const;
+
+  void suspect() { suspected_for_ = suspected_for_.value_or(0); }
+  /// For how many steps the ranks have had a suspicion.
+  std::optional<int> suspected_for() const { return suspected_for_; }
+  /// A plain backward is under way, and so sees the weights before anything local moves them.
+  void notice_local_pass();
+  void close_step();
+
+  enum class Moment : std::uint8_t { Update, NextStep, Save };
+  /// Collective, and waits for the device. Throws on all ranks if their weights differ. Weights
+  /// that were moved and moved back may differ by rounding, and then get rank 0's.
+  void confirm(Moment moment, const Call& call);
+
+ private:
+  struct Seen {
+    std::int64_t version = 0;
+    const void* address = nullptr;
+    std::int64_t last_change = 0;
+  };
+
+  std::vector<std::uint64_t> fingerprints_for(Moment moment);
+  bool heal(const std::vector<int>& differing, const Call& call) const;
+  [[noreturn]] void refuse(const std::vector<int>& differing, std::uint64_t mine,
+                           const Call& call) const;
+
+  const Group& group_;
+  const Parameters& parameters_;
+  bool enabled_;
+  std::vector<Seen> seen_;
+  bool written_ = false;
+  bool written_after_backward_ = false;
+
+  std::int64_t steps_ = 0;
+  std::int64_t whole_until_ = 0;
+  std::int64_t bytes_ = 0;
+  Window window_;
+  std::deque<std::pair<std::int64_t, Fingerprints>> samples_;  ///< By the step that compares them.
+
+  std::optional<int> suspected_for_;
+  bool local_pass_ = false;  ///< Since the last step closed.
+  bool step_had_local_pass_ = false;
+  std::optional<Fingerprints> before_local_pass_;
+};
+
+}  // namespace allstep::detail
