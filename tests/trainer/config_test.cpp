@@ -36,7 +36,7 @@ TEST_F(ConfigFile, NamesTheLineAndTheCause) {
       {"[train]\nepochs = '3'", R"(job.toml:7: train.epochs must be a whole number, not "3")"},
       {"[train]\nepochs = 2.5", "must be a whole number"},
       {"[train]\nbatch_size = 0", "train.batch_size must be at least 1"},
-      {"[train]\ndtype = 'half'", R"("float32" or "float64")"},
+      {"[train]\ndtype = 'half'", R"("float32", "float64" or "bfloat16")"},
       {"[optimizer]\nlr = nan", "optimizer.lr must be a number"},
       {"[optimizer]\nlr = .5", "Write a digit before the point"},
       {"[optimizer]\nlr = 0,5", "Write numbers as 0.5"},

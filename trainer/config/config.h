@@ -95,6 +95,7 @@ struct DistributedConfig {
   std::string backend = "auto";
   double bucket_mb = 25;
   std::optional<bool> shard;
+  bool verify_replicas = true;
   bool pin = true;
   std::optional<double> timeout;
 };

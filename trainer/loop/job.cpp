@@ -10,6 +10,10 @@
 namespace allstep::trainer {
 namespace {
 
+at::ScalarType scalar_type(const std::string& dtype) {
+  return dtype == "float64" ? at::kDouble : dtype == "bfloat16" ? at::kBFloat16 : at::kFloat;
+}
+
 std::optional<c10::Stream> side_stream(at::Device device) {
   if (device.is_cpu()) return std::nullopt;
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
@@ -24,8 +28,7 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
       group(ranks),
       paths{config.output.dir},
       console(group.rank() == 0),
-      context{group, Settings(config.document),
-              config.train.dtype == "float64" ? at::kDouble : at::kFloat, arguments.input},
+      context{group, Settings(config.document), scalar_type(config.train.dtype), arguments.input},
       copy_stream(side_stream(group.device())) {
   require_same(group, compared_keys(config, arguments));
   at::Generator generator = at::detail::getDefaultCPUGenerator();

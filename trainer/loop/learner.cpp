@@ -11,8 +11,8 @@ namespace allstep::trainer {
 namespace {
 
 template <typename Options>
-std::unique_ptr<Optimizer> with_groups(const TrainerJob& job, Replica& replica,
-                                       const Options& options) {
+std::unique_ptr<Optimizer> with_groups(const TrainerJob& job, Replica& replica, Options options) {
+  options.master_weights = job.context.dtype == at::kBFloat16;
   std::vector<ParameterGroup<Options>> groups(2, {{}, options});
   groups[1].options.weight_decay = 0;
   for (const at::Tensor& parameter : distinct_parameters(*job.model)) {
@@ -45,6 +45,17 @@ std::unique_ptr<Optimizer> make_optimizer(const TrainerJob& job, Replica& replic
                            AdamWOptions{config.lr, betas[0], betas[1], config.eps, decay});
 }
 
+ReplicaOptions replica_options(const Config& config) {
+  ReplicaOptions options;
+  options.bucket_mb = config.distributed.bucket_mb;
+  options.seed = config.train.seed;
+  // Also where the job should stop: the learner then stops it with one message.
+  options.non_finite = NonFinite::Skip;
+  if (config.train.precision == "fp16") options.loss_scaling = LossScaling();
+  options.verify_replicas = config.distributed.verify_replicas;
+  return options;
+}
+
 /// For each loss term.
 std::vector<double> total_weights(const Share& share) {
   std::vector<double> totals;
@@ -59,14 +70,7 @@ std::vector<double> total_weights(const Share& share) {
 
 Learner::Learner(const TrainerJob& job)
     : job_(job),
-      replica_(job.group, *job.model,
-               {.bucket_mb = job.config.distributed.bucket_mb,
-                .seed = job.config.train.seed,
-                // Skip, where the job should stop too: step() then stops it with one message.
-                .non_finite = skips_non_finite() || job.group.device().is_cpu() ? NonFinite::Skip
-                                                                                : NonFinite::Ignore,
-                .loss_scaling = job.config.train.precision == "fp16" ? std::optional(LossScaling())
-                                                                     : std::nullopt}),
+      replica_(job.group, *job.model, replica_options(job.config)),
       optimizer_(make_optimizer(job, replica_)),
       tally_(job.group) {}
 
@@ -97,10 +101,7 @@ void Learner::step(const Share& share, double learning_rate) {
     if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
   }
 
-  if (const std::vector<int>& ranks = replica_.last_step().non_finite_ranks; !ranks.empty()) {
-    if (!skips_non_finite()) diverged(concat("the gradient of ", detail::name_ranks(ranks)));
-    ++skipped_steps_;
-  } else {
+  if (!known_to_be_skipped()) {
     tally_.count(share);
     for (std::size_t i = 0; i < outcomes.size(); ++i)
       tally_.add(share.micro_batches[i], outcomes[i]);
@@ -108,6 +109,14 @@ void Learner::step(const Share& share, double learning_rate) {
   }
   optimizer_->set_lr(learning_rate);
   optimizer_->step();
+}
+
+bool Learner::known_to_be_skipped() const {
+  if (!job_.group.device().is_cpu()) return false;  // Asking would wait for the device.
+  const std::vector<int>& ranks = replica_.last_step().non_finite_ranks;
+  if (ranks.empty()) return false;
+  if (!skips_non_finite()) diverged(concat("the gradient of ", detail::name_ranks(ranks)));
+  return true;
 }
 
 void Learner::note_loss(const std::vector<Term>& terms) {
@@ -120,8 +129,11 @@ void Learner::note_loss(const std::vector<Term>& terms) {
       std::lerp(recent_loss_.value_or(loss), loss, 1 / static_cast<double>(losses_seen_));
 }
 
-void Learner::check_loss(double loss) const {
-  if (!std::isfinite(loss) && !skips_non_finite()) diverged("the loss");
+void Learner::check_finite(double loss) {
+  skipped_steps_ = replica_.skipped_steps();
+  if (skips_non_finite()) return;
+  if (skipped_steps_ > 0) diverged("the gradient of " + counted(skipped_steps_, "recent step"));
+  if (!std::isfinite(loss)) diverged("the loss");
 }
 
 bool Learner::skips_non_finite() const {

@@ -23,14 +23,16 @@ class Learner {
   Tally& tally() { return tally_; }
   /// A moving mean of rank 0's losses, if reading them needs no wait for a device.
   std::optional<double> recent_loss() const { return recent_loss_; }
-  /// Steps that were left out for a gradient that was not finite, since this process started.
+  /// Steps of this process that were left out for a gradient that was not finite, as of the last
+  /// check_finite().
   std::int64_t skipped_steps() const { return skipped_steps_; }
 
-  /// Collective. Throws if the job should stop on non-finite values and `loss` is one. On a GPU the
-  /// steps themselves do not check, since that would wait for the device.
-  void check_loss(double loss) const;
+  /// Collective. Throws if the job should stop on non-finite values, and `loss` or the gradient of
+  /// a step is one. It waits for the device, which is why steps on one do not check.
+  void check_finite(double loss);
 
  private:
+  bool known_to_be_skipped() const;
   void note_loss(const std::vector<Term>& terms);
   bool skips_non_finite() const;
   [[noreturn]] void diverged(const std::string& what) const;

@@ -210,8 +210,8 @@ class Training {
   void log_training(double learning_rate) {
     Record record = learner_.tally().total();
     learner_.tally().reset();
+    learner_.check_finite(record.figures[0].second);
     if (record.samples == 0) record.figures[0].second = NAN;
-    if (record.samples > 0) learner_.check_loss(record.figures[0].second);
     logged_loss_ = record.figures[0].second;
     record.figures.emplace_back("lr", learning_rate);
     record.figures.emplace_back("samples_per_second", stopwatch_.lap_samples_per_second());
@@ -250,7 +250,7 @@ class Training {
   void save() {
     if (!std::exchange(unsaved_, false)) return;
     const Span span(group_, "checkpoint");
-    learner_.check_loss(learner_.tally().total().figures[0].second);
+    learner_.check_finite(learner_.tally().total().figures[0].second);
     progress_.metrics_bytes =
         broadcast(group_, folder_ ? folder_->metrics_bytes() : 0).as<std::int64_t>();
     const bool best = progress_.best_step == progress_.step;

@@ -19,6 +19,9 @@ bool has_batch_norm(const ModelConfig& model) {
   return model.batch_norm || model.name == "resnet18";
 }
 
+/// What samples are read in, and losses computed in.
+at::ScalarType wide_type(at::ScalarType type) { return type == at::kBFloat16 ? at::kFloat : type; }
+
 Slot slot(const Tensor& batch, std::int64_t row) {
   const std::int64_t offset = row * batch.stride(0);
   if (batch.scalar_type() == at::kLong) return batch.data_ptr<std::int64_t>() + offset;
@@ -34,7 +37,7 @@ struct Form {
   Tensor batch_of(std::int64_t samples) const {
     Shape sizes = shape;
     sizes.insert(sizes.begin(), samples);
-    return at::empty(sizes, dtype);
+    return at::empty(sizes, wide_type(dtype));
   }
 };
 
@@ -83,7 +86,7 @@ class BuiltInTask : public Task {
       }
     }
     const std::int64_t rows = std::ssize(lengths);
-    batch.data = Dict{{"inputs", inputs.narrow(0, 0, rows)},
+    batch.data = Dict{{"inputs", inputs.narrow(0, 0, rows).to(input_.dtype)},
                       {"targets", targets.narrow(0, 0, rows)},
                       {"lengths", std::move(lengths)}};
     return batch;
@@ -108,8 +111,10 @@ class BuiltInTask : public Task {
   static const Tensor& targets(const Batch& batch) { return batch.data["targets"].as<Tensor>(); }
   const Signature& signature() const { return data_.signature; }
   Tensor forward(const Tensor& inputs) const { return network_(inputs); }
-  /// In the weights' type, whatever autocast made of it.
-  Tensor full_precision(const Tensor& outputs) const { return outputs.to(job_.context.dtype); }
+  /// At least float32, whatever autocast or the weights' type made of it.
+  Tensor full_precision(const Tensor& outputs) const {
+    return outputs.to(wide_type(job_.context.dtype));
+  }
 
   /// Cross-entropy and accuracy over the batch's samples or tokens.
   Outcome score(const Tensor& logits, const Tensor& labels, double count) const {
@@ -161,7 +166,8 @@ class Classification : public BuiltInTask {
 class Regression : public BuiltInTask {
  public:
   Regression(const TrainerJob& job, const Dataset& data)
-      : BuiltInTask(job, data, job.context.dtype, {{data.signature.outputs}, job.context.dtype}) {}
+      : BuiltInTask(job, data, job.context.dtype,
+                    {{data.signature.outputs}, wide_type(job.context.dtype)}) {}
 
   Outcome compute(const Batch& batch) override {
     const Tensor values = full_precision(forward(inputs(batch)));

@@ -88,9 +88,15 @@ void load_weights(const torch::nn::Module& model, const NamedTensors& weights, c
 }
 
 void convert(const torch::nn::Module& model, at::Device device, at::ScalarType dtype) {
-  for (const auto& [name, tensor] : named_tensors(model)) {
-    tensor.set_data(
-        tensor.detach().to(device, tensor.is_floating_point() ? dtype : tensor.scalar_type()));
+  const NamedTensors tensors = named_tensors(model);
+  // A running mean moves by too little for bfloat16, and BatchNorm wants one type for its tensors.
+  std::set<std::string> norms;
+  for (const auto& [name, tensor] : tensors) {
+    if (dtype == at::kBFloat16 && name.ends_with(".running_mean")) norms.insert(module_of(name));
+  }
+  for (const auto& [name, tensor] : tensors) {
+    const bool stays = !tensor.is_floating_point() || norms.contains(module_of(name));
+    tensor.set_data(tensor.detach().to(device, stays ? tensor.scalar_type() : dtype));
   }
 }
 

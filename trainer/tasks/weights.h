@@ -16,7 +16,7 @@ NamedTensors read_weights(const Path& path);
 void load_weights(const torch::nn::Module& model, const NamedTensors& weights, const Path& origin,
                   bool keep_head = false);
 
-/// Unlike Module::to(), leaves integer buffers alone.
+/// Unlike Module::to(), leaves integer buffers alone, and for bfloat16 the BatchNorm layers too.
 void convert(const torch::nn::Module& model, at::Device device, at::ScalarType dtype);
 
 /// Applies model.freeze.
