@@ -1,6 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <allstep/group.h>
 
+#include "common/status_channel.h"
 #include "common/text.h"
 #include "runtime/group/group_state.h"
 #include "runtime/group/tensor_buffer.h"
@@ -21,6 +22,15 @@ void timed(GroupState& group, const Action& action) {
 }
 
 }  // namespace
+
+void GroupState::blame(int id) {
+  has_blamed = true;
+  StatusChannel().blame(id, BlameReason::Failed);
+}
+
+void GroupState::withdraw_blame() {
+  if (std::exchange(has_blamed, false)) StatusChannel().recovered();
+}
 
 void GroupState::throw_if_failed() const {
   tensors().throw_if_failed();

@@ -60,6 +60,10 @@ struct GroupState {
   /// Sub-groups and later connections inherit it.
   void set_interrupt_check(const std::function<void()>& check);
 
+  /// Tells the launcher of a PeerError that the ranks can survive, and that they have.
+  void blame(int id);
+  void withdraw_blame();
+
   /// Whether the host may read and write tensors on the group's device directly.
   bool host_computes() const { return connection.device.is_cpu() && !ordering().asynchronous(); }
 
@@ -84,6 +88,7 @@ struct GroupState {
   Connection connection;
   std::function<void()> interrupt_check;
   int replicas_made = 0;
+  bool has_blamed = false;
   SharedSettings settings;
   SamplersInUse samplers{settings};
   std::atomic<int> batch_norms_made = 0;

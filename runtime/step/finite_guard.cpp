@@ -78,6 +78,7 @@ void FiniteGuard::record(const Step& step, std::vector<int> ranks, const std::st
                                        " has a gradient that is not finite on ", name_ranks(ids),
                                        parameter.empty() ? "" : ", first in ", parameter);
     if (last_ranks_[0] == group_.rank()) throw Error(message);
+    group_.state().blame(ids[0]);
     throw PeerError(ids[0], message);
   }
   skipped_steps_ += last_ranks_.empty() ? 0 : 1;

@@ -60,9 +60,11 @@ ReplicaState::Verdict ReplicaState::close(Step& step, const Reducer::Outcome& ou
   check_.close_step();
   if (ballot.differs(weights)) check_.suspect();
   if (const auto ids = group.ids_of(ranks_with(Failed, ballot.highest(reports))); !ids.empty()) {
+    if (!failed) group.blame(ids[0]);
     throw PeerError(ids[0], concat("the step at ", call.place(), " failed on ", name_ranks(ids),
                                    ", so it left no gradients"));
   }
+  group.withdraw_blame();
   if (ballot.differs(settings)) group.settings.check(group_, call);
   if (ballot.differs(outside)) step.outside.require_agreement(group_, parameters_, has_a_say, call);
   return {.uses = {ballot.highest(uses).begin(), ballot.highest(uses).end()},

@@ -15,7 +15,9 @@ namespace {
 class ProbeTask : public Task {
  public:
   explicit ProbeTask(TaskContext& context)
-      : device_(context.group.device()), scale_(context.settings.get("scale", 1.0)) {
+      : device_(context.group.device()),
+        scale_(context.settings.get("scale", 1.0)),
+        fails_(context.settings.get<std::int64_t>("failing_rank", -1) == context.group.rank()) {
     context.settings.get<std::filesystem::path>("folder", {});
   }
 
@@ -33,6 +35,9 @@ class ProbeTask : public Task {
 
   Outcome compute(const Batch& batch) override {
     Outcome outcome{{batch.data.as<at::Tensor>().mul(weight_).mul(scale_).square().mean()}};
+    if (fails_) {
+      outcome.losses[0].register_hook([](const at::Tensor&) { throw Error("backward broke"); });
+    }
     const auto report = [&](const char* name, double value) {
       outcome.metrics.push_back({name, at::scalar_tensor(value, at::kDouble), 1});
     };
@@ -59,6 +64,7 @@ class ProbeTask : public Task {
  private:
   at::Device device_;
   double scale_;
+  bool fails_;
   trainer::Node root_;
   at::Tensor weight_;
   std::optional<standin::Counter> counter_;
