@@ -134,7 +134,7 @@ class Replica(_core.Replica):
             )
         if not all(map(_is_term, terms)):
             raise TypeError(
-                "backward() takes a loss and its weight, the number that the loss is the mean over, "
+                "backward() takes a loss and its weight, which is what the loss is the mean over, "
                 "as in replica.backward(loss, len(batch)); or (loss, weight) pairs alone"
             )
         self._backward([(mean, float(count)) for mean, count in terms], retain_graph)
