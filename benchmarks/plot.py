@@ -13,7 +13,7 @@ COLOURS = ("#0b5394", "#6fa8dc", "#45a29e", "#e69138", "#b45f06")
 
 
 def draw_steps(axes: Axes, results: dict[str, step.Samples]) -> None:
-    for place, (contender, colour) in enumerate(zip(step.CONTENDERS, COLOURS, strict=True)):
+    for place, (contender, colour) in enumerate(zip(step.PLOTTED, COLOURS, strict=True)):
         heights = [
             median(step.ratios(samples[contender]["step"], samples["sharded"]["alone"]))
             for samples in results.values()

@@ -1,6 +1,6 @@
 // allstep's worker in step.py: times training steps, and between them forward and backward alone.
 //
-//   step CASE.safetensors KIND sharded|unsharded STEPS [CHECKPOINT_FOLDER]
+//   step CASE.safetensors KIND sharded|unsharded|unverified STEPS [CHECKPOINT_FOLDER]
 //
 // Each byte that a rank reads starts a block of STEPS. With a folder, saves are timed instead.
 
@@ -143,10 +143,11 @@ void run(const std::vector<std::string>& arguments) {
   const int steps = std::stoi(arguments.at(3));
   const Case trained(arguments[0], arguments[1], group);
   const Tensor& weight = trained.parameters().front().second;
-  allstep::Replica replica(group, {trained.parameters()}, {}, {});
+  allstep::Replica replica(group, {trained.parameters()},
+                           {.verify_replicas = arguments[2] != "unverified"}, {});
   allstep::AdamW optimizer(
       replica, {.lr = 1e-4},
-      arguments[2] == "sharded" ? allstep::Sharding::On : allstep::Sharding::Off);
+      arguments[2] == "unsharded" ? allstep::Sharding::Off : allstep::Sharding::On);
 
   std::map<std::string, std::vector<double>> results;
   const auto report = [&] {

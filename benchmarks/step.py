@@ -38,7 +38,8 @@ MODELS = {
     "many-tensors": Model("residual", 3),
     "mlp-huge": Model("mlp", 1),
 }
-CONTENDERS = ("sharded", "unsharded", "allstep-python", "ddp", "ddp-tuned")
+PLOTTED = ("sharded", "unsharded", "allstep-python", "ddp", "ddp-tuned")
+CONTENDERS = ("unverified", *PLOTTED)
 TURNS = 40
 
 # By contender, then by what its worker printed.
@@ -97,7 +98,7 @@ def measure(
 
         def start(contender: str, *more: str) -> contextlib.closing[Contender]:
             worker: list[object] = [sys.executable, HERE / "step_torch.py", case, name]
-            if contender in ("sharded", "unsharded"):
+            if contender in ("sharded", "unsharded", "unverified"):
                 worker = [build / "bin" / "benchmarks" / "step", case, model.kind]
             launch = (build / "bin" / "allstep", "run", "-n", ranks, "--no-python")
             command = (*launch, *worker, contender, max(steps, 1), *more)
@@ -170,6 +171,9 @@ def targets(results: dict[str, Samples]) -> Iterator[Target]:
             yield Target(f"{name}: step / alone", median(over_alone(ours)), most=model.over_alone)
             speed_up = median(speed_ups(samples))
             yield Target(f"{name}: tuned DDP / step", speed_up, model.under_tuned_ddp)
+        if "unverified" in samples:
+            cost = median(ratios(ours["step"], samples["unverified"]["step"]))
+            yield Target(f"{name}: step / step without verify_replicas", cost, most=1.01)
         if name in ("mlp-large", "transformer"):
             ddp = min(max(found["megabytes"]) for c, found in samples.items() if "ddp" in c)
             yield Target(f"{name}: PSS / DDP's", max(ours["megabytes"]) / ddp, most=1.0)
