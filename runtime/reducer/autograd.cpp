@@ -133,6 +133,21 @@ bool GradientHook::is_on(const at::Tensor& parameter) const {
   return autograd::impl::try_get_grad_accumulator(parameter).get() == accumulator_;
 }
 
+std::function<void()> suspend_post_accumulate_hooks(const std::vector<at::Tensor>& parameters) {
+  using Hooks = std::unique_ptr<autograd::PostAccumulateGradHook>;
+  const auto taken = std::make_shared<std::vector<std::pair<at::Tensor, Hooks>>>();
+  for (const at::Tensor& parameter : parameters) {
+    if (!parameter.requires_grad()) continue;
+    Hooks& hooks = autograd::impl::post_acc_grad_hooks(parameter);
+    if (hooks) taken->emplace_back(parameter, std::move(hooks));
+  }
+  return [taken] {
+    for (auto& [parameter, hooks] : *taken) {
+      autograd::impl::post_acc_grad_hooks(parameter) = std::move(hooks);
+    }
+  };
+}
+
 void run_post_accumulate_hooks(const at::Tensor& parameter) {
   if (!parameter.requires_grad()) return;
   if (const auto& hooks = autograd::impl::post_acc_grad_hooks(parameter)) {

@@ -27,6 +27,10 @@ class GradientHook {
   const void* accumulator_;
 };
 
+/// Takes the parameters' post-accumulate hooks away, which autograd would run with no gradient.
+/// The result puts them back.
+std::function<void()> suspend_post_accumulate_hooks(const std::vector<at::Tensor>& parameters);
+
 /// Runs the parameter's hooks from register_post_accumulate_grad_hook(), if it has any.
 void run_post_accumulate_hooks(const at::Tensor& parameter);
 

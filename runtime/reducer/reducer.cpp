@@ -86,6 +86,7 @@ void Reducer::collect(const std::function<void()>& backward, const Factor& scale
     set_collecting(false);
     group_.before_graph_collective = std::move(outer);
   });
+  const auto resume = c10::make_scope_exit(suspend_post_accumulate_hooks(parameters_.tensors()));
   backward();
   take_strays(/*from_backward=*/true);
 }

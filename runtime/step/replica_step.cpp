@@ -215,17 +215,18 @@ int ReplicaState::choose_keeper(bool has_samples, std::vector<Held>& held, const
   const Call label = labelled(call, "gradients of earlier steps");
   const auto keeper = static_cast<int>(group.reduce<std::int64_t>(
       {has_samples ? group_.rank() : group_.size()}, ReduceOp::Min, label)[0]);
+  enum Kept : std::uint8_t { Nothing, Tensor, Value };
   std::vector<std::uint8_t> kept(held.size());
   for (std::size_t index = 0; group_.rank() == keeper && index < held.size(); ++index) {
-    kept[index] = held[index].in_bucket;
+    kept[index] = held[index].in_bucket ? Value : held[index].defined ? Tensor : Nothing;
   }
   kept = group.reduce(std::move(kept), ReduceOp::Max, label);
   for (std::size_t index = 0; !has_samples && index < held.size(); ++index) {
     Held& own = held[index];
     if (!own.is_partial) own = {};
-    own.in_bucket = kept[index] != 0;
+    own.in_bucket = kept[index] == Value;
     own.defined = own.defined || own.in_bucket;
-    if (!own.in_bucket) gradients_.abandon(static_cast<int>(index));
+    if (kept[index] == Nothing) gradients_.abandon(static_cast<int>(index));
   }
   return keeper;
 }

@@ -1,8 +1,9 @@
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/full.h>
 #include <allstep/metrics.h>
 #include <c10/core/InferenceMode.h>
 
 #include <cmath>
+#include <utility>
 
 #include "common/text.h"
 #include "runtime/values/results.h"
@@ -37,7 +38,8 @@ void Metrics::add(const std::string& name, const at::Tensor& mean, double weight
   if (!total.defined()) {
     // One made in inference mode could not be added to outside it.
     const c10::InferenceMode ordinary(false);
-    total = at::zeros({}, mean.options().dtype(at::kDouble));
+    // Going on from the host's sum keeps the order of additions across a resume.
+    total = at::full({}, std::exchange(sums_[name].total, 0), mean.options().dtype(at::kDouble));
   }
   total.add_(mean.detach().reshape({}), weight);
 }

@@ -103,7 +103,7 @@ def replace_the_head_and_the_optimizer(t):
 
 def clip(t):
     ours = t.replica.clip_grad_norm(0.3)
-    assert ours.item() == pytest.approx(nn.utils.clip_grad_norm_(t.twin.parameters(), 0.3).item())
+    t.read.append((ours.cpu(), nn.utils.clip_grad_norm_(t.twin.parameters(), 0.3).cpu()))
 
 
 def drop_a_gradient(t):
@@ -124,8 +124,7 @@ def halve_a_gradient(t):
 
 def read_on_rank_zero(t):
     if t.group.rank == 0 or t.mode == "on":
-        ours, theirs = t.both(lambda net: net.body.weight.grad.detach().cpu().numpy())
-        assert ours == pytest.approx(theirs, abs=1e-9)
+        t.read.append(t.both(lambda net: net.body.weight.grad.detach().cpu().numpy().copy()))
 
 
 def keep_a_gradient(t):
@@ -190,6 +189,7 @@ def play(twins, choose, before_forward, before_update, done):
             done.append(habit.__name__)
             habit(twins)
 
+    twins.read = []  # Compared at the end, since a mistake is refused only at the update.
     for _ in range(6):
         do(ZEROING, 1)
         do(before_forward, choose.randrange(3))
@@ -199,6 +199,8 @@ def play(twins, choose, before_forward, before_update, done):
         done.append("|")
     twins.train(11)  # A device's verdict takes this long.
     twins.assert_same()
+    for ours, theirs in twins.read:
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
     for ours, theirs in getattr(twins, "kept", []):
         torch.testing.assert_close(ours.cpu(), theirs.cpu(), rtol=0, atol=1e-9)
 
