@@ -34,7 +34,7 @@ struct Normalised {
 };
 
 at::ScalarType statistics_type(const at::Tensor& input) {
-  return at::promote_types(input.scalar_type(), at::kFloat);
+  return c10::promoteTypes(input.scalar_type(), at::kFloat);
 }
 
 at::Tensor converted(const at::Tensor& tensor, at::ScalarType type) {

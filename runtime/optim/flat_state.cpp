@@ -33,7 +33,7 @@ const at::Tensor& FlatState::bucket(int index) {
   if (!buckets_[index].defined()) {
     const Layout::Bucket& planned = layout_->buckets()[index];
     const at::ScalarType type =
-        widened_ ? at::promote_types(planned.type, at::kFloat) : planned.type;
+        widened_ ? c10::promoteTypes(planned.type, at::kFloat) : planned.type;
     buckets_[index] = at::zeros({planned.count / parts_}, at::dtype(type).device(device_));
   }
   return buckets_[index];

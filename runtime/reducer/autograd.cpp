@@ -108,7 +108,7 @@ std::vector<NodePointer> collectives_under(std::vector<NodePointer> roots,
 
 /// A seed that is too large for a half type becomes infinity, where at::full() would throw.
 at::Tensor seed_for(const at::Tensor& loss, double seed, const at::Tensor& scale) {
-  const at::ScalarType wide = at::promote_types(loss.scalar_type(), at::kFloat);
+  const at::ScalarType wide = c10::promoteTypes(loss.scalar_type(), at::kFloat);
   at::Tensor tensor = at::full(loss.sizes(), seed, loss.options().dtype(wide));
   if (scale.defined()) tensor.mul_(scale.to(loss.device()));
   return tensor.to(loss.scalar_type());
