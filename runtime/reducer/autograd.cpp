@@ -63,9 +63,10 @@ class CollectiveNode : public autograd::Node {
     if (at::GradMode::is_enabled()) {
       throw Error("SyncBatchNorm and gather_with_grad() cannot be differentiated twice");
     }
-    if (const auto& announce = group_.state().before_graph_collective) announce();
     variable_list saved;
     for (const auto& variable : saved_) saved.push_back(variable.unpack());
+    // Not sooner: unpacking may recompute a forward, which other ranks have already done.
+    if (const auto& announce = group_.state().before_graph_collective) announce();
     return backward_(gradients[0].defined() ? gradients[0] : input_metadata(0).zeros_like(), saved);
   }
 

@@ -198,6 +198,23 @@ TEST_P(Simd, UpdatesAsSgdAndAdamDo) {
   }
 }
 
+TEST_P(Simd, AFingerprintShowsAnyFlippedBitAndIsTheSameOnAllTargets) {
+  for (const std::size_t count : kCounts) {
+    const Numbers<float> numbers(count, 1);
+    const std::size_t size = count * sizeof(float);
+    const std::uint64_t whole = fingerprint(numbers.data(), size);
+    auto* bytes = reinterpret_cast<unsigned char*>(numbers.data());
+    for (std::size_t bit = 0; bit < 8 * size; bit += 1 + count / 16) {
+      bytes[bit / 8] ^= 1U << bit % 8;
+      ASSERT_NE(fingerprint(bytes, size), whole) << "bit " << bit << " of " << size << " bytes";
+      bytes[bit / 8] ^= 1U << bit % 8;
+    }
+    hwy::SetSupportedTargetsForTest(0);
+    EXPECT_EQ(fingerprint(bytes, size), whole);
+    hwy::SetSupportedTargetsForTest(GetParam());
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Targets, Simd, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& target) { return hwy::TargetName(target.param); });
 

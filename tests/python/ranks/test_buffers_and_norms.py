@@ -145,6 +145,15 @@ def test_activation_checkpointing_with_empty_shares(group, reentrant):
     assert_like_one_process(group, model.double(), torch.randn(7, 3).double(), forward)
 
 
+def test_buckets_wait_for_a_recomputation_that_an_empty_share_starts_later(group):
+    def forward(model, x):
+        return model[3](checkpoint(model[1:3], model[0](x), use_reentrant=False))
+
+    norm = nn.BatchNorm1d(4, track_running_stats=False)
+    model = nn.Sequential(nn.Linear(3, 4), norm, nn.Tanh(), nn.Linear(4, 1))
+    assert_like_one_process(group, model.double(), torch.randn(7, 3).double(), forward)
+
+
 def test_a_batch_that_is_empty_on_all_ranks_leaves_the_running_statistics(group):
     norm = allstep.SyncBatchNorm(group, 3).to(group.device)
     norm(torch.zeros(0, 3, device=group.device))
