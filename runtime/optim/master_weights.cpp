@@ -42,12 +42,18 @@ MasterUpdate::MasterUpdate(FlatState& masters, const Exchange& exchange,
   }
   if (wide_.empty()) return;
   at::_foreach_copy_(weights, narrow_);
-  at::_foreach_copy_(wide_gradients, narrow_gradients);
+  std::vector<at::Tensor> whole;
+  std::vector<at::Tensor> rounded;
   for (const auto& [index, scratch] : buckets) {
-    at::Tensor master = masters.bucket(index);
-    const at::Tensor unchanged = master.to(scratch.weights.scalar_type()).eq(scratch.weights);
-    at::where_out(master, unchanged, master, scratch.weights);
+    whole.push_back(masters.bucket(index));
+    rounded.push_back(at::empty_like(scratch.weights));
   }
+  at::_foreach_copy_(rounded, whole);
+  for (std::size_t place = 0; const auto& [index, scratch] : buckets) {
+    at::where_out(whole[place], rounded[place].eq(scratch.weights), whole[place], scratch.weights);
+    ++place;
+  }
+  at::_foreach_copy_(wide_gradients, narrow_gradients);
 }
 
 void MasterUpdate::widen(int parameter, Run& run) const {
