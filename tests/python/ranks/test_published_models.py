@@ -99,7 +99,7 @@ def test_distilgpt2_with_padding_tied_weights_and_checkpointing(group, rows, une
         labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
         return model(**batch, labels=labels).loss, (labels[:, 1:] != -100).sum()
 
-    model.to(group.device).train()
+    model.train().to(group.device)
     assert model.lm_head.weight is model.transformer.wte.weight
     loss_on(texts)[0].backward()
     expected = [parameter.grad for parameter in model.parameters()]
