@@ -111,7 +111,8 @@ void RandomStreams::share() {
 }
 
 void RandomStreams::stop_sharing() {
-  if (sharing_ == 0 || --sharing_ > 0) return;
+  if (sharing_ == 0) return;
+  if (--sharing_ > 0) return;
   auto state = own_states_.begin();
   for (at::Generator& generator : default_generators(group_.device())) {
     const std::lock_guard lock(generator.mutex());

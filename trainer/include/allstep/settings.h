@@ -24,7 +24,7 @@ class Settings {
 
   template <typename T>
   T get(const std::string& key, T fallback) {
-    return has(key) ? get<T>(key) : fallback;
+    return has(key) ? get<T>(key) : std::move(fallback);
   }
 
   bool has(const std::string& key);
