@@ -123,6 +123,9 @@ class Replica(_core.Replica):
         For a sum of terms, give (loss, weight) pairs: in a list, or in a dict, which is taken in
         the order of its sorted keys.
         """
+        if isinstance(loss, Tensor) and isinstance(weight, int | float):
+            self._backward([(loss, float(weight))], retain_graph)  # The usual form, in few calls.
+            return
         terms: list[Any]
         if weight is not None:
             terms = [(loss, weight)]

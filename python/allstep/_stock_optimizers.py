@@ -56,16 +56,18 @@ def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
     return (tensor for group in optimizer.param_groups for tensor in group["params"])
 
 
+def _is_ours(optimizer: torch.optim.Optimizer) -> bool:
+    return type(getattr(optimizer, "_core", None)) is _core.Optimizer
+
+
 def _served_by(optimizer: torch.optim.Optimizer) -> "list[Replica]":
-    if isinstance(getattr(optimizer, "_core", None), _core.Optimizer):
-        return []
     return replicas_of(functools.partial(_tensors_of, optimizer))
 
 
 def _before_step(
     optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> _Arguments | None:
-    if torch.compiler.is_compiling():
+    if _is_ours(optimizer) or torch.compiler.is_compiling():
         return None
     _stepped.add(optimizer)
     replicas = _served_by(optimizer)
@@ -94,7 +96,9 @@ def _before_step(
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and (replicas := _served_by(optimizer)):
+    if _is_ours(optimizer) or torch.compiler.is_compiling():
+        return
+    if replicas := _served_by(optimizer):
         replicas[0]._share_random_numbers(False)
 
 
