@@ -20,6 +20,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/cli/program.h"
 #include "launcher/process/poller.h"
+#include "launcher/process/posix.h"
 #include "launcher/process/process.h"
 
 namespace allstep::launcher {
