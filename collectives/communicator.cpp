@@ -91,6 +91,7 @@ Allocation Communicator::allocate(std::size_t bytes, const Call& /*call*/) {
 }
 
 WorkPtr Communicator::submit(Collective collective) {
+  members_.check_alarm();
   const auto refuse = [&](const std::string& reason) {
     collective.sequence = sequence_ + 1;
     throw Error(concat("rank ", members_.id(), ": ", collective.describe(), ": ", reason));

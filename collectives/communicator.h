@@ -110,6 +110,9 @@ class Communicator {
   /// waits.
   virtual void throw_if_failed() {}
 
+  /// Whether destroying it now would wait for an abort that is under way.
+  virtual bool is_aborting() const { return false; }
+
   /// Device backends only; others return false. Queues on `stream` a write to `flag`, one Float32
   /// or UInt8 on the device: 1 if the communicator has failed by the time that it runs, else 0.
   virtual bool write_failure_flag(const Buffer& /*flag*/, Stream /*stream*/) { return false; }
@@ -118,6 +121,7 @@ class Communicator {
   /// throws, so does the wait. Set it before the first collective.
   void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
   void check_interrupt() const {
+    members_.check_alarm();
     if (interrupt_check_ && !is_in_continuation()) interrupt_check_();
   }
 

@@ -1,22 +1,53 @@
 #pragma once
 
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <mutex>
 #include <numeric>
 #include <utility>
 #include <vector>
 
 namespace allstep::detail {
 
+/// Fails all that waits or starts in some groups, for a reason that is learnt outside them. Any
+/// thread may use it.
+class Alarm {
+ public:
+  /// A later call replaces the failure.
+  void raise(std::exception_ptr failure) {
+    const std::lock_guard lock(mutex_);
+    failure_ = std::move(failure);
+    raised_ = true;
+  }
+
+  bool is_raised() const { return raised_; }
+
+  void check() const {
+    if (!raised_) return;
+    const std::lock_guard lock(mutex_);
+    std::rethrow_exception(failure_);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::atomic<bool> raised_ = false;
+  std::exception_ptr failure_;
+};
+
 /// The processes of a group, and which of them this one is.
 ///
-/// A rank is a place in one group. An id is a process's rank in the job's first group: it stays the
-/// same in sub-groups and on later connections, and is what errors and warnings call its rank.
+/// A rank is a place in one group. An id is a process's rank in the job's first group, or for one
+/// that joins later a number that no other has had. It stays the same in sub-groups and on later
+/// connections, and is what errors and warnings call its rank.
 class Members {
  public:
   /// A whole job, in which ranks and ids are the same.
   Members(int rank, int size) : rank_(rank), ids_(size > 0 ? size : 0) {
     std::iota(ids_.begin(), ids_.end(), 0);
   }
-  Members(int rank, std::vector<int> ids) : rank_(rank), ids_(std::move(ids)) {}
+  Members(int rank, std::vector<int> ids, std::shared_ptr<const Alarm> alarm = {})
+      : rank_(rank), ids_(std::move(ids)), alarm_(std::move(alarm)) {}
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(ids_.size()); }
@@ -29,9 +60,16 @@ class Members {
     return ranks;
   }
 
+  /// Throws once the launcher has dissolved the group. Every wait for a peer calls it now and then.
+  void check_alarm() const {
+    if (alarm_) alarm_->check();
+  }
+  bool is_dissolved() const { return alarm_ && alarm_->is_raised(); }
+
  private:
   int rank_;
   std::vector<int> ids_;
+  std::shared_ptr<const Alarm> alarm_;
 };
 
 }  // namespace allstep::detail

@@ -22,10 +22,13 @@ class Store {
   /// The job-wide id of one of the ranks that meet here.
   virtual int id_of(int rank) const { return rank; }
 
+  /// That of the groups which meet here now, if they have one. Waiting for a key heeds it.
+  virtual std::shared_ptr<const Alarm> alarm() const { return {}; }
+
   Members members(int rank, int size) const {
     std::vector<int> ids = Members(rank, size).ids();
     for (int& id : ids) id = id_of(id);
-    return {rank, std::move(ids)};
+    return {rank, std::move(ids), alarm()};
   }
 };
 
@@ -42,6 +45,7 @@ class PrefixStore final : public Store {
     return whole_->get(prefix_ + key, id_of(writer));
   }
   int id_of(int rank) const override { return ids_.at(rank); }
+  std::shared_ptr<const Alarm> alarm() const override { return whole_->alarm(); }
 
  private:
   std::shared_ptr<Store> whole_;

@@ -9,6 +9,7 @@
 
 #include "collectives/communicator.h"
 #include "common/host.h"
+#include "runtime/group/membership.h"
 
 namespace allstep::detail {
 
@@ -46,8 +47,9 @@ class Connector {
 /// What a Group is made of. Members are destroyed last to first.
 struct Connection {
   std::shared_ptr<Connector> connector;
-  std::shared_ptr<Communicator> host;     ///< For values in host memory.
-  std::shared_ptr<Communicator> tensors;  ///< For memory on `device`; on CPUs the same as `host`.
+  std::shared_ptr<Membership> membership;  ///< Only in the whole group of a job with --min-ranks.
+  std::shared_ptr<Communicator> host;      ///< For values in host memory.
+  std::shared_ptr<Communicator> tensors;   ///< For memory on `device`; on CPUs the same as `host`.
   std::shared_ptr<const Ordering> ordering = std::make_shared<Ordering>();
   c10::Device device = c10::kCPU;
   int local_rank = 0;

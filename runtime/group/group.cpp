@@ -97,6 +97,7 @@ bool Group::any(bool flag, const Call& call) const {
 void Group::extend_timeout(std::chrono::duration<double> extra) const {
   state_->host().extend_timeout(extra);
   if (&state_->tensors() != &state_->host()) state_->tensors().extend_timeout(extra);
+  if (state_->is_elastic()) state_->connection.membership->extend_timeout(extra);
 }
 
 std::chrono::duration<double> Group::time_waited() const {

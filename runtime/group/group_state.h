@@ -56,6 +56,30 @@ struct GroupState {
   /// the group, and Work and Allocations of the old connection serve no more.
   void reconnect(const std::vector<int>& ids);
 
+  /// Whether ranks may leave and join: the job has --min-ranks, and this is no sub-group. When one
+  /// is lost, every collective of the others throws a PeerError, in sub-groups too.
+  bool is_elastic() const { return connection.membership != nullptr; }
+
+  /// Whether this process was started for a running job, and has yet to call caught_up(). Until its
+  /// first regroup() its group is one of itself alone, in which it can build its model.
+  bool is_joining() const;
+  /// Says that this joiner now holds the job's state, and could pass it on.
+  void caught_up() const;
+
+  /// Whether a joiner waits in regroup(). It never blocks, and ranks learn it at different times,
+  /// so they must agree on it. Call it once a step: it also frees the connections that are over.
+  bool joiner_waits() const;
+
+  /// Waits until all living ranks have called it, takes in the joiners that have, and returns with
+  /// a working connection of a later generation. It tries again by itself if more are lost. Ranks
+  /// keep their order, and joiners come last. Sub-groups, Work and Allocations serve no more.
+  ///
+  /// `failure` is what made this rank come: the others' collectives then fail too, and a rank that
+  /// it blames for a timeout is killed unless it comes at once. It is thrown again if the job
+  /// cannot go on, or is not elastic. Without one, to join or to admit, nobody is disturbed, but
+  /// the device must have ended its collectives. Some ranks may give a failure and others none.
+  Regrouped regroup(const std::exception_ptr& failure = {});
+
   /// Has blocked threads call `check` a few times a second. If it throws, so does their collective.
   /// Sub-groups and later connections inherit it.
   void set_interrupt_check(const std::function<void()>& check);
