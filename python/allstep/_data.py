@@ -1,7 +1,8 @@
 import operator
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, SupportsIndex
 
+import torch
 from torch.utils.data import default_collate
 
 from allstep import _core, _loaders
@@ -28,12 +29,28 @@ def _count_samples(dataset: Any) -> int:
     )
 
 
+def _numbers(name: str, values: Any, dtype: torch.dtype) -> torch.Tensor:
+    try:
+        numbers = torch.as_tensor(values, dtype=dtype, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"the sampler's {name} must be a sequence of numbers: {error}") from None
+    if numbers.ndim != 1:
+        raise TypeError(
+            f"the sampler's {name} must be a sequence of numbers, not of shape {[*numbers.shape]}"
+        )
+    return numbers
+
+
 class DistributedSampler(_core.DistributedSampler):
     """Splits each global batch among the ranks, without padding or repeating a sample.
 
     `size` is the data set, or its length. The sampler is a DataLoader's `batch_sampler`. Each pass
     is the next epoch, unless the one before was dropped early and fed no step. All ranks get the
     same number of batches, so a share may be empty: see `collate`.
+
+    The batches stay the same however they are split. `shares` gives each rank's part, in any unit.
+    With `costs`, one for each sample, these are parts of a batch's cost. `balance` moves them
+    towards the ranks' measured speeds, up to twice what a rank began with.
     """
 
     def __init__(
@@ -46,6 +63,9 @@ class DistributedSampler(_core.DistributedSampler):
         seed: int = 0,
         drop_last: bool = False,
         min_batch: int = 1,
+        shares: Sequence[float] | torch.Tensor | None = None,
+        costs: Sequence[float] | torch.Tensor | None = None,
+        balance: bool = False,
         **others: Any,
     ) -> None:
         require_group(group, _USAGE)
@@ -68,6 +88,9 @@ class DistributedSampler(_core.DistributedSampler):
             seed=_whole_number("seed", seed) % 2**64,
             drop_last=self.drop_last,
             min_batch=_whole_number("min_batch", min_batch),
+            shares=[] if shares is None else _numbers("shares", shares, torch.float64).tolist(),
+            costs=None if costs is None else _numbers("costs", costs, torch.float32),
+            balance=bool(balance),
         )
 
     def __len__(self) -> int:
@@ -83,7 +106,7 @@ class _Pass:
     def __init__(self, sampler: DistributedSampler) -> None:
         self._sampler = sampler
         self._reading = _core.Reading(sampler)
-        self._shares: list[list[int]] | None = None
+        self._length: int | None = None
         self._first_position = 0
         self._given = 0
         self._restored = False
@@ -94,15 +117,15 @@ class _Pass:
         return self
 
     def __next__(self) -> list[int]:
-        shares = self._begin() if self._shares is None else self._shares
-        if self._given == len(shares):
+        length = self._begin() if self._length is None else self._length
+        if self._given == length:
             if self._reports:
                 self._reading.end()
             raise StopIteration
-        share = shares[self._given]
+        share = self._reading.share(self._given)
         if not share and self._needs_samples:
             raise _core.Error(
-                "a batch has fewer samples than there are ranks, and torch's default collation "
+                "a batch has too few samples for all ranks, and torch's default collation "
                 f"fails on this rank's empty share: write {_LOADER}, and call replica.skip() "
                 "where it gives None"
             )
@@ -111,29 +134,29 @@ class _Pass:
             self._reading.take()
         return share
 
-    def _begin(self) -> list[list[int]]:
+    def _begin(self) -> int:
         loader = _loaders.asking_loader()
         if loader is not None and _loaders.batches_again(loader, self._sampler):
             raise _core.Error(
                 "allstep's DistributedSampler gives whole batches, so it is not a DataLoader's "
                 f"sampler= with a batch_size: write {_USAGE} and {_LOADER}"
             )
-        self._first_position, self._shares = self._reading.begin(self._sampler, self._restored)
+        self._first_position, self._length = self._reading.begin(self._sampler, self._restored)
         if loader is not None and loader._index_sampler is self._sampler:
             self._needs_samples = _loaders.collates_by_default(loader)
             if loader._num_workers > 0:
                 _loaders.report_deliveries(loader, self._reading)
                 self._reports = False
-        return self._shares
+        return self._length
 
     # With these two a StatefulDataLoader resumes in the right epoch, and skips no batch twice.
     def state_dict(self) -> dict[str, Any]:
-        if self._shares is None:
+        if self._length is None:
             return {"position": self._sampler._next_position(), "finished": False}
-        if not self._shares:
+        if self._length == 0:
             return {"position": self._sampler._next_position(), "finished": True}
         position = self._first_position + self._given
-        return {"position": position, "finished": self._given == len(self._shares)}
+        return {"position": position, "finished": self._given == self._length}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored = True
@@ -141,7 +164,7 @@ class _Pass:
             return  # The sampler is tracked too.
         self._sampler.seek(state["position"])
         if state["finished"]:
-            self._shares, self._reports = [], False
+            self._length, self._reports = 0, False
 
 
 def collate(samples: list[Any], function: Callable[[list[Any]], Any] = default_collate) -> Any:

@@ -13,38 +13,42 @@ namespace {
 
 using namespace py::literals;
 using MaybeTensor = const std::optional<at::Tensor>&;
-
-struct BoundSampler : DistributedSampler {
-  using DistributedSampler::DistributedSampler;
-  using DistributedSampler::shares;
-};
+/// A step may keep the dealer while it waits for peers, and then wants the GIL to look for signals.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_sampler(py::module_& module) {
-  py::class_<BoundSampler, detail::Stateful>(module, "DistributedSampler")
+  py::class_<DistributedSampler, detail::Stateful>(module, "DistributedSampler")
       .def(py::init([](const Group& group, std::int64_t size, std::int64_t batch_size, bool shuffle,
-                       std::uint64_t seed, bool drop_last, std::int64_t min_batch) {
-             return BoundSampler(group, size, {batch_size, shuffle, seed, drop_last, min_batch});
+                       std::uint64_t seed, bool drop_last, std::int64_t min_batch,
+                       const std::vector<double>& shares, MaybeTensor costs, bool balance) {
+             return DistributedSampler(group, size,
+                                       {batch_size, shuffle, seed, drop_last, min_batch, shares,
+                                        costs.value_or(at::Tensor()), balance});
            }),
            "group"_a, "size"_a, py::kw_only(), "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a,
-           "min_batch"_a)
-      .def("epoch", &BoundSampler::epoch, "epoch"_a, "This rank's share of each batch.")
-      .def("seek", &BoundSampler::seek, "steps"_a, "Leaves out the job's first batches.")
-      .def("set_epoch", &BoundSampler::set_epoch, "epoch"_a,
+           "min_batch"_a, "shares"_a, "costs"_a, "balance"_a)
+      .def("epoch", &DistributedSampler::epoch, "epoch"_a, WithoutGil(),
+           "This rank's share of each batch.")
+      .def("seek", &DistributedSampler::seek, "steps"_a, "Leaves out the job's first batches.")
+      .def("set_epoch", &DistributedSampler::set_epoch, "epoch"_a,
            "Chooses the epoch of the next pass, from which later ones count on.")
       .def("_next_position",
-           [](const BoundSampler& sampler) { return sampler.progress()->next_position(); })
-      .def_property_readonly("steps_per_epoch", &BoundSampler::steps_per_epoch)
-      .def_property_readonly("first_epoch", &BoundSampler::first_epoch);
+           [](const DistributedSampler& sampler) { return sampler.progress()->next_position(); })
+      .def_property_readonly("steps_per_epoch", &DistributedSampler::steps_per_epoch)
+      .def_property_readonly("shares", py::cpp_function(&DistributedSampler::shares, WithoutGil()))
+      .def_property_readonly("first_epoch", &DistributedSampler::first_epoch);
   py::class_<detail::Reading>(module, "Reading")
-      .def(py::init([](const BoundSampler& sampler) {
+      .def(py::init([](const DistributedSampler& sampler) {
         return std::make_unique<detail::Reading>(sampler.progress(), detail::Pass::Kind::Delivered);
       }))
-      .def("begin",
-           [](detail::Reading& reading, const BoundSampler& sampler, bool restored) {
-             const detail::Pass& pass = reading.begin(restored);
-             return std::pair(pass.epoch * sampler.steps_per_epoch() + pass.first,
-                              sampler.shares(pass.epoch, pass.first));
-           })
+      .def(
+          "begin",
+          [](detail::Reading& reading, const DistributedSampler& sampler, bool restored) {
+            const detail::Pass& pass = reading.begin(restored);
+            return std::pair(pass.epoch * sampler.steps_per_epoch() + pass.first, pass.length);
+          },
+          WithoutGil())
+      .def("share", &detail::Reading::share, WithoutGil())
       .def("take", &detail::Reading::take)
       .def("end", &detail::Reading::end);
 }

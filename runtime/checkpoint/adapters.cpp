@@ -1,26 +1,33 @@
 #include "runtime/checkpoint/adapters.h"
 
+#include <ATen/ops/tensor.h>
 #include <allstep/gather.h>
 
 #include <mutex>
+#include <numeric>
 
 #include "common/text.h"
+#include "runtime/data/shares.h"
+#include "runtime/group/group_state.h"
 #include "runtime/step/random.h"
 
 namespace allstep::detail {
 namespace {
 
-/// Stored in the order of the global batch, whose position r + i * N is sample i of rank r.
+/// Stored in the order of the global batch.
 class PerSample : public Stateful {
  public:
   PerSample(Group group, at::Tensor& state, std::int64_t dim)
       : group_(std::move(group)), state_(state), dim_(dim) {}
 
   void save_state(StateWriter& writer) override {
-    std::vector<std::int64_t> positions(state_.defined() ? state_.size(dim_) : 0);
-    for (std::int64_t sample = 0; sample < std::ssize(positions); ++sample) {
-      positions[sample] = group_.rank() + sample * group_.size();
-    }
+    GroupState& group = group_.state();
+    std::vector<std::int64_t> counts(group_.size());
+    counts[group_.rank()] = state_.defined() ? state_.size(dim_) : 0;
+    counts = group.reduce(std::move(counts), ReduceOp::Sum, "state per sample");
+    // It throws now what a resume would.
+    group.samplers.fixed_counts(std::reduce(counts.begin(), counts.end()), group_.size());
+    const std::vector<std::int64_t> positions = positions_by_turns(counts, group_.rank());
     writer.value("batch",
                  gather(group_, state_, {.dim = dim_, .indices = positions}, "state per sample"));
   }
@@ -29,10 +36,10 @@ class PerSample : public Stateful {
     const Value batch = reader.value("batch");
     if (batch.is_none()) return state_.reset();
     const at::Device device = state_.defined() ? state_.device() : group_.device();
-    state_ = batch.as<at::Tensor>()
-                 .slice(dim_, group_.rank(), std::nullopt, group_.size())
-                 .clone(at::MemoryFormat::Contiguous)
-                 .to(device);
+    const auto& whole = batch.as<at::Tensor>();
+    const auto counts = group_.state().samplers.fixed_counts(whole.size(dim_), group_.size());
+    const at::Tensor positions = at::tensor(positions_by_turns(counts, group_.rank()), at::kLong);
+    state_ = whole.index_select(dim_, positions).to(device);
   }
 
  private:

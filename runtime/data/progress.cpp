@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "collectives/diagnosis.h"
@@ -39,6 +40,7 @@ void SamplerProgress::start_at(const Place& place) {
   passes_.clear();
   latest_ = trained_on_ = nullptr;
   ledger_.reset();
+  dealer_.start_over();
 }
 
 bool SamplerProgress::within_an_epoch() const {
@@ -187,12 +189,13 @@ std::optional<Dict> SamplerProgress::describe(const PassPointer& pass, bool trai
   std::erase_if(passes_, [](const auto& other) { return !other->open && !other->fresh; });
   // When another thread reads is a matter of timing, so only what never changes can be compared.
   read_by_another_thread_ = pass ? !pass->on_this_thread() : read_by_another_thread_;
-  if (!pass && !read_by_another_thread_) return std::nullopt;
+  if (!pass && !read_by_another_thread_ && !dealer_.balances()) return std::nullopt;
   Dict values = settings();
   const bool shuffled = batching_.options.shuffle;
   if (!shuffled) std::erase_if(values, [](const auto& field) { return field.first == "seed"; });
   values.emplace_back("the position to seek", start_.position);
-  if (read_by_another_thread_) return values;
+  std::ranges::move(dealer_.settings(), std::back_inserter(values));
+  if (!pass || read_by_another_thread_) return values;
   if (shuffled) values.emplace_back("the epoch", pass->epoch);
   if (training && pass->kind == Pass::Kind::Delivered) {
     values.emplace_back("the position in the epoch", pass->first + pass->taken);
@@ -293,6 +296,7 @@ Dict SamplerProgress::settings() const {
 void SamplerProgress::save(StateWriter& writer) const {
   const std::lock_guard lock(mutex_);
   writer.value("settings", settings());
+  if (dealer_.balances()) writer.value("balance", dealer_.measured_shares());
   // Rank 0's is kept. Others may have had fewer micro-batches, and could not tell.
   if (writer.group().rank() != 0) return;
   const Place here = place(writer.step());
@@ -314,6 +318,7 @@ void SamplerProgress::load(const StateReader& reader) {
     }
   }
   epoch_chosen_ = false;
+  if (reader.has_value("balance")) dealer_.restore_shares(reader.value("balance"));
   if (!reader.has_value("place")) return start_at(place_of_batch(reader.step(), batching_.steps));
   const Value place = reader.value("place");
   const auto number = [&](const char* key) { return place[key].as<std::int64_t>(); };
@@ -321,6 +326,30 @@ void SamplerProgress::load(const StateReader& reader) {
   numbered_by_batches_ = reader.step() == start_.batches;
   saved_pace_ = number("pace");
   resumed_training_ = place["trained"].as<bool>();
+}
+
+const Pass& Reading::begin(bool restored) {
+  pass_ = progress_->begin(kind_, made_at_, restored);
+  order_ = progress_->dealer().order(pass_->epoch);
+  return *pass_;
+}
+
+std::vector<std::int64_t> Reading::share(std::int64_t index) const {
+  if (!pass_ || index < 0 || index >= pass_->length) {
+    throw Error(concat("the sampler's pass has no batch ", index));
+  }
+  return progress_->dealer().share(*order_, pass_->first + index);
+}
+
+std::optional<std::vector<std::int64_t>> Reading::next() {
+  if (pass_->taken == pass_->length) {
+    end();
+    order_.reset();
+    return std::nullopt;
+  }
+  std::vector<std::int64_t> taken = share(pass_->taken);
+  take();
+  return taken;
 }
 
 }  // namespace allstep::detail

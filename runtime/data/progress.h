@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/data/dealer.h"
 #include "runtime/data/ledger.h"
 
 namespace allstep::detail {
@@ -18,10 +19,12 @@ namespace allstep::detail {
 class SamplerProgress {
  public:
   /// Without a group it hears of no steps, so every pass counts and the user gives the position.
-  SamplerProgress(const Batching& batching, bool in_group)
-      : batching_(batching), in_group_(in_group) {}
+  SamplerProgress(const Batching& batching, const Members& members, bool shares_by_id,
+                  bool in_group)
+      : batching_(batching), in_group_(in_group), dealer_(batching, members, shares_by_id) {}
 
   const Batching& batching() const { return batching_; }
+  Dealer& dealer() { return dealer_; }
 
   void seek(std::int64_t batches);
   void set_epoch(std::int64_t epoch);
@@ -71,6 +74,7 @@ class SamplerProgress {
 
   const Batching batching_;
   const bool in_group_;
+  Dealer dealer_;
   mutable std::mutex mutex_;
 
   Place start_;
@@ -106,9 +110,11 @@ class Reading {
     if (pass_) progress_->close(*pass_);
   }
 
-  const Pass& begin(bool restored = false) {
-    return *(pass_ = progress_->begin(kind_, made_at_, restored));
-  }
+  const Pass& begin(bool restored = false);
+  /// This rank's share of one of the pass's batches, counted from its first. It counts as not read.
+  std::vector<std::int64_t> share(std::int64_t index) const;
+  /// Takes the next share, or ends the pass.
+  std::optional<std::vector<std::int64_t>> next();
   void take() { progress_->take(*pass_); }
   void end() { progress_->end(*pass_); }
 
@@ -117,6 +123,7 @@ class Reading {
   Pass::Kind kind_;
   std::int64_t made_at_;
   std::shared_ptr<Pass> pass_;
+  std::shared_ptr<EpochOrder> order_;
 };
 
 }  // namespace allstep::detail

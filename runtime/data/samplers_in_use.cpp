@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/text.h"
+#include "runtime/data/balancer.h"
 #include "runtime/data/progress.h"
 
 namespace allstep::detail {
@@ -17,8 +18,12 @@ constexpr const char* kSamplerRemedy =
 
 }  // namespace
 
-void SamplersInUse::add(std::shared_ptr<SamplerProgress> progress) {
+void SamplersInUse::add(std::shared_ptr<SamplerProgress> progress, c10::Device device) {
   const std::lock_guard lock(mutex_);
+  if (progress->dealer().balances() && !balancer_) {
+    balancer_ = std::make_shared<Balancer>(device);
+    balancing_ = true;
+  }
   if (entries_.size() >= kMostSamplers) {
     std::erase_if(entries_, [&](const Entry& entry) {
       if (entry.progress.use_count() > 1) return false;
@@ -27,6 +32,70 @@ void SamplersInUse::add(std::shared_ptr<SamplerProgress> progress) {
     });
   }
   entries_.push_back({std::move(progress), concat("the DistributedSampler#", ++added_)});
+}
+
+std::vector<std::shared_ptr<SamplerProgress>> SamplersInUse::all() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<SamplerProgress>> samplers;
+  samplers.reserve(entries_.size());
+  for (const Entry& entry : entries_) {
+    if (entry.progress.use_count() > 1) samplers.push_back(entry.progress);
+  }
+  return samplers;
+}
+
+void SamplersInUse::follow(const Members& members) {
+  for (const auto& sampler : all()) sampler->dealer().follow(members);
+}
+
+std::vector<std::int64_t> SamplersInUse::fixed_counts(std::int64_t samples, int ranks) {
+  Shares shares = in_proportion_to(std::vector<double>(ranks));
+  for (const auto& sampler : all()) {
+    const Batching& batching = sampler->batching();
+    const std::int64_t last =
+        batching.samples_in(batching.steps) - batching.samples_in(batching.steps - 1);
+    if (samples != batching.options.batch_size && samples != last) continue;
+    if (batching.options.balance || batching.options.costs.defined()) {
+      throw Error(
+          "state for each sample needs a position in the batch to stay on its rank, which a "
+          "sampler's costs and balance prevent: give it fixed shares");
+    }
+    if (!batching.options.shares.empty()) shares = sampler->dealer().shares();
+  }
+  return sample_counts(shares, samples);
+}
+
+bool SamplersInUse::wants_balance(double own_weight) {
+  if (!balancing_) return false;
+  const std::lock_guard lock(mutex_);
+  balancing_ = std::ranges::any_of(
+      entries_, [](const Entry& entry) { return entry.progress->dealer().balances(); });
+  if (!balancing_) balancer_.reset();
+  return balancer_ && balancer_->note_step(own_weight);
+}
+
+void SamplersInUse::balance(GroupState& group, const Call& call) {
+  const auto samplers = all();
+  std::vector<Dealer*> dealers;
+  for (const auto& sampler : samplers) {
+    if (sampler->dealer().balances()) dealers.push_back(&sampler->dealer());
+  }
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Balancer> balancer = balancer_;
+  lock.unlock();
+  Balancer::review(group, balancer.get(), dealers, call);
+}
+
+void SamplersInUse::begin_wait() {
+  if (!balancing_) return;
+  const std::lock_guard lock(mutex_);
+  if (balancer_) balancer_->clock().pause();
+}
+
+void SamplersInUse::end_wait() {
+  if (!balancing_) return;
+  const std::lock_guard lock(mutex_);
+  if (balancer_) balancer_->clock().resume();
 }
 
 void SamplersInUse::declare_for_step() { declare(/*for_step=*/true); }

@@ -1,24 +1,42 @@
 #pragma once
 
+#include <c10/core/Device.h>
+
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "collectives/members.h"
 #include "runtime/group/shared_settings.h"
 
 namespace allstep::detail {
 
+class Balancer;
 class SamplerProgress;
+struct GroupState;
 
 /// A group's samplers. It tells them of steps, and declares those that were just used as settings
-/// that the ranks share. Nothing here is collective.
+/// that the ranks share. Only balance() is collective.
 class SamplersInUse {
  public:
   explicit SamplersInUse(SharedSettings& settings) : settings_(settings) {}
 
-  void add(std::shared_ptr<SamplerProgress> progress);
+  void add(std::shared_ptr<SamplerProgress> progress, c10::Device device);
+  /// Call it when ranks have left or joined. Shares that are asked for later are for these.
+  void follow(const Members& members);
+  /// How many of a batch of `samples` each of `ranks` takes. Throws if that changes between
+  /// batches.
+  std::vector<std::int64_t> fixed_counts(std::int64_t samples, int ranks);
+
+  /// A step opens, with this weight on this rank. If it returns true on any rank, all balance().
+  bool wants_balance(double own_weight);
+  void balance(GroupState& group, const Call& call);
+  /// Keeps a wait for peers out of this rank's measured speed.
+  void begin_wait();
+  void end_wait();
 
   /// Call these before taking the settings' digest: the first as a step opens, the second before
   /// results are joined or saved.
@@ -36,12 +54,15 @@ class SamplersInUse {
 
   void declare(bool for_step);
   int count_running() const;
+  std::vector<std::shared_ptr<SamplerProgress>> all();
 
   SharedSettings& settings_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
   std::vector<std::string> expired_topics_;
   std::int64_t added_ = 0;
+  std::shared_ptr<Balancer> balancer_;  ///< While some sampler balances.
+  std::atomic<bool> balancing_ = false;
 };
 
 }  // namespace allstep::detail

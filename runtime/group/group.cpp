@@ -16,7 +16,9 @@ void timed(GroupState& group, const Action& action) {
   std::optional<c10::Event> on_device;
   if (group.wait_timer) on_device = group.wait_timer->begin();
   const auto begin = Timeline::Clock::now();
+  group.samplers.begin_wait();
   action();
+  group.samplers.end_wait();
   if (on_device) group.wait_timer->end(std::move(*on_device));
   group.seconds_waited += Seconds(Timeline::Clock::now() - begin).count();
 }

@@ -62,6 +62,7 @@ void GroupState::reconnect(const std::vector<int>& ids) {
   // An assignment would end the old one's members in the wrong order.
   std::swap(connection, fresh);
   set_interrupt_check(interrupt_check);
+  samplers.follow(host().members());
   StatusChannel().recovered();
 }
 

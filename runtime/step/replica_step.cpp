@@ -29,6 +29,7 @@ enum Opening : std::uint8_t {
   RanksWithOutsideParameters,
   RanksThatShard,
   RanksThatGate,
+  RanksThatWantBalance,
   Weights
 };
 
@@ -174,6 +175,7 @@ void ReplicaState::open(const Call& call) {
   sums[RanksWithOutsideParameters] = outside_parameters_.needs_check(model_);
   sums[RanksThatShard] = updater_.sharded;
   sums[RanksThatGate] = !group_.device().is_cpu() && updater_has_all();
+  sums[RanksThatWantBalance] = group_.state().samplers.wants_balance(sums[Weights]);
   sums = group_.state().reduce(std::move(sums), ReduceOp::Sum, labelled(call, "start of a step"));
   // The counts are equal exactly if their variance is 0.
   if (sums[RanksWithTerms] * sums[SquaredTerms] != sums[Terms] * sums[Terms]) {
@@ -182,6 +184,9 @@ void ReplicaState::open(const Call& call) {
   const auto agreed = static_cast<int>(sums[Terms] / std::max(sums[RanksWithTerms], 1.0));
   step.totals.assign(sums.begin() + Weights, sums.begin() + Weights + agreed);
   step.gated = sums[RanksThatGate] == group_.size();
+  if (sums[RanksThatWantBalance] > 0) {
+    group_.state().samplers.balance(group_.state(), labelled(call, "speeds"));
+  }
 
   gradients_.withdraw();
   int keeper = 0;

@@ -3,7 +3,9 @@
 #include <allstep/detail/stateful.h>
 #include <allstep/group.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -21,12 +23,20 @@ struct SamplerOptions {
   std::uint64_t seed = 0;
   bool drop_last = false;
   std::int64_t min_batch = 1;  ///< A last batch smaller than this joins the one before it.
+  /// For each rank, its part of a batch in any unit. Empty: the same for all.
+  std::vector<double> shares = {};
+  /// For each sample, what it costs, such as its length. Shares are then of a batch's cost.
+  at::Tensor costs = {};
+  /// Moves the shares towards the ranks' measured speeds, up to twice what a rank began with.
+  bool balance = false;
 };
 
 /// Splits each global batch among the ranks, without padding or repeating a sample.
 ///
 /// Epoch e visits randperm(size) seeded with seed + e, as in PyTorch. Rank r takes positions r,
-/// r + N, ... of each batch. All ranks get the same number of batches, so a share may be empty.
+/// r + N, ... of each batch, unless the options ask for uneven shares; the batches stay the same.
+/// All ranks get the same number of batches, so a share may be empty. A share is cut when it is
+/// asked for, for the ranks that the group has by then.
 ///
 /// Making one is not collective. A step, gather() or Metrics::compute() throws on all ranks if the
 /// samplers that they have just used differ in their options, epoch or position. The sampler
@@ -41,8 +51,32 @@ class DistributedSampler : public detail::Stateful {
 
   std::int64_t steps_per_epoch() const;
 
+  /// Each rank's part of the batches to come. They add up to 1.
+  std::vector<double> shares() const;
+
   /// This rank's share of each batch of an epoch, counted from 0, less those that seek() passed.
   std::vector<Indices> epoch(std::int64_t epoch) const;
+
+  class Iterator {
+   public:
+    using value_type = Indices;
+    using difference_type = std::ptrdiff_t;
+
+    const Indices& operator*() const { return *share_; }
+    Iterator& operator++();
+    void operator++(int) { ++*this; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !share_; }
+
+   private:
+    friend DistributedSampler;
+
+    std::shared_ptr<detail::Reading> reading_;
+    std::optional<Indices> share_;
+  };
+  /// A loop over the sampler is a pass, like a data loader's. Unlike epoch() it makes one share at
+  /// a time, so it starts at once and follows `balance` within the epoch.
+  Iterator begin() const;
+  static std::default_sentinel_t end() { return {}; }
 
   /// Leaves out the job's first `steps` batches. Checkpoints::resume() does so if it is tracked.
   /// Copies of the sampler, such as a data loader's, follow.
@@ -69,17 +103,9 @@ class DistributedSampler : public detail::Stateful {
 
   const std::shared_ptr<detail::SamplerProgress>& progress() const { return progress_; }
 
- protected:
-  /// An epoch from its batch `first` on.
-  std::vector<Indices> shares(std::int64_t epoch, std::int64_t first) const;
-
  private:
-  int rank_;
-  int ranks_;
   std::shared_ptr<detail::SamplerProgress> progress_;
   std::shared_ptr<detail::Reading> reading_;
-  std::vector<Indices> pass_;
-  std::size_t position_ = 0;
 };
 
 }  // namespace allstep

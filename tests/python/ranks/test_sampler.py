@@ -1,6 +1,8 @@
 import itertools
+import os
 import queue
 import threading
+import time
 
 import allstep
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 SIZE, BATCH, EPOCHS = 46, 6, 3
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
 
 
 def loader_of(sampler, workers=0):
@@ -168,6 +171,9 @@ def test_evaluating_on_the_training_data_and_saving_by_epoch(group, folder):
         ("seed", lambda rank: {"seed": rank}, None),
         ("batch_size", lambda rank: {"batch_size": 6 + rank}, None),
         ("shuffle", lambda rank: {"shuffle": rank == 0}, None),
+        ("shares", lambda rank: {"shares": [1, 2, 3][:WORLD] if rank else None}, None),
+        ("the checksum of costs", lambda rank: {"costs": [rank] * SIZE}, None),
+        ("balance", lambda rank: {"balance": rank == 0}, None),
         ("the epoch", None, lambda sampler: sampler.set_epoch(1)),
         ("the epoch", None, list),
         ("the position to seek", None, lambda sampler: sampler.seek(2)),
@@ -194,6 +200,22 @@ def test_samplers_that_differ_are_named_on_all_ranks(group, named, options, chan
             use(job)
         del job
         allstep.gather(group, None)
+
+
+@pytest.mark.parametrize("reader", ["workers", "thread", "epoch"])
+def test_balance_keeps_the_batches_however_far_a_rank_reads_ahead(group, reader):
+    job = Job(group, batch_size=12, costs=range(SIZE), balance=True)
+    for epoch in range(5):
+        for share in READERS[reader if group.rank == 0 else "direct"](job.sampler, epoch):
+            time.sleep(0.015)
+            # However long its steps take, rank 1 gets little done in them.
+            job.step(share, tokens=1 if group.rank == 1 else 1000)
+    seen = allstep.gather(group, [job.seen])
+    orders = [torch.randperm(SIZE, generator=torch.Generator().manual_seed(e)) for e in range(5)]
+    batches = [sorted(batch.tolist()) for order in orders for batch in order.split(12)]
+    assert [sorted(sum(shares, [])) for shares in zip(*seen, strict=True)] == batches
+    assert sum(seen[1][-1]) < 0.9 * sum(batches[-1]) / group.size
+    assert job.sampler.shares[1] < 0.9 / group.size
 
 
 def test_a_rank_that_leaves_out_a_batch_is_told_to_skip(group):
