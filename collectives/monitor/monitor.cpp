@@ -59,26 +59,26 @@ Monitor::~Monitor() {
 }
 
 void Monitor::connect(Store& store, const std::string& key) {
-  const auto hosts = exchange_values(store, rank_, size_, key + "/host", host_identity());
+  hosts_ = exchange_values(store, rank_, size_, key + "/host", host_identity());
   if (rank_ == 0) {
-    const bool one_host = std::ranges::count(hosts, hosts[0]) == size_;
+    const bool one_host = std::ranges::count(hosts_, hosts_[0]) == size_;
     const std::string local = one_host ? "@allstep-" + random_token() : "127.0.0.1";
     const std::string token = random_token();
     hub_.emplace(one_host ? local : "", size_, token);
-    std::string hub_address = wire::pack(token, hub_->port(), local);
+    std::string invitation = wire::pack(token, hub_->port(), local);
     if (!one_host) {
       for (const std::string& address : net::interface_addresses())
-        wire::append(hub_address, address);
+        wire::append(invitation, address);
     }
-    store.set(key + "/hub", hub_address);
+    store.set(key + "/hub", invitation);
   }
 
-  const std::string hub_address = store.get(key + "/hub", 0);
-  wire::Reader in(hub_address);
+  const std::string invitation = store.get(key + "/hub", 0);
+  wire::Reader in(invitation);
   const std::string token = in.text();
   const int port = in.number<int>();
   std::vector addresses{in.text()};
-  if (hosts[rank_] != hosts[0]) {
+  if (hosts_[rank_] != hosts_[0]) {
     addresses.clear();
     while (in.more()) addresses.push_back(in.text());
   }
@@ -116,6 +116,10 @@ bool Monitor::try_hub_at(const std::string& host, int port, const std::string& t
       hub_process_ = monitor::Process::read(fields);
       welcome = true;
     });
+  }
+  if (welcome && hosts_[rank_] != hosts_[0]) {
+    own_address_ = net::local_address(link_.interest().fd).host();
+    hub_address_ = host;
   }
   return welcome;
 }

@@ -7,6 +7,7 @@
 #include "collectives/monitor/hub.h"
 #include "collectives/store.h"
 #include "common/deadline.h"
+#include "common/host.h"
 #include "common/status_channel.h"
 
 namespace allstep::detail {
@@ -36,6 +37,12 @@ class Monitor {
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor();
+
+  /// Each rank's host_identity().
+  const std::vector<std::string>& hosts() const { return hosts_; }
+  /// The addresses of this rank's host and of rank 0's that were seen to reach each other.
+  const std::string& own_address() const { return own_address_; }
+  const std::string& hub_address() const { return hub_address_; }
 
   void started(const Collective& collective);
   void ended(const Collective& collective) { ended_ = collective.sequence; }
@@ -77,6 +84,9 @@ class Monitor {
   Members members_;
   int rank_;
   int size_;
+  std::vector<std::string> hosts_{host_identity()};
+  std::string own_address_;
+  std::string hub_address_;
   std::atomic<std::uint64_t> ended_ = 0;
   std::optional<monitor::Hub> hub_;
   monitor::Process hub_process_;

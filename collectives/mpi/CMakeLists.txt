@@ -12,7 +12,7 @@ add_library(allstep_mpi_library INTERFACE)
 target_link_libraries(allstep_mpi_library INTERFACE MPI::MPI_C)
 target_compile_definitions(allstep_mpi_library INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 
-add_library(allstep_mpi_backend OBJECT communicator.cpp library.cpp schedule.cpp world.cpp)
+add_library(allstep_mpi_backend OBJECT library.cpp world.cpp)
 target_link_libraries(allstep_mpi_backend PUBLIC allstep::collectives allstep_common allstep_mpi_library)
 
 allstep_plugin(mpi)

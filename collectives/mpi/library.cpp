@@ -106,8 +106,8 @@ void Library::refuse(int code, const char* action, int peer) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
-  throw CallError(concat("MPI cannot ", action, peer < 0 ? "" : concat(" rank ", peer), " (",
-                         text.data(), ')'));
+  throw messages::TransportError(concat(
+      "MPI cannot ", action, peer < 0 ? "" : concat(" rank ", peer), " (", text.data(), ')'));
 }
 
 void Library::keep(std::shared_ptr<void> memory) {
@@ -207,19 +207,19 @@ Channel::~Channel() {  // NOLINT(bugprone-exception-escape): the call reports su
   });
 }
 
-void Channel::send(int peer, int tag, const void* data, std::size_t bytes) {
+void Channel::send(int peer, std::uint64_t tag, std::span<const std::byte> data) {
   Request& request = requests_.emplace_back(Request{.peer = peer});
   library_.call("send to", members_.id_of(peer), [&] {
-    return MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, communicator_,
-                     &request.handle);
+    return MPI_Isend(data.data(), static_cast<int>(data.size()), MPI_BYTE, peer,
+                     static_cast<int>(tag % largest_tag_), communicator_, &request.handle);
   });
 }
 
-void Channel::receive(int peer, int tag, void* data, std::size_t bytes) {
+void Channel::receive(int peer, std::uint64_t tag, std::span<std::byte> data) {
   Request& request = requests_.emplace_back(Request{.peer = peer, .receives = true});
   library_.call("receive from", members_.id_of(peer), [&] {
-    return MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, communicator_,
-                     &request.handle);
+    return MPI_Irecv(data.data(), static_cast<int>(data.size()), MPI_BYTE, peer,
+                     static_cast<int>(tag % largest_tag_), communicator_, &request.handle);
   });
 }
 
@@ -234,15 +234,15 @@ int Channel::probe(int peer, int tag) {
   return bytes;
 }
 
-int Channel::pending_peer() {
-  for (; !requests_.empty(); requests_.pop_back()) {
-    Request& request = requests_.back();
+bool Channel::has_finished(std::uint64_t count) {
+  for (; finished_ < count; ++finished_, requests_.pop_front()) {
+    Request& request = requests_.front();
     int done = 0;
     library_.call(request.receives ? "receive from" : "send to", members_.id_of(request.peer),
                   [&] { return MPI_Test(&request.handle, &done, MPI_STATUS_IGNORE); });
-    if (done == 0) return request.peer;
+    if (done == 0) return false;
   }
-  return -1;
+  return true;
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the call reports success.

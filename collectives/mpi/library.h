@@ -2,18 +2,13 @@
 
 #include <mpi.h>
 
+#include <deque>
 #include <list>
 #include <mutex>
 
-#include "collectives/communicator.h"
+#include "collectives/messages/transport.h"
 
 namespace allstep::detail::mpi {
-
-/// An MPI call failed. The text says which, and why.
-class CallError : public Error {
- public:
-  using Error::Error;
-};
 
 /// The process's MPI, which can be started only once, and called by one thread at a time.
 class Library {
@@ -23,7 +18,7 @@ class Library {
   /// Collective the first time. Starts MPI unless the program has, and then ends it at exit.
   void start(Seconds timeout);
 
-  /// Runs MPI calls that do not block, and throws a CallError unless they return MPI_SUCCESS.
+  /// Runs MPI calls that do not block, and throws a TransportError unless they return MPI_SUCCESS.
   template <typename Calls>
   void call(const char* action, int peer, const Calls& calls) {
     const std::lock_guard lock(mutex_);
@@ -55,7 +50,7 @@ class Library {
 };
 
 /// A private MPI communicator that returns its errors, with the messages in flight on it.
-class Channel {
+class Channel final : public messages::Transport {
  public:
   /// Collective. A copy of MPI_COMM_WORLD.
   Channel(Library& library, Seconds timeout);
@@ -65,23 +60,22 @@ class Channel {
   Channel(const Channel& parent, const std::vector<int>& ranks, Seconds timeout);
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
-  ~Channel();
+  ~Channel() override;
 
-  const Members& members() const { return members_; }
+  const Members& members() const override { return members_; }
   int rank() const { return members_.rank(); }
   int size() const { return members_.size(); }
-  int largest_tag() const { return largest_tag_; }
 
-  void send(int peer, int tag, const void* data, std::size_t bytes);
-  void receive(int peer, int tag, void* data, std::size_t bytes);
+  void send(int peer, std::uint64_t tag, std::span<const std::byte> data) override;
+  void receive(int peer, std::uint64_t tag, std::span<std::byte> data) override;
+  std::uint64_t posted() const override { return finished_ + requests_.size(); }
+  bool has_finished(std::uint64_t count) override;
+  void abandon(std::shared_ptr<void> memory) noexcept override;
+
   /// The size of the next message from `peer`, or -1 if none has come.
   int probe(int peer, int tag);
-
   /// Lets MPI make progress. Returns a peer whose message is still in flight, or -1.
-  int pending_peer();
-
-  /// Gives up the messages in flight, which may go on using `memory`.
-  void abandon(std::shared_ptr<void> memory) noexcept;
+  int pending_peer() { return has_finished(posted()) ? -1 : requests_.front().peer; }
 
  private:
   struct Request {
@@ -97,7 +91,8 @@ class Channel {
   MPI_Comm communicator_ = MPI_COMM_NULL;
   Members members_{0, 1};
   int largest_tag_ = 0;
-  std::vector<Request> requests_;
+  std::deque<Request> requests_;
+  std::uint64_t finished_ = 0;
   bool abandoned_ = false;
 };
 

@@ -1,15 +1,9 @@
 #pragma once
 
-#include "collectives/communicator.h"
+#include "collectives/messages/communicator.h"
 #include "collectives/store.h"
 
 namespace allstep::detail {
-
-struct MpiOptions {
-  Seconds timeout{600};
-  /// The largest message. A rank holds one for each peer while it reduces.
-  std::size_t piece_bytes = std::size_t{512} << 10;
-};
 
 /// A hold on MPI_COMM_WORLD or a part of it, and a store for those ranks.
 class MpiWorld : public Store {
@@ -21,7 +15,7 @@ class MpiWorld : public Store {
   virtual std::unique_ptr<MpiWorld> subset(const std::vector<int>& ranks) = 0;
 
   /// Collective. The communicator may outlive this object.
-  virtual std::unique_ptr<Communicator> connect(const MpiOptions& options) = 0;
+  virtual std::unique_ptr<Communicator> connect(const messages::Options& options) = 0;
 };
 
 /// What liballstep_mpi.so offers.

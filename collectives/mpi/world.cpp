@@ -2,7 +2,8 @@
 #include <map>
 
 #include "collectives/diagnosis.h"
-#include "collectives/mpi/communicator.h"
+#include "collectives/mpi/library.h"
+#include "collectives/mpi/plugin.h"
 #include "collectives/store_gather.h"
 #include "common/deadline.h"
 #include "common/wire.h"
@@ -12,6 +13,26 @@ namespace {
 
 constexpr int kStoreTag = 0;
 constexpr const char* kActivity = "the rendezvous over MPI";
+
+class MpiCommunicator final : public messages::MessageCommunicator {
+ public:
+  MpiCommunicator(Library& library, std::unique_ptr<Monitor> monitor,
+                  std::unique_ptr<Channel> channel, const messages::Options& options)
+      : MessageCommunicator("mpi", std::move(monitor), std::move(channel), options),
+        library_(library),
+        closer_(library_.add([this] { close(); })) {}
+
+  ~MpiCommunicator() override {
+    library_.remove(closer_);
+    close();
+  }
+
+ private:
+  void note_lost_peer() override { library_.never_finalize(); }
+
+  Library& library_;
+  Library::Closers::iterator closer_;
+};
 
 /// A store without a server: a writer sends each value to those who may read it.
 class World final : public MpiWorld {
@@ -35,7 +56,7 @@ class World final : public MpiWorld {
     values_[key] = value;
     const std::string& bytes = messages_->emplace_back(wire::pack(key, value));
     for (int peer = 0; peer < (key.starts_with(kForRankZero) ? 1 : size()); ++peer) {
-      if (peer != rank()) channel_.send(peer, kStoreTag, bytes.data(), bytes.size());
+      if (peer != rank()) channel_.send(peer, kStoreTag, std::as_bytes(std::span(bytes)));
     }
     finish_messages();
   }
@@ -45,7 +66,7 @@ class World final : public MpiWorld {
       int length = -1;
       await([&] { return (length = channel_.probe(writer, kStoreTag)) < 0 ? writer : -1; });
       std::string& bytes = messages_->emplace_back(length, '\0');
-      channel_.receive(writer, kStoreTag, bytes.data(), bytes.size());
+      channel_.receive(writer, kStoreTag, std::as_writable_bytes(std::span(bytes)));
       finish_messages();
       wire::Reader in(bytes);
       const std::string name = in.text();
@@ -58,8 +79,11 @@ class World final : public MpiWorld {
     return std::make_unique<World>(*this, ranks);
   }
 
-  std::unique_ptr<Communicator> connect(const MpiOptions& options) override {
-    return mpi::connect(library_, std::make_unique<Channel>(channel_, timeout_), *this, options);
+  std::unique_ptr<Communicator> connect(const messages::Options& options) override {
+    auto channel = std::make_unique<Channel>(channel_, timeout_);
+    auto monitor = std::make_unique<Monitor>(channel->members(), *this, "mpi/monitor");
+    return std::make_unique<MpiCommunicator>(library_, std::move(monitor), std::move(channel),
+                                             options);
   }
 
  private:

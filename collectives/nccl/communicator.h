@@ -17,10 +17,6 @@ class DeviceCommunicator : public Communicator {
 std::shared_ptr<DeviceCommunicator> connect(const Gpu& gpu, Store& store, int rank, int size,
                                             Seconds timeout);
 
-/// Collectives on host memory, copied through `device`. For jobs with no other channel.
-std::shared_ptr<Communicator> stage_through(std::shared_ptr<DeviceCommunicator> device,
-                                            const Gpu& gpu);
-
 /// `host`, but failing once `device` has. Aborted kernels leave garbage that the GPU computes on
 /// with, and the ranks must not go on to agree on a checkpoint of it.
 std::shared_ptr<Communicator> fail_together(std::shared_ptr<Communicator> host,

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "collectives/diagnosis.h"
+#include "collectives/messages/tcp.h"
 #include "collectives/shm/communicator.h"
 #include "common/text.h"
 #include "runtime/bootstrap/device_choice.h"
@@ -164,6 +165,9 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
     } else if (plugin_ == nullptr || mpi_ || wants_mpi()) {
       if (plugin_ == nullptr) require_mpi();
       connection.host = world().connect({.timeout = request_.timeout});
+    } else {
+      connection.host =
+          messages::connect_tcp(store, roster.rank(), roster.size(), request_.timeout);
     }
     connection.tensors = connection.host;
     if (plugin_ != nullptr)

@@ -21,8 +21,8 @@ class DevicePlugin {
 
   virtual std::string pci_address(c10::Device device) const = 0;
 
-  /// Collective. Makes `connection.device` the calling thread's, and fills in the communicators and
-  /// the ordering. Without a `connection.host`, host values travel through NCCL too.
+  /// Collective. Makes `connection.device` the calling thread's, and fills in the ordering and the
+  /// communicator for tensors.
   virtual void connect(Connection& connection, Store& store, int rank, int size,
                        Seconds timeout) const = 0;
 

@@ -6,6 +6,7 @@ target_link_libraries(conformance_suite PUBLIC allstep::collectives allstep_comm
 allstep_test_program(conformance SOURCES rig.cpp LIBRARIES conformance_suite)
 
 allstep_marked_pytest(test_backends.py shm native)
+allstep_marked_pytest(test_backends.py tcp native)
 
 if(TARGET allstep_mpi_backend)
   target_sources(conformance PRIVATE mpi_test.cpp)

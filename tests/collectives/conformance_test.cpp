@@ -245,8 +245,8 @@ TEST_P(Conformance, AllRanksGetTheSameBitsOfAnInexactSum) {
     communicator().all_reduce(buffer, ReduceOp::Sum)->wait();
     const Bytes sums = rig().download(buffer);
     EXPECT_TRUE(same(sums, meet(sums)[0]));
-    // NCCL picks its own order.
-    if (communicator().backend() != "nccl") {
+    // NCCL picks its own order, and several hosts each sum theirs first.
+    if (communicator().backend() != "nccl" && GetParam().name != "mpi_two_levels") {
       EXPECT_TRUE(same(sums, in_rank_order.substr(0, bytes)));
     }
   }

@@ -209,7 +209,7 @@ TEST_P(Faults, ExtendingTheTimeoutCoversOneLongPhase) {
 TEST_P(Faults, AWaitCanBeInterrupted) {
   struct Interrupted {};
   const auto rig = connect();
-  rig->set_interrupt_check([] {
+  rig->communicator().set_interrupt_check([] {
     if (rank() == 1) throw Interrupted();
   });
   if (rank() == 1) {

@@ -23,11 +23,11 @@ int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag,
 namespace allstep::test {
 namespace {
 
-Variant variant(const std::string& name, std::size_t piece_bytes) {
-  return {
-      name, [=](detail::Store& /*store*/, Seconds timeout) {
-        return host_rig(allstep_mpi_plugin()->join(Seconds(60))->connect({timeout, piece_bytes}));
-      }};
+Variant variant(const std::string& name, detail::messages::Options options) {
+  return {name, [=](detail::Store& /*store*/, Seconds timeout) mutable {
+            options.timeout = timeout;
+            return host_rig(allstep_mpi_plugin()->join(Seconds(60))->connect(options));
+          }};
 }
 
 class Mpi : public RankTest {};
@@ -74,7 +74,8 @@ INSTANTIATE_TEST_SUITE_P(, Mpi, testing::Values(mpi_variants().front()),
 }  // namespace
 
 std::vector<Variant> mpi_variants() {
-  return {variant("mpi", detail::MpiOptions().piece_bytes), variant("mpi_small_pieces", 9'000)};
+  const std::vector<std::string> hosts{"a", "b", "a", "c", "a"};
+  return {variant("mpi", {}), variant("mpi_two_levels", {.piece_bytes = 9'000, .hosts = hosts})};
 }
 
 }  // namespace allstep::test

@@ -26,27 +26,23 @@ std::shared_ptr<detail::nccl::Api> make_api() { return detail::nccl::vendor_api(
 
 class NcclRig final : public Rig {
  public:
-  NcclRig(detail::Store& store, Seconds timeout, bool host_memory)
+  NcclRig(detail::Store& store, Seconds timeout)
       : gpu_(Gpu::for_local_rank(make_api(), rank())),
         scope_(gpu_),
         stream_(gpu_.make_stream()),
-        device_(detail::nccl::connect(gpu_, store, rank(), size(), timeout)),
-        host_(host_memory ? stage_through(device_, gpu_) : nullptr) {}
+        device_(detail::nccl::connect(gpu_, store, rank(), size(), timeout)) {}
 
-  Communicator& communicator() override { return host_ ? *host_ : *device_; }
-  void set_interrupt_check(const std::function<void()>& check) override {
-    device_->set_interrupt_check(check);
-  }
+  Communicator& communicator() override { return *device_; }
 
   Buffer upload(const Bytes& bytes, DataType type) override {
-    if (host_ || bytes.empty()) return Rig::upload(bytes, type);
+    if (bytes.empty()) return Rig::upload(bytes, type);
     const auto memory = gpu_.allocate(bytes.size(), stream_);
     copy(memory.get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice);
     return {memory.get(), bytes.size() / size_of(type), type, memory, {stream_.get()}};
   }
 
   Bytes download(const Buffer& buffer) override {
-    if (host_ || buffer.count == 0) return Rig::download(buffer);
+    if (buffer.count == 0) return Rig::download(buffer);
     Bytes bytes(buffer.bytes(), '\0');
     copy(bytes.data(), buffer.data, bytes.size(), cudaMemcpyDeviceToHost);
     gpu_.check(gpu_.api().stream_synchronize(stream_.get()), "copy");
@@ -62,19 +58,14 @@ class NcclRig final : public Rig {
   Gpu::Scope scope_;
   detail::nccl::OwnedStream stream_;
   std::shared_ptr<detail::nccl::DeviceCommunicator> device_;
-  std::shared_ptr<Communicator> host_;
 };
-
-Variant variant(const std::string& name, bool host_memory) {
-  return {name, [=](detail::Store& store, Seconds timeout) {
-            return std::make_unique<NcclRig>(store, timeout, host_memory);
-          }};
-}
 
 }  // namespace
 
 std::vector<Variant> nccl_variants() {
-  return {variant("nccl", false), variant("nccl_host_memory", true)};
+  return {{"nccl", [](detail::Store& store, Seconds timeout) {
+             return std::make_unique<NcclRig>(store, timeout);
+           }}};
 }
 
 }  // namespace allstep::test

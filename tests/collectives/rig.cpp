@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "collectives/messages/tcp.h"
 #include "collectives/shm/communicator.h"
 #include "collectives/store_gather.h"
 #include "common/text.h"
@@ -67,6 +68,11 @@ std::vector<Variant> variants() {
 #ifdef ALLSTEP_TEST_NCCL
   if (backend == "nccl") return nccl_variants();
 #endif
+  if (backend == "tcp") {
+    return {{"tcp", [](detail::Store& store, Seconds timeout) {
+               return host_rig(detail::messages::connect_tcp(store, rank(), size(), timeout));
+             }}};
+  }
   if (backend != "shm") throw Error("this program lacks the backend " + backend);
   return {shm_variant("shm", {}, false), shm_variant("shm_buckets", {}, true),
           shm_variant("shm_small_staging", {.staging_bytes = 20'000, .spare_core = true}, false)};

@@ -26,9 +26,6 @@ class Rig {
   virtual ~Rig() = default;
 
   virtual Communicator& communicator() = 0;
-  virtual void set_interrupt_check(const std::function<void()>& check) {
-    communicator().set_interrupt_check(check);
-  }
 
   /// Collective for some backends. Memory of the backend's kind that holds `bytes`.
   virtual Buffer upload(const Bytes& bytes, DataType type);

@@ -11,7 +11,8 @@ from support.hardware import mpirun, need_gpus, sharing_a_gpu
 from support.programs import TEST_BIN, started
 
 BACKENDS = [
-    pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("shm", "mpi", "emulated")
+    pytest.param(name, marks=getattr(pytest.mark, name))
+    for name in ("shm", "mpi", "tcp", "emulated")
 ]
 KILLS = {"KillLast": 2, "KillFirst": 0, "KillLastAfterFork": 2, "KillFirstAfterFork": 0}
 TIMEOUTS = ["ASlowRank", "ExtendingTheTimeout", "AStoppedRankIs", "AStoppedRankZero"]

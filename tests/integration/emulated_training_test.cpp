@@ -1,5 +1,6 @@
 // The reducer's and the optimizer's traffic, through the NCCL backend and the emulator.
 
+#include "collectives/messages/tcp.h"
 #include "collectives/shm/communicator.h"
 #include "runtime/group/connection.h"
 #include "tests/collectives/emulator/emulated_rank.h"
@@ -31,7 +32,7 @@ class EmulatedOrdering final : public detail::Ordering {
 struct Setting {
   int ranks;
   Sharding sharding;
-  bool host_channel;
+  bool one_host;
 };
 
 class EmulatedTraining : public testing::TestWithParam<Setting> {};
@@ -46,9 +47,10 @@ TEST_P(EmulatedTraining, ReachesTheWeightsOfOneProcess) {
     const OwnedStream compute = rank.gpu.make_stream();
     const auto device = rank.connect();
     const Group group(detail::Connection{
-        .host = setting.host_channel
-                    ? fail_together(connect_shm(rank.store, rank.rank, rank.size), device)
-                    : stage_through(device, rank.gpu),
+        .host = fail_together(
+            setting.one_host ? connect_shm(rank.store, rank.rank, rank.size)
+                             : detail::messages::connect_tcp(rank.store, rank.rank, rank.size, 60s),
+            device),
         .tensors = device,
         .ordering = std::make_shared<EmulatedOrdering>(compute)});
     const Regression job(at::kCPU, rank.rank);
@@ -60,7 +62,7 @@ TEST_P(EmulatedTraining, ReachesTheWeightsOfOneProcess) {
     const auto launched = [&] { return rank.emulator->record().launches.size(); };
     std::size_t step_began_at = 0;
     job.first_weight().register_hook([&](const at::Tensor& /*gradient*/) {
-      EXPECT_GE(launched(), step_began_at + (setting.host_channel ? 2 : 3)) << "no overlap";
+      EXPECT_GE(launched(), step_began_at + 2) << "no overlap";
     });
     for (std::size_t step = 0; step < Regression::kBatchSizes.size(); ++step) {
       optimizer.zero_grad();
@@ -70,7 +72,6 @@ TEST_P(EmulatedTraining, ReachesTheWeightsOfOneProcess) {
     }
     results[rank.rank] = job.flat_weights();
 
-    if (!setting.host_channel) return;
     const Emulator::Record record = rank.emulator->record();
     EXPECT_EQ(record.synchronizations, 0);
     for (const auto& launch : record.launches) EXPECT_TRUE(launch.after.contains(compute.get()));

@@ -15,6 +15,7 @@ IN_CI = bool(os.environ.get("CI"))
 MARKERS = {
     "cpu": "whole jobs on CPU ranks",
     "shm": "the shared-memory backend",
+    "tcp": "the host channel over TCP",
     "mpi": "the MPI backend",
     "large": "needs 5 GB of memory",
     "short": "few enough steps for the stand-in device",

@@ -40,8 +40,7 @@ class NcclPlugin : public DevicePlugin {
     c10::impl::VirtualGuardImpl(type_).setDevice(connection.device);
     const nccl::Gpu gpu(api_, connection.device.index());
     const auto device = nccl::connect(gpu, store, rank, size, timeout);
-    connection.host = connection.host ? nccl::fail_together(connection.host, device)
-                                      : nccl::stage_through(device, gpu);
+    connection.host = nccl::fail_together(connection.host, device);
     connection.tensors = device;
     connection.ordering = ordering(connection.device);
   }

@@ -7,7 +7,7 @@
 #include <memory>
 #include <new>
 
-namespace allstep::detail::mpi {
+namespace allstep::detail::messages {
 
 /// Zeroed memory, in huge pages if it is large and the system has them. MPI pins every page of a
 /// large message, which is then much less work.
@@ -22,4 +22,4 @@ inline std::shared_ptr<std::byte> message_memory(std::size_t bytes) {
   return {static_cast<std::byte*>(data), std::free};
 }
 
-}  // namespace allstep::detail::mpi
+}  // namespace allstep::detail::messages

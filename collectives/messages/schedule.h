@@ -1,0 +1,92 @@
+#pragma once
+
+#include <deque>
+#include <span>
+#include <string>
+
+#include "collectives/messages/transport.h"
+
+namespace allstep::detail::messages {
+
+/// Runs one collective at a time as steps of point-to-point messages, and never blocks.
+///
+/// MPI's own collectives can be neither timed out nor abandoned, lack half types, and sum in an
+/// order of their choice. These sum in rank order within a host, and then in the order of the
+/// hosts.
+///
+/// Messages are tagged with the collective's signature, and every rank hears from every other, if
+/// only at second hand. So calls that differ never meet, and none of them ends.
+class Schedule {
+ public:
+  /// Ranks with equal `hosts` reach each other without a network.
+  Schedule(Transport& transport, const std::vector<std::string>& hosts, std::size_t piece_bytes);
+
+  /// `collective` must stay until it has ended or is abandoned.
+  void begin(const Collective& collective);
+
+  enum class Progress : std::uint8_t { None, Some, Ended };
+  Progress advance();
+
+  void abandon();
+
+ private:
+  /// Each rank owns a part of a large buffer, and each host has one proxy for each part. A piece of
+  /// a part goes through these, so that it crosses between two hosts once in each direction.
+  enum class Stage : std::uint8_t { RanksToProxy, ProxiesToOwner, OwnerToProxies, ProxyToRanks };
+
+  struct Sum {
+    std::span<std::byte> target;
+    std::vector<const std::byte*> sources;
+  };
+  struct Step {
+    std::uint64_t posted = 0;  ///< The transport's count after its last message.
+    std::vector<Sum> sums;     ///< Of what it receives.
+  };
+
+  void gather_whole(std::size_t step);
+  void plan_stages();
+  void post(Stage stage, std::size_t index);
+  /// Takes `piece` from all of `ranks` to the one rank `target`.
+  void converge(std::span<const int> ranks, int target, std::span<std::byte> piece);
+  /// Takes `piece` from `source` to all of `ranks`.
+  void spread(int source, std::span<const int> ranks, std::span<std::byte> piece);
+  /// In a broadcast: whether a rank is the root, or stands for its host before `other`.
+  bool speaks_for_root(int rank, int other) const;
+
+  int proxy(int host, int owner) const;
+  /// Piece number `index` of the part that `owner` is in charge of. It may be empty.
+  std::span<std::byte> piece(int owner, std::size_t index) const;
+  /// Scratch memory as long as `piece` and aligned as it is, which makes copies and sums faster.
+  std::span<std::byte> next_slot_like(std::span<std::byte> piece);
+  void reserve_scratch(std::size_t bytes);
+  void add_up(const Sum& sum) const;
+  int peer_at(int distance) const { return (rank_ + distance + size_) % size_; }
+
+  Transport& transport_;
+  int rank_;
+  int size_;
+  std::size_t piece_bytes_;
+  std::vector<int> host_of_;
+  std::vector<std::vector<int>> ranks_on_;
+  std::vector<int> own_proxies_;  ///< By host.
+  std::vector<int> proxied_;      ///< The owners on other hosts whose proxy this rank is.
+  std::shared_ptr<std::byte> scratch_;
+  std::size_t scratch_bytes_ = 0;
+
+  const Collective* collective_ = nullptr;
+  std::span<std::byte> buffer_;
+  std::uint64_t tag_ = 0;
+  bool whole_ = false;
+  std::vector<Stage> stages_;
+  std::size_t part_bytes_ = 0;
+  std::size_t pieces_ = 0;
+  std::size_t window_ = 1;  ///< Steps in flight. A piece's next stage comes so many steps later.
+  std::size_t slot_bytes_ = 0;
+  std::size_t slots_per_step_ = 0;
+  std::size_t next_slot_ = 0;
+  std::size_t step_ = 0;
+  std::size_t steps_ = 0;
+  std::deque<Step> in_flight_;
+};
+
+}  // namespace allstep::detail::messages
