@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat, cast
 
+import torch
 from torch import Tensor, nn
 
 from allstep import _core, _stock_optimizers
@@ -52,13 +53,14 @@ class Replica(_core.Replica):
         group: _core.Group,
         module: nn.Module | None = None,
         *,
-        bucket_mb: float = 25.0,
+        bucket_mb: float | None = None,
         seed: int | None = None,
         non_finite: Literal["auto", "stop", "skip", "ignore"] = "auto",
         loss_scaling: LossScaling | None = None,
         sync_buffers: bool = True,
         verify_replicas: bool = True,
         reseed: bool = True,
+        wire: Literal["bfloat16", "float32"] | torch.dtype | None = None,
         **others: object,
     ) -> None:
         if not isinstance(group, _core.Group) or not isinstance(module, nn.Module):
@@ -85,13 +87,14 @@ class Replica(_core.Replica):
             weakref.proxy(self._parameters),
             weakref.proxy(self._buffers),
             _stock_optimizers.is_trained,
-            bucket_mb,
+            bucket_mb or 0.0,
             seed,
             non_finite,
             (loss_scaling.initial, loss_scaling.growth_interval) if loss_scaling else None,
             sync_buffers,
             verify_replicas,
             reseed,
+            None if wire is None else str(wire).removeprefix("torch."),
         )
         self._buffers.broadcast_constants(group)
         _stock_optimizers.watch(self)
@@ -147,6 +150,15 @@ class Replica(_core.Replica):
         if others or not hasattr(max_norm, "__float__"):
             raise TypeError("clip_grad_norm() takes only the limit, for all of the parameters")
         return self._clip_grad_norm(float(max_norm))
+
+    def compile(self, **options: Any) -> nn.Module:
+        """Returns `torch.compile(module, **options)`, to be called in the module's place.
+
+        Its graphs are cut where buckets end, so that these still leave during backward.
+        """
+        from allstep._compile import compile_in_parts  # Importing Dynamo takes seconds.
+
+        return compile_in_parts(self.module, weakref.ref(self), options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

@@ -23,7 +23,7 @@ std::unique_ptr<Replica> make_replica(
     std::function<NamedTensors()> buffers, std::function<bool(const at::Tensor&)> is_trained,
     double bucket_mb, std::optional<std::uint64_t> seed, const std::string& non_finite,
     std::optional<std::pair<double, std::int64_t>> scaling, bool sync_buffers, bool verify_replicas,
-    bool reseed) {
+    bool reseed, const std::optional<std::string>& wire) {
   ReplicaOptions options{.bucket_mb = bucket_mb,
                          .seed = seed,
                          .sync_buffers = sync_buffers,
@@ -34,6 +34,10 @@ std::unique_ptr<Replica> make_replica(
                                           {"stop", NonFinite::Stop},
                                           {"skip", NonFinite::Skip},
                                           {"ignore", NonFinite::Ignore}});
+  if (wire) {
+    options.wire = choose<at::ScalarType>("wire", *wire,
+                                          {{"bfloat16", at::kBFloat16}, {"float32", at::kFloat}});
+  }
   if (scaling) options.loss_scaling = {scaling->first, scaling->second};
   return collective([&](const Call& call) {
     return std::make_unique<Replica>(
@@ -59,6 +63,14 @@ void bind_replica(py::module_& module) {
       .def_readonly("non_finite_ranks", &StepResult::non_finite_ranks);
   py::class_<Replica, detail::Stateful>(module, "Replica")
       .def(py::init(&make_replica))
+      .def("_overlapping_bucket_bytes",
+           [](const Replica& replica) {
+             const detail::Exchange& exchange = replica.state()->exchange();
+             std::vector<std::size_t> sizes;
+             if (replica.group().size() == 1 || !exchange.overlaps()) return sizes;
+             for (const auto& bucket : exchange.layout().buckets()) sizes.push_back(bucket.bytes());
+             return sizes;
+           })
       .def(
           "_begin_step",
           [](Replica& replica, const std::vector<double>& weights, int micro_batches) {

@@ -168,14 +168,15 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
   if (updated != present && exchange.kernels().stores_quotient()) exchange.divide();
   moments_.follow(exchange, call);
   exchange.before_update(parameters_, updated, call);
-  update(groups, assigned, updated);
-  exchange.after_update(parameters_, updated, call.as("new weights"));
+  const Call sharing = call.as("new weights");
+  update(groups, assigned, updated, sharing);
+  exchange.after_update(parameters_, updated, sharing);
   replica_->after_update();
 }
 
 void OptimizerState::update(const Groups& groups, const std::vector<int>& assigned,
-                            const std::vector<int>& updated) {
-  const Exchange& exchange = replica_->exchange();
+                            const std::vector<int>& updated, const Call& sharing) {
+  Exchange& exchange = replica_->exchange();
   const UpdatePass pass{exchange.partials(), exchange.weight_copies(), exchange.divisor(),
                         replica_->finite_guard().gate()};
   std::vector<std::vector<FlatState*>> states(groups.size());
@@ -193,28 +194,35 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
     }
   }
   moments_.count_step(updated, pass.gate);
-  std::optional<MasterUpdate> masters;
-  if (master_weights_)
-    masters.emplace(moments_.kind(Moments::kMaster, exchange), exchange, updated);
-
-  std::map<std::tuple<int, at::ScalarType, bool>, UpdateBatch> batches;
+  std::map<int, std::vector<int>> stages;
   for (const int index : updated) {
-    const std::vector<FlatState*>& own = states[assigned[index]];
-    const bool first = !own.empty() && !own[0]->has(index);
-    Run run{.gradient = exchange.gradient(index),
-            .weight = exchange.weight(index),
-            .steps = moments_.steps(index)};
-    for (std::size_t kind = 0; kind < own.size(); ++kind)
-      run.moments.at(kind) = own[kind]->of(index);
-    if (run.weight.numel() == 0) continue;
-    if (masters) masters->widen(index, run);
-    UpdateBatch& batch = batches[{assigned[index], run.weight.scalar_type(), first}];
-    batch.rule = groups[assigned[index]].rule;
-    batch.first = first || own.empty();
-    batch.runs.push_back(std::move(run));
+    stages[exchange.update_stage(exchange.layout().bucket_of(index))].push_back(index);
   }
-  for (const auto& [key, batch] : batches) exchange.kernels().update(batch, pass);
-  if (masters) masters->finish();
+  for (const auto& [stage, indices] : stages) {
+    std::optional<MasterUpdate> masters;
+    if (master_weights_)
+      masters.emplace(moments_.kind(Moments::kMaster, exchange), exchange, indices);
+
+    std::map<std::tuple<int, at::ScalarType, bool>, UpdateBatch> batches;
+    for (const int index : indices) {
+      const std::vector<FlatState*>& own = states[assigned[index]];
+      const bool first = !own.empty() && !own[0]->has(index);
+      Run run{.gradient = exchange.gradient(index),
+              .weight = exchange.weight(index),
+              .steps = moments_.steps(index)};
+      for (std::size_t kind = 0; kind < own.size(); ++kind)
+        run.moments.at(kind) = own[kind]->of(index);
+      if (run.weight.numel() == 0) continue;
+      if (masters) masters->widen(index, run);
+      UpdateBatch& batch = batches[{assigned[index], run.weight.scalar_type(), first}];
+      batch.rule = groups[assigned[index]].rule;
+      batch.first = first || own.empty();
+      batch.runs.push_back(std::move(run));
+    }
+    for (const auto& [key, batch] : batches) exchange.kernels().update(batch, pass);
+    if (masters) masters->finish();
+    exchange.after_stage(stage, sharing);
+  }
 }
 
 void OptimizerState::save(StateWriter& writer) {

@@ -41,7 +41,7 @@ class OptimizerState {
   ReplicaState::Settings settings_of(const Groups& groups, const std::vector<int>& assigned,
                                      const Call& call) const;
   void update(const Groups& groups, const std::vector<int>& assigned,
-              const std::vector<int>& updated);
+              const std::vector<int>& updated, const Call& sharing);
 
   std::shared_ptr<ReplicaState> replica_;
   const Group& group_;

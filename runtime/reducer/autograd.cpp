@@ -75,6 +75,14 @@ class CollectiveNode : public autograd::Node {
   CollectiveBackward backward_;
 };
 
+std::vector<NodePointer> roots_of(const std::vector<SeededLoss>& losses) {
+  std::vector<NodePointer> roots;
+  for (const SeededLoss& each : losses) {
+    if (each.loss.defined()) roots.push_back(each.loss.grad_fn());
+  }
+  return roots;
+}
+
 std::vector<NodePointer> nodes_under(std::vector<NodePointer> pending) {
   std::vector<NodePointer> nodes;
   std::unordered_set<const autograd::Node*> seen;
@@ -157,13 +165,24 @@ void run_post_accumulate_hooks(const at::Tensor& parameter) {
   }
 }
 
-std::vector<at::Tensor> leaves_under(const std::vector<SeededLoss>& losses) {
-  std::vector<NodePointer> roots;
-  for (const SeededLoss& each : losses) {
-    if (each.loss.defined()) roots.push_back(each.loss.grad_fn());
+std::size_t largest_compiled_delivery(const std::vector<SeededLoss>& losses) {
+  std::size_t largest = 0;
+  for (const NodePointer& node : nodes_under(roots_of(losses))) {
+    if (node->name() != "CompiledFunctionBackward") continue;
+    std::size_t bytes = 0;
+    for (const autograd::Edge& edge : node->next_edges()) {
+      if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(edge.function.get())) {
+        bytes += leaf->variable.numel() * leaf->variable.itemsize();
+      }
+    }
+    largest = std::max(largest, bytes);
   }
+  return largest;
+}
+
+std::vector<at::Tensor> leaves_under(const std::vector<SeededLoss>& losses) {
   std::vector<at::Tensor> leaves;
-  for (const NodePointer& node : nodes_under(std::move(roots))) {
+  for (const NodePointer& node : nodes_under(roots_of(losses))) {
     if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node.get())) {
       leaves.push_back(leaf->variable);
     }

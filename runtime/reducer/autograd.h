@@ -43,6 +43,9 @@ struct SeededLoss {
 /// The leaves to which backward from the losses would give a gradient.
 std::vector<at::Tensor> leaves_under(const std::vector<SeededLoss>& losses);
 
+/// The most bytes of gradients that one node of torch.compile under the losses delivers at once.
+std::size_t largest_compiled_delivery(const std::vector<SeededLoss>& losses);
+
 /// Backward from the sum of seed * loss. A loss with a seed of 0 adds nothing, not even NaN, but
 /// the collectives in its graph still run, since other ranks send gradients through them.
 void run_backward(const GroupState& group, const std::vector<SeededLoss>& losses,

@@ -133,6 +133,7 @@ void Buckets::join() {
     const WorkPtr work = std::move(buckets_[index].work);
     if (!work) continue;
     group_.join(work);
+    exchange_.arrive(index);
     group_.timeline.add("bucket", buckets_[index].sent, index);
   }
 }

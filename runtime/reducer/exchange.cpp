@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/text.h"
 #include "runtime/group/tensor_buffer.h"
 
 namespace allstep::detail {
@@ -16,12 +17,8 @@ constexpr std::array<std::ptrdiff_t, 1> kOwnCopy{0};
 
 class AllReduce final : public Exchange {
  public:
-  AllReduce(GroupState& group, Block gradients)
-      : Exchange(group, std::move(gradients), /*sharded=*/false) {}
-
-  WorkPtr send(int bucket, const Call& call) override {
-    return group().tensors().all_reduce(buffer(block().bucket(bucket)), ReduceOp::Sum, call);
-  }
+  AllReduce(GroupState& group, Block gradients, Wire wire)
+      : Exchange(group, std::move(gradients), /*sharded=*/false, std::move(wire)) {}
 
   bool restart(const std::vector<int>& carried, int keeper) override {
     if (rank() == keeper) {
@@ -54,7 +51,31 @@ class AllReduce final : public Exchange {
                  .make_tensor();
     }
   }
+
+ private:
+  WorkPtr reduce(const Buffer& bucket, const Call& call) override {
+    return group().tensors().all_reduce(bucket, ReduceOp::Sum, call);
+  }
 };
+
+Wire make_wire(const GroupState& group, const Block& gradients,
+               std::optional<at::ScalarType> type) {
+  Wire wire;
+  if (!type) return wire;
+  if (type != at::kBFloat16 && type != at::kFloat) {
+    throw Error(
+        concat("wire must be bfloat16 or float32, which have the range that gradients need, not ",
+               c10::getDtypeNames(*type).first));
+  }
+  const std::size_t buckets = gradients.layout().buckets().size();
+  for (std::size_t index = 0; group.host().size() > 1 && index < buckets; ++index) {
+    const at::Tensor& bucket = gradients.bucket(static_cast<int>(index));
+    if (bucket.itemsize() <= c10::elementSize(*type)) continue;
+    wire.resize(buckets);
+    wire[index] = bucket.new_empty(bucket.sizes(), *type);
+  }
+  return wire;
+}
 
 }  // namespace
 
@@ -65,18 +86,21 @@ bool suits_simd(const GroupState& group, const Layout& layout) {
 }
 
 std::shared_ptr<Exchange> Exchange::make(GroupState& group, std::shared_ptr<const Layout> layout,
-                                         bool sharded, const Call& call) {
+                                         bool sharded, std::optional<at::ScalarType> wire,
+                                         const Call& call) {
   Block gradients(group, std::move(layout), call);
-  if (sharded) return make_sharded_exchange(group, std::move(gradients), call);
-  return std::make_shared<AllReduce>(group, std::move(gradients));
+  Wire narrow = make_wire(group, gradients, wire);
+  if (sharded) return make_sharded_exchange(group, std::move(gradients), std::move(narrow), call);
+  return std::make_shared<AllReduce>(group, std::move(gradients), std::move(narrow));
 }
 
-Exchange::Exchange(GroupState& group, Block gradients, bool sharded)
+Exchange::Exchange(GroupState& group, Block gradients, bool sharded, Wire wire)
     : group_(group),
       rank_(group.host().rank()),
       ranks_(group.host().size()),
       sharded_(sharded),
       block_(std::move(gradients)),
+      wire_(std::move(wire)),
       kernels_(suits_simd(group, layout()) ? simd_kernels(layout().bytes())
                                            : aten_kernels(block_.device())) {
   for (const Layout::Bucket& bucket : layout().buckets()) {
@@ -88,6 +112,18 @@ Exchange::Exchange(GroupState& group, Block gradients, bool sharded)
       own_slices_[parameter] = block_.elements(parameter, layout().slice_of(parameter, rank_));
     }
   }
+}
+
+WorkPtr Exchange::send(int bucket, const Call& call) {
+  const at::Tensor& whole = block_.bucket(bucket);
+  const bool narrows = !wire_.empty() && wire_[bucket].defined();
+  return reduce(buffer(narrows ? wire_[bucket].copy_(whole) : whole), call);
+}
+
+void Exchange::arrive(int bucket) const {
+  if (wire_.empty() || !wire_[bucket].defined()) return;
+  const at::Tensor target = sharded_ ? own_part(bucket) : block_.bucket(bucket);
+  target.copy_(wire_[bucket].narrow(0, sharded_ ? rank_ * target.numel() : 0, target.numel()));
 }
 
 Slice Exchange::slice(int parameter) const {

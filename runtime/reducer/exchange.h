@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/kernels/kernels.h"
@@ -8,6 +9,10 @@
 #include "runtime/reducer/parameters.h"
 
 namespace allstep::detail {
+
+/// For each bucket, its copy in a narrower type in which it travels, or undefined. Empty if none
+/// has.
+using Wire = std::vector<at::Tensor>;
 
 /// The way in which gradients travel between the ranks, and new weights back.
 ///
@@ -22,9 +27,10 @@ class Exchange {
  public:
   /// Collective.
   static std::shared_ptr<Exchange> make(GroupState& group, std::shared_ptr<const Layout> layout,
-                                        bool sharded, const Call& call);
+                                        bool sharded, std::optional<at::ScalarType> wire,
+                                        const Call& call);
 
-  Exchange(GroupState& group, Block gradients, bool sharded);
+  Exchange(GroupState& group, Block gradients, bool sharded, Wire wire = {});
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
   virtual ~Exchange() = default;
@@ -37,7 +43,9 @@ class Exchange {
   /// Whether send() has work to do, which backward can hide.
   virtual bool overlaps() const { return true; }
   /// Collective. Null if there is nothing to wait for.
-  virtual WorkPtr send(int bucket, const Call& call) = 0;
+  WorkPtr send(int bucket, const Call& call);
+  /// Once that has been joined.
+  void arrive(int bucket) const;
   /// Starts the next step. What the `carried` buckets hold becomes partials that add up to the last
   /// gradient, with rank `keeper` holding what all have. Returns whether this rank holds any.
   virtual bool restart(const std::vector<int>& carried, int keeper) = 0;
@@ -68,11 +76,18 @@ class Exchange {
   /// Where the update finds a slice's weights, and to which copies it writes them.
   const at::Tensor& weight(int parameter) const { return weights_[parameter]; }
   virtual Offsets weight_copies() const;
+  /// The update goes in stages, each of consecutive buckets, so that weights can leave meanwhile.
+  virtual int update_stage(int /*bucket*/) const { return 0; }
+  /// Collective if sharded. Says that the stages up to this one are done.
+  virtual void after_stage(int /*stage*/, const Call& /*call*/) {}
   /// Collective if sharded. Afterwards the parameters have their new weights.
   virtual void after_update(const Parameters& parameters, const std::vector<int>& updated,
                             const Call& call);
 
  protected:
+  /// Collective. Starts on a bucket, or on its copy in the wire's type.
+  virtual WorkPtr reduce(const Buffer& bucket, const Call& call) = 0;
+
   GroupState& group() const { return group_; }
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
@@ -89,6 +104,7 @@ class Exchange {
   int ranks_;
   bool sharded_;
   Block block_;
+  Wire wire_;
   std::unique_ptr<Kernels> kernels_;
   std::vector<at::Tensor> slices_;
   std::vector<at::Tensor> own_slices_;  ///< What this rank measures, sharded or not.
@@ -99,7 +115,7 @@ class Exchange {
 /// Whether the SIMD kernels can do all the arithmetic of a step.
 bool suits_simd(const GroupState& group, const Layout& layout);
 
-std::shared_ptr<Exchange> make_sharded_exchange(GroupState& group, Block gradients,
+std::shared_ptr<Exchange> make_sharded_exchange(GroupState& group, Block gradients, Wire wire,
                                                 const Call& call);
 
 }  // namespace allstep::detail

@@ -7,8 +7,16 @@ namespace allstep::detail {
 namespace {
 
 constexpr std::int64_t kCacheLine = 64;
-// A small first bucket starts the communication early.
-constexpr std::size_t kFirstBucketBytes = std::size_t{1} << 20;
+constexpr std::size_t kMebibyte = std::size_t{1} << 20;
+constexpr std::size_t kLargestChosenBucket = 25 * kMebibyte;
+constexpr std::size_t kChosenBuckets = 16;
+
+/// What follows the last gradient cannot hide behind backward, so the buckets shrink towards the
+/// end. Before that they are a small part of all, and so keep a slow link busy.
+std::size_t chosen_bucket_bytes(std::size_t all, std::size_t left) {
+  const std::size_t usual = std::clamp(all / kChosenBuckets, kMebibyte, kLargestChosenBucket);
+  return std::clamp(left / 2, kMebibyte / 2, usual);
+}
 
 std::int64_t round_up(std::int64_t count, std::int64_t unit) {
   return (count + unit - 1) / unit * unit;
@@ -29,28 +37,48 @@ Layout::Layout(std::vector<Shape> shapes, const std::vector<int>& order, std::si
     }
     bucket.count = round_up(std::max<std::int64_t>(bucket.count, 1), per_line * ranks);
     bucket.offset = bytes_;
-    bytes_ += bucket.count * c10::elementSize(bucket.type);
+    bytes_ += bucket.bytes();
   }
 }
 
 void Layout::fill_buckets(const std::vector<int>& order, std::size_t bucket_bytes) {
   struct Open {
     std::size_t bucket;
+    std::size_t full_at;
     std::size_t bytes = 0;
   };
+  const auto bytes_of = [&](int parameter) {
+    return shapes_[parameter].count * c10::elementSize(shapes_[parameter].type);
+  };
+  std::size_t all = 0;
+  for (const int parameter : order) all += bytes_of(parameter);
+  if (bucket_bytes == 0 && ranks_ == 1) bucket_bytes = kLargestChosenBucket;
+  const bool chooses = bucket_bytes == 0;
+
   std::map<c10::ScalarType, Open> open;
   std::vector<std::size_t> position(shapes_.size());
-  for (std::size_t next = 0; next < order.size(); ++next) {
-    const Shape& shape = shapes_[order[next]];
+  for (std::size_t next = 0, left = all; next < order.size(); ++next) {
+    const c10::ScalarType type = shapes_[order[next]].type;
+    const std::size_t bytes = bytes_of(order[next]);
     position[order[next]] = next;
-    const auto [entry, is_new] = open.try_emplace(shape.type, Open{buckets_.size()});
-    if (is_new) buckets_.push_back({shape.type});
-    auto& [bucket, bytes] = entry->second;
-    buckets_[bucket].parameters.push_back(order[next]);
-    bytes += shape.count * c10::elementSize(shape.type);
-    if (bytes >= (bucket == 0 ? std::min(bucket_bytes, kFirstBucketBytes) : bucket_bytes)) {
+    // What is worth sending does not wait for a large tensor, such as the embedding.
+    if (const auto entry = open.find(type); chooses && entry != open.end() &&
+                                            entry->second.bytes >= entry->second.full_at / 4 &&
+                                            bytes > entry->second.full_at) {
       open.erase(entry);
     }
+    if (!open.contains(type)) {
+      std::size_t full_at = chooses ? chosen_bucket_bytes(all, left) : bucket_bytes;
+      // A small first bucket starts the communication early.
+      if (buckets_.empty()) full_at = chooses ? kMebibyte : std::min(full_at, kMebibyte);
+      open.emplace(type, Open{buckets_.size(), full_at});
+      buckets_.push_back({type});
+    }
+    Open& filling = open.at(type);
+    buckets_[filling.bucket].parameters.push_back(order[next]);
+    filling.bytes += bytes;
+    left -= bytes;
+    if (filling.bytes >= filling.full_at) open.erase(type);
   }
   // A bucket can leave when its last gradient is in.
   std::ranges::sort(buckets_, {},

@@ -34,9 +34,12 @@ class Layout {
     std::vector<int> parameters;
     std::size_t offset = 0;  ///< Bytes from the start of the block.
     std::int64_t count = 0;
+
+    std::size_t bytes() const { return count * c10::elementSize(type); }
   };
 
-  /// Places the parameters in `order`, which is the order their gradients are expected in.
+  /// Places the parameters in `order`, which is the order their gradients are expected in. With
+  /// `bucket_bytes` of 0 the sizes are chosen.
   Layout(std::vector<Shape> shapes, const std::vector<int>& order, std::size_t bucket_bytes,
          int ranks);
 

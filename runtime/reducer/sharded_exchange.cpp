@@ -3,6 +3,8 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <bit>
+#include <limits>
 #include <optional>
 
 #include "runtime/reducer/exchange.h"
@@ -23,8 +25,8 @@ bool can_move(const at::Tensor& parameter) {
 /// there if it can; any other is copied in before the update and out after it.
 class Sharded : public Exchange {
  public:
-  Sharded(GroupState& group, Block gradients)
-      : Exchange(group, std::move(gradients), /*sharded=*/true) {}
+  Sharded(GroupState& group, Block gradients, Wire wire = {})
+      : Exchange(group, std::move(gradients), /*sharded=*/true, std::move(wire)) {}
 
   bool restart(const std::vector<int>& carried, int /*keeper*/) override {
     for (const int bucket : carried) {
@@ -69,7 +71,7 @@ class Sharded : public Exchange {
 
   void after_update(const Parameters& parameters, const std::vector<int>& updated,
                     const Call& call) override {
-    share_weights(*block_of_weights_, call);
+    share_weights(call);
     std::vector<at::Tensor> inside;
     std::vector<at::Tensor> outside;
     for (const int index : updated) {
@@ -87,7 +89,7 @@ class Sharded : public Exchange {
 
  protected:
   /// Collective. Gives all ranks each rank's part.
-  virtual void share_weights(const Block& weights, const Call& call) = 0;
+  virtual void share_weights(const Call& call) = 0;
 
   const Block& block_of_weights() const { return *block_of_weights_; }
 
@@ -127,18 +129,36 @@ class ReduceScatter final : public Sharded {
  public:
   using Sharded::Sharded;
 
-  WorkPtr send(int bucket, const Call& call) override {
-    return group().tensors().reduce_scatter(buffer(block().bucket(bucket)), ReduceOp::Sum, call);
+  void before_update(const Parameters& parameters, const std::vector<int>& updated,
+                     const Call& call) override {
+    gathers_.clear();
+    Sharded::before_update(parameters, updated, call);
+  }
+
+  // Each stage is twice as long as the one before: the link starts early, with few more launches.
+  int update_stage(int bucket) const override {
+    return ranks() == 1 ? 0 : static_cast<int>(std::bit_width(static_cast<unsigned>(bucket)));
+  }
+
+  void after_stage(int stage, const Call& call) override {
+    for (int bucket = static_cast<int>(gathers_.size());
+         bucket < std::ssize(layout().buckets()) && update_stage(bucket) <= stage; ++bucket) {
+      gathers_.push_back(
+          group().tensors().all_gather(buffer(block_of_weights().bucket(bucket)), call));
+    }
   }
 
  private:
-  void share_weights(const Block& weights, const Call& call) override {
-    std::vector<WorkPtr> works(layout().buckets().size());
-    for (int bucket = 0; bucket < std::ssize(works); ++bucket) {
-      works[bucket] = group().tensors().all_gather(buffer(weights.bucket(bucket)), call);
-    }
-    for (const WorkPtr& work : works) group().join(work);
+  WorkPtr reduce(const Buffer& bucket, const Call& call) override {
+    return group().tensors().reduce_scatter(bucket, ReduceOp::Sum, call);
   }
+
+  void share_weights(const Call& call) override {
+    after_stage(std::numeric_limits<int>::max(), call);
+    for (const WorkPtr& work : std::exchange(gathers_, {})) group().join(work);
+  }
+
+  std::vector<WorkPtr> gathers_;
 };
 
 /// Partials stay where they are. One pass sums them, updates, and writes every rank's weights.
@@ -152,7 +172,6 @@ class InPlace final : public Sharded {
   }
 
   bool overlaps() const override { return false; }
-  WorkPtr send(int /*bucket*/, const Call& /*call*/) override { return nullptr; }
 
   bool restart(const std::vector<int>& carried, int keeper) override {
     return !std::exchange(summed_, false) || Sharded::restart(carried, keeper);
@@ -183,9 +202,9 @@ class InPlace final : public Sharded {
   }
 
  private:
-  void share_weights(const Block& /*weights*/, const Call& call) override {
-    group().wait(group().host().barrier(call));
-  }
+  WorkPtr reduce(const Buffer& /*bucket*/, const Call& /*call*/) override { return nullptr; }
+
+  void share_weights(const Call& call) override { group().wait(group().host().barrier(call)); }
 
   std::vector<std::ptrdiff_t> weight_copies_;
   bool summed_ = false;  ///< Whether measuring has put the sums in the ranks' own parts.
@@ -193,12 +212,12 @@ class InPlace final : public Sharded {
 
 }  // namespace
 
-std::shared_ptr<Exchange> make_sharded_exchange(GroupState& group, Block gradients,
+std::shared_ptr<Exchange> make_sharded_exchange(GroupState& group, Block gradients, Wire wire,
                                                 const Call& call) {
-  if (suits_simd(group, gradients.layout()) && !gradients.peers().empty()) {
+  if (wire.empty() && suits_simd(group, gradients.layout()) && !gradients.peers().empty()) {
     return std::make_shared<InPlace>(group, std::move(gradients), call);
   }
-  return std::make_shared<ReduceScatter>(group, std::move(gradients));
+  return std::make_shared<ReduceScatter>(group, std::move(gradients), std::move(wire));
 }
 
 }  // namespace allstep::detail

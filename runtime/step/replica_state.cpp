@@ -3,6 +3,7 @@
 #include "runtime/step/replica_state.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "collectives/diagnosis.h"
 #include "common/hash.h"
@@ -14,8 +15,8 @@ namespace allstep::detail {
 namespace {
 
 std::size_t bucket_bytes_of(const ReplicaOptions& options) {
-  if (!(options.bucket_mb > 0)) throw Error("bucket_mb must be a positive number");
-  return static_cast<std::size_t>(std::min(options.bucket_mb, 1e9) * (1 << 20));
+  if (!(options.bucket_mb >= 0)) throw Error("bucket_mb must be a positive number");
+  return static_cast<std::size_t>(std::ceil(std::min(options.bucket_mb, 1e9) * (1 << 20)));
 }
 
 /// Collective.
@@ -132,7 +133,8 @@ void ReplicaState::make_exchange(bool sharded, const Call& call) {
   const std::shared_ptr<Exchange>& now = gradients_.shared_exchange();
   if (now && now->block().shared_layout() == order_.layout() && now->sharded() == sharded) return;
   gradients_.set_exchange(nullptr);  // Frees the old buckets before there are new ones.
-  gradients_.set_exchange(Exchange::make(group_.state(), order_.layout(), sharded, call));
+  gradients_.set_exchange(
+      Exchange::make(group_.state(), order_.layout(), sharded, options_.wire, call));
 }
 
 void ReplicaState::lay_out(const std::vector<int>& also, const Call& call) {

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "runtime/reducer/bucket_order.h"
+#include "runtime/reducer/exposure.h"
 #include "runtime/reducer/reducer.h"
 #include "runtime/step/buffer_sync.h"
 #include "runtime/step/finite_guard.h"
@@ -147,6 +148,7 @@ class ReplicaState {
   Reducer reducer_;
   BufferShapes first_buffer_shapes_ = shapes_of(model_.buffers());
   Updater updater_;
+  ExposureWatch exposure_;
 
   std::optional<Step> step_;
   StepResult last_step_;

@@ -278,6 +278,7 @@ void ReplicaState::advance(const std::function<void()>& part, const Call& call) 
       const Span span(group_, "reduce");
       graph_collectives_seen_ = group_.state().graph_collectives_run;
       Reducer::Outcome outcome = reducer_.finish();
+      exposure_.judge(group_.state(), call);
       const Verdict verdict = close(step, outcome, failure != nullptr, call);
       commit(std::move(step), std::move(outcome), verdict, call);
     } catch (...) {
@@ -332,6 +333,7 @@ void ReplicaState::run_micro_batch(const std::vector<Term>& terms, bool retain_g
   if (check_.enabled() && (steps_with_this_model_ < 3 || steps_with_this_model_ % 100 == 0)) {
     outside_parameters_.note(leaves_under(losses), parameters_);
   }
+  if (last && steps_with_this_model_ % 100 == 2) exposure_.look(group_.state(), exchange(), losses);
   if (step.micro_batches > 1 && group_.state().graph_collectives_alive > 0) {
     warn_once(warned_.accumulation, [&] {
       return concat(

@@ -1,16 +1,17 @@
-"""CPU jobs on two hosts, which are network namespaces with names of their own."""
+"""Jobs on two hosts, which are network namespaces with names of their own."""
 
 import contextlib
 import os
 import shlex
 import signal
+import sys
 import threading
 
 import pytest
 from integration.jobs import JOB, assert_exact, reports_in
-from support.hardware import mpirun, need_mpi
-from support.namespaces import SUBNET, cluster
-from support.programs import BIN, run, started
+from support.hardware import need_mpi
+from support.namespaces import cluster, mpirun_across
+from support.programs import BIN, BUILD, TEST_BIN, run, started
 
 
 @pytest.fixture
@@ -20,21 +21,9 @@ def hosts():
         yield pair
 
 
-def across(hosts, slots, *command):
-    places = ",".join(f"{host.name}:{count}" for host, count in zip(hosts, slots, strict=True))
-    settings = {
-        "plm_rsh_agent": hosts[0].remote_shell,
-        "btl": "self,tcp",
-        "btl_tcp_if_include": SUBNET,
-    }
-    flags = [word for setting in settings.items() for word in ("--mca", *setting)]
-    start = mpirun(sum(slots), "--host", places, "-x", "ALLSTEP_DEVICE=cpu", *flags)
-    return hosts[0].command(*start, *command)
-
-
 def test_training_crosses_the_link_and_reaches_the_weights_of_one_process(hosts):
     before = [host.bytes_sent() for host in hosts]
-    reports = reports_in(run(*across(hosts, (2, 1), JOB, "train")).stdout, 3)
+    reports = reports_in(run(*mpirun_across(hosts, (2, 1), JOB, "train")).stdout, 3)
     assert_exact(reports)
     places = [(each["backend"], each["host"], each["local_rank"]) for each in reports]
     assert places == [("mpi", "host0", 0), ("mpi", "host0", 1), ("mpi", "host1", 0)]
@@ -43,8 +32,55 @@ def test_training_crosses_the_link_and_reaches_the_weights_of_one_process(hosts)
         assert host.bytes_sent() - sent > reports[0]["gradient_bytes"]
 
 
+def test_one_copy_for_each_host_crosses_the_link(hosts):
+    def bytes_sent(slots):
+        before = [host.bytes_sent() for host in hosts]
+        assert_exact(reports_in(run(*mpirun_across(hosts, slots, JOB, "train")).stdout, sum(slots)))
+        return sum(host.bytes_sent() - sent for host, sent in zip(hosts, before, strict=True))
+
+    one_each = bytes_sent((1, 1))
+    assert bytes_sent((2, 2)) < 1.1 * one_each
+    assert bytes_sent((1, 3)) < 1.1 * one_each
+
+
+def test_a_model_compiled_whole_draws_one_warning_that_names_the_remedy(hosts, tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text("""if True:
+        import allstep, torch
+        group = allstep.Group.from_environment()
+        for whole in False, True:
+            model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(6)))
+            replica = allstep.Replica(group, model)
+            compiler = (lambda **how: torch.compile(model, **how)) if whole else replica.compile
+            forward = compiler(backend="aot_eager")
+            for _ in range(4):
+                replica.backward(forward(torch.ones(2, 512)).mean(), 2)
+    """)
+    for host in hosts:
+        host.limit_sending("500mbit")
+    python = ("-x", f"PYTHONPATH={BUILD / 'python'}", sys.executable, script)
+    errors = run(*mpirun_across(hosts, (1, 1), *python)).stderr
+    assert errors.count("torch.compile delivers") == 1
+    assert "delivers 6 MiB of gradients" in errors and "replica.compile()" in errors
+
+
+def test_device_ranks_without_mpi_never_wait_for_their_device(hosts):
+    plugin = BUILD / "tests" / "lib" / "liballstep_standin.so"
+
+    def start(rank):
+        place = {"RANK": str(rank), "WORLD_SIZE": "2", "ALLSTEP_DEVICE_PLUGIN": str(plugin)}
+        master = {"MASTER_ADDR": hosts[0].name, "MASTER_PORT": "29500", "NCCL_HOSTID": str(rank)}
+        tests = (TEST_BIN / "runtime_test", "--gtest_filter=CountedStep.*:Step.Terms*")
+        return started(*hosts[rank].command(*tests), env=place | master)
+
+    with start(1) as second, start(0) as first:
+        printed = ["".join(worker.communicate(timeout=120)) for worker in (first, second)]
+    assert (first.returncode, second.returncode) == (0, 0), printed
+    assert "PASSED" in printed[0] and "SKIPPED" not in printed[0]
+
+
 def test_sub_groups_within_a_host_share_memory_and_those_across_hosts_use_mpi(hosts):
-    reports = reports_in(run(*across(hosts, (2, 1), JOB, "split")).stdout, 3)
+    reports = reports_in(run(*mpirun_across(hosts, (2, 1), JOB, "split")).stdout, 3)
     keys = ("backend", "local_rank", "local_size", "sum")
     assert [[each["by_pairs"][key] for key in keys] for each in reports] == [
         ["shm", 0, 2, 1],
@@ -60,7 +96,7 @@ def test_sub_groups_within_a_host_share_memory_and_those_across_hosts_use_mpi(ho
 
 def test_a_cut_link_is_a_timeout_that_names_the_other_side(hosts):
     bench = [BIN / "allstep-bench", "--json", "--bytes", ",".join(["4096"] * 10_000)]
-    with started(*across(hosts, (1, 1), "-x", "ALLSTEP_TIMEOUT=5", *bench)) as job:
+    with started(*mpirun_across(hosts, (1, 1), "-x", "ALLSTEP_TIMEOUT=5", *bench)) as job:
         deadline = threading.Timer(120, os.killpg, (job.pid, signal.SIGKILL))
         deadline.start()
         try:

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support.hardware import mpirun
 
 INTERFACE = "eth0"
 SUBNET = "10.77.0.0/24"
@@ -52,6 +53,12 @@ class Host:
     def bytes_sent(self):
         (link,) = json.loads(self.run(_find("ip"), "-json", "-stats", "link", "show", INTERFACE))
         return link["stats64"]["tx"]["bytes"]
+
+    def limit_sending(self, rate):
+        """`rate` as tc takes it, such as "500mbit". It holds on the cable between the first two."""
+        cable = "to0" if self.name == "host0" else INTERFACE
+        bucket = ("tbf", "rate", rate, "burst", "256kb", "latency", "50ms")
+        self.run(_find("tc"), "qdisc", "replace", "dev", cable, "root", *bucket)
 
     @contextlib.contextmanager
     def partitioned(self):
@@ -123,6 +130,19 @@ def _write_remote_shell(hosts):
     lines += ["esac", 'echo "no such host: $host" >&2; exit 255', ""]
     hosts[0].remote_shell.write_text("\n".join(lines))
     hosts[0].remote_shell.chmod(0o755)
+
+
+def mpirun_across(hosts, slots, *command):
+    """The command that starts CPU ranks on the hosts, so many on each."""
+    places = ",".join(f"{host.name}:{count}" for host, count in zip(hosts, slots, strict=True))
+    settings = {
+        "plm_rsh_agent": hosts[0].remote_shell,
+        "btl": "self,vader,tcp",
+        "btl_tcp_if_include": SUBNET,
+    }
+    flags = [word for setting in settings.items() for word in ("--mca", *setting)]
+    start = mpirun(sum(slots), "--host", places, "-x", "ALLSTEP_DEVICE=cpu", *flags)
+    return hosts[0].command(*start, *command)
 
 
 @contextlib.contextmanager

@@ -93,7 +93,8 @@ struct EvalConfig {
 
 struct DistributedConfig {
   std::string backend = "auto";
-  double bucket_mb = 25;
+  std::optional<double> bucket_mb;
+  std::string wire = "exact";
   std::optional<bool> shard;
   bool verify_replicas = true;
   bool pin = true;

@@ -216,8 +216,10 @@ std::vector<Key> keys_of(Config& config) {
 
     {"distributed.backend", &distributed.backend, "How the ranks communicate.",
      Free, kAll, {}, {"auto", "shm", "nccl", "mpi"}},
-    {"distributed.bucket_mb", &distributed.bucket_mb, "The size of a gradient bucket, in MiB.",
-     Free, kAll, {.low = 0, .high = 1 << 20, .open_low = true}},
+    {"distributed.bucket_mb", &distributed.bucket_mb, "The size of a gradient bucket, in MiB. Unset: chosen.",
+     Free, kAll, {.low = 0, .high = 1 << 20, .open_low = true}, {}, "25"},
+    {"distributed.wire", &distributed.wire, "Rounds gradients to this type between the ranks.",
+     Noted, kAll, {}, {"exact", "float32", "bfloat16"}},
     {"distributed.shard", &distributed.shard,
      "Split the optimizer over the ranks. Unset: on shared memory only.", Free, kAll, {}, {}, "true"},
     {"distributed.verify_replicas", &distributed.verify_replicas,

@@ -47,7 +47,9 @@ std::unique_ptr<Optimizer> make_optimizer(const TrainerJob& job, Replica& replic
 
 ReplicaOptions replica_options(const Config& config) {
   ReplicaOptions options;
-  options.bucket_mb = config.distributed.bucket_mb;
+  options.bucket_mb = config.distributed.bucket_mb.value_or(0);
+  if (config.distributed.wire == "float32") options.wire = at::kFloat;
+  if (config.distributed.wire == "bfloat16") options.wire = at::kBFloat16;
   options.seed = config.train.seed;
   // Also where the job should stop: the learner then stops it with one message.
   options.non_finite = NonFinite::Skip;

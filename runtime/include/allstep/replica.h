@@ -51,7 +51,8 @@ struct LossScaling {
 };
 
 struct ReplicaOptions {
-  double bucket_mb = 25;
+  /// The size of a gradient bucket. 0 has the sizes chosen so that little is left after backward.
+  double bucket_mb = 0;
   /// Of the random streams. Unset: rank 0's torch::manual_seed().
   std::optional<std::uint64_t> seed;
   NonFinite non_finite = NonFinite::Auto;
@@ -62,6 +63,8 @@ struct ReplicaOptions {
   bool verify_replicas = true;
   /// Whether the default random generators get a stream for each step, rank and micro-batch.
   bool reseed = true;
+  /// kBFloat16 or kFloat: wider gradients are rounded to this type on their way between the ranks.
+  std::optional<at::ScalarType> wire;
 };
 
 /// A mean loss, and what it was averaged over on this rank: samples, tokens, boxes.
