@@ -110,6 +110,9 @@ class Communicator {
   /// waits.
   virtual void throw_if_failed() {}
 
+  /// Once its alarm is raised: waits until its threads have let go of the callers' host memory.
+  virtual void settle() {}
+
   /// Whether destroying it now would wait for an abort that is under way.
   virtual bool is_aborting() const { return false; }
 

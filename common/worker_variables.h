@@ -17,6 +17,8 @@ namespace allstep::detail {
 inline constexpr const char* kStoreVariable = "ALLSTEP_STORE";
 /// "RANK@name" of the launcher's socket for status reports.
 inline constexpr const char* kStatusVariable = "ALLSTEP_STATUS";
+/// With --min-ranks: "founder@name" or "joiner@name" of the launcher's socket for member views.
+inline constexpr const char* kMemberVariable = "ALLSTEP_MEMBER";
 inline constexpr const char* kStampVariable = "ALLSTEP_STAMP";
 
 /// The value of kStampVariable for a worker with these variables.

@@ -201,6 +201,7 @@ bool Monitor::hub_is_silent() const {
 }
 
 void Monitor::throw_if_impossible(const Wait& wait, Seconds grace) const {
+  members_.check_alarm();
   const auto loss = std::ranges::find_if(departures_, [&](const KnownDeparture& each) {
     return each.departure.ended < wait.sequence &&
            (each.departure.cause != Departure::Cause::Died || Clock::now() - each.learnt >= grace);

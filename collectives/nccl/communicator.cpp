@@ -1,6 +1,7 @@
 #include "collectives/nccl/communicator.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 
@@ -53,11 +54,14 @@ class NcclCommunicator final : public DeviceCommunicator {
   void extend_timeout(Seconds extra) override { monitor_.extend_deadline(extra); }
 
   void throw_if_failed() override {
+    members().check_alarm();
     Lock lock(mutex_);
     await(lock, [] { return true; });
     lock.unlock();
     completions_.drop_buffers();
   }
+
+  bool is_aborting() const override { return members().is_dissolved() && !aborted_; }
 
   bool write_failure_flag(const Buffer& flag, Stream stream) override {
     failure_flag_.write(gpu_, flag, static_cast<cudaStream_t>(stream));
@@ -196,6 +200,7 @@ class NcclCommunicator final : public DeviceCommunicator {
   }
 
   void check_peers() {
+    members().check_alarm();
     monitor_.check_agreement();
     if (wait_) monitor_.check(*wait_);
   }
@@ -235,7 +240,7 @@ class NcclCommunicator final : public DeviceCommunicator {
   void watch() {
     Lock lock(mutex_);
     while (!failure_ && !closing_) {
-      if (!pending_.empty()) {
+      if (!pending_.empty() || members().is_dissolved()) {
         attempt([&] {
           retire();
           check_peers();
@@ -254,12 +259,14 @@ class NcclCommunicator final : public DeviceCommunicator {
     lock.unlock();  // Nobody else enters NCCL after a failure.
     gpu_.api().set_device(gpu_.index());
     session_.abort();
+    aborted_ = true;
     completions_.run_continuations();
   }
 
   void print_failure_if_unnoticed() {
     try {
-      if (!noticed_) report_failure();
+      // The launcher has said why it dissolved the group, and the program's next call throws.
+      if (!noticed_ && !members().is_dissolved()) report_failure();
     } catch (const std::exception& error) {
       warn(concat("NCCL was aborted, so the latest results on the GPU are void: ", error.what()));
     }
@@ -315,6 +322,7 @@ class NcclCommunicator final : public DeviceCommunicator {
   int waiters_ = 0;
   bool noticed_ = false;
   bool closing_ = false;
+  std::atomic<bool> aborted_ = false;
   std::thread watchdog_;
 };
 

@@ -18,6 +18,7 @@ class Alone : public Communicator {
 
   std::string_view backend() const override { return "shm"; }
   void extend_timeout(Seconds /*extra*/) override {}
+  void throw_if_failed() override { members().check_alarm(); }
 
   Allocation allocate(std::size_t bytes, const Call& call) override {
     Allocation allocation = Communicator::allocate(bytes, call);
@@ -51,7 +52,12 @@ class SharedMemory : public Communicator {
     deadline_extended_ = true;
   }
 
-  void throw_if_failed() override { queue_.throw_if_failed(); }
+  void throw_if_failed() override {
+    members().check_alarm();
+    queue_.throw_if_failed();
+  }
+
+  void settle() override { queue_.settle(); }
 
   Allocation allocate(std::size_t bytes, const Call& call) override {
     const Call labelled = call.as(concat("allocate ", bytes, " bytes"));

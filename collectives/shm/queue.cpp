@@ -28,7 +28,8 @@ struct Queue::ShmWork : Work {
 };
 
 Queue::Queue(const Communicator& owner, Rounds& rounds, bool spare_core)
-    : rounds_(rounds),
+    : members_(owner.members()),
+      rounds_(rounds),
       algorithms_(rounds),
       spare_core_(spare_core),
       check_interrupt_([&owner] { owner.check_interrupt(); }),
@@ -68,6 +69,11 @@ void Queue::throw_if_failed() {
   if (failure_) std::rethrow_exception(failure_);
 }
 
+void Queue::settle() {
+  std::unique_lock lock(mutex_);
+  work_ended_.wait(lock, [&] { return !running_; });
+}
+
 void Queue::run_in_background(const ShmWork& work) {
   const std::lock_guard lock(mutex_);
   overlap_until_ = std::max(overlap_until_, work.collective.sequence);
@@ -81,7 +87,12 @@ void Queue::wait_for(const ShmWork& work) {
       run_first(lock, /*in_background=*/false);
     } else if (work_ended_.wait_for(lock, kTick) == std::cv_status::timeout) {
       lock.unlock();
-      check_interrupt_();
+      try {
+        check_interrupt_();
+      } catch (...) {
+        // The thread that holds the buffer is about to give up too.
+        if (!members_.is_dissolved()) throw;
+      }
       lock.lock();
     }
   }
@@ -98,6 +109,7 @@ void Queue::run_first(std::unique_lock<std::mutex>& lock, bool in_background) {
   try {
     const Waiter waiter{work->collective, !in_background || spare_core_,
                         in_background ? check_closing_ : check_interrupt_};
+    if (!failure) members_.check_alarm();
     if (!failure) algorithms_.run(waiter, work->location);
   } catch (const PeerError& error) {
     report_blame(launcher_, error);

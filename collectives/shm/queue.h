@@ -26,6 +26,8 @@ class Queue {
 
   WorkPtr push(Collective collective, SharedLocation location);
   void throw_if_failed();
+  /// Waits for the collective that is running, if one is.
+  void settle();
 
  private:
   struct ShmWork;
@@ -35,6 +37,7 @@ class Queue {
   void run_first(std::unique_lock<std::mutex>& lock, bool in_background);
   void make_progress();
 
+  const Members& members_;
   Rounds& rounds_;
   Algorithms algorithms_;
   bool spare_core_;

@@ -170,6 +170,7 @@ void Rounds::sleep_for(int peer, const Waiter& waiter) const {
     state_of(rank_).sleeps_on = 0;
     if (has_arrived(peer)) return;
 
+    members_.check_alarm();
     waiter.check_abort();
     std::vector<int> late;
     Seconds extended_until{0};

@@ -96,9 +96,10 @@ void Sockets::connect_to_first(Store& store) {
 
 void Sockets::await_input(const FileDescriptor& socket, Deadline& deadline,
                           const std::vector<int>& late) const {
-  constexpr int kMilliseconds = 50;
+  constexpr int kMilliseconds = 20;
   for (pollfd wanted{.fd = socket.get(), .events = POLLIN};
        ::poll(&wanted, 1, kMilliseconds) <= 0;) {
+    members_.check_alarm();
     check_deadline(deadline, members_.id(), members_.ids_of(late), kActivity);
   }
 }

@@ -69,6 +69,13 @@ int print_help(const Command& command, const std::string& companion) {
 
 int launch(const Flags& flags, JobSpec job, const std::string& backend) {
   if (backend == "mpi" || flags.given("hosts") || flags.given("hostfile")) {
+    if (job.min_ranks > 0) {
+      say(concat(
+          "warning: Open MPI cannot survive the loss of a rank, so --min-ranks falls back to ",
+          "restarting all of them, ",
+          job.max_restarts > 0 ? "as often as --max-restarts allows"
+                               : "for which --max-restarts must be given too"));
+    }
     return run_job(through_mpirun(flags, job));
   }
   share_machine(flags, job);
@@ -149,6 +156,9 @@ int run_known(const Command& command, Words arguments) {
   }
   if (const auto shell = flags.given("print-completion")) {
     return print(completion_script(*shell, command_names()));
+  }
+  if (!run && command.name != "train" && command.name != "check" && flags.given("min-ranks")) {
+    throw UsageError("--min-ranks applies only to allstep run and train");
   }
   if (bench) return run_bench(flags);
   if (!run) return run_trainer(command, flags);

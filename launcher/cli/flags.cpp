@@ -28,7 +28,10 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"Worker", "n,nproc-per-node", "N",
      "Workers on this node: a number, gpu, cpu or auto (default: one for each GPU; without GPUs 1 "
      "for run and 2 otherwise)"},
-    {"Worker", "max-restarts", "N", "How often to start all workers again after a failure", "0"},
+    {"Worker", "max-restarts", "N",
+     "How often to start all workers again after a failure, or with --min-ranks to replace one",
+     "0"},
+    {"Worker", "min-ranks", "M", "When a rank is lost the others go on, while there are M of them"},
     {"Worker", "shutdown-timeout", "SECONDS",
      "Grace period between a request to stop and SIGKILL (default: 30)"},
     {"Worker", "signals-to-handle", "LIST",

@@ -290,6 +290,9 @@ JobSpec job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
       .virtual_local_rank = flags.on("virtual-local-rank"),
       .logs = parse_logs(flags)};
   job.workers = count_workers(flags, default_workers);
+  if (const auto least = flags.given("min-ranks")) {
+    job.min_ranks = parse_integer(*least, "--min-ranks", 1, kMostMembers);
+  }
   if (const auto grace = flags.given("shutdown-timeout")) {
     job.grace = parse_seconds(*grace, "--shutdown-timeout");
   } else if (const auto inherited = environment_variable("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")) {
@@ -298,8 +301,9 @@ JobSpec job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
   if (const auto timeout = environment_variable("ALLSTEP_TIMEOUT")) {
     job.worker_timeout = parse_seconds(*timeout, "ALLSTEP_TIMEOUT");
   }
-  // The last three are there if this launcher is the worker of another.
-  for (const char* name : {"ALLSTEP_SECRET", kStoreVariable, kStatusVariable, kStampVariable}) {
+  // The last four are there if this launcher is the worker of another.
+  for (const char* name :
+       {"ALLSTEP_SECRET", kStoreVariable, kStatusVariable, kStampVariable, kMemberVariable}) {
     job.environment.erase(name);
   }
   job.environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = flags.text("signals-to-handle");

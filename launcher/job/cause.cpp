@@ -23,6 +23,13 @@ constexpr auto kPeerIsGone = std::to_array<std::string_view>({
     "Connection was likely closed",
 });
 
+/// What CUDA says of a GPU that is broken. LibTorch throws it like any mistake in the program.
+constexpr auto kGpuIsBroken = std::to_array<std::string_view>({
+    "uncorrectable ECC error",
+    "uncorrectable NVLink error",
+    "GPU is lost",
+});
+
 bool failed_by_itself(const Exit& exit) {
   return exit.code != 0 && exit.code != kSavedCode && !exit.ended_by_launcher;
 }
@@ -54,6 +61,7 @@ std::string quote(const Exit& exit, std::string_view heading) {
 
 std::string describe_end(const Exit& exit) {
   if (exit.frozen) return "was frozen by a stop signal, and has been killed";
+  if (exit.given_up) return "did not answer the other ranks, and has been killed";
   if (exit.signal == 0) return concat("exited with code ", exit.code);
   if (exit.signal != SIGKILL) return "was killed by " + signal_name(exit.signal);
   return exit.ended_by_launcher ? "did not stop within --shutdown-timeout, and has been killed"
@@ -77,6 +85,17 @@ std::string last_lines(std::string_view tail) {
     if (!trim(line).empty()) lines.insert(lines.begin(), std::move(line));
   }
   return join(lines, "\n");
+}
+
+Ending classify(const Exit& exit) {
+  const auto said = [&](std::string_view phrase) { return contains(exit.stderr_tail, phrase); };
+  if (exit.given_up || std::ranges::any_of(kGpuIsBroken, said)) return Ending::Lost;
+  // By the code, so that a shell script around the program makes no difference.
+  const auto died_of = [&](int signal) { return exit.code == signal_code(signal); };
+  if (std::ranges::any_of(std::array{SIGSEGV, SIGBUS, SIGILL, SIGFPE}, died_of))
+    return Ending::Crash;
+  const bool killed = exit.signal != 0 || died_of(SIGKILL) || died_of(SIGTERM);
+  return killed && !died_of(SIGABRT) ? Ending::Lost : Ending::Error;
 }
 
 std::optional<Blame> find_blame(const Exit& exit) {

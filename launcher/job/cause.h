@@ -1,16 +1,39 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "common/text.h"
 #include "launcher/protocol/message.h"
 
 namespace allstep::launcher {
 
 /// The last lines of a stream, fit to be quoted.
 std::string last_lines(std::string_view tail);
+
+/// Keeps a message about thousands of nodes or ranks readable.
+template <typename Name>
+std::string abridge(const std::vector<Name>& names) {
+  constexpr std::size_t kMost = 32;
+  if (names.size() <= kMost) return detail::join(names);
+  return detail::concat(detail::join(std::span(names).first(kMost)), ", and ", names.size() - kMost,
+                        " more");
+}
+
+enum class Ending {
+  /// It was killed from outside, or its hardware failed. Another worker would not have been.
+  Lost,
+  /// SIGSEGV or the like, which may be the program's fault or the machine's.
+  Crash,
+  /// The program chose its exit code, or aborted.
+  Error,
+};
+
+/// Of a worker whose exit code is not 0.
+Ending classify(const Exit& exit);
 
 /// Whom a failed worker blames.
 struct Blame {

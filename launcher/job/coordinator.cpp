@@ -23,16 +23,6 @@ std::string counted(int number, const std::string& noun) {
   return concat(number, ' ', noun, number == 1 ? "" : "s");
 }
 
-/// Keeps a message about thousands of nodes readable.
-std::string abridge(Words names) {
-  constexpr std::size_t kMost = 32;
-  if (const auto all = names.size(); all > kMost) {
-    names.resize(kMost);
-    names.push_back(concat("and ", all - kMost, " more"));
-  }
-  return join(names);
-}
-
 /// The launchers below mpirun have reported on their workers.
 Finish mpirun_verdict(const Exit& mpirun, int user_signal) {
   if (mpirun.signal == 0) return {mpirun.code};
@@ -76,7 +66,7 @@ std::optional<std::string> Coordinator::admit(NodeId id, const Join& join) {
 
   if (members() == own.max_nodes) {
     outbox_.emplace_back(id, Note{"the job has all its nodes; this one waits as a spare"});
-  } else if (current_.exits.empty()) {  // Otherwise the job is about to finish.
+  } else if (!member_list_ && current_.exits.empty()) {  // Otherwise the job is about to finish.
     tell_all(concat(join.host, " has joined; stopping the workers to take it in"));
     current_.growing = true;
     stop_all({.signal = SIGTERM});
@@ -84,11 +74,19 @@ std::optional<std::string> Coordinator::admit(NodeId id, const Join& join) {
   return std::nullopt;
 }
 
-void Coordinator::receive(NodeId id, const Message& message) {
+void Coordinator::receive(NodeId id, const Message& message, Time now) {
   const auto node = std::ranges::find(nodes_, id, &Node::id);
   if (node == nodes_.end() || phase_ == Phase::Finished) return;
   if (const auto* exit = std::get_if<Exit>(&message); exit != nullptr && node->busy) {
-    if (std::ssize(current_.exits) < world_size_) note_exit(*exit);
+    // Another node's text goes into messages, whose length is limited.
+    Exit shortened = *exit;
+    shortened.stderr_tail = last_lines(exit->stderr_tail);
+    if (member_list_ && member_list_->survives(shortened)) return;
+    note_fatal_losses();
+    if (std::ssize(current_.exits) < (member_list_ ? member_list_->ids_given() : world_size_))
+      note_exit(shortened);
+  } else if (const auto* request = std::get_if<MemberRequest>(&message)) {
+    if (member_list_ && node->busy) member_list_->receive(*request, now);
   } else if (std::holds_alternative<Idle>(message)) {
     node->busy = false;
   } else if (const auto* leaving = std::get_if<Leaving>(&message)) {
@@ -104,8 +102,7 @@ void Coordinator::receive(NodeId id, const Message& message) {
 }
 
 void Coordinator::note_exit(const Exit& exit) {
-  // Another node's text goes into messages, whose length is limited.
-  current_.exits.emplace_back(exit).stderr_tail = last_lines(exit.stderr_tail);
+  current_.exits.push_back(exit);
   if (exit.code == 0 || (exit.asked && !exit.frozen)) return;
   const auto blame = find_blame(exit);
   Stop order{.signal = SIGTERM, .failed = exit.code != kSavedCode};
@@ -121,6 +118,13 @@ void Coordinator::note_exit(const Exit& exit) {
   if (news || (order.hung_rank >= 0 && !std::exchange(current_.hung_rank_named, true))) {
     stop_all(order);
   }
+}
+
+void Coordinator::note_fatal_losses() {
+  if (!member_list_) return;
+  const auto [exits, node] = member_list_->take_fatal_losses();
+  current_.exits.insert(current_.exits.begin(), exits.begin(), exits.end());
+  if (current_.loss.empty()) current_.loss = node;
 }
 
 void Coordinator::note_leaving(Node& node, int signal) {
@@ -142,11 +146,14 @@ void Coordinator::lose(NodeId id, const std::string& how) {
   lost_hosts_.push_back(node.join.host);
   // Once its workers have ended, the generation can do without it.
   if (!node.busy) return;
+  const std::string report = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
+  if (member_list_ && member_list_->survives_loss_of(id, report)) return;
+  note_fatal_losses();
   const bool failed_before = std::ranges::any_of(current_.exits, [](const Exit& exit) {
     return exit.code != 0 && !exit.asked && !find_blame(exit);
   });
   if (current_.loss.empty() && !failed_before) {
-    current_.loss = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
+    current_.loss = report;
     current_.growing = false;
   }
   stop_all({.signal = SIGTERM, .failed = true});
@@ -156,17 +163,64 @@ void Coordinator::stop_all(const Stop& order) {
   current_.patience_ms =
       current_.stopping ? std::min(current_.patience_ms, order.patience_ms) : order.patience_ms;
   current_.stopping = true;
+  if (member_list_) member_list_->wind_down();
   for (const Node& node : nodes_) {
     if (node.busy) outbox_.emplace_back(node.id, order);
   }
 }
 
 void Coordinator::decide(Time now) {
+  if (phase_ == Phase::Running && member_list_) {
+    take_in_nodes();
+    member_list_->decide(now);
+    note_fatal_losses();
+    if (member_list_->is_over() && !current_.stopping)
+      stop_all({.signal = SIGTERM, .patience_ms = kBlamedPatienceMs});
+  }
   if (phase_ == Phase::Running && std::ranges::none_of(nodes_, &Node::busy)) end_generation(now);
   if (phase_ == Phase::Gathering) gather(now);
 }
 
+void Coordinator::take_in_nodes() {
+  for (Node& node : nodes_) {
+    if (members() == job_.rendezvous.max_nodes || !member_list_->takes_joiners()) return;
+    if (node.rank || member_list_->size() + node.join.workers > kMostMembers) continue;
+    int rank = std::max(node.join.node_rank, 0);
+    while (std::ranges::count(nodes_, std::optional(rank), &Node::rank) > 0) ++rank;
+    node.rank = rank;
+    node.busy = true;
+    const int first = member_list_->add_node(node.id, node.join.workers, /*joining=*/true);
+    tell_all(concat(node.join.host, " has joined; its workers start in the background"));
+    outbox_.emplace_back(node.id, Start{.generation = generations_ - 1,
+                                        .restarts = restarts_,
+                                        .max_restarts = job_.max_restarts,
+                                        .node_rank = rank,
+                                        .nodes = std::max(members(), rank + 1),
+                                        .first_rank = first,
+                                        .world_size = member_list_->ids_given(),
+                                        .first_role_rank = first,
+                                        .role_size = member_list_->ids_given(),
+                                        .master_addr = job_.rendezvous.local_addr,
+                                        .master_port = master_port_,
+                                        .min_ranks = job_.min_ranks,
+                                        .joining = true});
+  }
+}
+
+Outbox Coordinator::take_outbox() {
+  Outbox addressed;
+  for (auto& [id, message] : std::exchange(outbox_, {})) {
+    if (id != kAllNodes) {
+      addressed.emplace_back(id, std::move(message));
+      continue;
+    }
+    for (const Node& node : nodes_) addressed.emplace_back(node.id, message);
+  }
+  return addressed;
+}
+
 Time Coordinator::deadline() const {
+  if (phase_ == Phase::Running && member_list_) return member_list_->deadline();
   if (phase_ != Phase::Gathering) return kNever;
   return std::min({gathering_since_ + job_.rendezvous.join_timeout, last_call_ends_, reminder_at_});
 }
@@ -174,7 +228,15 @@ Time Coordinator::deadline() const {
 void Coordinator::gather(Time now) {
   const Rendezvous& rendezvous = job_.rendezvous;
   const bool timed_out = now >= gathering_since_ + rendezvous.join_timeout;
-  if (std::ssize(nodes_) >= rendezvous.min_nodes) {
+  const int workers = workers_present();
+  if (job_.min_ranks > 0 && workers > kMostMembers) {
+    return finish({kUsageCode, concat("--min-ranks serves at most ", kMostMembers, " ranks")});
+  }
+  if (std::ssize(nodes_) >= rendezvous.max_nodes && workers < job_.min_ranks) {
+    return finish({kUsageCode, concat("--min-ranks ", job_.min_ranks, " is more than the job's ",
+                                      counted(workers, "worker"))});
+  }
+  if (std::ssize(nodes_) >= rendezvous.min_nodes && workers >= job_.min_ranks) {
     // A job that has been running does not wait for more nodes: they can join later.
     last_call_ends_ = std::min(last_call_ends_, world_size_ > 0 ? now : now + rendezvous.last_call);
     if (std::ssize(nodes_) >= rendezvous.max_nodes || now >= last_call_ends_ || timed_out) {
@@ -192,7 +254,15 @@ void Coordinator::gather(Time now) {
   }
 }
 
+int Coordinator::workers_present() const {
+  int workers = 0;
+  for (int index = 0; index < std::ssize(nodes_) && index < job_.rendezvous.max_nodes; ++index)
+    workers += nodes_[index].join.workers;
+  return workers;
+}
+
 void Coordinator::start_generation() {
+  if (job_.min_ranks > 0) member_list_.emplace(job_, restarts_, outbox_);
   const auto node_rank = [](const Node& node) { return node.join.node_rank; };
   std::ranges::stable_sort(nodes_, {}, node_rank);
   const int count = std::min(static_cast<int>(nodes_.size()), job_.rendezvous.max_nodes);
@@ -209,7 +279,9 @@ void Coordinator::start_generation() {
                       .first_rank = world_size_,
                       .first_role_rank = role_sizes[join.role],
                       .master_addr = job_.rendezvous.local_addr,
-                      .master_port = master_port_});
+                      .master_port = master_port_,
+                      .min_ranks = job_.min_ranks});
+    if (member_list_) member_list_->add_node(nodes_[rank].id, join.workers, /*joining=*/false);
     world_size_ += join.workers;
     role_sizes[join.role] += join.workers;
   }
@@ -235,6 +307,7 @@ Finish Coordinator::verdict() const {
   const bool several = job_.rendezvous.max_nodes > 1;
   const std::string departure = several ? current_.departure : "";
   const auto cause = find_cause(current_.exits, current_.interrupted);
+  if (!cause && member_list_ && member_list_->shortfall()) return *member_list_->shortfall();
   if (!cause) return {0, departure};
   const int code = cause->code();
   if (job_.layer == Layer::AboveMpirun)
@@ -243,6 +316,14 @@ Finish Coordinator::verdict() const {
   if (as_asked || code == kSavedCode) return {code, departure};
   if (code == kUsageCode && job_.own_program && !several) return {code};
   return {code, describe(*cause)};
+}
+
+bool Coordinator::is_final() const {
+  if (!member_list_) return false;
+  if (member_list_->shortfall()) return true;
+  const auto cause = find_cause(current_.exits, current_.interrupted);
+  return member_list_->blames_program() && current_.loss.empty() && cause && !cause->reporter &&
+         classify(cause->culprit) != Ending::Lost;
 }
 
 void Coordinator::end_generation(Time now) {
@@ -255,7 +336,7 @@ void Coordinator::end_generation(Time now) {
   const bool departed = current_.departure_signal != 0;
   if (departed && staying < job_.rendezvous.min_nodes) return finish(result);
   if (!current_.growing || departed) {
-    const bool final_code = result.code == kUsageCode || result.code == kSavedCode;
+    const bool final_code = result.code == kUsageCode || result.code == kSavedCode || is_final();
     if ((final_code && !departed) || restarts_ >= job_.max_restarts) return finish(result);
     ++restarts_;
     if (!result.report.empty()) tell_all(result.report);
@@ -267,6 +348,7 @@ void Coordinator::end_generation(Time now) {
     if (node.leaving != 0) outbox_.emplace_back(node.id, result);
   }
   std::erase_if(nodes_, [](const Node& node) { return node.leaving != 0; });
+  member_list_.reset();
   phase_ = Phase::Gathering;
   gathering_since_ = now;
   reminder_at_ = now + kFirstReminder;
@@ -298,6 +380,8 @@ std::string Coordinator::describe_nodes() const {
   const int lacking = rendezvous.min_nodes - static_cast<int>(nodes_.size());
   if (missing.empty() && lacking > 0) missing.push_back(counted(lacking, "node"));
   std::string text = "here: " + abridge(present);
+  if (missing.empty() && workers_present() < job_.min_ranks)
+    missing.push_back(counted(job_.min_ranks - workers_present(), "worker") + " for --min-ranks");
   if (!missing.empty()) text += "; missing: " + abridge(missing);
   if (!lost_hosts_.empty()) text += "; lost: " + abridge(lost_hosts_);
   return text;

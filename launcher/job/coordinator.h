@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "launcher/job/job_spec.h"
+#include "launcher/job/member_list.h"
 
 namespace allstep::launcher {
-
-using NodeId = long;
 
 /// The node that the coordinator runs on.
 inline constexpr NodeId kOwnNode = 0;
@@ -18,13 +17,13 @@ inline constexpr NodeId kOwnNode = 0;
 /// turns messages into messages, and serves a job of one node as it does one of many.
 class Coordinator {
  public:
-  using Outbox = std::vector<std::pair<NodeId, Message>>;
-
   Coordinator(const JobSpec& job, int master_port, Time now);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
 
   /// Returns why the node is turned away, if it is.
   std::optional<std::string> admit(NodeId id, const Join& join);
-  void receive(NodeId id, const Message& message);
+  void receive(NodeId id, const Message& message, Time now = Clock::now());
   /// `how` completes "lost node 1 (host): ...".
   void lose(NodeId id, const std::string& how);
 
@@ -33,7 +32,7 @@ class Coordinator {
   Time deadline() const;
 
   bool gathering() const { return phase_ == Phase::Gathering; }
-  Outbox take_outbox() { return std::exchange(outbox_, {}); }
+  Outbox take_outbox();
 
  private:
   enum class Phase { Gathering, Running, Finished };
@@ -67,10 +66,15 @@ class Coordinator {
   void note_exit(const Exit& exit);
   void note_leaving(Node& node, int signal);
   void stop_all(const Stop& order);
+  void note_fatal_losses();
+  void take_in_nodes();
   void gather(Time now);
+  int workers_present() const;
   void start_generation();
   void end_generation(Time now);
   Finish verdict() const;
+  /// Whether a job with --min-ranks has ended in a way that rules out a restart.
+  bool is_final() const;
   void finish(const Finish& verdict);
   void tell_all(const std::string& text);
   std::string describe_nodes() const;
@@ -86,6 +90,8 @@ class Coordinator {
   int restarts_ = 0;
   int world_size_ = 0;
   Generation current_;
+  /// Set while a generation runs with --min-ranks.
+  std::optional<MemberList> member_list_;
   Time gathering_since_;
   Time reminder_at_;
   Time last_call_ends_ = kNever;

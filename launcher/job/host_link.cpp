@@ -32,7 +32,9 @@ class HostLink final : public CoordinatorLink {
         serves_store_(job.layer == Layer::Direct),
         port_(std::move(port)),
         // Nodes may join an elastic job at any time, so its port is never free for the workers.
-        worker_port_(several_nodes() && !rendezvous_.node_rank ? Port::reserve(0) : std::nullopt),
+        worker_port_(several_nodes() && (!rendezvous_.node_rank || job.min_ranks > 0)
+                         ? Port::reserve(0)
+                         : std::nullopt),
         coordinator_(job, worker_port_ ? worker_port_->number() : port_.number(), Clock::now()) {
     coordinator_.admit(kOwnNode, make_join(job));
     deliver();

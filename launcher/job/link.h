@@ -8,13 +8,13 @@
 
 namespace allstep::launcher {
 
-/// A node's line to the coordinator. It yields Start, Stop and Note, and at last a Finish, which
+/// A node's line to the coordinator. It yields orders, views and notes, and at last a Finish, which
 /// comes only while the node is idle.
 class CoordinatorLink {
  public:
   virtual ~CoordinatorLink() = default;
 
-  /// Takes Exit, Idle and Leaving.
+  /// Takes Exit, Idle, Leaving and MemberRequest.
   virtual void send(const Message& message) = 0;
   virtual void watch(Poller& poller) = 0;
   virtual std::vector<Message> receive(const Poller& poller) = 0;

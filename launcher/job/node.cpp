@@ -55,7 +55,7 @@ class Node {
   }
 
   void advance_workers(const Poller& poller) {
-    for (const Exit& exit : workers_->advance(poller)) link_->send(exit);
+    for (const Message& news : workers_->advance(poller)) link_->send(news);
     if (!workers_->done()) return;
     workers_.reset();
     link_->send(Idle{});
@@ -70,6 +70,12 @@ class Node {
       workers_.emplace(job_, *start, *folder_, console_, open_files_).spawn_all();
     } else if (const auto* stop = std::get_if<Stop>(&message)) {
       if (workers_) workers_->stop(*stop);
+    } else if (const auto* view = std::get_if<MemberView>(&message)) {
+      if (workers_) workers_->publish(*view);
+    } else if (const auto* order = std::get_if<Kill>(&message)) {
+      if (workers_) workers_->give_up(order->rank);
+    } else if (const auto* vacancy = std::get_if<Replace>(&message)) {
+      if (workers_) workers_->replace(*vacancy);
     } else if (const auto* note = std::get_if<Note>(&message)) {
       console_.say(note->text);
     } else if (const auto* finish = std::get_if<Finish>(&message)) {

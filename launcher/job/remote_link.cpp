@@ -107,7 +107,9 @@ class RemoteLink final : public CoordinatorLink {
     back_off(*channel_->fault());
     channel_.reset();
     stage_ = stage_ == Stage::Joined ? Stage::Lost : Stage::Calling;
-    if (busy_) inbox_.emplace_back(Stop{.signal = SIGTERM, .failed = true});
+    // The others may be going on without this node, whose workers must then not even save.
+    if (busy_)
+      inbox_.emplace_back(Stop{.signal = others_go_on_ ? SIGKILL : SIGTERM, .failed = true});
   }
 
   void handle_message(const Message& message) {
@@ -145,6 +147,7 @@ class RemoteLink final : public CoordinatorLink {
   void pass_on(const Message& message) {
     if (const auto* start = std::get_if<Start>(&message)) {
       busy_ = true;
+      others_go_on_ = start->min_ranks > 0;
       may_rejoin_ = start->restarts < start->max_restarts;
       join_.generations = start->generation + 1;
       // If this generation is cut off, that is a restart even for a coordinator that forgot it.
@@ -171,6 +174,7 @@ class RemoteLink final : public CoordinatorLink {
   Time reminder_at_;
   Time give_up_at_;
   bool busy_ = false;
+  bool others_go_on_ = false;
   bool may_rejoin_ = true;
   bool finished_ = false;
   int leaving_ = 0;

@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "common/host.h"
+#include "common/worker_variables.h"
 #include "launcher/job/cause.h"
 #include "launcher/job/environment.h"
 
@@ -22,6 +23,8 @@ constexpr Duration kLinger = 250ms;
 constexpr Duration kSlowStop = 6s;
 /// A process that survives SIGKILL for so long is stuck in the kernel.
 constexpr Duration kKillLimit = 60s;
+/// The same when the others wait for its end. It will never run again, so they may as well go on.
+constexpr Duration kGivenUpLimit = 5s;
 /// Time enough to unwind and tear down an interpreter. A worker that lives on for longer has caught
 /// the error, and its later exit is its own.
 constexpr Duration kBlameLifetime = 15s;
@@ -35,7 +38,9 @@ Workers::Workers(const JobSpec& job, Start start, const LogFolder& folder, Conso
       folder_(folder),
       console_(console),
       host_(host_name()),
-      open_files_(open_files) {}
+      open_files_(open_files) {
+  if (start_.min_ranks > 0) views_.emplace();
+}
 
 Workers::~Workers() {
   kill_descendants();
@@ -54,26 +59,77 @@ void Workers::spawn_all() {
     const auto* name = kind == Stdout ? "filtered_stdout.log" : "filtered_stderr.log";
     if (!folder.empty()) filtered_files_[kind] = std::make_shared<LogFile>(folder / name, console_);
   }
-  if (job_.layer == Layer::BelowMpirun) return spawn_one(job_.local_rank);
-  for (int local_rank = 0; local_rank < job_.workers; ++local_rank) spawn_one(local_rank);
+  if (job_.layer == Layer::BelowMpirun) return spawn_one(start_, job_.local_rank);
+  for (int local_rank = 0; local_rank < job_.workers; ++local_rank) spawn_one(start_, local_rank);
 }
 
-void Workers::spawn_one(int local_rank) {
+void Workers::replace(const Replace& order) {
+  std::erase_if(workers_, [&](Worker& worker) {
+    if (worker.alive || worker.local_rank != order.local_rank) return false;
+    for (auto& stream : worker.streams) stream->close();
+    return true;
+  });
+  Start start = start_;
+  start.first_rank = start.first_role_rank = order.rank - order.local_rank;
+  start.world_size = start.role_size = order.rank + 1;
+  start.restarts = order.restarts;
+  start.joining = true;
+  const std::size_t before = workers_.size();
+  try {
+    if (order.local_rank >= job_.workers) throw Error("this node has no such local rank");
+    if (kill_at_ != kNever) throw Error("this node is stopping");
+    spawn_one(start, order.local_rank);
+    console_.say(concat("rank ", order.rank, " (pid ", workers_.back().pid, " on ", host_,
+                        ") starts in the background: replacement ", order.restarts, " of ",
+                        start.max_restarts));
+  } catch (const Error& error) {
+    workers_.resize(before);
+    news_.emplace_back(Exit{.rank = order.rank,
+                            .host = host_,
+                            .code = exit_code_of(error),
+                            .stderr_tail = last_lines(error.what())});
+  }
+}
+
+void Workers::give_up(int rank) {
+  const auto worker = std::ranges::find(workers_, rank, &Worker::rank);
+  if (worker == workers_.end() || !worker->alive) return;
+  worker->given_up_at = Clock::now();
+  worker->frozen = worker->stopped_since != kNever;
+  kill(-worker->pid, SIGKILL);
+}
+
+void Workers::publish(const MemberView& view) {
+  if (!views_) return;
+  views_->publish(view);
+  for (Worker& worker : workers_) {
+    if (!worker.alive) continue;
+    for (const StreamKind kind : {Stdout, Stderr})
+      worker.streams[kind]->show(is_shown(worker, kind));
+  }
+}
+
+void Workers::spawn_one(const Start& start, int local_rank) {
   const auto folder = folder_.worker(start_.generation, local_rank);
   Worker& worker = workers_.emplace_back();
-  worker.rank = start_.first_rank + local_rank;
+  worker.rank = start.first_rank + local_rank;
+  worker.local_rank = local_rank;
   std::array<FileDescriptor, 2> ends;
   for (const StreamKind kind : {Stdout, Stderr}) {
-    worker.streams[kind] = std::make_unique<Stream>(route(local_rank, kind, folder), console_);
+    worker.streams[kind] = std::make_unique<Stream>(route(worker, kind, folder), console_);
     ends[kind] = worker.streams[kind]->open();
   }
   const std::string error_file = folder.empty() ? folder : folder / "error.json";
-  Launch launch{
-      .command = start_.generation > 0 ? job_.later_command.value_or(job_.command) : job_.command,
-      .environment = worker_environment(job_, start_, local_rank, error_file, status_),
-      .out = ends[Stdout].get(),
-      .err = ends[Stderr].get(),
-      .open_files = open_files_};
+  const bool is_later = start.generation > 0 || start.joining;
+  Launch launch{.command = is_later ? job_.later_command.value_or(job_.command) : job_.command,
+                .environment = worker_environment(job_, start, local_rank, error_file, status_),
+                .out = ends[Stdout].get(),
+                .err = ends[Stderr].get(),
+                .open_files = open_files_};
+  if (views_) {
+    launch.environment[kMemberVariable] =
+        (start.joining ? "joiner" : "founder") + views_->address();
+  }
   if (!job_.cpus.empty()) launch.cpus = job_.cpus[local_rank];
   if (!job_.own_program && job_.layer != Layer::AboveMpirun) {
     for (auto& word : launch.command) word = replace_all(word, "${local_rank}", concat(local_rank));
@@ -82,20 +138,35 @@ void Workers::spawn_one(int local_rank) {
   worker.alive = true;
 }
 
-Stream::Route Workers::route(int local_rank, StreamKind kind,
+bool Workers::is_shown(const Worker& worker, StreamKind kind) const {
+  const LogOptions& logs = job_.logs;
+  if (logs.redirects.has(worker.local_rank, kind) && !logs.tee.has(worker.local_rank, kind))
+    return false;
+  if (logs.shown_ranks.empty()) return true;
+  if (!views_ || views_->latest().generation == 0)
+    return logs.shown_ranks.contains(worker.local_rank);
+  // The filter goes by the present group, so that the console follows rank 0's duties.
+  int place = 0;
+  for (const int id : views_->latest().ids) {
+    if (id == worker.rank) return logs.shown_ranks.contains(place);
+    place += static_cast<int>(std::ranges::count(workers_, id, &Worker::rank));
+  }
+  return false;
+}
+
+Stream::Route Workers::route(const Worker& worker, StreamKind kind,
                              const std::filesystem::path& folder) const {
+  const int local_rank = worker.local_rank;
   const LogOptions& logs = job_.logs;
   const bool teed = logs.tee.has(local_rank, kind);
   const bool redirected = logs.redirects.has(local_rank, kind);
-  Stream::Route route{
-      .kind = kind,
-      .rank = job_.layer == Layer::AboveMpirun ? -1 : start_.first_rank + local_rank,
-      .shown = (teed || !redirected) &&
-               (logs.shown_ranks.empty() || logs.shown_ranks.contains(local_rank)),
-      .merge_echoes = logs.merge_errors && kind == Stderr,
-      .prefix = logs.prefix.value_or(teed ? "[${role_name}${local_rank}]:" : ""),
-      .filtered_file = filtered_files_[kind],
-      .filters = logs.duplicate_filters[kind]};
+  Stream::Route route{.kind = kind,
+                      .rank = job_.layer == Layer::AboveMpirun ? -1 : worker.rank,
+                      .shown = is_shown(worker, kind),
+                      .merge_echoes = logs.merge_errors && kind == Stderr,
+                      .prefix = logs.prefix.value_or(teed ? "[${role_name}${local_rank}]:" : ""),
+                      .filtered_file = filtered_files_[kind],
+                      .filters = logs.duplicate_filters[kind]};
   route.prefix = replace_all(route.prefix, "${rank}", concat(route.rank));
   route.prefix = replace_all(route.prefix, "${local_rank}", concat(local_rank));
   route.prefix = replace_all(route.prefix, "${hostname}", host_);
@@ -109,32 +180,46 @@ Stream::Route Workers::route(int local_rank, StreamKind kind,
 
 void Workers::watch(Poller& poller) const {
   poller.watch(status_.descriptor());
+  if (views_) views_->watch(poller);
+  if (!news_.empty()) poller.wake_at(Time());
   for (const Worker& worker : workers_) {
     for (const auto& stream : worker.streams) stream->watch(poller);
     poller.wake_at(freeze_deadline(worker));
+    if (worker.alive && worker.given_up_at != kNever)
+      poller.wake_at(worker.given_up_at + kGivenUpLimit);
   }
   poller.wake_at(
       std::min({signal_at_, explain_at_, give_up_at_ == kNever ? kill_at_ : give_up_at_}));
+  if (views_ && kill_at_ != kNever && !any_alive() && !has_children()) poller.wake_at(Time());
   if (asked_ && !any_alive()) poller.wake_at(next_sweep_);
 }
 
-std::vector<Exit> Workers::advance(const Poller& poller) {
+std::vector<Message> Workers::advance(const Poller& poller) {
+  if (views_) views_->advance(poller);
   for (Worker& worker : workers_) {
     for (auto& stream : worker.streams) stream->advance(poller);
   }
   if (poller.ready(status_.descriptor())) read_status_reports();
   std::vector<Exit> exits = reap();
   enforce_deadlines(exits);
-  if (!any_alive()) end_leftovers();
-  return exits;
+  // With --min-ranks a replacement may follow the last worker, until the coordinator says stop.
+  if (!any_alive() && (!views_ || kill_at_ != kNever)) end_leftovers();
+  news_.insert(news_.end(), exits.begin(), exits.end());
+  return std::exchange(news_, {});
 }
 
 void Workers::read_status_reports() {
   for (const auto& [rank, report] : status_.receive()) {
     const auto worker = std::ranges::find(workers_, rank, &Worker::rank);
     if (worker == workers_.end()) continue;
+    if (auto request = MemberRequest::in(report); request && views_) {
+      request->rank = rank;
+      news_.emplace_back(*request);
+    }
     if (report.event == StatusReport::kRecovered) worker->blame.reset();
-    if (const auto blame = report.blame(); blame && blame->rank < start_.world_size) {
+    if (const auto blame = report.blame();
+        blame && (views_ ? blame->rank < kMostNodes * kMostWorkersPerNode
+                         : blame->rank < start_.world_size)) {
       worker->blame = blame;
       worker->blamed_at = Clock::now();
     }
@@ -169,6 +254,8 @@ Exit Workers::record_exit(Worker& worker, int status) {
   const bool blames = worker.blame && Clock::now() < worker.blamed_at + kBlameLifetime;
   for (auto& stream : worker.streams) stream->catch_up();
   const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+  // The job goes on, so what a lost worker has started must not: it may be the program itself.
+  if (views_ && signal != 0 && kill_at_ == kNever) kill(-worker.pid, SIGKILL);
   return {.rank = worker.rank,
           .host = host_,
           .pid = worker.pid,
@@ -179,7 +266,8 @@ Exit Workers::record_exit(Worker& worker, int status) {
           .frozen = worker.frozen,
           .stderr_tail = last_lines(worker.streams[Stderr]->tail()),
           .blamed_rank = blames ? worker.blame->rank : -1,
-          .blamed_timed_out = blames && worker.blame->reason == BlameReason::TimedOut};
+          .blamed_timed_out = blames && worker.blame->reason == BlameReason::TimedOut,
+          .given_up = worker.given_up_at != kNever && signal == SIGKILL};
 }
 
 void Workers::send(Worker& worker, int signal) const {
@@ -253,7 +341,7 @@ Time Workers::freeze_deadline(const Worker& worker) const {
   if (!worker.alive || worker.stopped_since == kNever || worker.frozen) return kNever;
   // Without a restart to gain, its peers get to time out first, and to say where they waited.
   const Duration patient = job_.worker_timeout + 2s;
-  const bool can_restart = start_.restarts < start_.max_restarts;
+  const bool can_restart = !views_ && start_.restarts < start_.max_restarts;
   return worker.stopped_since + (can_restart ? std::min(kFreezeLimit, patient) : patient);
 }
 
@@ -273,9 +361,9 @@ void Workers::enforce_deadlines(std::vector<Exit>& exits) {
     give_up_at_ = now + kKillLimit;
     for (Worker& worker : workers_) send(worker, SIGKILL);
   }
-  if (now < give_up_at_) return;
   for (Worker& worker : workers_) {
-    if (!worker.alive) continue;
+    const bool overdue = now >= give_up_at_ || now - kGivenUpLimit >= worker.given_up_at;
+    if (!worker.alive || !overdue) continue;
     console_.say(concat("warning: rank ", worker.rank, " (pid ", worker.pid,
                         ") survives SIGKILL: it is stuck in a driver or a file system"));
     exits.push_back(record_exit(worker, W_EXITCODE(0, SIGKILL)));

@@ -3,11 +3,13 @@
 #include <array>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <vector>
 
 #include "common/status_channel.h"
 #include "launcher/job/job_spec.h"
+#include "launcher/job/view_server.h"
 #include "launcher/logs/log_folder.h"
 #include "launcher/logs/stream.h"
 
@@ -28,10 +30,15 @@ class Workers {
   void spawn_all();
 
   void watch(Poller& poller) const;
-  /// Returns the workers that have ended since the last call.
-  std::vector<Exit> advance(const Poller& poller);
+  /// Returns what the workers have asked since the last call, and then which of them have ended.
+  std::vector<Message> advance(const Poller& poller);
   /// Whether every worker has been reported, and no descendant is left.
   bool done() const { return done_; }
+
+  /// With --min-ranks.
+  void publish(const MemberView& view);
+  void give_up(int rank);
+  void replace(const Replace& order);
 
   /// Begins the grace period, unless it has begun. A later call can only hasten the signal.
   void stop(const Stop& order);
@@ -45,18 +52,22 @@ class Workers {
  private:
   struct Worker {
     int rank = 0;
+    int local_rank = 0;
     pid_t pid = 0;
     bool alive = false;
     Time stopped_since = kNever;
     bool frozen = false;
+    Time given_up_at = kNever;
     std::set<int> signals_sent;
     std::optional<PeerBlame> blame;
     Time blamed_at;
     std::array<std::unique_ptr<Stream>, 2> streams;
   };
 
-  void spawn_one(int local_rank);
-  Stream::Route route(int local_rank, StreamKind kind, const std::filesystem::path& folder) const;
+  void spawn_one(const Start& start, int local_rank);
+  Stream::Route route(const Worker& worker, StreamKind kind,
+                      const std::filesystem::path& folder) const;
+  bool is_shown(const Worker& worker, StreamKind kind) const;
   void read_status_reports();
   std::vector<Exit> reap();
   Exit record_exit(Worker& worker, int status);
@@ -75,7 +86,9 @@ class Workers {
   rlimit open_files_;
   std::array<std::shared_ptr<LogFile>, 2> filtered_files_;
   StatusListener status_;
+  std::optional<ViewServer> views_;  ///< Set with --min-ranks.
   std::vector<Worker> workers_;
+  std::vector<Message> news_;
 
   int stop_signal_ = 0;
   Time signal_at_ = kNever;

@@ -61,6 +61,11 @@ void Stream::follow_window() {
   ioctl(source_.get(), TIOCSWINSZ, &window);
 }
 
+void Stream::show(bool shown) {
+  if (route_.shown && !shown) release_line();
+  route_.shown = shown;
+}
+
 Time Stream::preview_time() const {
   if (!route_.shown || line_.text.empty() || outlet_.full()) return kNever;
   const bool terminal = outlet_.screen.terminal();

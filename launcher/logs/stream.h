@@ -42,6 +42,8 @@ class Stream {
   /// Passes on all that is left.
   void close();
   void follow_window();
+  /// Whether the console gets it from now on.
+  void show(bool shown);
 
   /// The last few thousand bytes.
   const std::string& tail() const { return tail_; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <utility>
+#include <vector>
 
 #include "common/text.h"
 #include "launcher/process/posix.h"
@@ -23,6 +24,11 @@ void put(std::string& bytes, bool value) { bytes += static_cast<char>(value); }
 void put(std::string& bytes, const std::string& text) {
   put(bytes, static_cast<int>(text.size()));
   bytes += text;
+}
+
+void put(std::string& bytes, const std::vector<int>& numbers) {
+  put(bytes, static_cast<int>(numbers.size()));
+  for (const int number : numbers) put(bytes, number);
 }
 
 [[noreturn]] void malformed() { throw Error("it sent a malformed message"); }
@@ -52,6 +58,10 @@ void get(std::string_view& bytes, bool& value) {
 
 void get(std::string_view& bytes, std::string& text) { text = take(bytes, take_unsigned(bytes)); }
 
+void get(std::string_view& bytes, std::vector<int>& numbers) {
+  for (auto count = take_unsigned(bytes); count > 0; --count) get(bytes, numbers.emplace_back());
+}
+
 bool within(int value, int least, int most) { return least <= value && value <= most; }
 bool is_signal(int value) { return within(value, 1, NSIG - 1); }
 bool is_name(const std::string& text) {
@@ -74,7 +84,7 @@ bool valid(const Start& start) {
          within(start.role_size, 1, start.world_size) &&
          within(start.first_role_rank, 0, start.role_size - 1) && is_name(start.master_addr) &&
          within(start.master_port, 1, 65535) && within(start.store_port, 0, 65535) &&
-         is_name(start.store_socket);
+         is_name(start.store_socket) && within(start.min_ranks, 0, kMostMembers);
 }
 
 bool valid(const Exit& exit) {
@@ -83,6 +93,12 @@ bool valid(const Exit& exit) {
          exit.stderr_tail.size() <= kLongestMessage / 4 && within(exit.blamed_rank, -1, kMostRanks);
 }
 
+bool valid(const Replace& order) {
+  return within(order.local_rank, 0, kMostWorkersPerNode - 1) &&
+         within(order.rank, order.local_rank, kMostRanks) && within(order.restarts, 0, kMostCount);
+}
+
+bool valid(const MemberRequest& request) { return request.is_valid(); }
 bool valid(const Welcome& welcome) { return welcome.heartbeat_ms > 0 && welcome.silence_ms > 0; }
 bool valid(const Stop& stop) { return is_signal(stop.signal) && stop.patience_ms >= 0; }
 bool valid(const Leaving& leaving) { return is_signal(leaving.signal); }

@@ -7,16 +7,20 @@
 #include <tuple>
 #include <variant>
 
+#include "common/member_protocol.h"
+
 namespace allstep::launcher {
 
 // What launchers tell each other. Each runs only the command that its own user gave it: no message
 // has room for a command, a path or the name of a variable.
 
 /// Changes with the messages. Hello stays as it is, so that versions can tell each other apart.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 inline constexpr std::size_t kLongestMessage = 1 << 15;
 inline constexpr int kMostWorkersPerNode = 4096;
 inline constexpr int kMostNodes = 4096;
+/// With --min-ranks, where one message lists them all.
+inline constexpr int kMostMembers = 8000;
 
 /// The coordinator's greeting on a new connection.
 struct Hello {
@@ -84,11 +88,16 @@ struct Start {
   /// The coordinator's store: a port at the master's address, or on one node an abstract socket.
   int store_port = 0;
   std::string store_socket;
+  /// 0: the job has no --min-ranks.
+  int min_ranks = 0;
+  /// The other nodes' workers are running already.
+  bool joining = false;
 
   static auto fields(auto& self) {
     return std::tie(self.generation, self.restarts, self.max_restarts, self.node_rank, self.nodes,
                     self.first_rank, self.world_size, self.first_role_rank, self.role_size,
-                    self.master_addr, self.master_port, self.store_port, self.store_socket);
+                    self.master_addr, self.master_port, self.store_port, self.store_socket,
+                    self.min_ranks, self.joining);
   }
 };
 
@@ -112,11 +121,13 @@ struct Exit {
   int blamed_rank = -1;
   /// That peer did not go away; it missed the deadline.
   bool blamed_timed_out = false;
+  /// It was the subject of a Kill.
+  bool given_up = false;
 
   static auto fields(auto& self) {
     return std::tie(self.rank, self.host, self.pid, self.code, self.signal, self.asked,
                     self.ended_by_launcher, self.frozen, self.stderr_tail, self.blamed_rank,
-                    self.blamed_timed_out);
+                    self.blamed_timed_out, self.given_up);
   }
 };
 
@@ -162,8 +173,25 @@ struct Finish {
   static auto fields(auto& self) { return std::tie(self.code, self.report); }
 };
 
+/// The job goes on without this worker.
+struct Kill {
+  int rank = 0;
+
+  static auto fields(auto& self) { return std::tie(self.rank); }
+};
+
+/// Start a joiner in the place of a worker that has ended.
+struct Replace {
+  int rank = 0;
+  int local_rank = 0;
+  int restarts = 0;
+
+  static auto fields(auto& self) { return std::tie(self.rank, self.local_rank, self.restarts); }
+};
+
 using Message =
-    std::variant<Hello, Join, Welcome, Heartbeat, Start, Exit, Stop, Idle, Leaving, Note, Finish>;
+    std::variant<Hello, Join, Welcome, Heartbeat, Start, Exit, Stop, Idle, Leaving, Note, Finish,
+                 Kill, Replace, detail::MemberRequest, detail::MemberView>;
 
 /// A frame: the length of the rest, the message's kind, then its fields. Lengths and integers have
 /// four bytes, least significant first.

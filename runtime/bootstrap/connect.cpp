@@ -12,6 +12,7 @@
 #include "common/text.h"
 #include "runtime/bootstrap/device_choice.h"
 #include "runtime/bootstrap/environment.h"
+#include "runtime/bootstrap/member.h"
 #include "runtime/bootstrap/plugins.h"
 #include "runtime/bootstrap/request.h"
 #include "runtime/bootstrap/roster.h"
@@ -69,7 +70,11 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
 
   /// Collective.
   Connection connect_whole_job() {
-    Connection connection = open(*store_, roster_, [&]() -> MpiWorld& { return *join_mpi(); });
+    Connection connection =
+        is_elastic()
+            ? connect_as_member(environment_, request_.timeout,
+                                std::bind_front(&JobConnector::connect_members, shared_from_this()))
+            : open(*store_, roster_, [&]() -> MpiWorld& { return *join_mpi(); });
     connection.local_rank = local_rank_;
     connection.local_size = environment_.local_size.value_or(roster_.local_size());
     if (remote_store_) remote_store_->finish_start_up();
@@ -91,8 +96,24 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
  private:
   using WorldSource = std::function<MpiWorld&()>;
 
+  bool is_elastic() const { return !environment_.member_socket.empty(); }
+
+  /// Each generation has a roster of its own, since it may hold processes that no other has.
+  Connection connect_members(const std::string& prefix, const std::vector<int>& ids,
+                             std::shared_ptr<const Alarm> alarm) {
+    remote_store_->set_alarm(std::move(alarm));
+    PrefixStore part(store_, concat(prefix, "whole-", ids.front(), '/'), ids);
+    const auto rank = static_cast<int>(std::ranges::find(ids, environment_.rank) - ids.begin());
+    roster_ = Roster(part, rank, static_cast<int>(ids.size()), request_.backend,
+                     plugin_ != nullptr ? "cuda" : "cpu", "");
+    return open(part, roster_, []() -> MpiWorld& {
+      throw Error(
+          "MPI cannot survive the loss of a rank; choose another backend, or drop --min-ranks");
+    });
+  }
+
   std::shared_ptr<Store> open_store() {
-    if (environment_.size == 1) {
+    if (environment_.size == 1 && !is_elastic()) {
       if (environment_.launcher == Launcher::None) warn_if_meant_as_one_of_several();
       return std::make_shared<LoneStore>();
     }
@@ -122,6 +143,7 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
     } catch (const Error& error) {
       problem = error.what();
     }
+    if (is_elastic()) return {*store_, 0, 1, request_.backend, device, problem};
     return {*store_, environment_.rank, environment_.size, request_.backend, device, problem};
   }
 
@@ -141,8 +163,12 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
       Cpus near = cpus_near(plugin_->pci_address(device_), cores);
       if (!near.empty()) cores = std::move(near);
     }
-    const CoreShare share = roster_.share(*store_, cores);
-    const int usable = std::min(share.count, cpu_quota() / roster_.local_size());
+    // Where ranks come and go, each of the launcher's places keeps its share.
+    const int neighbours =
+        is_elastic() ? environment_.local_size.value_or(1) : roster_.local_size();
+    const CoreShare share = is_elastic() ? share_cores(std::vector(neighbours, cores), local_rank_)
+                                         : roster_.share(*store_, cores);
+    const int usable = std::min(share.count, cpu_quota() / neighbours);
     // Unlike allstep run and torchrun, the others leave each rank to start a thread on every core.
     const bool undivided =
         environment_.launcher != Launcher::None && environment_.launcher != Launcher::Torchrun;

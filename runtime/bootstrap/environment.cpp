@@ -244,10 +244,7 @@ Environment read_torchrun(const Reader& reader, const Names& names) {
   return found;
 }
 
-}  // namespace
-
-Environment read_environment(const VariableLookup& variables) {
-  const Reader reader(variables);
+Environment read_place(const Reader& reader) {
   const Names torch{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"};
   const Names mpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
                   "OMPI_COMM_WORLD_LOCAL_SIZE"};
@@ -290,6 +287,21 @@ Environment read_environment(const VariableLookup& variables) {
     reader.contradict(torch.rank, outer.rank);
   }
   if (repeats_mpirun) read_launchers_store(reader, found);
+  return found;
+}
+
+}  // namespace
+
+Environment read_environment(const VariableLookup& variables) {
+  Environment found = read_place(Reader(variables));
+  const auto member = variables(kMemberVariable);
+  // A job that a worker has started inherits the variable.
+  if (!member || !found.launcher_serves_store || !launcher_store(variables)) return found;
+  const std::size_t mark = member->find('@');
+  if (mark == std::string::npos)
+    throw Error(concat(kMemberVariable, '=', *member, " names no socket; allstep run sets it"));
+  found.member_socket = member->substr(mark);
+  found.joins_later = member->starts_with("joiner");
   return found;
 }
 

@@ -3,7 +3,7 @@
 #include <allstep/error.h>
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "collectives/store_gather.h"
 #include "common/text.h"
@@ -18,13 +18,14 @@ Roster::Roster(Store& store, int rank, int size, const std::string& backend,
       wire::pack(host_name(), host_identity(), machine_identity(), backend, device, problem);
   for (const std::string& bytes : exchange_values(store, rank, size, "roster", own)) {
     wire::Reader in(bytes);
-    members_.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text()});
+    members_.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text(),
+                        store.id_of(static_cast<int>(members_.size()))});
   }
   if (!problem.empty()) throw Error(problem);
-  for (int peer = 0; peer < size; ++peer) {
-    const RosterEntry& member = members_[peer];
+  for (const RosterEntry& member : members_) {
     if (member.problem.empty()) continue;
-    throw PeerError(peer, concat("rank ", peer, " on ", member.host_name, ": ", member.problem));
+    throw PeerError(member.id,
+                    concat("rank ", member.id, " on ", member.host_name, ": ", member.problem));
   }
   require_agreement(&RosterEntry::backend, "backend");
   require_agreement(&RosterEntry::device, "device");
@@ -32,27 +33,29 @@ Roster::Roster(Store& store, int rank, int size, const std::string& backend,
 
 void Roster::require_agreement(std::string RosterEntry::* choice, const std::string& what) const {
   const RosterEntry& first = members_[0];
-  for (int peer = 1; peer < std::ssize(members_); ++peer) {
-    const RosterEntry& member = members_[peer];
+  for (const RosterEntry& member : members_) {
     if (member.*choice == first.*choice) continue;
-    throw Error(concat("the ranks differ in their ", what, ": rank 0 on ", first.host_name, " has ",
-                       first.*choice, ", rank ", peer, " on ", member.host_name, " has ",
-                       member.*choice, "; name the same ", what, " for all"));
+    throw Error(concat("the ranks differ in their ", what, ": rank ", first.id, " on ",
+                       first.host_name, " has ", first.*choice, ", rank ", member.id, " on ",
+                       member.host_name, " has ", member.*choice, "; name the same ", what,
+                       " for all"));
   }
 }
 
 Roster Roster::subset(const std::vector<int>& ids) const {
-  const auto is_valid = [&](int id) { return id >= 0 && id < size(); };
-  const auto own = std::ranges::find(ids, rank_);
-  if (own == ids.end() || !std::ranges::all_of(ids, is_valid) ||
-      std::set(ids.begin(), ids.end()).size() != ids.size()) {
-    throw Error(
-        concat("rank ", rank_, " of ", size(), " cannot be in a group of ", name_ranks(ids)));
-  }
+  std::map<int, const RosterEntry*> unused;
+  for (const RosterEntry& member : members_) unused[member.id] = &member;
+  const int own_id = members_[rank_].id;
   Roster part = *this;
-  part.rank_ = static_cast<int>(own - ids.begin());
+  part.rank_ = static_cast<int>(std::ranges::find(ids, own_id) - ids.begin());
   part.members_.clear();
-  for (const int id : ids) part.members_.push_back(members_[id]);
+  for (const int id : ids) {
+    if (const auto entry = unused.extract(id)) part.members_.push_back(*entry.mapped());
+  }
+  if (part.size() != std::ssize(ids) || part.rank_ == part.size()) {
+    throw Error(
+        concat("rank ", own_id, " of ", size(), " cannot be in a group of ", name_ranks(ids)));
+  }
   return part;
 }
 

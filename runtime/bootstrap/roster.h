@@ -16,6 +16,7 @@ struct RosterEntry {
   std::string backend;
   std::string device;
   std::string problem;  ///< Why it cannot go on, if so.
+  int id = 0;
 };
 
 /// Every rank's entry, the same on all ranks, so that they all decide and fail alike.
@@ -25,7 +26,7 @@ class Roster {
   Roster(Store& store, int rank, int size, const std::string& backend, const std::string& device,
          const std::string& problem);
 
-  /// That of the ranks with `ids`, among which this one must be.
+  /// That of the processes with `ids`, among which this one must be.
   Roster subset(const std::vector<int>& ids) const;
 
   int rank() const { return rank_; }

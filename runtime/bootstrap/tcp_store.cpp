@@ -49,7 +49,11 @@ class TcpStore final : public RemoteStore {
         server_(serve_if_ours(environment)) {
     reach_server();
     link_.send(wire::pack(Query::Validate, store_protocol::kMagic));
-    environment_.rank == 0 ? open_session() : join_session();
+    if (!environment_.member_socket.empty()) {
+      session_ = "/allstep/members/";
+    } else {
+      environment_.rank == 0 ? open_session() : join_session();
+    }
   }
 
   ~TcpStore() override {
@@ -60,6 +64,16 @@ class TcpStore final : public RemoteStore {
   }
 
   void finish_start_up() override { started_ = true; }
+
+  void set_alarm(std::shared_ptr<const Alarm> alarm) override {
+    const std::lock_guard lock(mutex_);
+    alarm_ = std::move(alarm);
+  }
+
+  std::shared_ptr<const Alarm> alarm() const override {
+    const std::lock_guard lock(mutex_);
+    return alarm_;
+  }
 
   void set(const std::string& key, const std::string& value) override {
     put(session_ + key, value);
@@ -132,7 +146,11 @@ class TcpStore final : public RemoteStore {
 
   std::string await_key(const std::string& key, int writer, Seconds limit, bool warns = true) {
     std::optional<std::string> value;
-    await({writer}, [&] { return (value = find(key)).has_value(); }, limit, warns);
+    const auto has_come = [&, alarm = alarm()] {
+      if (alarm) alarm->check();
+      return (value = find(key)).has_value();
+    };
+    await({writer}, has_come, limit, warns);
     return *value;
   }
 
@@ -193,7 +211,8 @@ class TcpStore final : public RemoteStore {
   std::string session_;
   std::unique_ptr<StoreServer> server_;
   bool started_ = false;
-  std::mutex mutex_;  ///< Held from a request to its answer.
+  std::shared_ptr<const Alarm> alarm_;
+  mutable std::mutex mutex_;  ///< Held from a request to its answer.
   net::Link link_;
 };
 

@@ -14,10 +14,13 @@ class RemoteStore : public Store {
   /// Until this is called, a rank that serves the store waits for the others when it drops it, so
   /// that they learn why start-up failed. From then on it serves them for as long as it lives.
   virtual void finish_start_up() = 0;
+
+  virtual void set_alarm(std::shared_ptr<const Alarm> alarm) = 0;
 };
 
 /// Collective. Meets the other ranks at the store that the launcher or else rank 0 serves. The
-/// result holds no key of any earlier group or attempt.
+/// result holds no key of any earlier group or attempt. Under --min-ranks it waits for no other
+/// rank.
 std::unique_ptr<RemoteStore> meet_at_master(const Environment& environment, Seconds timeout);
 
 }  // namespace allstep::detail

@@ -15,3 +15,6 @@ allstep_marked_pytest(test_trainer.py multi_gpu multi-gpu)
 allstep_pytest(test_hosts.py)
 allstep_pytest(test_bench.py)
 allstep_pytest(test_groups.py)
+
+allstep_test_program(member SOURCES member.cpp LIBRARIES allstep::runtime)
+allstep_pytest(test_members.py)

@@ -25,9 +25,10 @@ std::vector<Message> parse(std::string_view bytes) {
   return messages;
 }
 
-void coordinate(const std::vector<Message>& messages) {
+void coordinate(const std::vector<Message>& messages, int min_ranks) {
   const JobSpec job{.rendezvous = {.min_nodes = 1, .max_nodes = 3, .last_call = {}},
-                    .max_restarts = 2};
+                    .max_restarts = 2,
+                    .min_ranks = min_ranks};
   Coordinator coordinator(job, 29500, Time());
   coordinator.admit(kOwnNode, {.identity = "own", .max_nodes = 3});
   NodeId sender = kOwnNode;
@@ -55,6 +56,7 @@ void coordinate(const std::vector<Message>& messages) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace allstep::launcher;
-  coordinate(parse({reinterpret_cast<const char*>(data), size}));
+  const std::vector<Message> messages = parse({reinterpret_cast<const char*>(data), size});
+  for (const int min_ranks : {0, 1}) coordinate(messages, min_ranks);
   return 0;
 }

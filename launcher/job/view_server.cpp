@@ -1,0 +1,41 @@
+#include "launcher/job/view_server.h"
+
+#include <system_error>
+#include <utility>
+
+#include "common/host.h"
+#include "launcher/errors.h"
+
+namespace allstep::launcher {
+
+ViewServer::ViewServer() : address_("@allstep-members-" + random_token()) {
+  try {
+    listener_ = net::listen_on(net::abstract_address(address_.substr(1)));
+  } catch (const std::system_error& error) {
+    throw Error("cannot listen for the workers: " + error.code().message());
+  }
+}
+
+void ViewServer::watch(Poller& poller) const {
+  poller.watch(listener_.get());
+  for (const net::Link& link : workers_) poller.watch(link.interest().fd, link.interest().events);
+}
+
+void ViewServer::advance(const Poller& poller) {
+  for (net::Link& link : workers_) {
+    if (poller.ready(link.interest().fd)) link.pump();
+  }
+  std::erase_if(workers_, [](const net::Link& link) { return !link.open(); });
+  if (!poller.ready(listener_.get())) return;
+  FileDescriptor socket = net::accept_from(listener_);
+  if (!socket || !net::is_same_user(socket)) return;
+  workers_.emplace_back(std::move(socket)).send(latest_.pack());
+}
+
+void ViewServer::publish(MemberView view) {
+  latest_ = std::move(view);
+  const std::string bytes = latest_.pack();
+  for (net::Link& link : workers_) link.send(bytes);
+}
+
+}  // namespace allstep::launcher

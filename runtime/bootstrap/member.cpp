@@ -1,0 +1,191 @@
+#include "runtime/bootstrap/member.h"
+
+#include <algorithm>
+#include <exception>
+#include <list>
+#include <optional>
+#include <utility>
+
+#include "common/deadline.h"
+#include "common/text.h"
+#include "runtime/bootstrap/launcher_line.h"
+
+namespace allstep::detail {
+namespace {
+
+constexpr Seconds kBetweenChecksForSignals{0.1};
+/// The status channel drops a request if the launcher is held up.
+constexpr Seconds kBetweenRequests{2};
+
+int whole_milliseconds(Seconds time) {
+  return static_cast<int>(std::clamp(time.count() * 1e3, 0.0, 2e9));
+}
+
+class JobMember final : public Membership {
+ public:
+  JobMember(const Environment& environment, Seconds timeout, ConnectMembers connect)
+      : id_(environment.rank),
+        has_state_(!environment.joins_later),
+        timeout_(timeout),
+        connect_(std::move(connect)),
+        line_(environment.member_socket, id_, timeout) {}
+
+  JobMember(const JobMember&) = delete;
+  JobMember& operator=(const JobMember&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
+  ~JobMember() override {
+    if (std::uncaught_exceptions() == 0) line_.send(request(MemberRequest::kDone));
+  }
+
+  Connection connect_alone() {
+    alarm_ = line_.watch(0);
+    return connect_("alone/", {id_}, alarm_);
+  }
+
+  bool is_joining() const override { return !has_state_; }
+
+  void caught_up() override {
+    if (!std::exchange(has_state_, true)) line_.send(request(MemberRequest::kCaughtUp));
+  }
+
+  bool joiner_waits() override {
+    free_old_connections();
+    return line_.joiner_waits();
+  }
+
+  void extend_timeout(Seconds extra) override {
+    MemberRequest extension = request(MemberRequest::kExtend);
+    extension.wait_ms = whole_milliseconds(extra);
+    line_.send(extension);
+  }
+
+  Regrouped regroup(Connection& connection, const std::exception_ptr& first_failure,
+                    const std::function<void()>& check_interrupt) override {
+    free_old_connections();
+    Regrouped result;
+    if (connection.host) result.lost = connection.host->members().ids();
+    if (first_failure && connection.host) {
+      alarm_->raise(first_failure);
+      // Nothing may still be writing when the ranks go back to their last step.
+      connection.host->settle();
+      connection.tensors->settle();
+    }
+    for (std::exception_ptr failure = first_failure;;) {
+      const std::optional<MemberView> view = await_next_view(failure, check_interrupt);
+      if (!view && failure) std::rethrow_exception(failure);
+      if (!view)
+        throw Error(concat("the job has ended while rank ", id_, " waited for the others"));
+      try {
+        Connection fresh = connect_to(*view);
+        fresh.membership = connection.membership;
+        std::swap(connection, fresh);
+        retire(std::move(fresh));
+      } catch (const Error&) {
+        failure = std::current_exception();
+        alarm_->raise(failure);
+        continue;
+      }
+      line_.note_connected();
+      result.first_joiner = view->first_joiner;
+      result.too_few = view->too_few;
+      std::erase_if(result.lost, [&](int id) { return std::ranges::count(view->ids, id) > 0; });
+      return result;
+    }
+  }
+
+ private:
+  MemberRequest request(int kind) const {
+    return {.rank = id_, .kind = kind, .generation = generation_, .has_state = has_state_};
+  }
+
+  MemberRequest request_to_regroup(const std::exception_ptr& failure) const {
+    MemberRequest asked = request(MemberRequest::kRegroup);
+    asked.wait_ms = whole_milliseconds(timeout_);
+    try {
+      if (failure) std::rethrow_exception(failure);
+    } catch (const PeerError& error) {
+      asked.culprit = error.rank();
+      asked.timed_out = error.cause() == PeerError::Cause::TimedOut;
+    } catch (...) {
+      asked.culprit = id_;
+    }
+    return asked;
+  }
+
+  /// Nothing if the job is over. The launcher keeps the deadline: only it knows who is late.
+  std::optional<MemberView> await_next_view(const std::exception_ptr& failure,
+                                            const std::function<void()>& check_interrupt) const {
+    const MemberRequest asked = request_to_regroup(failure);
+    const auto has_us = [&](const MemberView& view) {
+      return view.generation > generation_ && std::ranges::count(view.ids, id_) > 0;
+    };
+    const auto is_answer = [&](const MemberView& view) { return view.is_last || has_us(view); };
+    while (true) {
+      line_.send(asked);
+      for (const Stopwatch stopwatch; stopwatch.waited() < kBetweenRequests;) {
+        auto view = line_.await(is_answer, kBetweenChecksForSignals);
+        if (view) return view->is_last ? std::nullopt : std::move(view);
+        if (check_interrupt) check_interrupt();
+      }
+    }
+  }
+
+  Connection connect_to(const MemberView& view) {
+    if (alarm_) {
+      // No PeerError, which would be taken for another loss.
+      alarm_->raise(std::make_exception_ptr(Error(
+          "this sub-group was formed before the job's ranks changed; split the group again")));
+    }
+    generation_ = view.generation;
+    alarm_ = line_.watch(generation_);
+    Connection fresh = connect_(concat("generation-", generation_, '/'), view.ids, alarm_);
+    fresh.generation = generation_;
+    if (fresh.tensors == fresh.host) return fresh;
+    try {
+      // All communicators of a device share a stream, so this also comes after what was aborted.
+      const WorkPtr work = fresh.tensors->barrier(Call().as("regroup"));
+      fresh.ordering->join(*work);
+      work->wait();
+    } catch (const Error&) {
+      retire(std::move(fresh));
+      throw;
+    }
+    return fresh;
+  }
+
+  /// Aborting NCCL takes most of a second, and its own thread does it meanwhile.
+  void retire(Connection connection) {
+    connection.membership.reset();
+    if (connection.host) old_connections_.push_back(std::move(connection));
+  }
+
+  void free_old_connections() {
+    old_connections_.remove_if([](const Connection& old) { return !old.tensors->is_aborting(); });
+  }
+
+  int id_;
+  bool has_state_;
+  Seconds timeout_;
+  ConnectMembers connect_;
+  LauncherLine line_;
+  int generation_ = 0;
+  std::shared_ptr<Alarm> alarm_;
+  std::list<Connection> old_connections_;
+};
+
+}  // namespace
+
+Connection connect_as_member(const Environment& environment, Seconds timeout,
+                             ConnectMembers connect) {
+  const auto member = std::make_shared<JobMember>(environment, timeout, std::move(connect));
+  Connection connection;
+  if (environment.joins_later) {
+    connection = member->connect_alone();
+  } else {
+    member->regroup(connection, {}, {});
+  }
+  connection.membership = member;
+  return connection;
+}
+
+}  // namespace allstep::detail
