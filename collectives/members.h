@@ -64,6 +64,8 @@ class Members {
   void check_alarm() const {
     if (alarm_) alarm_->check();
   }
+  /// Whether the job can go on after this group has failed.
+  bool can_regroup() const { return alarm_ != nullptr; }
   bool is_dissolved() const { return alarm_ && alarm_->is_raised(); }
 
  private:

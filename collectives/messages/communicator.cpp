@@ -48,7 +48,18 @@ MessageCommunicator::MessageCommunicator(std::string_view backend, std::unique_p
                 options.piece_bytes),
       progress_([this] { make_progress(); }) {}
 
+void MessageCommunicator::settle() {
+  try {
+    members().check_alarm();
+  } catch (...) {
+    const std::lock_guard lock(drive_mutex_);
+    fail_pending(std::current_exception());
+  }
+  completions_.run_continuations();
+}
+
 void MessageCommunicator::throw_if_failed() {
+  members().check_alarm();
   const std::lock_guard lock(queue_mutex_);
   if (failure_) std::rethrow_exception(failure_);
 }

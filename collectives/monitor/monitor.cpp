@@ -41,6 +41,12 @@ std::string stuck(int rank, Seconds waited, const std::string& call) {
                 "in earlier work");
 }
 
+/// For a failure that no other rank is known to have caused. A new group may well get round it.
+[[noreturn]] void throw_unexplained(const Members& members, const std::string& message) {
+  if (members.can_regroup()) throw PeerError(members.id(), message);
+  throw Error(message);
+}
+
 }  // namespace
 
 Monitor::Monitor(const Members& members, Store& store, const std::string& key)
@@ -95,7 +101,7 @@ void Monitor::connect(Store& store, const std::string& key) {
                        members_.id_of(0), " on TCP port ", port, " at ", join(addresses),
                        "; the hosts must accept each other's connections");
   const auto problems = exchange_values(store, rank_, size_, key + "/reached", problem);
-  if (!reached) throw Error(problem);
+  if (!reached) throw_unexplained(members_, problem);
   for (int peer = 0; peer < size_; ++peer) {
     if (!problems[peer].empty()) throw PeerError(members_.id_of(peer), problems[peer]);
   }
@@ -245,7 +251,8 @@ void Monitor::check(Wait& wait) {
       },
       [&](Seconds waited) {
         const std::vector<int> late = late_ids(wait.sequence);
-        if (late.empty()) throw Error("timeout: " + stuck(id, waited, wait.describe()));
+        if (late.empty())
+          throw_unexplained(members_, "timeout: " + stuck(id, waited, wait.describe()));
         throw timeout_error(id, late, waited, wait.describe());
       },
       now() - extended_until_);
@@ -263,7 +270,7 @@ void Monitor::explain(const Wait& wait, const std::string& error) {
     if (!connected_) break;
     changed_.wait_for(lock, monitor::tick(size_));
   }
-  throw Error(concat("rank ", members_.id(), ": ", error, " in ", wait.describe()));
+  throw_unexplained(members_, concat("rank ", members_.id(), ": ", error, " in ", wait.describe()));
 }
 
 void Monitor::announce_failure(const std::exception_ptr& failure) {

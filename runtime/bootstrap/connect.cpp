@@ -131,6 +131,12 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
            (request_.backend == "mpi" || !environment_.on_one_host()) && has_plugin("mpi");
   }
 
+  /// On several hosts. MPI would not survive a loss, so under --min-ranks CPUs make do with TCP.
+  bool needs_mpi() const {
+    if (is_elastic() && request_.backend == "auto") return false;
+    return plugin_ == nullptr || mpi_ || wants_mpi();
+  }
+
   Roster gather_roster() {
     std::string device = request_.device;
     std::string problem;
@@ -188,7 +194,7 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
     if (request_.backend != "mpi" && roster.on_one_host()) {
       connection.host = connect_shm(store, roster.rank(), roster.size(),
                                     {.timeout = request_.timeout, .spare_core = spare_core_});
-    } else if (plugin_ == nullptr || mpi_ || wants_mpi()) {
+    } else if (needs_mpi()) {
       if (plugin_ == nullptr) require_mpi();
       connection.host = world().connect({.timeout = request_.timeout});
     } else {

@@ -23,6 +23,7 @@ Regrouped GroupState::regroup(const std::exception_ptr& failure) {
   const std::shared_ptr<Membership> membership = connection.membership;
   Regrouped result = membership->regroup(connection, failure, interrupt_check);
   set_interrupt_check(interrupt_check);
+  samplers.follow(host().members());
   has_blamed = false;
   StatusChannel().recovered();
   return result;

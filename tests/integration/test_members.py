@@ -233,8 +233,9 @@ def test_nodes_come_and_go_and_a_spare_takes_a_free_place(job):
     spare.end(0)
 
 
-def test_a_host_that_is_cut_off_kills_its_ranks_and_joins_again(job):
-    job.use("nccl")
+@pytest.mark.parametrize("backend", ["tcp", "nccl"])
+def test_a_host_that_is_cut_off_kills_its_ranks_and_joins_again(job, backend):
+    job.use(backend)
     with cluster(2) as hosts:
         flags = "--nnodes 2 --master-addr host0 --min-ranks 2 --max-restarts 2"
         flags += " --rdzv-conf keep_alive_interval=0.5"
@@ -244,8 +245,10 @@ def test_a_host_that_is_cut_off_kills_its_ranks_and_joins_again(job):
         job.kill(0)
         job.expect_group(1, 2, 3, holders=2)
         with hosts[1].partitioned():
+            job.backend = "shm" if backend == "tcp" else backend
             job.expect_group(1, 3)
             wait_until(lambda: state(job.pid(2)) is None)
+        job.backend = backend
         job.expect_group(1, 3, 4, holders=2)
         job.stop()
         other.end(0)
