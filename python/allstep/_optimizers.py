@@ -1,11 +1,11 @@
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal, NoReturn, overload
+from typing import Any, ClassVar, Literal, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from allstep import _core, _stock_optimizers
+from allstep import _core, _optimizer_format, _stock_optimizers
 from allstep._replica import Replica
 
 Sharding = Literal["auto", "on", "off"]
@@ -113,13 +113,43 @@ class Optimizer(torch.optim.Optimizer):
         self._core.step(self.param_groups)
         return loss
 
-    def state_dict(self) -> NoReturn:
-        raise _core.Error(
-            "no rank has all of this optimizer's state: track it in allstep.Checkpoints"
-        )
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole state on the CPU, in torch.optim's format. Never collective.
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
-        self.state_dict()
+        If the state is sharded among ranks that share no memory, this raises unless
+        `consolidate_state_dict()` has been called since the last step.
+        """
+        held = {id(parameter) for group in self.param_groups for parameter in group["params"]}
+        try:
+            for own in self._core.read_whole():
+                if id(own.parameter) in held:
+                    self.state[own.parameter] = _optimizer_format.entry_of(own, self._algorithm)
+            state = super().state_dict()
+        finally:
+            self.state.clear()
+        for group in state["param_groups"]:
+            _optimizer_format.complete(group, self._algorithm)
+        return state
+
+    def consolidate_state_dict(self, to: int | None = 0) -> None:
+        """Collective. Lets `state_dict()` work on rank `to`, or on all, until the next step."""
+        group = self._replica.group
+        if to is not None and not 0 <= to < group.size:
+            raise ValueError(f"there is no rank {to} among {group.size}")
+        self._core.consolidate(to is None or to == group.rank)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what `state_dict()` gave here or in torch.optim. Call it on every rank."""
+
+        # The last of the hooks, since torch.optim would round the state to its parameter's type.
+        def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, state = _optimizer_format.read(saved, self.param_groups, self._algorithm)
+            self._core.load_whole(state)
+            return {"state": {}, "param_groups": groups}
+
+        with self.register_load_state_dict_pre_hook(take_state):
+            super().load_state_dict(state_dict)
+        self._core.set_groups(self.param_groups)
 
 
 class SGD(Optimizer):

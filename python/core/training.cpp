@@ -4,6 +4,7 @@
 #include <allstep/replica.h>
 
 #include "python/core/convert.h"
+#include "runtime/optim/optimizer_state.h"
 #include "runtime/step/replica_state.h"
 
 namespace allstep::python {
@@ -121,6 +122,8 @@ void bind_replica(py::module_& module) {
 /// Takes its groups from a torch.optim.Optimizer's, which schedulers change between steps.
 class GroupedOptimizer : public Optimizer {
  public:
+  using Optimizer::shards;
+
   GroupedOptimizer(Replica& replica, std::string algorithm, const Groups& groups, Sharding sharding,
                    const Call& call)
       : Optimizer(replica, groups, sharding, call), algorithm_(std::move(algorithm)) {}
@@ -172,6 +175,12 @@ class GroupedOptimizer : public Optimizer {
 };
 
 void bind_optimizer(py::module_& module) {
+  using detail::ParameterState;
+  py::class_<ParameterState>(module, "ParameterState")
+      .def(py::init<at::Tensor, std::int64_t, std::map<std::string, at::Tensor>>())
+      .def_readonly("parameter", &ParameterState::parameter)
+      .def_readonly("steps", &ParameterState::steps)
+      .def_readonly("kinds", &ParameterState::kinds);
   py::class_<GroupedOptimizer, detail::Stateful>(module, "Optimizer", py::multiple_inheritance())
       .def(py::init([](Replica& replica, const std::string& algorithm, const py::list& groups,
                        const std::string& name) {
@@ -188,6 +197,19 @@ void bind_optimizer(py::module_& module) {
            [](GroupedOptimizer& optimizer, const py::list& groups) {
              optimizer.set_groups(groups);
              collective([&](const Call& call) { optimizer.step(call); });
+           })
+      .def("read_whole",
+           [](GroupedOptimizer& optimizer) {
+             return collective(
+                 [&](const Call& call) { return optimizer.shards().read_whole(call); });
+           })
+      .def("consolidate",
+           [](GroupedOptimizer& optimizer, bool want) {
+             collective([&](const Call& call) { optimizer.shards().consolidate(want, call); });
+           })
+      .def("load_whole",
+           [](GroupedOptimizer& optimizer, const detail::WholeState& state) {
+             collective([&](const Call& call) { optimizer.shards().load_whole(state, call); });
            })
       .def_property_readonly("sharded", &GroupedOptimizer::sharded)
       .def_property_readonly("state_bytes", &GroupedOptimizer::state_bytes);

@@ -1,18 +1,28 @@
 #include "runtime/optim/flat_state.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
 namespace allstep::detail {
 
-FlatState::FlatState(const Exchange& exchange, int rank, int ranks, bool widened)
+FlatState::FlatState(const Group& group, const Exchange& exchange, bool widened, const Call& call)
     : layout_(exchange.block().shared_layout()),
       device_(exchange.block().device()),
       widened_(widened),
-      part_(exchange.sharded() ? rank : 0),
-      parts_(exchange.sharded() ? ranks : 1),
-      buckets_(layout_->buckets().size()) {}
+      part_(exchange.sharded() ? group.rank() : 0),
+      parts_(exchange.sharded() ? group.size() : 1),
+      buckets_(layout_->buckets().size()) {
+  if (parts_ == 1 || exchange.block().peers().empty()) return;
+  std::size_t bytes = 0;
+  for (int index = 0; index < std::ssize(buckets_); ++index) {
+    offsets_.push_back(bytes);
+    bytes += layout_->buckets()[index].count / parts_ * c10::elementSize(type_of(index));
+  }
+  shared_ = group.state().tensors().allocate(bytes, call);
+}
 
 bool FlatState::has(int parameter) const {
   return parameter < std::ssize(slices_) && slices_[parameter].defined();
@@ -29,12 +39,22 @@ Slice FlatState::slice(int parameter) const {
                     : Slice{0, layout_->shape(parameter).count};
 }
 
+at::ScalarType FlatState::type_of(int bucket) const {
+  const at::ScalarType type = layout_->buckets()[bucket].type;
+  return widened_ ? c10::promoteTypes(type, at::kFloat) : type;
+}
+
+at::Tensor FlatState::shared_part(int bucket, int part) const {
+  return at::from_blob(
+      shared_.peers[part] + offsets_[bucket], {layout_->buckets()[bucket].count / parts_},
+      [owner = shared_.owner](void* /*data*/) {}, at::dtype(type_of(bucket)));
+}
+
 const at::Tensor& FlatState::bucket(int index) {
   if (!buckets_[index].defined()) {
-    const Layout::Bucket& planned = layout_->buckets()[index];
-    const at::ScalarType type =
-        widened_ ? c10::promoteTypes(planned.type, at::kFloat) : planned.type;
-    buckets_[index] = at::zeros({planned.count / parts_}, at::dtype(type).device(device_));
+    buckets_[index] = shared_.peers.empty() ? at::zeros({layout_->buckets()[index].count / parts_},
+                                                        at::dtype(type_of(index)).device(device_))
+                                            : shared_part(index, part_);
   }
   return buckets_[index];
 }
@@ -66,19 +86,39 @@ void FlatState::forget(int parameter) {
   if (has(parameter)) std::exchange(slices_[parameter], {}).zero_();
 }
 
+// Peers write their parts only within an update, which cannot go on without this rank.
+void FlatState::read_bucket(int index, const Group& group, const Visitor& visit,
+                            const Call& call) const {
+  at::Tensor all = buckets_[index];
+  if (!all.defined()) return;
+  if (!is_readable()) {
+    all = group.all_gather(all, call.as("optimizer state")).view(-1);
+  } else if (parts_ > 1) {
+    std::vector<at::Tensor> parts(parts_);
+    for (int part = 0; part < parts_; ++part) parts[part] = shared_part(index, part);
+    all = at::cat(parts);
+  }
+  for (const int parameter : layout_->buckets()[index].parameters) {
+    if (!has(parameter)) continue;
+    const Shape& shape = layout_->shape(parameter);
+    visit(parameter, all.as_strided(shape.sizes, shape.strides, layout_->begin_of(parameter)));
+  }
+}
+
+void FlatState::read(const Group& group, const Visitor& visit, const Call& call) const {
+  for (int index = 0; index < std::ssize(buckets_); ++index) read_bucket(index, group, visit, call);
+}
+
 void FlatState::take_from(FlatState old, const Group& group, const Call& call) {
-  for (int index = 0; index < std::ssize(old.buckets_); ++index) {
-    at::Tensor all = std::exchange(old.buckets_[index], {});
-    if (!all.defined()) continue;
-    if (old.parts_ > 1) all = group.all_gather(all, call.as("optimizer state")).view(-1);
-    for (const int parameter : old.layout_->buckets()[index].parameters) {
-      const Shape& shape = old.layout_->shape(parameter);
-      if (!old.has(parameter)) continue;
-      old.slices_[parameter].reset();
-      if (!layout_->has(parameter) || layout_->shape(parameter).sizes != shape.sizes) continue;
-      assign(parameter,
-             all.as_strided(shape.sizes, shape.strides, old.layout_->begin_of(parameter)));
+  const Visitor take = [&](int parameter, const at::Tensor& whole) {
+    old.slices_[parameter].reset();
+    if (layout_->has(parameter) && whole.sizes() == layout_->shape(parameter).sizes) {
+      assign(parameter, whole);
     }
+  };
+  for (int index = 0; index < std::ssize(old.buckets_); ++index) {
+    old.read_bucket(index, group, take, call);
+    old.buckets_[index].reset();
   }
 }
 

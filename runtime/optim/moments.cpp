@@ -3,6 +3,8 @@
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
+
 #include "common/text.h"
 #include "runtime/checkpoint/model_state.h"
 
@@ -21,7 +23,18 @@ int index_of(const std::unordered_map<std::string, int>& indices, const std::str
   return found->second;
 }
 
+at::Tensor copy_on_cpu(const at::Tensor& tensor) {
+  return tensor.detach().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+}
+
 }  // namespace
+
+WholeState copy_of(WholeState state) {
+  for (ParameterState& own : state) {
+    for (auto& [name, tensor] : own.kinds) tensor = copy_on_cpu(tensor);
+  }
+  return state;
+}
 
 Moments::Moments(const Group& group, const Parameters& parameters, bool master_weights)
     : group_(group), parameters_(parameters), master_weights_(master_weights) {}
@@ -47,16 +60,29 @@ void Moments::follow(const Exchange& exchange, const Call& call) {
   follow_parameters();
   for (auto& [name, state] : kinds_) {
     if (state.suits(exchange)) continue;
-    FlatState moved(exchange, group_.rank(), group_.size(), master_weights_);
+    FlatState moved(group_, exchange, master_weights_, call);
     moved.take_from(std::move(state), group_, call);
     state = std::move(moved);
   }
+  if (!aside_.empty()) place_what_is_aside(exchange, call);
 }
 
-FlatState& Moments::kind(std::string_view name, const Exchange& exchange) {
+void Moments::place_what_is_aside(const Exchange& exchange, const Call& call) {
+  std::erase_if(aside_, [&](const ParameterState& own) {
+    const std::optional<int> index = parameters_.find(own.parameter);
+    if (!index || !exchange.layout().has(*index)) return false;
+    for (const auto& [name, whole] : own.kinds) {
+      if (whole.sizes() != exchange.layout().shape(*index).sizes) return true;
+      kind(name, exchange, call).assign(*index, whole);
+    }
+    steps_[*index].fill_(own.steps);
+    return true;
+  });
+}
+
+FlatState& Moments::kind(std::string_view name, const Exchange& exchange, const Call& call) {
   if (const auto found = kinds_.find(name); found != kinds_.end()) return found->second;
-  return kinds_
-      .try_emplace(std::string(name), exchange, group_.rank(), group_.size(), master_weights_)
+  return kinds_.try_emplace(std::string(name), group_, exchange, master_weights_, call)
       .first->second;
 }
 
@@ -83,6 +109,38 @@ std::size_t Moments::bytes() const {
   return total;
 }
 
+bool Moments::is_readable() const {
+  return std::ranges::all_of(kinds_, [](const auto& kind) { return kind.second.is_readable(); });
+}
+
+WholeState Moments::read(bool want, const Call& call) const {
+  WholeState all(want ? owners_.size() : 0);
+  for (const auto& kind : kinds_) {
+    const auto keep = [&](int index, const at::Tensor& whole) {
+      if (want) all[index].kinds[kind.first] = copy_on_cpu(whole);
+    };
+    kind.second.read(group_, keep, call);
+  }
+  if (!want) return {};
+  const at::Tensor counts = all.empty() ? at::Tensor() : all_steps_.cpu();
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    all[index].parameter = owners_[index];
+    all[index].steps = static_cast<std::int64_t>(counts.const_data_ptr<float>()[index]);
+  }
+  std::erase_if(all, [](const ParameterState& own) { return own.steps == 0 || own.kinds.empty(); });
+  for (ParameterState& own : copy_of(aside_)) all.push_back(std::move(own));
+  return all;
+}
+
+void Moments::replace(WholeState state) {
+  for (ParameterState& own : state) {
+    if (!master_weights_) own.kinds.erase(kMaster);
+  }
+  aside_ = copy_of(std::move(state));
+  kinds_.clear();
+  if (all_steps_.defined()) all_steps_.zero_();
+}
+
 void Moments::save(const Exchange& exchange, StateWriter& writer) {
   const at::Tensor counts = all_steps_.cpu();
   Dict steps;
@@ -100,6 +158,14 @@ void Moments::save(const Exchange& exchange, StateWriter& writer) {
       }
     }
   }
+  for (const ParameterState& own : aside_) {
+    const std::optional<int> index = parameters_.find(own.parameter);
+    if (!index) continue;
+    steps.emplace_back(parameters_.name(*index), own.steps);
+    for (const auto& [kind, whole] : own.kinds) {
+      writer.tensor(parameters_.name(*index) + "/" + kind, whole);
+    }
+  }
   writer.value("steps", std::move(steps));
 }
 
@@ -114,6 +180,7 @@ std::vector<int> Moments::saved_parameters(const StateReader& reader) const {
 
 void Moments::load(const Exchange& exchange, const StateReader& reader) {
   kinds_.clear();
+  aside_.clear();
   follow_parameters();
   const auto indices = by_saved_name(parameters_);
   const at::Tensor counts = at::zeros({parameters_.count()}, at::kFloat);
@@ -134,7 +201,7 @@ void Moments::load(const Exchange& exchange, const StateReader& reader) {
                          parameter.sizes()));
     }
     const std::string what = name.substr(slash + 1);
-    if (what != kMaster || master_weights_) kind(what, exchange).assign(index, saved);
+    if (what != kMaster || master_weights_) kind(what, exchange, {}).assign(index, saved);
   }
 }
 

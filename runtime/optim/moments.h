@@ -10,6 +10,17 @@
 
 namespace allstep::detail {
 
+/// The whole state of one parameter, in CPU memory.
+struct ParameterState {
+  at::Tensor parameter;
+  std::int64_t steps = 0;
+  std::map<std::string, at::Tensor> kinds;
+};
+using WholeState = std::vector<ParameterState>;
+
+/// Shares only the parameters with `state`.
+WholeState copy_of(WholeState state);
+
 /// All that an optimizer keeps from one update to the next: each kind of state under its name in
 /// torch.optim, and each parameter's count of steps.
 class Moments {
@@ -22,13 +33,20 @@ class Moments {
   /// that have been replaced.
   void follow(const Exchange& exchange, const Call& call);
 
-  FlatState& kind(std::string_view name, const Exchange& exchange);
+  /// Collective if sharded.
+  FlatState& kind(std::string_view name, const Exchange& exchange, const Call& call);
   /// One float32, on the device, since only the device knows whether a step was skipped.
   const at::Tensor& steps(int parameter) const { return steps_[parameter]; }
   /// Counts a step of each, unless `gate` is defined and holds 1.
   void count_step(const std::vector<int>& parameters, const at::Tensor& gate);
 
   std::size_t bytes() const;
+
+  bool is_readable() const;
+  /// Collective unless is_readable(). A copy, which is empty for a rank that does not `want` it.
+  WholeState read(bool want, const Call& call) const;
+  /// Never collective: the state is set aside until follow() finds its parameters in a bucket.
+  void replace(WholeState state);
 
   void save(const Exchange& exchange, StateWriter& writer);
   /// The parameters of which a checkpoint has state. They need buckets before load().
@@ -37,6 +55,7 @@ class Moments {
 
  private:
   void follow_parameters();
+  void place_what_is_aside(const Exchange& exchange, const Call& call);
 
   const Group& group_;
   const Parameters& parameters_;
@@ -45,6 +64,7 @@ class Moments {
   std::vector<at::Tensor> owners_;  ///< Whose state each index has.
   at::Tensor all_steps_;
   std::vector<at::Tensor> steps_;
+  WholeState aside_;
 };
 
 }  // namespace allstep::detail

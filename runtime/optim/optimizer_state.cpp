@@ -10,6 +10,7 @@
 #include "common/text.h"
 #include "runtime/kernels/rule.h"
 #include "runtime/optim/master_weights.h"
+#include "runtime/values/fingerprint.h"
 
 namespace allstep::detail {
 namespace {
@@ -121,7 +122,7 @@ ReplicaState::Settings OptimizerState::settings_of(const Groups& groups,
                                                    const std::vector<int>& assigned,
                                                    const Call& call) const {
   if (!sharded_) return {};
-  std::uint64_t digest = 0;
+  std::uint64_t digest = loaded_.value_or(0);
   for (const int group : assigned) digest = mix(digest, group);
   for (const RuledParameters& group : groups) {
     for (const auto& [name, value] : options_of(group.rule)) {
@@ -143,6 +144,9 @@ ReplicaState::Settings OptimizerState::settings_of(const Groups& groups,
             settings.declare("the optimizer", std::move(values),
                              "Give it the same settings on all ranks, and let a schedule such as "
                              "ReduceLROnPlateau see a figure of all ranks, not a local one.");
+            settings.declare("the sharded optimizer",
+                             {{"the loaded state", loaded_ ? concat(std::hex, *loaded_) : "none"}},
+                             "Call its load_state_dict() on all ranks, with the same state.");
             settings.check(group_, call);
           }};
 }
@@ -166,6 +170,7 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
 
   Exchange& exchange = replica_->exchange();
   if (updated != present && exchange.kernels().stores_quotient()) exchange.divide();
+  consolidated_.reset();
   moments_.follow(exchange, call);
   exchange.before_update(parameters_, updated, call);
   const Call sharing = call.as("new weights");
@@ -183,7 +188,7 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
   for (std::size_t group = 0; group < groups.size(); ++group) {
     const UpdateRule& rule = groups[group].rule;
     for (const char* name : moment_names(rule))
-      states[group].push_back(&moments_.kind(name, exchange));
+      states[group].push_back(&moments_.kind(name, exchange, sharing));
     // Such a momentum starts as the first gradient, so the host must know which step that is.
     const auto starts = [&](int index) {
       return assigned[index] == static_cast<int>(group) && !states[group][0]->has(index);
@@ -201,7 +206,7 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
   for (const auto& [stage, indices] : stages) {
     std::optional<MasterUpdate> masters;
     if (master_weights_)
-      masters.emplace(moments_.kind(Moments::kMaster, exchange), exchange, indices);
+      masters.emplace(moments_.kind(Moments::kMaster, exchange, sharing), exchange, indices);
 
     std::map<std::tuple<int, at::ScalarType, bool>, UpdateBatch> batches;
     for (const int index : indices) {
@@ -237,7 +242,49 @@ void OptimizerState::load(const StateReader& reader) {
   require_current({});
   replica_->follow_model({});
   replica_->lay_out(moments_.saved_parameters(reader), {});
+  consolidated_.reset();
+  loaded_.reset();
   moments_.load(replica_->exchange(), reader);
+}
+
+WholeState OptimizerState::read_whole(const Call& call) const {
+  if (consolidated_) return copy_of(*consolidated_);
+  if (!moments_.is_readable()) {
+    throw Error(concat("at ", call.place(), ", rank ", group_.state().id_of(group_.rank()),
+                       " has only its slice of the sharded optimizer's state: call "
+                       "optimizer.consolidate_state_dict(to=",
+                       group_.rank(),
+                       ") on all ranks first, or track the optimizer in allstep.Checkpoints"));
+  }
+  WholeState state = moments_.read(/*want=*/true, call);
+  group_.state().throw_if_failed();
+  return state;
+}
+
+void OptimizerState::consolidate(bool want, const Call& call) {
+  if (moments_.is_readable()) return;
+  WholeState state = moments_.read(want, call);
+  group_.state().throw_if_failed();
+  if (want) consolidated_ = std::move(state);
+}
+
+void OptimizerState::load_whole(WholeState state, const Call& call) {
+  std::uint64_t digest = 0;
+  for (const ParameterState& own : state) {
+    digest = mix(digest, own.steps);
+    for (const auto& [kind, whole] : own.kinds) {
+      if (whole.sizes() != own.parameter.sizes()) {
+        const std::optional<int> index = parameters_.find(own.parameter);
+        throw Error(concat("at ", call.place(), ", the loaded ", kind, " of ",
+                           index ? parameters_.name(*index) : "a parameter", " has shape ",
+                           whole.sizes(), ", not ", own.parameter.sizes()));
+      }
+      if (sharded_) digest = mix(digest, fingerprint(whole));
+    }
+  }
+  loaded_ = state.empty() ? std::nullopt : std::optional(digest);
+  consolidated_.reset();
+  moments_.replace(std::move(state));
 }
 
 }  // namespace allstep::detail

@@ -31,6 +31,13 @@ class OptimizerState {
   void save(StateWriter& writer);
   void load(const StateReader& reader);
 
+  /// Never collective. Throws if the other ranks' slices are out of reach.
+  WholeState read_whole(const Call& call) const;
+  /// Collective. Lets read_whole() work until the next step, on the ranks that `want` it to.
+  void consolidate(bool want, const Call& call);
+  /// Never collective. If sharded, the next step throws unless all ranks have loaded the same.
+  void load_whole(WholeState state, const Call& call);
+
  private:
   /// The group of each of the replica's parameters, or -1.
   std::vector<int> assign(const Groups& groups, const Call& call);
@@ -49,6 +56,8 @@ class OptimizerState {
   bool master_weights_;
   bool sharded_ = false;
   Moments moments_;
+  std::optional<WholeState> consolidated_;
+  std::optional<std::uint64_t> loaded_;       ///< The fingerprint of what load_whole() took.
   std::unordered_set<const void*> accepted_;  ///< The model may drop one that a group still has.
   std::int64_t replica_steps_seen_;
 };

@@ -104,6 +104,8 @@ class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
 
   Optimizer(Replica& replica, const Groups& groups, Sharding sharding, const Call& call);
 
+  detail::OptimizerState& shards() const { return *shards_; }
+
  private:
   std::unique_ptr<detail::OptimizerState> shards_;
 };
