@@ -6,6 +6,7 @@ import torch
 # With another torch, loading the binding would fail on some symbol, or crash later.
 _allstep_installation.check_torch(torch.__version__)
 
+from allstep import _distributed  # noqa: E402
 from allstep._checkpoints import Checkpoints  # noqa: E402
 from allstep._core import (  # noqa: E402
     Error,
@@ -33,6 +34,8 @@ from allstep._optimizers import SGD, Adam, AdamW, Optimizer  # noqa: E402
 from allstep._replica import LossScaling, Replica  # noqa: E402
 from allstep._stop_signal import StopSignal  # noqa: E402
 from allstep._sync_batch_norm import SyncBatchNorm  # noqa: E402
+
+_distributed.register()
 
 __all__ = [
     "SGD",

@@ -7,7 +7,7 @@ from typing import Any, Literal, SupportsFloat, cast
 import torch
 from torch import Tensor, nn
 
-from allstep import _core, _stock_optimizers
+from allstep import _core, _distributed, _stock_optimizers
 from allstep._buffers import Buffers
 from allstep._parameters import Parameters
 
@@ -77,6 +77,7 @@ class Replica(_core.Replica):
             raise TypeError(
                 f"a Replica takes the place of {type(module).__name__}: pass its .module"
             )
+        _distributed.warn_of_local_metrics(group, module)
         self.module = module.to(group.device)
         # The garbage collector cannot follow references from C++, so the strong ones are here.
         self._parameters = Parameters(module)
@@ -159,6 +160,9 @@ class Replica(_core.Replica):
         from allstep._compile import compile_in_parts  # Importing Dynamo takes seconds.
 
         return compile_in_parts(self.module, weakref.ref(self), options)
+
+    def __repr__(self) -> str:
+        return f"Replica({self.group!r}, steps={self.steps}, module={self.module!r})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

@@ -7,7 +7,7 @@ import socket
 import warnings
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.utils.data import get_worker_info
 
 from allstep._core import Error
@@ -20,15 +20,20 @@ def job_variables() -> dict[str, str] | None:
     if dist.is_available() and dist.is_initialized():
         if dist.get_world_size() == 1:
             return None
-        ranks = {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(dist.get_world_size())}
-        return ranks | _meeting_place()
+        store = dist.distributed_c10d._get_default_store()
+        return variables_for(store, dist.get_rank(), dist.get_world_size())
     if multiprocessing.parent_process() is not None and not os.environ.get("WORLD_SIZE"):
         _question_a_lone_child()
     return None
 
 
-def _meeting_place() -> dict[str, str]:
-    store = dist.distributed_c10d._get_default_store()
+def variables_for(store: Store, rank: int, size: int) -> dict[str, str]:
+    """What a launcher would have set for the processes that share a store of torch's."""
+    ranks = {"RANK": str(rank), "WORLD_SIZE": str(size)}
+    return ranks | _meeting_place(store) if size > 1 else ranks
+
+
+def _meeting_place(store: Store) -> dict[str, str]:
     server = store
     while isinstance(server, PrefixStore):
         server = server.underlying_store

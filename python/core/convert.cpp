@@ -120,7 +120,12 @@ const char* as_literal(const std::string& text) {
 Call caller(const std::string& label) {
   Call call(label);
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  if (!frame) return call;
+  if (!frame) {
+    // Autograd's thread for a device runs no Python, but works for the line that waits for it.
+    const py::object thread = py::module_::import("threading").attr("main_thread")();
+    frame = py::module_::import("sys").attr("_current_frames")().attr("get")(thread.attr("ident"));
+    if (frame.is_none()) return call;
+  }
   while (is_library(frame) && !frame.attr("f_back").is_none()) frame = frame.attr("f_back");
   call.file = as_literal(bytes_of(frame.attr("f_code").attr("co_filename")));
   call.line = frame.attr("f_lineno").cast<int>();

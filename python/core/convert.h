@@ -1,6 +1,7 @@
 #pragma once
 
 #include <allstep/call.h>
+#include <allstep/error.h>
 #include <allstep/value.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
@@ -8,6 +9,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -33,6 +35,20 @@ auto collective(const Action& action, const std::string& label = "") {
   return action(call);
 }
 
+/// Releases the GIL if this thread holds it, for code that is called either way.
+class ReleasedGil {
+ public:
+  ReleasedGil() {
+    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released_.emplace();
+  }
+
+ private:
+  std::optional<py::gil_scoped_release> released_;
+};
+
+/// Makes `error` the calling thread's Python exception, unless an interruption has set one.
+void set_python_error(const Error& error);
+
 template <typename Choice>
 Choice choose(const char* argument, const std::string& name,
               std::initializer_list<std::pair<const char*, Choice>> choices) {
@@ -47,6 +63,7 @@ Choice choose(const char* argument, const std::string& name,
 
 void bind_errors(py::module_& module);
 void bind_group(py::module_& module);
+void bind_torch_backend(py::module_& module);
 void bind_training(py::module_& module);
 void bind_data(py::module_& module);
 void bind_checkpoints(py::module_& module);

@@ -60,9 +60,9 @@ void bind_metrics(py::module_& module) {
       .def("__float__", [](const Metrics::Mean& mean) { return mean.value; })
       .def("__format__",
            [](const py::object& mean, const py::str& spec) -> py::object {
-             if (py::len(spec) == 0) return py::repr(mean);
              return mean.attr("value").attr("__format__")(spec);
            })
+      .def("__str__", [](const Metrics::Mean& mean) { return py::str(py::float_(mean.value)); })
       .def("__repr__", [](const Metrics::Mean& mean) {
         return py::str("Mean(value={}, weight={})").format(mean.value, mean.weight);
       });

@@ -1,5 +1,6 @@
 // The errors, the group and its collectives.
 
+#include <allstep/gather.h>
 #include <allstep/group.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
@@ -8,6 +9,7 @@
 #include <csignal>
 #include <map>
 
+#include "common/text.h"
 #include "python/core/convert.h"
 #include "runtime/bootstrap/environment.h"
 #include "runtime/group/group_state.h"
@@ -41,18 +43,8 @@ void raise(const char* kind, const Error& error, const py::dict& fields = {}) {
 void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
   try {
     std::rethrow_exception(exception);
-  } catch (const PeerError& error) {
-    constexpr std::array kCauses{"failed", "died", "left", "timed out"};
-    raise("PeerError", error,
-          py::dict("rank"_a = error.rank(),
-                   "cause"_a = kCauses.at(static_cast<std::size_t>(error.cause()))));
-  } catch (const MismatchError& error) {
-    const py::dict calls;
-    for (const auto& call : error.calls())
-      calls[py::int_(call.rank)] = to_text(call.description.c_str());
-    raise("MismatchError", error, py::dict("calls"_a = calls));
   } catch (const Error& error) {
-    if (PyErr_Occurred() == nullptr) raise("Error", error);
+    set_python_error(error);
   } catch (const py::builtin_exception&) {
     throw;
   } catch (const py::error_already_set&) {
@@ -62,26 +54,34 @@ void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessar
   }
 }
 
-/// Those of the launcher. Without one, those that torch.distributed's group stands for, if any.
-detail::VariableLookup launcher_variables() {
+/// For the errors that pass through torch's bindings, as the backend's do.
+void translate_ours(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
   try {
-    if (detail::read_environment(detail::environment_variable).size > 1)
-      return detail::environment_variable;
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): connecting reports it, if it matters.
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    set_python_error(error);
   }
-  using Table = std::map<std::string, std::string>;
-  auto table =
-      py::module_::import("allstep._spawned").attr("job_variables")().cast<std::optional<Table>>();
-  if (!table) return detail::environment_variable;
-  return [table = std::move(*table)](const std::string& name) {
-    return table.contains(name) ? std::optional(table.at(name)) : std::nullopt;
-  };
 }
 
-Group join(const std::string& backend, const std::string& device, std::optional<double> timeout,
-           bool pin) {
-  GroupOptions options{backend, device, std::optional<detail::Seconds>(timeout), pin};
-  const detail::VariableLookup variables = launcher_variables();
+/// How many ranks the launcher's variables speak of. 0 if they make no sense.
+int launched_size() {
+  try {
+    return detail::read_environment(detail::environment_variable).size;
+  } catch (const Error&) {
+    return 0;  // Connecting reports it, if it matters.
+  }
+}
+
+/// In place of the launcher's variables.
+using Variables = std::optional<std::map<std::string, std::string>>;
+
+Group join_with(const Variables& table, const GroupOptions& options) {
+  detail::VariableLookup variables = detail::environment_variable;
+  if (table) {
+    variables = [table = *table](const std::string& name) {
+      return table.contains(name) ? std::optional(table.at(name)) : std::nullopt;
+    };
+  }
   // Nothing can be interrupted before there is a group, so meanwhile Ctrl-C ends the process.
   const py::module_ signals = py::module_::import("signal");
   const bool by_default = signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler"));
@@ -95,7 +95,132 @@ Group join(const std::string& backend, const std::string& device, std::optional<
   return group;
 }
 
+/// Without a launcher, it joins the processes that torch.distributed's group stands for, if any.
+Group join(const std::string& backend, const std::string& device, std::optional<double> timeout,
+           bool pin) {
+  Variables table;
+  if (launched_size() <= 1) {
+    table = py::module_::import("allstep._spawned").attr("job_variables")().cast<Variables>();
+  }
+  return join_with(table, {backend, device, std::optional<detail::Seconds>(timeout), pin});
+}
+
+/// Collective among `ranks` alone, as torch's new_group() is. They agree on a new `name`.
+Group part_of(const Group& whole, const std::string& name, const std::vector<int>& ranks,
+              std::optional<double> /*timeout*/) {
+  const py::gil_scoped_release released;
+  const detail::GroupState& state = whole.state();
+  const std::string prefix = state.connection.name + name;
+  detail::Connection connection = state.connection.connector->connect(prefix, state.ids_of(ranks));
+  connection.name = prefix;
+  Group part(std::move(connection));
+  part.state().set_interrupt_check(check_signals);
+  return part;
+}
+
+/// Collective. Throws on the ranks without a `failure`, if some other rank has one.
+void share_failure(const Group& group, const std::optional<std::string>& failure,
+                   const Call& call) {
+  const std::vector<Value> all = gather_each(group, failure ? Value(*failure) : Value(), call);
+  if (failure) return;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (all[rank].is_none()) continue;
+    const int id = group.state().id_of(rank);
+    group.state().blame(id);
+    throw PeerError(id, detail::concat("at ", call.place(), ", rank ", id, " has failed with ",
+                                       all[rank].as<std::string>()));
+  }
+  group.state().withdraw_blame();
+}
+
+void all_reduce(const Group& group, const at::Tensor& tensor, const std::string& name,
+                const std::string& label) {
+  const auto op = choose<ReduceOp>("op", name,
+                                   {{"sum", ReduceOp::Sum},
+                                    {"mean", ReduceOp::Sum},
+                                    {"min", ReduceOp::Min},
+                                    {"max", ReduceOp::Max}});
+  if (name != "mean") {
+    return collective([&](const Call& call) { group.all_reduce(tensor, op, call); }, label);
+  }
+  if (!tensor.is_floating_point()) {
+    throw py::type_error(
+        detail::concat("a ", tensor.scalar_type(), " tensor cannot hold a mean: convert it first"));
+  }
+  collective(
+      [&](const Call& call) {
+        // A sum in half precision may overflow where the mean does not.
+        const at::Tensor target = tensor.detach();
+        const at::Tensor sum = target.to(c10::promoteTypes(target.scalar_type(), at::kFloat));
+        group.all_reduce(sum, op, call);
+        target.copy_(sum.div_(group.size()));
+      },
+      label.empty() ? "mean" : "mean of " + label);
+}
+
+py::object written_in_python(const char* module, const char* function) {
+  return py::module_::import(module).attr(function);
+}
+
+/// The methods that join a group to torch.distributed, or run the user's code.
+void bind_python_methods(py::class_<Group>& type) {
+  type.def_static(
+          "from_process_group",
+          [](const py::object& process_group, const std::string& device) {
+            return written_in_python("allstep._distributed", "from_process_group")(process_group,
+                                                                                   device);
+          },
+          "process_group"_a = py::none(), py::kw_only(), "device"_a = "auto",
+          "Collective. The ranks of a process group of torch.distributed: by default, all.")
+      .def(
+          "init_process_group",
+          [](const py::object& group) {
+            written_in_python("allstep._distributed", "init_process_group")(group);
+          },
+          "Collective. Initialises torch.distributed with these ranks, unless it has them already.")
+      .def(
+          "rank_zero_first",
+          [](const py::object& group) {
+            return written_in_python("allstep._rank_zero", "RankZeroFirst")(group);
+          },
+          "Collective. Rank 0 runs the `with` block before the others. If any fails, all raise.")
+      .def(
+          "on_rank_zero",
+          [](const py::object& group, const py::function& function, const py::args& args,
+             const py::kwargs& kwargs) {
+            return written_in_python("allstep._rank_zero", "on_rank_zero")(group, function, args,
+                                                                           kwargs);
+          },
+          "Collective. Calls a function on rank 0 alone. All ranks get its result, or raise.")
+      .def("_part", part_of)
+      .def("_share_failure",
+           [](const Group& group, const std::optional<std::string>& failure,
+              const std::string& label) {
+             collective([&](const Call& call) { share_failure(group, failure, call); }, label);
+           })
+      .def("__repr__", [](const Group& group) {
+        return detail::concat("Group(rank=", group.rank(), ", size=", group.size(), ", device='",
+                              group.device(), "', backend='", group.backend(), "')");
+      });
+}
+
 }  // namespace
+
+void set_python_error(const Error& error) {
+  if (const auto* peer = dynamic_cast<const PeerError*>(&error)) {
+    constexpr std::array kCauses{"failed", "died", "left", "timed out"};
+    raise("PeerError", error,
+          py::dict("rank"_a = peer->rank(),
+                   "cause"_a = kCauses.at(static_cast<std::size_t>(peer->cause()))));
+  } else if (const auto* mismatch = dynamic_cast<const MismatchError*>(&error)) {
+    const py::dict calls;
+    for (const auto& call : mismatch->calls())
+      calls[py::int_(call.rank)] = to_text(call.description.c_str());
+    raise("MismatchError", error, py::dict("calls"_a = calls));
+  } else if (PyErr_Occurred() == nullptr) {
+    raise("Error", error);
+  }
+}
 
 void bind_errors(py::module_& module) {
   const auto define = [&](const std::string& name, py::handle base, const char* doc) {
@@ -107,12 +232,19 @@ void bind_errors(py::module_& module) {
   define("PeerError", module.attr("Error"),
          "Rank `rank` failed, died, left or timed out: `cause` says which.");
   py::register_local_exception_translator(translate);
+  py::register_exception_translator(translate_ours);
 }
 
 void bind_group(py::module_& module) {
   using Label = const std::string&;
-  py::class_<Group>(module, "Group", "The processes of one job, or some of them.")
-      .def_static("from_environment", join, py::kw_only(), "backend"_a = "auto",
+  module.def("launched_size", launched_size);
+  module.def("join", [](const Variables& table, const std::string& device,
+                        std::optional<double> timeout) {
+    return join_with(table, {.device = device, .timeout = std::optional<detail::Seconds>(timeout)});
+  });
+  py::class_<Group> type(module, "Group", "The processes of one job, or some of them.");
+  bind_python_methods(type);
+  type.def_static("from_environment", join, py::kw_only(), "backend"_a = "auto",
                   "device"_a = "auto", "timeout"_a = py::none(), "pin"_a = false,
                   "Collective. Joins the job that allstep run, torchrun, mpirun or srun started.")
       .def_property_readonly("rank", &Group::rank)
@@ -124,15 +256,8 @@ void bind_group(py::module_& module) {
       .def_property_readonly("time_waited",
                              [](const Group& group) { return group.time_waited().count(); })
       .def("__deepcopy__", [](const Group& group, const py::object& /*memo*/) { return group; })
-      .def(
-          "all_reduce",
-          [](const Group& group, const at::Tensor& tensor, const std::string& name, Label label) {
-            const auto op = choose<ReduceOp>(
-                "op", name,
-                {{"sum", ReduceOp::Sum}, {"min", ReduceOp::Min}, {"max", ReduceOp::Max}});
-            collective([&](const Call& call) { group.all_reduce(tensor, op, call); }, label);
-          },
-          "tensor"_a, "op"_a = "sum", py::kw_only(), "label"_a = "", "Collective, in place.")
+      .def("all_reduce", all_reduce, "tensor"_a, "op"_a = "sum", py::kw_only(), "label"_a = "",
+           "Collective, in place.")
       .def(
           "broadcast",
           [](const Group& group, const at::Tensor& tensor, int root, Label label) {

@@ -106,6 +106,7 @@ PYBIND11_MODULE(_core, module) {
              "Makes this process keep the memory that one step frees for the next.");
   bind_errors(module);
   bind_group(module);
+  bind_torch_backend(module);
   bind_gather(module);
   bind_trace(module);
   bind_training(module);

@@ -61,7 +61,11 @@ auto waiting(Result (Replica::*getter)() const) {
 void bind_replica(py::module_& module) {
   py::class_<StepResult>(module, "StepResult", "What all ranks know of a step when it ends.")
       .def_readonly("weights", &StepResult::weights)
-      .def_readonly("non_finite_ranks", &StepResult::non_finite_ranks);
+      .def_readonly("non_finite_ranks", &StepResult::non_finite_ranks)
+      .def("__repr__", [](const StepResult& step) {
+        return py::str("StepResult(weights={}, non_finite_ranks={})")
+            .format(step.weights, step.non_finite_ranks);
+      });
   py::class_<Replica, detail::Stateful>(module, "Replica")
       .def(py::init(&make_replica))
       .def("_overlapping_bucket_bytes",

@@ -1,0 +1,264 @@
+#include "python/core/torch_transfers.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+
+#include "common/text.h"
+#include "runtime/group/group_state.h"
+#include "runtime/group/tensor_buffer.h"
+
+namespace allstep::python::transfers {
+namespace {
+
+using detail::concat;
+using TorchOp = c10d::ReduceOp;
+
+/// The tensor without its history, once it is known to be dense and on the transfer's device.
+at::Tensor checked(const Transfer& transfer, const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided)
+    refuse(transfer, concat("has no ", tensor.layout(), " form"));
+  if (tensor.device() != transfer.device) {
+    refuse(transfer, concat("has tensors on both ", transfer.device, " and ", tensor.device()));
+  }
+  return tensor.detach();
+}
+
+at::Tensor checked(const Transfer& transfer, const at::Tensor& tensor, at::ScalarType type,
+                   std::int64_t count) {
+  if (tensor.scalar_type() != type || tensor.numel() != count) {
+    refuse(transfer, concat("needs a tensor of ", count, ' ', type, " elements, not of ",
+                            tensor.numel(), ' ', tensor.scalar_type()));
+  }
+  return checked(transfer, tensor);
+}
+
+/// One tensor for each rank, all of one type. Returns the size of the largest.
+std::int64_t check_list(const Transfer& transfer, const Tensors& list, at::ScalarType type) {
+  if (std::ssize(list) != transfer.group.size()) {
+    refuse(transfer,
+           concat("needs a list of ", transfer.group.size(), " tensors, not ", list.size()));
+  }
+  std::int64_t most = 0;
+  for (const at::Tensor& tensor : list) {
+    most = std::max(most, checked(transfer, tensor, type, tensor.numel()).numel());
+  }
+  return most;
+}
+
+/// The tensor itself if its memory is its values in order, else a copy that is.
+at::Tensor plain(const at::Tensor& tensor) {
+  return tensor.resolve_conj().resolve_neg().contiguous();
+}
+
+/// The beginning of a rank's row of `rows`, in the shape of `like`.
+at::Tensor row(const at::Tensor& rows, int rank, const at::Tensor& like) {
+  return rows[rank].narrow(0, 0, like.numel()).view(like.sizes());
+}
+
+detail::Buffer buffer(const Transfer& transfer, const at::Tensor& tensor) {
+  if (transfer.device.is_cpu()) return detail::buffer_of(tensor);
+  return detail::buffer_of(tensor, {transfer.group.state().ordering().current_stream()});
+}
+
+void copy_later(Transfer& transfer, const at::Tensor& target, const at::Tensor& source) {
+  if (!target.is_same(source)) transfer.epilogue.emplace_back([=] { target.copy_(source); });
+}
+
+void gather_rows(Transfer& transfer, const at::Tensor& rows) {
+  transfer.received.push_back(rows);
+  transfer.parts.push_back(
+      transfer.communicator->all_gather(buffer(transfer, rows), transfer.call));
+}
+
+/// One of torch's reductions, as one of a communicator's with a step before or after.
+class Reduction {
+ public:
+  Reduction(const Transfer& transfer, const TorchOp& op, at::ScalarType type)
+      : op_(op), wire_(type) {
+    constexpr std::array kNames{"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
+                                "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
+    const std::string name = op.op_ < kNames.size() ? kNames.at(op.op_) : "UNUSED";
+    const auto is = [&](auto... kinds) { return ((op.op_ == kinds) || ...); };
+    bool served = is(TorchOp::SUM, TorchOp::AVG, TorchOp::MIN, TorchOp::MAX) ||
+                  (is(TorchOp::PREMUL_SUM) && c10::isFloatingType(type));
+    if (is(TorchOp::MIN, TorchOp::PRODUCT, TorchOp::BAND)) native_ = ReduceOp::Min;
+    if (is(TorchOp::MAX, TorchOp::BOR)) native_ = ReduceOp::Max;
+    if (type == at::kBool) {
+      wire_ = at::kByte;
+      if (is(TorchOp::SUM)) native_ = ReduceOp::Max;
+      served = native_ != ReduceOp::Sum;
+    }
+    if (type == at::kShort) wire_ = at::kInt;
+    // The sum may overflow where the mean does not.
+    if (is(TorchOp::AVG) && type == at::kHalf) wire_ = at::kFloat;
+    if (is(TorchOp::AVG) && c10::isIntegralType(type, /*includeBool=*/false)) wire_ = at::kLong;
+    if (!served || !detail::data_type_of(wire_)) {
+      refuse(transfer, concat("has no ReduceOp.", name, " for ", type, " tensors"));
+    }
+    call_ = transfer.call.as(concat(transfer.call.label, ' ', name));
+  }
+
+  ReduceOp native() const { return native_; }
+  at::ScalarType wire() const { return wire_; }
+  const Call& call() const { return call_; }
+
+  void prepare(const at::Tensor& addend) const {
+    if (op_.op_ != TorchOp::PREMUL_SUM) return;
+    const auto& factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement&>(*op_.supplement_);
+    if (factor.tensor_factor.defined()) {
+      addend.mul_(factor.tensor_factor.squeeze());
+    } else {
+      addend.mul_(factor.double_factor);
+    }
+  }
+
+  void deliver(Transfer& transfer, const at::Tensor& target, const at::Tensor& reduced) const {
+    transfer.received.push_back(reduced);
+    if (op_.op_ == TorchOp::AVG) {
+      transfer.epilogue.emplace_back([reduced, ranks = transfer.group.size()] {
+        reduced.is_floating_point() ? reduced.div_(ranks) : reduced.div_(ranks, "trunc");
+      });
+    }
+    copy_later(transfer, target, reduced);
+  }
+
+ private:
+  TorchOp op_;
+  at::ScalarType wire_;
+  ReduceOp native_ = ReduceOp::Sum;
+  Call call_;
+};
+
+void reduce_rows(Transfer& transfer, const at::Tensor& output, const at::Tensor& rows,
+                 const Reduction& reduction) {
+  reduction.prepare(rows);
+  transfer.parts.push_back(transfer.communicator->reduce_scatter(
+      buffer(transfer, rows), reduction.native(), reduction.call()));
+  reduction.deliver(transfer, output, row(rows, transfer.group.rank(), output));
+}
+
+/// Every rank gets all ranks' entries. It blocks until they have told each other how many.
+void sum_sparse(Transfer& transfer, const at::Tensor& tensor, const TorchOp& op) {
+  if (op.op_ != TorchOp::SUM) refuse(transfer, "takes only ReduceOp.SUM for sparse tensors");
+  const at::Tensor own = tensor.detach().coalesce();
+  const at::Tensor counts = transfer.group.all_gather(
+      at::scalar_tensor(own._nnz(), at::kLong),
+      transfer.call.as(concat(transfer.call.label, " of sparse ", tensor.sizes())));
+  const auto gather = [&](const at::Tensor& mine) {
+    Tensors all(transfer.group.size());
+    std::vector<std::int64_t> sizes = mine.sizes().vec();
+    for (int rank = 0; rank < std::ssize(all); ++rank) {
+      sizes[0] = counts[rank].item<std::int64_t>();
+      transfer.received.push_back(all[rank] = mine.new_empty(sizes));
+    }
+    all_gather(transfer, all, mine);
+    return all;
+  };
+  const Tensors indices = gather(own._indices().t());
+  const Tensors values = gather(own._values());
+  transfer.epilogue.emplace_back([=] {
+    tensor.copy_(at::_sparse_coo_tensor_unsafe(at::cat(indices).t(), at::cat(values),
+                                               tensor.sizes(), tensor.options())
+                     .coalesce());
+  });
+}
+
+}  // namespace
+
+void refuse(const Transfer& transfer, const std::string& reason) {
+  throw Error(concat("the backend allstep's ", transfer.call.label, " at ", transfer.call.place(),
+                     ' ', reason));
+}
+
+void broadcast(Transfer& transfer, const at::Tensor& tensor, int root) {
+  const at::Tensor target = checked(transfer, tensor);
+  const at::Tensor staged = plain(target);
+  transfer.parts.push_back(
+      transfer.communicator->broadcast(buffer(transfer, staged), root, transfer.call));
+  if (transfer.group.rank() == root) return;
+  transfer.received.push_back(staged);
+  copy_later(transfer, target, staged);
+}
+
+void all_reduce(Transfer& transfer, const at::Tensor& tensor, const TorchOp& op, bool keep) {
+  if (tensor.is_sparse() && keep) return sum_sparse(transfer, tensor, op);
+  const at::Tensor target = checked(transfer, tensor);
+  const Reduction reduction(transfer, op, target.scalar_type());
+  const at::Tensor staged =
+      plain(target.to(reduction.wire(), /*non_blocking=*/false, /*copy=*/!keep));
+  reduction.prepare(staged);
+  transfer.parts.push_back(transfer.communicator->all_reduce(buffer(transfer, staged),
+                                                             reduction.native(), reduction.call()));
+  if (keep) reduction.deliver(transfer, target, staged);
+}
+
+void all_gather(Transfer& transfer, const Tensors& outputs, const at::Tensor& input) {
+  const int rank = transfer.group.rank();
+  const at::Tensor own = checked(transfer, input);
+  std::int64_t width = own.numel();
+  if (!outputs.empty()) {
+    width = check_list(transfer, outputs, own.scalar_type());
+    checked(transfer, outputs[rank], own.scalar_type(), own.numel());
+  }
+  const at::Tensor rows = own.new_empty({transfer.group.size(), width});
+  row(rows, rank, own).copy_(own);
+  gather_rows(transfer, rows);
+  for (int peer = 0; peer < std::ssize(outputs); ++peer) {
+    copy_later(transfer, outputs[peer].detach(), row(rows, peer, outputs[peer]));
+  }
+}
+
+void all_gather_into(Transfer& transfer, const at::Tensor& output, const at::Tensor& input) {
+  const int ranks = transfer.group.size();
+  const at::Tensor own = checked(transfer, input);
+  const at::Tensor target = checked(transfer, output, own.scalar_type(), own.numel() * ranks);
+  const at::Tensor staged = plain(target);
+  const at::Tensor place = row(staged.view({ranks, own.numel()}), transfer.group.rank(), own);
+  if (place.const_data_ptr() != own.const_data_ptr()) place.copy_(own);
+  gather_rows(transfer, staged);
+  copy_later(transfer, target, staged);
+}
+
+void reduce_scatter(Transfer& transfer, const at::Tensor& output, const Tensors& inputs,
+                    const TorchOp& op) {
+  const Reduction reduction(transfer, op, output.scalar_type());
+  const std::int64_t width = check_list(transfer, inputs, output.scalar_type());
+  const at::Tensor target =
+      checked(transfer, output, output.scalar_type(), inputs[transfer.group.rank()].numel());
+  const at::Tensor rows = target.new_zeros({transfer.group.size(), width}, reduction.wire());
+  for (int peer = 0; peer < std::ssize(inputs); ++peer) {
+    row(rows, peer, inputs[peer]).copy_(inputs[peer].detach());
+  }
+  reduce_rows(transfer, target, rows, reduction);
+}
+
+void reduce_scatter_from(Transfer& transfer, const at::Tensor& output, const at::Tensor& input,
+                         const TorchOp& op) {
+  const int ranks = transfer.group.size();
+  const at::Tensor target = checked(transfer, output);
+  const at::Tensor whole = checked(transfer, input, target.scalar_type(), target.numel() * ranks);
+  const Reduction reduction(transfer, op, target.scalar_type());
+  const at::Tensor rows = target.new_empty({ranks, target.numel()}, reduction.wire());
+  rows.view(whole.sizes()).copy_(whole);
+  reduce_rows(transfer, target, rows, reduction);
+}
+
+void scatter(Transfer& transfer, const at::Tensor& output, const Tensors& inputs, int root) {
+  const at::Tensor target = checked(transfer, output);
+  const at::Tensor rows = target.new_empty({transfer.group.size(), target.numel()});
+  if (transfer.group.rank() == root) check_list(transfer, inputs, target.scalar_type());
+  for (int peer = 0; peer < std::ssize(inputs); ++peer) {
+    const at::Tensor input = checked(transfer, inputs[peer], target.scalar_type(), target.numel());
+    row(rows, peer, input).copy_(input);
+  }
+  transfer.received.push_back(rows);
+  transfer.parts.push_back(
+      transfer.communicator->broadcast(buffer(transfer, rows), root, transfer.call));
+  copy_later(transfer, target, row(rows, transfer.group.rank(), target));
+}
+
+}  // namespace allstep::python::transfers

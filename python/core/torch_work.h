@@ -1,0 +1,104 @@
+#pragma once
+
+#include <allstep/group.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <vector>
+
+#include "collectives/communicator.h"
+
+// How the calls of the torch.distributed backend end.
+namespace allstep::python {
+
+/// The collectives that one call has started, and what turns their outcome into its results.
+struct Transfer {
+  Group group;
+  std::shared_ptr<detail::Communicator> communicator;
+  at::Device device;
+  Call call;
+  std::vector<at::Tensor> results;
+  std::vector<detail::WorkPtr> parts;
+  std::vector<at::Tensor> received;  ///< The memory that the parts write to.
+  std::vector<std::function<void()>> epilogue;
+};
+
+/// One call of torch.distributed.
+class TorchWork final : public c10d::Work {
+ public:
+  TorchWork(c10d::OpType type, Transfer transfer, std::chrono::milliseconds timeout);
+
+  /// On a device, the current stream waits in place of the caller, unless there is a timeout.
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override { wait(kNoTimeout); }
+  bool isCompleted() override;
+  bool isSuccess() const override { return !future_->hasError(); }
+  std::exception_ptr exception() const override { return future_->exception_ptr(); }
+  std::vector<at::Tensor> result() override { return transfer_.results; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+  /// For a device. Queues the epilogue on `stream`, and completes the future with an event there.
+  void complete_on(c10::Stream stream);
+  /// For the host, once the collectives have ended. Any number of threads may call it.
+  void complete();
+
+  detail::Work& last_part() const { return *transfer_.parts.back(); }
+
+ private:
+  void await_end(std::chrono::milliseconds timeout) const;
+  void run_epilogue() const;
+
+  Transfer transfer_;
+  std::chrono::milliseconds timeout_;
+  bool in_inference_mode_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::atomic<bool> claimed_ = false;
+};
+
+using TorchWorkPtr = c10::intrusive_ptr<TorchWork>;
+
+/// A thread that completes the host's asynchronous calls in order. A future's callbacks may run
+/// Python and wait for collectives, which a communicator's own threads must not do.
+class Completer {
+ public:
+  Completer();
+  Completer(const Completer&) = delete;
+  Completer& operator=(const Completer&) = delete;
+  ~Completer() { stop(); }
+
+  void add(const TorchWorkPtr& work);
+  std::deque<TorchWorkPtr> pending() const;
+  /// False after stop(), and for a callback, whose own call would have to wait for its return.
+  bool can_serve_caller() const;
+  /// Abandons the calls that have not ended.
+  void stop();
+
+ private:
+  /// Communicators wake it, and must not come to own a call, which owns them.
+  struct Bell {
+    std::mutex mutex;
+    std::condition_variable rung;
+  };
+  struct Queue {
+    std::deque<TorchWorkPtr> works;
+    bool stopped = false;
+  };
+
+  static void serve(const std::shared_ptr<Bell>& bell, const std::shared_ptr<Queue>& queue);
+
+  std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
+  std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
+  pid_t process_;
+  std::thread thread_;
+};
+
+}  // namespace allstep::python

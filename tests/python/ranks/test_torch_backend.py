@@ -1,0 +1,279 @@
+"""The torch.distributed backend, against what one process computes."""
+
+import copy
+import time
+from datetime import timedelta
+
+import allstep
+import pytest
+import torch
+import torch.distributed as dist
+from support import devices
+from support.twins import Net
+from torch import nn
+from torch.distributed import ReduceOp
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+
+@pytest.fixture(scope="module", autouse=True)
+def world(group):
+    group.init_process_group()
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def several(group):
+    if group.size == 1:
+        pytest.skip("needs a second device")
+
+
+@pytest.fixture(params=[False, True], ids=["blocking", "async"])
+def call(request, device):
+    def call(collective, *args, **kwargs):
+        if device.type != "cpu":
+            devices.stall(device, 0.001)
+        work = collective(*args, **kwargs, async_op=request.param)
+        if request.param:
+            work.wait()
+
+    return call
+
+
+def of_rank(rank, dtype=torch.float64, count=6):
+    values = (torch.arange(count) * (rank + 2) + rank) % 7
+    return (values > 2 if dtype == torch.bool else values * 6).to(dtype)
+
+
+def of_all(group, dtype=torch.float64, count=6):
+    return torch.stack([of_rank(rank, dtype, count) for rank in range(group.size)])
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16, torch.int64])
+def test_reductions(group, device, call, dtype):
+    rows = of_all(group, dtype)
+    expected = {
+        ReduceOp.SUM: rows.sum(0),
+        ReduceOp.AVG: rows.double().mean(0),
+        ReduceOp.MIN: rows.amin(0),
+        ReduceOp.MAX: rows.amax(0),
+    }
+    for op, result in expected.items():
+        strided = of_rank(group.rank, dtype).to(device).view(2, 3).t()
+        call(dist.all_reduce, strided, op)
+        same(strided.t().flatten(), result.to(dtype))
+        own = of_rank(group.rank, dtype).to(device)
+        call(dist.reduce, own, group.size - 1, op)
+        same(own, result.to(dtype) if group.rank == group.size - 1 else rows[group.rank])
+
+
+def test_flags_large_halves_and_sparse_tensors(group, device, call):
+    rows = of_all(group, torch.bool)
+    for ops, result in [("SUM MAX BOR", rows.any(0)), ("PRODUCT MIN BAND", rows.all(0))]:
+        for op in ops.split():
+            own = rows[group.rank].to(device, copy=True)
+            call(dist.all_reduce, own, getattr(ReduceOp, op))
+            same(own, result)
+    half = torch.full((3,), 60000, dtype=torch.float16).to(device)
+    call(dist.all_reduce, half, ReduceOp.AVG)
+    same(half, torch.full((3,), 60000, dtype=torch.float16))
+    dense = [of_rank(rank).view(3, 2) * rank for rank in range(group.size)]
+    sparse = dense[group.rank].to_sparse(1)
+    call(dist.all_reduce, sparse)
+    same(sparse.to_dense(), sum(dense))
+
+
+def test_gathers_and_scatters(group, device, call):
+    rank, size, last = group.rank, group.size, group.size - 1
+    rows = of_all(group).to(device)
+    own = rows[rank].clone()
+    call(dist.broadcast, own, last)
+    same(own, rows[last])
+
+    ragged = [of_rank(peer, count=peer * 2).to(device) for peer in range(size)]
+    outputs = [torch.zeros_like(part) for part in ragged]
+    call(dist.all_gather, outputs, ragged[rank])
+    same(outputs, ragged)
+    call(dist.reduce_scatter, outputs[rank], ragged)
+    same(outputs[rank], ragged[rank] * size)
+
+    flat = torch.zeros_like(rows)
+    flat[rank] = rows[rank]
+    call(dist.all_gather_single, flat.view(-1), flat[rank])
+    same(flat, rows)
+    given = rows * (2 * rank + 1)
+    call(dist.reduce_scatter_single, own, given.view(-1), ReduceOp.AVG)
+    same((own, given), (rows[rank] * size, rows * (2 * rank + 1)))
+
+    outputs = list(torch.zeros_like(rows)) if rank == last else None
+    call(dist.gather, rows[rank], outputs, last)
+    same(outputs, list(rows) if rank == last else None)
+    call(dist.scatter, own, outputs, last)
+    same(own, rows[rank])
+
+
+def test_objects(group):
+    words = [{"word": "x" * 40 * rank} for rank in range(group.size)]
+    everyone, root, mine = [None] * group.size, [None] * group.size, [None]
+    dist.all_gather_object(everyone, words[group.rank])
+    dist.gather_object(words[group.rank], root if group.rank == 0 else None)
+    dist.scatter_object_list(mine, root if group.rank == 0 else None)
+    dist.broadcast_object_list(root)
+    assert everyone == root == words and mine == [words[group.rank]]
+
+
+def test_work_goes_on_though_nobody_waits(group, device):
+    with torch.inference_mode():
+        tensors = [torch.full((70_000,), 2.0 * group.rank, device=device) for _ in range(3)]
+        works = [dist.all_reduce(tensor, ReduceOp.AVG, async_op=True) for tensor in tensors]
+    doubled = works[0].get_future().then(lambda done: done.value()[0].max().item() * 2)
+    assert doubled.wait() == 2 * (group.size - 1)
+    deadline = time.monotonic() + 30
+    while not works[1].is_completed():
+        assert time.monotonic() < deadline
+    assert tensors[1].min().item() == group.size - 1
+    dist.barrier()
+    assert tensors[2].min().item() == group.size - 1
+
+
+def test_a_callback_may_wait_for_a_collective(group):
+    def again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    if group.rank != 0:
+        time.sleep(0.05)
+    ones = torch.ones(2)
+    assert dist.all_reduce(ones, async_op=True).get_future().then(again).wait()[0] == group.size**2
+
+
+def test_an_asynchronous_call_does_not_wait_for_peers(group, several):
+    other, one = dist.new_group(), torch.ones(1)
+    if group.rank == 0:
+        work = dist.all_reduce(one, group=other, async_op=True)
+        with pytest.raises(allstep.Error, match=r"timeout.*all_reduce at .*test_torch_backend.py"):
+            work.wait(timedelta(seconds=0.01))
+        assert not work.is_completed()
+    dist.barrier()
+    work.wait() if group.rank == 0 else dist.all_reduce(one, group=other)
+    assert one.item() == group.size
+    dist.destroy_process_group(other)
+
+
+def test_new_groups_need_only_their_members(group, device):
+    for ranks in ([0], sorted({0, group.size - 1}), [group.size - 1]):
+        part = dist.new_group(ranks)
+        if group.rank not in ranks:
+            with pytest.raises(TypeError, match="that this rank is in"):
+                allstep.Group.from_process_group(part)
+            continue
+        total = torch.tensor([group.rank + 1.0], device=device)
+        dist.all_reduce(total, group=part)
+        assert total.item() == sum(ranks) + len(ranks)
+        assert allstep.gather_each(allstep.Group.from_process_group(part), group.rank) == ranks
+        dist.destroy_process_group(part)
+        with pytest.raises(allstep.Error, match="destroyed"):
+            part.allreduce([total])
+
+
+def test_the_rest_is_refused_by_name(group, device):
+    x, peer = torch.ones(group.size, device=device), (group.rank + 1) % group.size
+    refusals = {
+        "allstep does not support all_?to_?all": lambda: dist.all_to_all_single(x, x.clone()),
+        "allstep does not support send": lambda: dist.group.WORLD.send([x], peer, 0),
+        "allstep does not support recv": lambda: dist.group.WORLD.recv([x], peer, 0),
+        r"test_torch_backend.py:\d+ has no ReduceOp.PRODUCT": lambda: dist.all_reduce(
+            x, ReduceOp.PRODUCT
+        ),
+        "has no ReduceOp.AVG for Bool": lambda: dist.all_reduce(x.bool(), ReduceOp.AVG),
+        "needs a tensor of": lambda: dist.all_gather_single(x, x.repeat(2)),
+        "needs a list of": lambda: dist.reduce_scatter(x, [x] * (group.size + 1)),
+    }
+    for message, action in refusals.items():
+        with pytest.raises(RuntimeError, match=message):
+            action()
+    dist.barrier()
+
+
+def test_a_mismatch_names_each_ranks_line(group, several):
+    part = dist.new_group()
+    model = DistributedDataParallel(nn.Linear(2, 2), process_group=part)
+    with pytest.raises(allstep.MismatchError) as caught:
+        if group.rank == 0:
+            model(torch.ones(2)).sum().backward()
+        else:
+            dist.broadcast(torch.ones(2), 0, part)
+    assert "dist.all_reduce" in caught.value.calls[0]
+    assert "dist.broadcast" in caught.value.calls[1]
+    assert all("test_torch_backend.py:" in caught.value.calls[rank] for rank in (0, 1))
+    dist.destroy_process_group(part)
+
+
+def train_beside_one_process(group, model, optimizer, twin, device):
+    plain = torch.optim.AdamW(twin.parameters(), lr=0.02, eps=1e-3)
+    for step in range(4):
+        x = torch.randn(group.size, 3, 4, dtype=torch.float64).to(device)
+        for net, update, share in ((model, optimizer, x[group.rank]), (twin, plain, x)):
+            update.zero_grad()
+            net(share, step).backward()
+            update.step()
+
+
+def assert_same_weights(parameters, twin, tolerance=1e-9):
+    torch.testing.assert_close(
+        [it.cpu() for it in parameters],
+        [it.cpu() for it in twin.parameters()],
+        rtol=0,
+        atol=tolerance,
+    )
+
+
+@pytest.mark.parametrize("way", ["plain", "hook", "zero"])
+def test_ddp_equals_one_process(group, device, way):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    twin, net = Net().to(device), Net().to(device)
+    if group.rank == 0:
+        net.load_state_dict(twin.state_dict())
+    model = DistributedDataParallel(net, find_unused_parameters=True, bucket_cap_mb=2e-4)
+    settings = {"lr": 0.02, "eps": 1e-3}
+    optimizer = torch.optim.AdamW(model.parameters(), **settings)
+    if way == "hook":
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+    if way == "zero":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
+    train_beside_one_process(group, model, optimizer, twin, device)
+    assert_same_weights(model.parameters(), twin)
+    if way == "zero":
+        optimizer.consolidate_state_dict()
+        assert group.rank != 0 or len(optimizer.state_dict()["state"]) == 6
+
+
+def test_fsdp2_equals_one_process(group, device):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    # The stand-in lacks the device module that FSDP needs.
+    device = device if device.type == "cuda" else torch.device("cpu")
+    twin = Net().to(device)
+    model, mesh = copy.deepcopy(twin), init_device_mesh(device.type, (group.size,))
+    for part in (model.body, model.head, model.rare, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-3)
+    train_beside_one_process(group, model, optimizer, twin, device)
+    assert_same_weights([it.full_tensor() for it in model.parameters()], twin)
+
+
+def test_torchmetrics_sees_all_ranks_beside_a_replica(group, device, recwarn):
+    from torchmetrics import MeanMetric
+
+    model = nn.ModuleDict({"net": nn.Linear(1, 1), "seen": MeanMetric()})
+    allstep.Replica(allstep.Group.from_process_group(), model)
+    values = torch.arange(7.0, device=device)
+    model.seen.update(values[group.rank :: group.size].square())
+    assert model.seen.compute().item() == pytest.approx(13)
+    assert not [warning for warning in recwarn if "torch.distributed" in str(warning.message)]
