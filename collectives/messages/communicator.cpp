@@ -10,6 +10,9 @@ namespace {
 constexpr Seconds kSpin{100e-6};
 constexpr Seconds kShortestPause{50e-6};
 constexpr Seconds kLongestPause{1e-3};
+constexpr Seconds kLongestBackgroundPause{4e-3};
+/// MPI reads one fragment a call, and a large message has several.
+constexpr int kCallsInARow = 4;
 
 /// Waking the progress thread only costs a caller that waits at once. After this many such waits in
 /// a row it is left asleep, and merely looks in now and then.
@@ -123,15 +126,17 @@ void MessageCommunicator::make_progress() {
       continue;
     }
     lock.unlock();
-    if (drive() != Progress::None) {
+    bool moved = false;
+    for (int call = 0; call < kCallsInARow && !moved; ++call) moved = drive() != Progress::None;
+    if (moved) {
       if (std::exchange(has_paused, false)) {
-        usual_stall += (std::min(stalled.waited(), 8 * kLongestPause) - usual_stall) / 4;
+        usual_stall += (std::min(stalled.waited(), 4 * kLongestBackgroundPause) - usual_stall) / 4;
       }
       stalled = {};
     } else {
       has_paused = true;
       std::this_thread::sleep_for(std::clamp(std::max(usual_stall / 4, stalled.waited() / 4),
-                                             kShortestPause, kLongestPause));
+                                             kShortestPause, kLongestBackgroundPause));
     }
     lock.lock();
   }
