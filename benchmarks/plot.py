@@ -15,14 +15,14 @@ COLOURS = ("#0b5394", "#6fa8dc", "#45a29e", "#e69138", "#b45f06")
 def draw_steps(axes: Axes, results: dict[str, step.Samples]) -> None:
     for place, (contender, colour) in enumerate(zip(step.PLOTTED, COLOURS, strict=True)):
         heights = [
-            median(step.ratios(samples[contender]["step"], samples["sharded"]["alone"]))
+            median(step.ratios(samples[contender]["step"], samples["sharded"]["lock-step"]))
             for samples in results.values()
         ]
         places = [model + (place - 2) / 6 for model in range(len(results))]
         axes.bar(places, heights, 1 / 6, label=contender, color=colour)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(results)), list(results), rotation=20)
-    axes.set_title("A step, over forward and backward alone")
+    axes.set_title("A step, over forward and backward in lock-step")
     axes.legend()
 
 

@@ -22,7 +22,7 @@ def main() -> int:
     build = options.build.resolve()
 
     steps = {
-        name: step.measure(build, name, ranks=2, turns=step.TURNS if model.over_alone else 9)
+        name: step.measure(build, name, ranks=2, turns=step.TURNS if model.over_lock_step else 9)
         for name, model in step.MODELS.items()
     }
     step.print_results(steps, 2)

@@ -203,6 +203,10 @@ void run(const std::vector<std::string>& arguments) {
     // Wakes the core and fills its caches, which the first of the two blocks would pay for.
     compute();
     results["alone"].push_back(time_block(group, weight, steps, compute));
+    results["lock-step"].push_back(time_block(group, weight, steps, [&] {
+      compute();
+      group.barrier();
+    }));
     results["step"].push_back(time_block(group, weight, steps, [&] { step([] {}); }));
   }
 }

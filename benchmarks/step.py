@@ -26,20 +26,21 @@ from report import BUILD, HERE, Target, output, print_table, print_targets, with
 class Model:
     kind: str
     steps_per_block: int
-    over_alone: float = 0
+    over_lock_step: float = 0
     under_tuned_ddp: float = 0
 
 
 MODELS = {
-    "mlp-small": Model("mlp", 50, over_alone=1.2, under_tuned_ddp=2.3),
-    "mlp-large": Model("mlp", 4, over_alone=1.2, under_tuned_ddp=1.4),
-    "cnn": Model("cnn", 3, over_alone=1.05, under_tuned_ddp=1.0),
-    "transformer": Model("transformer", 2, over_alone=1.05, under_tuned_ddp=1.0),
+    "mlp-small": Model("mlp", 50, over_lock_step=1.2, under_tuned_ddp=2.3),
+    "mlp-large": Model("mlp", 4, over_lock_step=1.2, under_tuned_ddp=1.4),
+    "cnn": Model("cnn", 3, over_lock_step=1.05, under_tuned_ddp=1.0),
+    "transformer": Model("transformer", 2, over_lock_step=1.05, under_tuned_ddp=1.0),
     "many-tensors": Model("residual", 3),
     "mlp-huge": Model("mlp", 1),
 }
 PLOTTED = ("sharded", "unsharded", "allstep-python", "ddp", "ddp-tuned")
 CONTENDERS = ("unverified", *PLOTTED)
+BASELINES = ("alone", "lock-step")
 TURNS = 40
 
 # By contender, then by what its worker printed.
@@ -63,7 +64,7 @@ class Contender:
         assert self.process.stdout is not None
         found = {}
         for key, *values in filter(None, map(str.split, self.process.stdout)):
-            if key in ("losses", "megabytes", "alone", "step", "copy", "save"):
+            if key in ("losses", "megabytes", "alone", "lock-step", "step", "copy", "save"):
                 found[key] = [float(value) for value in values]
             if key == last:
                 return found
@@ -128,8 +129,9 @@ def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(above, below, strict=True)]
 
 
-def over_alone(found: dict[str, list[float]]) -> list[float]:
-    return ratios(found["step"], found["alone"])
+def over_lock_step(found: dict[str, list[float]]) -> list[float]:
+    """Forward and backward that wait for the slower rank after each step, as training must."""
+    return ratios(found["step"], found["lock-step"])
 
 
 def speed_ups(samples: Samples, contender: str = "sharded") -> list[float]:
@@ -141,13 +143,19 @@ def print_results(results: dict[str, Samples], ranks: int) -> None:
     ours = [contender for contender in contenders if contender in ("sharded", "unsharded")]
     print_table(
         f"Milliseconds per step at {ranks} ranks",
-        ["Model", "alone", *contenders, *(f"{c} / alone" for c in ours), "ddp-tuned / sharded"],
+        [
+            "Model",
+            *BASELINES,
+            *contenders,
+            *(f"{c} / lock-step" for c in ours),
+            "ddp-tuned / sharded",
+        ],
         [
             [
                 name,
-                with_spread(samples["sharded"]["alone"]),
+                *(with_spread(samples["sharded"][baseline]) for baseline in BASELINES),
                 *(with_spread(found["step"]) for found in samples.values()),
-                *(with_spread(over_alone(samples[contender])) for contender in ours),
+                *(with_spread(over_lock_step(samples[contender])) for contender in ours),
                 with_spread(speed_ups(samples)),
             ]
             for name, samples in results.items()
@@ -167,8 +175,10 @@ def targets(results: dict[str, Samples]) -> Iterator[Target]:
     """They are set for two CPU ranks."""
     for name, samples in results.items():
         model, ours = MODELS[name], samples["sharded"]
-        if model.over_alone:
-            yield Target(f"{name}: step / alone", median(over_alone(ours)), most=model.over_alone)
+        if model.over_lock_step:
+            yield Target(
+                f"{name}: step / lock-step", median(over_lock_step(ours)), most=model.over_lock_step
+            )
             speed_up = median(speed_ups(samples))
             yield Target(f"{name}: tuned DDP / step", speed_up, model.under_tuned_ddp)
         if "unverified" in samples:

@@ -130,7 +130,7 @@ bool same_memory_order(const at::Tensor& dense, const at::Tensor& other) {
 }
 
 void store_alone(const Transfer& transfer, const Factor& scale) {
-  const auto& [gradient, target, add] = transfer;
+  const auto& [gradient, target, add, is_there] = transfer;
   const at::Tensor scaled = scale.on_device.defined() ? gradient.mul(scale.on_device) : gradient;
   if (add || scale.on_host != 1 || gradient.layout() != at::kStrided) {
     (add ? target : target.zero_()).add_(scaled, scale.on_host);

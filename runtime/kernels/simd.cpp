@@ -73,7 +73,7 @@ HWY_INLINE bool store_vectors(D d, const T* source, double scale, Write write, T
       __builtin_prefetch(source + at + kAhead<T>, 0, 2);
       auto value = hn::Mul(hn::LoadU(d, source + at), factor);
       if (write == Write::Add) value = hn::Add(value, hn::LoadU(d, target + at));
-      put(d, value, write, target + at);
+      if (write != Write::Nothing) put(d, value, write, target + at);
       marks = hn::Or(marks, hn::Mul(value, hn::Zero(d)));  // NaN unless the value is finite.
     }
   }

@@ -14,7 +14,7 @@ using Copies = std::span<std::byte* const>;
 
 /// How results are written. To stream is to replace without reading the old values into the cache,
 /// and needs a target that is aligned to a cache line.
-enum class Write : std::uint8_t { Replace, Stream, Add };
+enum class Write : std::uint8_t { Replace, Stream, Add, Nothing };
 
 /// What suits a model of so many bytes: streaming, if it would not stay in the cache anyway.
 constexpr Write replacing(std::size_t model_bytes) {

@@ -32,14 +32,15 @@ class SimdKernels final : public Kernels {
 
   Check store(std::span<const Transfer> transfers, const Factor& scale) override {
     bool finite = true;
-    for (const auto& [gradient, target, add] : transfers) {
+    for (const auto& [gradient, target, add, is_there] : transfers) {
       at::Tensor source = gradient;
       if (!same_memory_order(target, gradient)) {
         source = target.new_empty_strided(target.sizes(), target.strides());
         store_alone({gradient, source}, {});
       }
-      finite &= store_scaled(precision_of(target), source.const_data_ptr(), scale.on_host,
-                             add ? Write::Add : replace_, target.data_ptr(), target.numel());
+      const Write write = is_there ? Write::Nothing : add ? Write::Add : replace_;
+      finite &= store_scaled(precision_of(target), source.const_data_ptr(), scale.on_host, write,
+                             target.data_ptr(), target.numel());
     }
     return finite ? Check::Finite : Check::NotFinite;
   }

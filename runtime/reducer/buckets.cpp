@@ -84,6 +84,12 @@ void Buckets::add(int parameter, const at::Tensor& gradient, const Factor& scale
   if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
 }
 
+void Buckets::add_in_place(int parameter) {
+  keep(parameter, /*in_place=*/true);
+  const at::Tensor& view = exchange_.block().view(parameter);
+  if (check_finite_) store(parameter, {view, view, /*add=*/false, /*is_there=*/true}, {});
+}
+
 void Buckets::write(int index) {
   Bucket& bucket = buckets_[index];
   if (bucket.pending.empty()) return;

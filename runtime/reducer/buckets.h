@@ -26,6 +26,10 @@ class Buckets {
   void keep(int parameter, bool in_place);
   /// Adds to a parameter's partial. After its bucket has left, the gradient is put aside.
   void add(int parameter, const at::Tensor& gradient, const Factor& scale);
+  /// Whether a parameter's place holds nothing of this step.
+  bool is_free(int parameter) const { return contents_[parameter] == Content::Stale; }
+  /// Takes a gradient that was computed in its place, which was free.
+  void add_in_place(int parameter);
   /// Writes what add() has collected for a bucket, or for all.
   void write(int bucket);
   void write_all();

@@ -87,8 +87,26 @@ void Reducer::collect(const std::function<void()>& backward, const Factor& scale
     group_.before_graph_collective = std::move(outer);
   });
   const auto resume = c10::make_scope_exit(suspend_post_accumulate_hooks(parameters_.tensors()));
-  backward();
+  {
+    lending_ = begin_loans(scale);
+    const auto reclaim = c10::make_scope_exit([&] {
+      if (std::exchange(lending_, false)) loans_->end();
+    });
+    const Lending lending(lending_ ? &*loans_ : nullptr);
+    backward();
+  }
   take_strays(/*from_backward=*/true);
+}
+
+bool Reducer::begin_loans(const Factor& scale) {
+  if (loans_for_.lock() != gradients_.shared_exchange()) {
+    loans_for_ = gradients_.shared_exchange();
+    loans_.reset();
+    if (!gradients_.exchange().overlaps()) loans_.emplace(gradients_.exchange().block());
+  }
+  if (!loans_ || loans_->empty() || scale.on_host != 1 || scale.on_device.defined()) return false;
+  loans_->begin([this](int index) { return step_->buckets.is_free(index); });
+  return true;
 }
 
 bool Reducer::offer(int index, const at::Tensor& gradient) {
@@ -108,7 +126,12 @@ void Reducer::receive(int index, const at::Tensor& gradient) {
   const int bucket = gradients_.exchange().layout().bucket_of(index);
   step_->arrivals[index] = ++arrived_;
   step_->full_after[bucket] = collectives_;
-  if (gradient.defined()) buckets.add(index, gradient, scale_);
+  if (gradient.defined() && lending_ && loans_->is_in_place(index, gradient)) {
+    buckets.add_in_place(index);
+  } else if (gradient.defined()) {
+    if (lending_) loans_->reclaim(index);
+    buckets.add(index, gradient, scale_);
+  }
   if (std::exchange(awaited_[index], 0) != 0 && --missing_[bucket] == 0) buckets.write(bucket);
   while (sending_ && buckets.sent() < buckets.count() && missing_[buckets.sent()] == 0) {
     buckets.send_next();

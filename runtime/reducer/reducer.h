@@ -7,6 +7,7 @@
 #include "runtime/reducer/autograd.h"
 #include "runtime/reducer/buckets.h"
 #include "runtime/reducer/gradients.h"
+#include "runtime/reducer/loans.h"
 
 namespace allstep::detail {
 
@@ -57,6 +58,8 @@ class Reducer {
  private:
   bool offer(int index, const at::Tensor& gradient);
   void receive(int index, const at::Tensor& gradient);
+  /// Where buckets stay until the update, and gradients go into them as they are.
+  bool begin_loans(const Factor& scale);
   void send_what_is_due();
   /// Takes what has got into `.grad` within the step, past the hooks or from outside.
   void take_strays(bool from_backward);
@@ -78,6 +81,9 @@ class Reducer {
   std::int64_t collectives_ = 0;  ///< The model's, in this step's backward.
   std::vector<std::int64_t> due_after_;
   std::shared_ptr<const Layout> planned_for_;
+  std::optional<Loans> loans_;
+  std::weak_ptr<Exchange> loans_for_;
+  bool lending_ = false;
 
   std::vector<std::unique_ptr<GradientHook>> hooks_;
 };
