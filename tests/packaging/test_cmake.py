@@ -72,12 +72,16 @@ def test_fetch_content(tmp_path):
     options = [
         f"-DALLSTEP_SOURCE={SOURCE}",
         f"-DMAIN={main}",
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG",
         *(f"-D{name}={cached(name)}" for name in ("ALLSTEP_PYTHON", "ALLSTEP_WERROR")),
     ]
     folder = tmp_path / "build"
-    build(CONSUMER, folder, *options, targets=["train", "allstep"])
-    launcher = folder / "_deps" / "allstep-build" / "bin" / "allstep"
-    run(launcher, "run", "-n", 2, folder / "train", env=CPU)
+    with sibling_build("fetched") as fetched:
+        build(
+            CONSUMER, folder, *options, f"-DALLSTEP_BUILD={fetched}", targets=["train", "allstep"]
+        )
+        run(fetched / "bin" / "allstep", "run", "-n", 2, folder / "train", env=CPU)
 
 
 def test_the_launcher_builds_alone(tmp_path):
