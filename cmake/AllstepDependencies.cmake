@@ -4,6 +4,9 @@ find_package(Threads REQUIRED)
 
 if(SKBUILD)
   set(ALLSTEP_PYTHON "${Python_EXECUTABLE}")
+  execute_process(COMMAND "${ALLSTEP_PYTHON}" "${CMAKE_CURRENT_LIST_DIR}/wheel_torch.py"
+                  OUTPUT_VARIABLE LibTorch_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+                  COMMAND_ERROR_IS_FATAL ANY)
 elseif(NOT ALLSTEP_PYTHON)
   find_program(ALLSTEP_PYTHON NAMES python3 python HINTS "${PROJECT_SOURCE_DIR}/.venv/bin"
                DOC "The Python whose torch is used, and that runs the Python tests")

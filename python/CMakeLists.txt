@@ -20,7 +20,20 @@ file(GLOB sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS */*.p
 foreach(source IN LISTS sources)
   configure_file("${source}" "${source}" COPYONLY)
 endforeach()
-file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${LibTorch_VERSION}\n")
+
+# The whole version, such as 2.14.1+cu130. conda keeps torch's libraries apart from its package.
+set(torch_folder "${LibTorch_ROOT_DIR}")
+if(NOT EXISTS "${torch_folder}/version.py")
+  execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/wheel_torch.py"
+                  OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+file(STRINGS "${torch_folder}/version.py" torch_version REGEX "^__version__ = ")
+string(REGEX REPLACE "^__version__ = .(.*).$" "\\1" torch_version "${torch_version}")
+if(NOT torch_version MATCHES "^${LibTorch_VERSION}([^0-9]|$)")
+  message(FATAL_ERROR "Python's torch is ${torch_version}, but LibTorch is ${LibTorch_VERSION}")
+endif()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${torch_folder}/version.py")
+file(CONFIGURE OUTPUT "${package}/torch-version.txt" CONTENT "${torch_version}\n")
 
 if(SKBUILD)
   # torch's libraries are loaded by the time that this one is.

@@ -15,27 +15,30 @@ TORCH_COMMANDS = {"train", "eval", "predict", "check", "init", "bench", "doctor"
 
 
 def check_torch(installed: str) -> None:
-    """Raises ImportError unless the package was built for this version of torch."""
+    """Raises ImportError unless the package was built for this version and variant of torch."""
     built = (PACKAGE / "torch-version.txt").read_text().strip()
-    release = installed.split("+")[0]
-    if release != built and not release.startswith((f"{built}a", f"{built}rc", f"{built}.dev")):
+    if str(installed) != built:
         raise ImportError(
             f"allstep was built for torch {built}, but torch {installed} is installed. Either "
-            f"`pip install torch=={built}`, or build allstep again for your torch with "
-            "`pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps SOURCE`."
+            "install that one, or build allstep again for your torch with "
+            "`pip install --no-cache-dir --force-reinstall --no-deps SOURCE`."
         )
 
 
 def _expose_torch() -> None:
-    from importlib import metadata, util
+    import runpy
+    from importlib import util
 
+    spec = util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        sys.exit("allstep: this command needs torch, which is not installed")
     try:
-        check_torch(metadata.version("torch"))
+        # The package's metadata may lack the variant.
+        check_torch(runpy.run_path(str(Path(spec.origin).with_name("version.py")))["__version__"])
     except ImportError as error:
         sys.exit(f"allstep: {error}")
     # The programs find a torch that is installed beside the package by themselves.
-    spec = util.find_spec("torch")
-    if spec and spec.origin and not (PACKAGE.parent / "torch").is_dir():
+    if not (PACKAGE.parent / "torch").is_dir():
         paths = [str(Path(spec.origin).parent / "lib"), os.environ.get("LD_LIBRARY_PATH", "")]
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
 

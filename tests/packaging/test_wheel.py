@@ -39,6 +39,16 @@ def test_the_readme_loop_equals_one_process(programs, tmp_path):
     assert float(printed) == pytest.approx(one_process_result(), rel=1e-9)
 
 
+def test_torch_finds_the_backend_without_an_import_of_allstep(programs):
+    script = (
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('allstep', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "dist.barrier()\n"
+        "print(dist.get_backend())"
+    )
+    assert run(programs / "python", "-c", script, env=CLEAN).stdout == "allstep\n"
+
+
 def test_the_command_trains_the_demo_job(programs, tmp_path):
     (package,) = programs.parent.glob("lib/*/site-packages/allstep")
     assert (package / "_core.pyi").exists() and (package / "py.typed").exists()
