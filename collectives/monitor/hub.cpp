@@ -106,9 +106,12 @@ void Hub::report_mismatch(bool at_once) {
   const bool overdue = Clock::now() - *differing_since_ > kTableTicks * tick(size_);
   if (row->count < size_ && !at_once && !overdue) return;
   std::string table = wire::pack(std::uint64_t{agreed_ + (row - rows_.begin()) + 1});
-  for (const std::string& packed : row->calls) {
-    const MismatchError::RankCall call = describe_call(packed);
-    table += wire::pack(call.description, call.in_model);
+  for (auto first = row->calls.begin(); first != row->calls.end();) {
+    const auto end =
+        std::find_if(first, row->calls.end(), [&](auto& next) { return next != *first; });
+    const MismatchError::RankCall call = describe_call(*first);
+    table += wire::pack(static_cast<int>(end - first), call.description, call.in_model);
+    first = end;
   }
   send_to_all(Kind::Mismatch, table);
   mismatch_reported_ = true;
@@ -116,7 +119,7 @@ void Hub::report_mismatch(bool at_once) {
 
 void Hub::report_status() {
   const std::uint64_t furthest = std::ranges::max_element(ranks_, {}, &Rank::started)->started;
-  std::string late_ranks;
+  std::vector<LateRank> late_ranks;
   for (int index = 0; index < size_; ++index) {
     const Rank& rank = ranks_[index];
     if (rank.departure) continue;
@@ -125,10 +128,12 @@ void Hub::report_status() {
     if (late.silent && rank.process.has_ended()) {
       record_departure({index, Departure::Cause::Died});
     } else if (late.silent || late.started < furthest || late.extended_for > 0) {
-      late_ranks += late.pack();
+      late_ranks.push_back(late);
     }
   }
-  const std::string status = message(Kind::Status, late_ranks);
+  std::string fields;
+  for (const LateRank& late : worth_reporting(std::move(late_ranks))) fields += late.pack();
+  const std::string status = message(Kind::Status, fields);
   for (auto& client : server_.clients()) {
     // News would pile up without end for a rank that is stopped.
     if (client.id >= 0 && !client.link.congested()) client.link.send(status);

@@ -179,9 +179,13 @@ void Monitor::handle_message(Kind kind, wire::Reader& fields) {
     departures_.push_back({Departure::read(fields)});
   } else if (kind == Kind::Mismatch) {
     mismatch_at_ = fields.number<std::uint64_t>();
-    for (int peer = 0; peer < size_ && fields.more(); ++peer) {
-      mismatched_calls_.push_back(
-          {members_.id_of(peer), fields.text(), fields.number<std::uint8_t>() != 0});
+    for (int peer = 0; fields.more();) {
+      const int end = peer + std::min(fields.number<int>(), size_ - peer);
+      const std::string description = fields.text();
+      const bool in_model = fields.number<std::uint8_t>() != 0;
+      for (; peer < end; ++peer) {
+        mismatched_calls_.push_back({members_.id_of(peer), description, in_model});
+      }
     }
   } else if (kind == Kind::AllGone) {
     all_left_in_order_ = fields.number<std::uint8_t>() != 0;
@@ -243,17 +247,23 @@ void Monitor::check(Wait& wait) {
   const std::lock_guard lock(mutex_);
   throw_if_impossible(wait, kGraceAfterDeath);
   const int id = members_.id();
+  const auto call_of = [&](std::vector<int>& late) {
+    if (late.size() <= monitor::kMostNamed) return wait.describe();
+    late.resize(monitor::kMostNamed);
+    return wait.describe() + " (and more ranks are late)";
+  };
   wait.deadline.check(
       [&](Seconds waited) {
-        const std::vector<int> late = late_ids(wait.sequence);
-        if (late.empty()) return warn(stuck(id, waited, wait.describe()));
-        warn_late(id, late, waited, wait.describe());
+        std::vector<int> late = late_ids(wait.sequence);
+        const std::string call = call_of(late);
+        if (late.empty()) return warn(stuck(id, waited, call));
+        warn_late(id, late, waited, call);
       },
       [&](Seconds waited) {
-        const std::vector<int> late = late_ids(wait.sequence);
-        if (late.empty())
-          throw_unexplained(members_, "timeout: " + stuck(id, waited, wait.describe()));
-        throw timeout_error(id, late, waited, wait.describe());
+        std::vector<int> late = late_ids(wait.sequence);
+        const std::string call = call_of(late);
+        if (late.empty()) throw_unexplained(members_, "timeout: " + stuck(id, waited, call));
+        throw timeout_error(id, late, waited, call);
       },
       now() - extended_until_);
 }

@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <map>
+#include <utility>
 
 #include "collectives/store_gather.h"
 #include "common/text.h"
@@ -25,6 +28,22 @@ bool Process::has_ended() const {
   std::getline(std::ifstream(concat("/proc/", id, "/stat")), status);
   const std::size_t name_end = status.rfind(')');
   return name_end != std::string::npos && status.compare(name_end, 3, ") Z") == 0;
+}
+
+std::vector<LateRank> worth_reporting(std::vector<LateRank> late) {
+  std::map<int, LateRank> chosen;
+  const auto choose = [&](std::size_t most, const auto& key) {
+    const auto end = late.begin() + std::min(most, late.size());
+    std::ranges::partial_sort(late, end, {},
+                              [&](const LateRank& one) { return std::pair(key(one), one.rank); });
+    for (auto one = late.begin(); one != end; ++one) chosen[one->rank] = *one;
+  };
+  choose(kMostNamed + 1, [](const LateRank& one) { return !one.silent; });
+  choose(kMostNamed + 1, [](const LateRank& one) { return one.started; });
+  choose(2, [](const LateRank& one) { return -one.extended_for; });
+  late.clear();
+  for (const auto& [rank, one] : chosen) late.push_back(one);
+  return late;
 }
 
 // Formatting is left to the hub, which does it only after a mismatch.

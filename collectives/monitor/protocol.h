@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <vector>
 
 #include "collectives/communicator.h"
 #include "common/net.h"
@@ -18,8 +19,8 @@ enum class Kind : std::uint8_t {
   Call,            ///< To the hub: the rank's next collective.
   ExtendDeadline,  ///< To the hub: the seconds given to extend_timeout().
   Departure,       ///< Both ways.
-  Status,          ///< From the hub, every tick: LateRanks.
-  Mismatch,        ///< From the hub: a sequence number, and each rank's description of that call.
+  Status,          ///< From the hub, every tick: the LateRanks that are worth_reporting().
+  Mismatch,        ///< From the hub: a sequence number, and runs of ranks that describe it alike.
   AllGone,         ///< From the hub: whether all left in good order, after the same collective.
 };
 
@@ -66,6 +67,13 @@ struct LateRank {
   bool silent = false;
   double extended_for = 0;
 };
+
+/// How many ranks a warning names.
+inline constexpr std::size_t kMostNamed = 16;
+
+/// So that a status is short however many ranks are late: of the silent ones, and of those furthest
+/// behind, one more than are named, and the two longest extensions. In rank order.
+std::vector<LateRank> worth_reporting(std::vector<LateRank> late);
 
 /// A dead rank's socket stays open if it has forked, as data loaders do. On one host this tells.
 struct Process {
