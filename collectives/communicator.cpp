@@ -74,6 +74,16 @@ WorkPtr Communicator::all_gather(Buffer buffer, Call call) {
   return submit({Operation::AllGather, std::move(buffer), ReduceOp::Sum, 0, std::move(call)});
 }
 
+WorkPtr Communicator::gather(Buffer buffer, int root, std::vector<std::size_t> filled, Call call) {
+  if (std::ssize(filled) != size() || std::ranges::max(filled) > buffer.bytes() / size()) {
+    throw Error(concat("the gather at ", call.place(), " needs a length within each rank's part"));
+  }
+  Collective collective{Operation::AllGather, std::move(buffer), ReduceOp::Sum, root,
+                        std::move(call)};
+  collective.filled = std::move(filled);
+  return submit(std::move(collective));
+}
+
 WorkPtr Communicator::reduce_scatter(Buffer buffer, ReduceOp op, Call call) {
   return submit({Operation::ReduceScatter, std::move(buffer), op, 0, std::move(call)});
 }

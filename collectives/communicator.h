@@ -56,6 +56,8 @@ struct Collective {
   int root = 0;
   Call call;
   std::uint64_t sequence = 0;  ///< Counts from 1 on each communicator.
+  /// Makes an AllGather a gather(), for a backend that can save work by that.
+  std::vector<std::size_t> filled;
 
   /// A hash of all that the ranks must agree on.
   std::uint64_t signature() const;
@@ -93,6 +95,10 @@ class Communicator {
   [[nodiscard]] WorkPtr broadcast(Buffer buffer, int root, Call call = {});
   /// The buffer is size() equal parts. Rank r supplies part r and receives the others.
   [[nodiscard]] WorkPtr all_gather(Buffer buffer, Call call = {});
+  /// An all_gather() of which only the root needs the result, and of part r only the first
+  /// `filled[r]` bytes. All ranks give the same numbers.
+  [[nodiscard]] WorkPtr gather(Buffer buffer, int root, std::vector<std::size_t> filled,
+                               Call call = {});
   /// The buffer is size() equal parts. Rank r receives part r; its other parts become unspecified.
   [[nodiscard]] WorkPtr reduce_scatter(Buffer buffer, ReduceOp op, Call call = {});
   [[nodiscard]] WorkPtr barrier(Call call = {});

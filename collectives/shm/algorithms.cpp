@@ -152,6 +152,7 @@ void Algorithms::copy_staged(const Waiter& waiter) {
     const Range mine = part(collective, rank_).chunk(done, most);
     std::memcpy(rounds_.outbox(), data + mine.begin, mine.bytes);
     rounds_.next(waiter);
+    if (!collective.filled.empty() && rank_ != collective.root) continue;
     for (int peer = 0; peer < size_; ++peer) {
       const Range theirs = part(collective, peer).chunk(done, most);
       if (peer != rank_) std::memcpy(data + theirs.begin, rounds_.inbox(peer), theirs.bytes);

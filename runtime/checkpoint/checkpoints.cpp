@@ -246,7 +246,8 @@ class Checkpoints::State {
         damage = error.what();
       }
     });
-    return agree(damage, call);
+    damage = agree(damage, call);
+    return damage.empty() ? stored->meet(group_, call) : damage;
   }
 
   /// Collective.

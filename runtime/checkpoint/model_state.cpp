@@ -122,20 +122,22 @@ void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
                 const StateReader& reader) {
   std::map<std::string, at::Tensor> unused;
   for (const std::string& name : reader.tensor_names()) {
-    unused[uncompiled_name(name)] = reader.tensor(name);
+    unused[uncompiled_name(name)] = reader.outline(name);
   }
+  std::map<std::string, at::Tensor> own_buffers;
   std::set<std::string> resizable = listed_names(reader, "resized_buffers");
   // On another number of ranks all get rank 0's.
   if (const std::set<std::string> differing = listed_names(reader, "own_buffers");
       !differing.empty()) {
     if (const std::optional<Value> own = reader.own_value("buffers")) {
       for (const std::string& name : differing) unused.erase(name);
-      for (const auto& [name, buffer] : own->as<Dict>()) unused[name] = buffer.as<at::Tensor>();
+      for (const auto& [name, buffer] : own->as<Dict>())
+        unused[name] = own_buffers[name] = buffer.as<at::Tensor>();
     }
     resizable.insert(differing.begin(), differing.end());
   }
 
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+  std::map<std::string, at::Tensor> targets;
   for (const NamedTensors* tensors : {&parameters, &buffers}) {
     for (const auto& [name, tensor] : *tensors) {
       const auto entry = unused.extract(uncompiled_name(name));
@@ -151,13 +153,18 @@ void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
         throw Error(concat(name, " is ", describe_buffer(saved), " in the checkpoint, but ",
                            describe_buffer(tensor), " in the model"));
       }
-      copies.emplace_back(tensor, saved);
+      targets[entry.key()] = tensor;
     }
   }
   if (!unused.empty()) {
     throw Error(concat("the model lacks the checkpoint's ", unused.begin()->first));
   }
-  for (const auto& [tensor, saved] : copies) assign_tensor(tensor, saved);
+  for (const auto& [name, saved] : own_buffers)
+    assign_tensor(targets.extract(name).mapped(), saved);
+  reader.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
+    const auto target = targets.find(uncompiled_name(name));
+    if (target != targets.end()) assign_tensor(target->second, saved);
+  });
 }
 
 }  // namespace allstep::detail

@@ -3,14 +3,17 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <allstep/checkpoints.h>
+#include <allstep/gather.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <exception>
 
 #include "common/text.h"
 #include "runtime/checkpoint/directory.h"
 #include "runtime/checkpoint/formats/json.h"
-#include "runtime/checkpoint/formats/safetensors_header.h"
 #include "runtime/checkpoint/keys.h"
 #include "runtime/checkpoint/tensor_file.h"
 #include "runtime/values/tensor_parts.h"
@@ -54,71 +57,84 @@ at::Tensor as_it_was(const std::string& key, at::Tensor tensor, const TensorFile
 
 }  // namespace
 
+at::Tensor StateReader::outline(const std::string& name) const { return tensor(name); }
+
+at::Tensor StateReader::elements(const std::string& name, at::IntArrayRef strides,
+                                 std::int64_t begin, std::int64_t count) const {
+  at::Tensor whole = tensor(name);
+  if (whole.strides() != strides)
+    whole = whole.new_empty_strided(whole.sizes(), strides).copy_(whole);
+  return whole.as_strided({count}, {1}, whole.storage_offset() + begin);
+}
+
+void StateReader::visit_tensors(const Visit& visit) const {
+  for (const std::string& name : tensor_names()) visit(name, tensor(name));
+}
+
 Stored::Stored(std::filesystem::path folder, int reader, int readers)
     : folder_(std::move(folder)),
       reader_(reader),
       readers_(readers),
       manifest_(read_manifest(folder_)) {
-  for (int rank = 0; rank < ranks(); ++rank) {
-    const std::filesystem::path path = folder_ / rank_file_name(rank);
-    const MappedFile file(path);
-    if (file.bytes().size() != manifest_.files[rank].bytes) {
-      throw Error(concat(path.string(), " has ", file.bytes().size(),
-                         " bytes, but was written with ", manifest_.files[rank].bytes));
-    }
-    if (rank % readers == reader && checksum(file.bytes()) != manifest_.files[rank].crc32) {
-      throw Error(concat("the checksum of ", path.string(), " is wrong"));
-    }
-    index(path);
+  for (int rank = reader; rank < ranks(); rank += readers) {
+    const TensorFile content = open(rank, /*verify=*/true);
+    own_listing_ += Catalogue::listing_of(content, rank, folder_ / rank_file_name(rank));
+    files_[rank] = {content.tensors.begin(), content.tensors.end()};
   }
-  for (const auto& [key, pieces] : tensors_) {
-    try {
-      check_whole(pieces);
-    } catch (const Error& error) {
-      throw Error(concat("cannot read ", key, " in ", folder_.string(), ": ", error.what()));
-    }
-  }
+  if (readers > 1) return;
+  if (const std::string damage = catalogue({own_listing_}); !damage.empty()) throw Error(damage);
 }
 
-void Stored::index(const std::filesystem::path& file) {
-  const TensorFile content = read_tensors(file);
-  for (const auto& [key, tensor] : content.tensors) {
-    Pieces& pieces = tensors_[key];
-    const auto placement = content.metadata.find(key);
-    if (placement == content.metadata.end()) {
-      try {
-        pieces.parts.emplace(0, as_it_was(key, tensor, content));
-      } catch (const c10::Error& error) {
-        throw Error(concat("cannot read ", key, " in ", file.string(), ": ",
-                           error.what_without_backtrace()));
-      }
-      continue;
-    }
+TensorFile Stored::open(int rank, bool verify) const {
+  const std::filesystem::path path = folder_ / rank_file_name(rank);
+  const auto mapped = std::make_shared<MappedFile>(path);
+  if (mapped->bytes().size() != manifest_.files[rank].bytes) {
+    throw Error(concat(path.string(), " has ", mapped->bytes().size(),
+                       " bytes, but was written with ", manifest_.files[rank].bytes));
+  }
+  if (verify && checksum(mapped->bytes()) != manifest_.files[rank].crc32) {
+    throw Error(concat("the checksum of ", path.string(), " is wrong"));
+  }
+  TensorFile content = read_tensors(path, mapped);
+  for (auto& [key, tensor] : content.tensors) {
     try {
-      const nlohmann::json fields = parse_json(placement->second);
-      pieces.sharded = true;
-      pieces.shape = counts_of(fields, "shape");
-      pieces.strides = counts_of(fields, "strides");
-      pieces.parts.emplace(count_of(fields, "begin"), tensor.view(-1));
-    } catch (const Error& error) {
-      throw Error(concat("cannot read ", key, " in ", file.string(), ": ", error.what()));
+      tensor = as_it_was(key, tensor, content);
+    } catch (const c10::Error& error) {
+      throw Error(
+          concat("cannot read ", key, " in ", path.string(), ": ", error.what_without_backtrace()));
     }
   }
+  return content;
 }
 
-void Stored::check_whole(const Pieces& pieces) {
-  if (!pieces.sharded) {
-    if (pieces.parts.size() > 1) throw Error("it is stored twice");
-    return;
+const Stored::Tensors& Stored::file(int rank) const {
+  if (!files_.contains(rank)) {
+    const TensorFile content = open(rank, /*verify=*/false);
+    files_[rank] = {content.tensors.begin(), content.tensors.end()};
   }
-  std::int64_t end = 0;
-  for (const auto& [begin, part] : pieces.parts) {
-    if (begin != end) throw Error("its shards overlap or leave a gap");
-    end += part.numel();
+  return files_.at(rank);
+}
+
+std::string Stored::meet(const Group& readers, const Call& call) {
+  if (readers_ == 1) return "";
+  group_ = readers;
+  std::vector<std::string> listings;
+  for (const Value& listing : gather_each(readers, own_listing_, call)) {
+    listings.push_back(listing.as<std::string>());
   }
-  if (end != count_elements(pieces.shape) || pieces.strides.size() != pieces.shape.size()) {
-    throw Error("its shards do not make up its shape");
+  return catalogue(listings);
+}
+
+std::string Stored::catalogue(const std::vector<std::string>& listings) {
+  for (const std::string& listing : listings) catalogue_.add(listing);
+  for (const auto& [key, entry] : catalogue_.entries()) {
+    try {
+      entry.check_whole();
+    } catch (const Error& error) {
+      return concat("cannot read ", key, " in ", folder_.string(), ": ", error.what());
+    }
   }
+  return "";
 }
 
 void Stored::select(const std::string& name) {
@@ -128,16 +144,76 @@ void Stored::select(const std::string& name) {
   selected_ = name;
 }
 
-at::Tensor Stored::join(const std::string& key) const {
-  const auto found = tensors_.find(key);
-  if (found == tensors_.end()) {
+const Catalogue::Entry& Stored::entry(const std::string& key) const {
+  const auto found = catalogue_.entries().find(key);
+  if (found == catalogue_.entries().end()) {
     throw Error(concat("the checkpoint ", folder_.string(), " has no tensor ", key));
   }
-  const Pieces& pieces = found->second;
-  if (!pieces.sharded) return pieces.parts.begin()->second;
+  return found->second;
+}
+
+at::Tensor Stored::join(const std::string& key) const {
+  const Catalogue::Entry& whole = entry(key);
   std::vector<at::Tensor> parts;
-  for (const auto& [begin, part] : pieces.parts) parts.push_back(part);
-  return (parts.size() == 1 ? parts[0] : at::cat(parts)).as_strided(pieces.shape, pieces.strides);
+  for (const auto& [begin, piece] : whole.pieces) parts.push_back(file(piece.file).at(key));
+  if (!whole.sharded) return parts[0];
+  return (parts.size() == 1 ? parts[0] : at::cat(parts)).as_strided(whole.shape, whole.strides);
+}
+
+at::Tensor Stored::outline(const std::string& name) const {
+  const Catalogue::Entry& whole = entry(selected_ + "/" + name);
+  return whole.sparse ? tensor(name)
+                      : at::empty(whole.shape, at::dtype(whole.type).device(at::kMeta));
+}
+
+at::Tensor Stored::elements(const std::string& name, at::IntArrayRef strides, std::int64_t begin,
+                            std::int64_t count) const {
+  const std::string key = selected_ + "/" + name;
+  const Catalogue::Entry& whole = entry(key);
+  if (count == 0) return at::empty({0}, whole.type);
+  if (!whole.sharded || strides != whole.strides) {
+    return StateReader::elements(name, strides, begin, count);
+  }
+  std::vector<at::Tensor> parts;
+  for (const auto& [first, piece] : whole.pieces) {
+    if (first >= begin + count || first + piece.count <= begin) continue;
+    parts.push_back(file(piece.file)
+                        .at(key)
+                        .view(-1)
+                        .slice(0, std::max<std::int64_t>(begin - first, 0), begin + count - first));
+  }
+  return parts.size() == 1 ? parts[0] : at::cat(parts);
+}
+
+at::Tensor Stored::from_its_readers(const std::string& key) const {
+  const Catalogue::Entry& whole = entry(key);
+  if (whole.sparse) return join(key);
+  const bool has_all =
+      whole.pieces.size() == 1 && whole.pieces.begin()->second.file % readers_ == reader_;
+  at::Tensor flat = has_all ? file(whole.pieces.begin()->second.file).at(key).view(-1)
+                            : at::empty({c10::multiply_integers(whole.shape)}, whole.type);
+  for (const auto& [begin, piece] : whole.pieces) {
+    const int root = piece.file % readers_;
+    const at::Tensor part = flat.narrow(0, begin, piece.count);
+    if (root == reader_ && !has_all) part.copy_(file(piece.file).at(key).view(-1));
+    group_->broadcast(part, root, Call().as("resume " + key));
+  }
+  return whole.sharded ? flat.as_strided(whole.shape, whole.strides) : flat.view(whole.shape);
+}
+
+void Stored::visit_tensors(const Visit& visit) const {
+  if (!group_) return StateReader::visit_tensors(visit);
+  // A rank that fails goes on sending, so that all reach the point at which they hear of it.
+  std::exception_ptr failure;
+  for (const std::string& name : tensor_names()) {
+    const at::Tensor whole = from_its_readers(selected_ + "/" + name);
+    try {
+      if (!failure) visit(name, whole);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 bool Stored::has_value(const std::string& name) const {
@@ -185,8 +261,9 @@ at::Tensor Stored::tensor(const std::string& name) const { return join(selected_
 std::vector<std::string> Stored::tensor_names() const {
   const std::string prefix = selected_ + "/";
   std::vector<std::string> names;
-  for (auto entry = tensors_.lower_bound(prefix);
-       entry != tensors_.end() && entry->first.starts_with(prefix); ++entry) {
+  const auto& entries = catalogue_.entries();
+  for (auto entry = entries.lower_bound(prefix);
+       entry != entries.end() && entry->first.starts_with(prefix); ++entry) {
     names.push_back(entry->first.substr(prefix.size()));
   }
   return names;

@@ -5,15 +5,20 @@
 #include <filesystem>
 #include <map>
 
+#include "runtime/checkpoint/catalogue.h"
 #include "runtime/checkpoint/formats/manifest.h"
 
 namespace allstep::detail {
 
-/// A checkpoint on disk. Its files are mapped, and a tensor is read when it is used.
+/// A checkpoint on disk. Each file is checked by one of the ranks that read it, which tells the
+/// others what it holds. They open it only for what visit_tensors() does not bring them.
 class Stored : public StateReader {
  public:
-  /// Throws if it is damaged. The ranks that read it share the work of checking its checksums.
+  /// Throws if this reader's files are damaged.
   Stored(std::filesystem::path folder, int reader, int readers);
+  /// Collective, before anything is read; a lone reader needs none. Returns what is wrong with the
+  /// files as a whole, or "".
+  std::string meet(const Group& readers, const Call& call);
 
   int ranks() const { return static_cast<int>(manifest_.files.size()); }
   bool has(const std::string& name) const { return manifest_.values.contains(name); }
@@ -25,20 +30,22 @@ class Stored : public StateReader {
   Value value(const std::string& name) const override;
   at::Tensor tensor(const std::string& name) const override;
   std::vector<std::string> tensor_names() const override;
+  at::Tensor outline(const std::string& name) const override;
+  at::Tensor elements(const std::string& name, at::IntArrayRef strides, std::int64_t begin,
+                      std::int64_t count) const override;
+  void visit_tensors(const Visit& visit) const override;
   std::optional<Value> own_value(const std::string& name) const override;
   std::vector<Value> values_of_ranks(const std::string& name) const override;
 
  private:
-  /// One whole tensor, or the shards of one by their first element.
-  struct Pieces {
-    bool sharded = false;
-    std::vector<std::int64_t> shape;
-    std::vector<std::int64_t> strides;
-    std::multimap<std::int64_t, at::Tensor> parts;
-  };
+  using Tensors = std::map<std::string, at::Tensor>;
 
-  void index(const std::filesystem::path& file);
-  static void check_whole(const Pieces& pieces);
+  /// Opens a file if it is not yet open.
+  const Tensors& file(int rank) const;
+  TensorFile open(int rank, bool verify) const;
+  std::string catalogue(const std::vector<std::string>& listings);
+  const Catalogue::Entry& entry(const std::string& key) const;
+  at::Tensor from_its_readers(const std::string& key) const;
   at::Tensor join(const std::string& key) const;
   Value value_in(const nlohmann::json& outline) const;
   Value value_of_rank(const std::string& name, int rank) const;
@@ -47,7 +54,10 @@ class Stored : public StateReader {
   int reader_;
   int readers_;
   Manifest manifest_;
-  std::map<std::string, Pieces> tensors_;
+  mutable std::map<int, Tensors> files_;
+  std::string own_listing_;
+  Catalogue catalogue_;
+  std::optional<Group> group_;
   std::string selected_;
 };
 

@@ -85,7 +85,11 @@ void write_tensors(OutputFile& output, TensorFile content) {
 }
 
 TensorFile read_tensors(const std::filesystem::path& path) {
-  const auto file = std::make_shared<MappedFile>(path);
+  return read_tensors(path, std::make_shared<MappedFile>(path));
+}
+
+TensorFile read_tensors(const std::filesystem::path& path,
+                        const std::shared_ptr<MappedFile>& file) {
   SafetensorsHeader header;
   try {
     header = parse_safetensors(file->bytes());

@@ -3,6 +3,7 @@
 #include <allstep/value.h>
 
 #include <map>
+#include <memory>
 
 #include "common/checksum.h"
 
@@ -20,5 +21,6 @@ void check_storable(const std::string& name, const at::Tensor& tensor);
 void write_tensors(OutputFile& output, TensorFile content);
 /// The tensors keep the file mapped.
 TensorFile read_tensors(const std::filesystem::path& path);
+TensorFile read_tensors(const std::filesystem::path& path, const std::shared_ptr<MappedFile>& file);
 
 }  // namespace allstep::detail

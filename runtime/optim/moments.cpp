@@ -191,18 +191,29 @@ void Moments::load(const Exchange& exchange, const StateReader& reader) {
   }
   all_steps_.copy_(counts);
 
-  for (const std::string& name : reader.tensor_names()) {
+  // The state that a name goes to, if any, and the parameter.
+  const auto place_of = [&](const std::string& name) {
     const std::size_t slash = name.rfind('/');
-    const int index = index_of(indices, name.substr(0, slash));
+    const std::string what = name.substr(slash + 1);
+    return std::pair(what != kMaster || master_weights_ ? &kind(what, exchange, {}) : nullptr,
+                     index_of(indices, name.substr(0, slash)));
+  };
+  for (const std::string& name : reader.tensor_names()) {
+    const auto [state, index] = place_of(name);
     const at::Tensor& parameter = parameters_.tensor(index);
-    const at::Tensor saved = reader.tensor(name);
-    if (saved.sizes() != parameter.sizes()) {
+    if (const at::Tensor saved = reader.outline(name); saved.sizes() != parameter.sizes()) {
       throw Error(concat("the saved optimizer's ", name, " has shape ", saved.sizes(), ", not ",
                          parameter.sizes()));
     }
-    const std::string what = name.substr(slash + 1);
-    if (what != kMaster || master_weights_) kind(what, exchange, {}).assign(index, saved);
+    if (state == nullptr || !exchange.sharded()) continue;
+    const Slice own = exchange.slice(index);
+    state->of(index).copy_(
+        reader.elements(name, exchange.layout().shape(index).strides, own.begin, own.count));
   }
+  if (exchange.sharded()) return;
+  reader.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
+    if (const auto [state, index] = place_of(name); state != nullptr) state->assign(index, saved);
+  });
 }
 
 }  // namespace allstep::detail

@@ -6,6 +6,7 @@
 #include <allstep/gather.h>
 
 #include <algorithm>
+#include <exception>
 #include <numeric>
 
 #include "common/text.h"
@@ -45,6 +46,14 @@ std::string describe(const Value& value) {
   if (value.is<Tuple>()) return concat("tuple of ", value.as<Tuple>().size());
   if (value.is<Dict>()) return concat("dict of ", detail::join(sorted_keys(value)));
   return std::string(value.kind());
+}
+
+/// In a type that index_copy_() takes.
+at::Tensor as_bits(const at::Tensor& tensor) {
+  for (const at::ScalarType type : {at::kByte, at::kShort, at::kInt, at::kLong}) {
+    if (c10::elementSize(type) == tensor.itemsize()) return tensor.view(type);
+  }
+  return tensor;
 }
 
 class Joiner {
@@ -202,8 +211,20 @@ class Joiner {
              concat("the shapes differ outside batch dimension ", dim,
                     ". Name the right one in `dims`, or set `ragged` to pad or keep"));
     }
-    const at::Tensor joined = at::cat(tensors, dim);
-    return order_.defined() ? joined.index_select(dim, order_) : joined;
+    return order_.defined() ? cat_in_order(tensors, dim) : at::cat(tensors, dim);
+  }
+
+  /// Sorting after cat() would take as much memory again.
+  at::Tensor cat_in_order(const std::vector<at::Tensor>& tensors, std::int64_t dim) const {
+    std::vector<std::int64_t> shape = tensors[0].sizes().vec();
+    shape[dim] = order_.numel();
+    at::Tensor joined = tensors[0].new_empty(shape);
+    const at::Tensor places = order_.argsort();
+    for (std::int64_t done = 0; const at::Tensor& tensor : tensors) {
+      as_bits(joined).index_copy_(dim, places.narrow(0, done, tensor.size(dim)), as_bits(tensor));
+      done += tensor.size(dim);
+    }
+    return joined;
   }
 
   /// Pads all dimensions but `dim` to the largest. Returns whether any needed it.
@@ -232,16 +253,9 @@ class Joiner {
   at::Tensor order_;
 };
 
-}  // namespace
-
-Value gather(const Group& group, const Value& value, const GatherOptions& options,
-             const Call& call) {
-  if (options.to && (*options.to < 0 || *options.to >= group.size())) {
-    throw Error(concat("gather at ", call.place(), ": there is no rank ", *options.to, " among ",
-                       group.size()));
-  }
-  const Value mine = options.indices ? at::tensor(*options.indices, at::kLong) : Value();
-  const std::vector<Value> all = detail::gather_results(group, Tuple{value, mine}, call);
+/// Each of `all` is a rank's value and its indices.
+Value join_ranks(const Group& group, const std::vector<Value>& all, const GatherOptions& options,
+                 const Call& call) {
   Parts parts;
   std::vector<at::Tensor> indices;
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -251,8 +265,34 @@ Value gather(const Group& group, const Value& value, const GatherOptions& option
   if (!indices.empty() && indices.size() != parts.size()) {
     throw Error(concat("gather at ", call.place(), " was given indices on some ranks only"));
   }
-  // Ranks that get nothing join too, so that all of them throw if it cannot be done.
-  Value joined = Joiner(group, options, indices, call).join(std::move(parts), "");
+  return Joiner(group, options, indices, call).join(std::move(parts), "");
+}
+
+}  // namespace
+
+Value gather(const Group& group, const Value& value, const GatherOptions& options,
+             const Call& call) {
+  if (options.to && (*options.to < 0 || *options.to >= group.size())) {
+    throw Error(concat("gather at ", call.place(), ": there is no rank ", *options.to, " among ",
+                       group.size()));
+  }
+  const Value mine = options.indices ? at::tensor(*options.indices, at::kLong) : Value();
+  const auto [all, only_to] = detail::gather_results(group, Tuple{value, mine}, options.to, call);
+  Value joined;
+  std::exception_ptr failure;
+  std::string problem;
+  try {
+    if (!all.empty()) joined = join_ranks(group, all, options, call);
+  } catch (const std::exception& error) {
+    failure = std::current_exception();
+    problem = error.what();
+  }
+  // All ranks throw if it cannot be done.
+  const Call verdict = call.as("gathered");
+  const bool refused = only_to && group.any(failure != nullptr, verdict);
+  if (refused) problem = broadcast(group, problem, *only_to, verdict).as<std::string>();
+  if (failure) std::rethrow_exception(failure);
+  if (refused) throw Error(problem);
   return options.to.value_or(group.rank()) == group.rank() ? std::move(joined) : Value();
 }
 

@@ -50,7 +50,9 @@ std::vector<Value> Metrics::sums_of_all_ranks(const Call& call) const {
     const double on_device = sum.on_device.defined() ? sum.on_device.item<double>() : 0;
     mine.emplace_back(name, List{sum.total + on_device, sum.weight});
   }
-  return detail::gather_results(group_, mine, call.label.empty() ? call.as("metrics") : call);
+  return detail::gather_results(group_, mine, std::nullopt,
+                                call.label.empty() ? call.as("metrics") : call)
+      .values;
 }
 
 void Metrics::add_sums(const Value& sums) {

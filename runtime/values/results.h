@@ -2,12 +2,20 @@
 
 #include <allstep/gather.h>
 
+#include <optional>
 #include <vector>
 
 namespace allstep::detail {
 
+struct Gathered {
+  std::vector<Value> values;  ///< Each rank's, or none if they went to another rank.
+  std::optional<int> only_to;
+};
+
 /// Collective. gather_each() for what was computed from samples: it also throws on all ranks if
-/// their samplers, or other shared settings, differ.
-std::vector<Value> gather_results(const Group& group, const Value& value, const Call& call);
+/// their samplers, or other shared settings, differ. If all ranks give the same `to`, only that
+/// rank is sent anything.
+Gathered gather_results(const Group& group, const Value& value, std::optional<int> to,
+                        const Call& call);
 
 }  // namespace allstep::detail

@@ -1,4 +1,5 @@
 allstep_gtest(bootstrap_test SOURCES bootstrap_test.cpp LIBRARIES allstep::runtime)
+allstep_gtest(many_ranks_test SOURCES many_ranks_test.cpp LIBRARIES allstep::runtime)
 if(TARGET nccl_emulator)
   allstep_gtest(emulated_training_test SOURCES emulated_training_test.cpp
                 LIBRARIES allstep::runtime nccl_emulator)

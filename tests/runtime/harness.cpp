@@ -23,7 +23,7 @@ class PrivateMemory : public detail::Communicator {
 
  private:
   detail::WorkPtr start(detail::Collective collective) override {
-    auto& [operation, buffer, op, root, call, sequence] = collective;
+    auto& [operation, buffer, op, root, call, sequence, filled] = collective;
     switch (operation) {
       case detail::Operation::AllReduce:
         return inner_->all_reduce(buffer, op, call);

@@ -4,6 +4,7 @@
 #include <allstep/value.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -44,6 +45,16 @@ class StateReader {
   virtual at::Tensor tensor(const std::string& name) const = 0;
   /// The names given to StateWriter::tensor() and shard().
   virtual std::vector<std::string> tensor_names() const = 0;
+
+  /// The next three spare a rank from reading what it does not need, or what another has read.
+  /// This one has the sizes, type and layout of tensor(), and perhaps no values.
+  virtual at::Tensor outline(const std::string& name) const;
+  /// `count` elements from `begin` on, in the order in which memory with `strides` has them.
+  virtual at::Tensor elements(const std::string& name, at::IntArrayRef strides, std::int64_t begin,
+                              std::int64_t count) const;
+  using Visit = std::function<void(const std::string& name, const at::Tensor& tensor)>;
+  /// Collective. Each of tensor_names() in turn, for ranks that all need all of them.
+  virtual void visit_tensors(const Visit& visit) const;
 
   /// What this rank gave to StateWriter::own_value(). Nothing if the number of ranks has changed.
   virtual std::optional<Value> own_value(const std::string& name) const = 0;
