@@ -7,6 +7,10 @@
 #include <jpeglib.h>
 #include <png.h>
 
+#include <atomic>
+#include <barrier>
+#include <thread>
+
 #include "tests/trainer/fixtures.h"
 
 namespace allstep::trainer {
@@ -107,6 +111,51 @@ TEST_F(ImageFolder, NamesOrCountsBadFilesAndUnknownClasses) {
   write("test/dogs/1.png", png_file(5, 7));
   EXPECT_REFUSED(open_images("data.skip_bad_files=true"),
                  "is no class of the training data; the nearest is dog");
+}
+
+TEST_F(ImageFolder, IsListedOnceByAllRanksTogether) {
+  constexpr int kClasses = 70;
+  for (int label = 0; label < kClasses; ++label) write(concat(label, "/a.png"), png_file(2, 2));
+  const Config config = config_with({"data.format=images"});
+  const std::string alone = open_dataset({config}).fingerprint();
+  for (const int ranks : {8, 64}) {
+    std::vector<std::vector<std::string>> given(ranks);
+    std::atomic<int> listed = 0;
+    std::barrier meeting(ranks);
+    const auto run = [&](int rank) {
+      const auto pool = [&](const std::vector<std::string>& mine) {
+        given[rank] = mine;
+        for (const std::string& text : mine) {
+          listed += static_cast<int>(text.size() - detail::replace_all(text, ".png", "png").size());
+        }
+        meeting.arrive_and_wait();
+        std::vector<std::string> all;
+        for (const auto& theirs : given) all.insert(all.end(), theirs.begin(), theirs.end());
+        meeting.arrive_and_wait();
+        return all;
+      };
+      EXPECT_EQ(open_dataset({config, {}, rank, ranks, pool}).fingerprint(), alone);
+    };
+    std::vector<std::jthread> threads;
+    threads.reserve(ranks);
+    for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run, rank);
+    threads.clear();
+    EXPECT_EQ(listed, kClasses);
+  }
+}
+
+TEST_F(ImageFolder, ACopyThatDiffersFromTheListedOneIsRefused) {
+  for (const char* name : {"a/1.png", "b/1.png"}) write(name, png_file(5, 7));
+  const Config config = config_with({"data.format=images", "data.skip_bad_files=true"});
+  std::vector<std::string> first;
+  const auto keep = [&](const std::vector<std::string>& mine) {
+    if (first.empty()) first = mine;
+    return mine;
+  };
+  open_dataset({config, {}, 0, 1, keep});
+  write("b/1.png", png_file(50, 70));
+  const auto second = [&](const std::vector<std::string>& /*mine*/) { return first; };
+  EXPECT_REFUSED(open_dataset({config, {}, 1, 2, second}), "the ranks see different data");
 }
 
 }  // namespace

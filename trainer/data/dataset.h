@@ -76,7 +76,7 @@ struct Dataset {
 struct DataContext {
   const Config& config;
   Path unpack_folder;
-  /// The ranks share the work of looking at every image.
+  /// The ranks share the work of listing and looking at every image.
   int rank = 0;
   int ranks = 1;
   /// Collective. Joins the ranks' lists.

@@ -1,23 +1,14 @@
 // data.format = "images": a folder of JPEG and PNG files for each class.
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "common/hash.h"
 #include "trainer/data/formats.h"
+#include "trainer/data/image_listing.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {
-
-/// The formats that we cannot read are here too: such a file is a bad one, not a stray one.
-constexpr std::array<std::string_view, 13> kExtensions{".jpg",  ".jpeg", ".jpe",  ".jfif", ".png",
-                                                       ".bmp",  ".gif",  ".webp", ".tif",  ".tiff",
-                                                       ".heic", ".avif", ".jxl"};
-
-bool is_picture(const Path& file) {
-  return std::ranges::count(kExtensions, lower_case(file.extension())) > 0;
-}
 
 Image load(const Path& file, const DecodeOptions& options) {
   std::optional<Bytes> bytes;
@@ -39,52 +30,13 @@ void check_size(const Path& file, const Image& image, const Transform& transform
          "; set data.resize");
 }
 
-struct Picture {
-  std::string name;  ///< Its path below the folder.
-  std::int64_t label = 0;
-};
-
-struct Listing {
-  Path folder;
-  std::vector<Picture> pictures;
-
-  /// Returns how many it found.
-  std::size_t add(const Path& below, std::int64_t label) {
-    const std::size_t before = pictures.size();
-    for (const Path& file : list_files(below)) {
-      if (is_picture(file)) pictures.push_back({file.lexically_relative(folder), label});
-    }
-    return pictures.size() - before;
-  }
-};
-
-/// Lists a folder of classes. With `learn`, the classes are those that it finds.
-Listing list_classes(const Path& folder, std::vector<std::string>& classes, bool learn,
-                     std::vector<std::string>& warnings) {
-  std::map<std::string, std::int64_t> labels;
-  for (const std::string& name : classes) labels.emplace(name, labels.size());
-  Listing listing{folder};
-  std::int64_t loose = 0;
-  for (const auto& entry : list_folder(folder)) {
-    const std::string name = entry.path().filename();
-    const auto known = labels.find(name);
-    if (!is_folder(entry.path())) {
-      loose += is_picture(entry.path()) ? 1 : 0;
-    } else if (listing.add(entry.path(),
-                           known == labels.end() ? std::ssize(classes) : known->second) == 0) {
-      warnings.push_back(concat(short_path(entry.path()), " has no images, and is left out"));
-    } else if (learn) {
-      classes.push_back(name);
-    } else if (known == labels.end()) {
-      refuse(short_path(entry.path()), " is no class of the training data; the nearest is ",
-             nearest(name, classes));
-    }
-  }
-  if (loose > 0) {
-    warnings.push_back(concat("leaving out ", counted(loose, "image"), " in ", short_path(folder),
-                              " outside any class's subfolder"));
-  }
-  return listing;
+/// One rank has listed it, and each host may have a copy of the data.
+void check_same_file(const DataContext& context, const Path& file, const Picture& picture) {
+  std::error_code error;
+  if (context.ranks == 1 || std::filesystem::file_size(file, error) == picture.bytes) return;
+  refuse("the ranks see different data: ", short_path(file), " has ",
+         counted(static_cast<std::int64_t>(picture.bytes), "byte"), ", but not on rank ",
+         context.rank);
 }
 
 /// Collective. Looks at each file's header and end, and refuses or leaves out the bad ones.
@@ -93,6 +45,7 @@ void drop_bad_files(const DataContext& context, const Transform& transform, List
   std::vector<std::string> findings;
   for (std::size_t i = context.rank; i < listing.pictures.size(); i += context.ranks) {
     const Path file = listing.folder / listing.pictures[i].name;
+    check_same_file(context, file, listing.pictures[i]);
     try {
       check_size(file, load(file, {.probe = true}), transform);
     } catch (const BadFile& error) {
@@ -152,9 +105,7 @@ class ImageSource : public Source {
   std::uint64_t fingerprint() const override {
     std::uint64_t hash = 0;
     for (const Picture& picture : listing_.pictures) {
-      std::error_code error;
-      hash = detail::mix(detail::stable_hash(picture.name, hash),
-                         std::filesystem::file_size(listing_.folder / picture.name, error));
+      hash = detail::mix(detail::stable_hash(picture.name, hash), picture.bytes);
     }
     return hash;
   }
@@ -213,7 +164,8 @@ Dataset open_images(const DataContext& context) {
 
   Dataset data;
   std::vector<std::string>& classes = data.signature.class_names;
-  Listing listing = list_classes(has_parts ? train : root, classes, /*learn=*/true, data.warnings);
+  Listing listing =
+      list_classes(context, has_parts ? train : root, classes, /*learn=*/true, data.warnings);
   if (classes.size() < 2) {
     refuse(config.document.origin("data.path"), ": ", short_path(listing.folder),
            " must have a subfolder of JPEG or PNG files for each class, and has ",
@@ -227,7 +179,7 @@ Dataset open_images(const DataContext& context) {
        {std::pair(&data.validation, &kValidationNames), {&data.test, &kTestNames}}) {
     const Path folder = subfolder(root, *names);
     if (folder.empty()) continue;
-    listing = list_classes(folder, classes, /*learn=*/false, data.warnings);
+    listing = list_classes(context, folder, classes, /*learn=*/false, data.warnings);
     *part = checked_part(context, data.signature, std::move(listing), data.skipped);
   }
   return data;
@@ -238,14 +190,9 @@ Dataset open_images(const DataContext& context, const Signature& signature, cons
   require_image_support();
   if (signature.input.size() != 3) refuse("the model in output.dir was not trained on images");
   Dataset data{signature};
-  Listing listing{path};
-  if (labelled) {
-    listing = list_classes(path, data.signature.class_names, /*learn=*/false, data.warnings);
-  } else if (is_folder(path)) {
-    listing.add(path, 0);
-  } else {
-    listing = {path.parent_path(), {{path.filename()}}};
-  }
+  Listing listing = labelled ? list_classes(context, path, data.signature.class_names,
+                                            /*learn=*/false, data.warnings)
+                             : list_unlabelled(context, path);
   if (listing.pictures.empty()) {
     refuse(short_path(path), " has no JPEG or PNG files",
            labelled ? " in subfolders named after the classes" : "");
