@@ -15,6 +15,7 @@ target_compile_definitions(trainer_test PRIVATE "SOURCE_DIR=\"${PROJECT_SOURCE_D
 if(ALLSTEP_WITH_TORCH)
   allstep_gtest(device_timer_test SOURCES device_timer_test.cpp LIBRARIES LibTorch::cpu)
   allstep_test_program(probe_task SOURCES probe_task.cpp LIBRARIES allstep::trainer ${CMAKE_DL_LIBS})
+  allstep_pytest(test_balance.py)
   allstep_pytest(test_bfloat16.py)
   allstep_pytest(test_blame.py)
   allstep_pytest(test_commands.py)

@@ -6,6 +6,9 @@
 #include <allstep/task.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <chrono>
+#include <thread>
+
 #include "tests/standin/standin.h"
 #include "trainer/tasks/module.h"
 
@@ -17,7 +20,8 @@ class ProbeTask : public Task {
   explicit ProbeTask(TaskContext& context)
       : device_(context.group.device()),
         scale_(context.settings.get("scale", 1.0)),
-        fails_(context.settings.get<std::int64_t>("failing_rank", -1) == context.group.rank()) {
+        fails_(context.settings.get<std::int64_t>("failing_rank", -1) == context.group.rank()),
+        slow_(context.settings.get<std::int64_t>("slow_rank", -1) == context.group.rank()) {
     context.settings.get<std::filesystem::path>("folder", {});
   }
 
@@ -35,6 +39,7 @@ class ProbeTask : public Task {
 
   Outcome compute(const Batch& batch) override {
     Outcome outcome{{batch.data.as<at::Tensor>().mul(weight_).mul(scale_).square().mean()}};
+    if (slow_) std::this_thread::sleep_for(std::chrono::milliseconds(5) * batch.weights[0]);
     if (fails_) {
       outcome.losses[0].register_hook([](const at::Tensor&) { throw Error("backward broke"); });
     }
@@ -65,6 +70,7 @@ class ProbeTask : public Task {
   at::Device device_;
   double scale_;
   bool fails_;
+  bool slow_;
   trainer::Node root_;
   at::Tensor weight_;
   std::optional<standin::Counter> counter_;

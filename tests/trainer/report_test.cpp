@@ -4,6 +4,7 @@
 #include "trainer/report/console.h"
 #include "trainer/report/output_folder.h"
 #include "trainer/report/table.h"
+#include "trainer/report/waiting.h"
 
 namespace allstep::trainer {
 namespace {
@@ -24,6 +25,29 @@ TEST(Status, FitsAnyTerminal) {
             "epoch 2/5  [####....] 500/1000  loss 0.4123  51,235 samples/s  3:07 left");
   for (int columns = 1; columns < 200; ++columns)
     EXPECT_LT(std::ssize(status.text(columns)), columns);
+}
+
+TEST(Waiting, SaysWhoWasWaitedForAndWhatWouldHelp) {
+  const auto advice = [](const Waiting& waiting) {
+    const std::string text = waiting.text();
+    return text.substr(std::min(text.find('\n'), text.size() - 1) + 1);
+  };
+  Waiting waiting{.seconds = 100, .ranks = {{0, 38, 1, 0.6}, {4, 2, 1, 0.4}}, .one_host = true};
+  EXPECT_EQ(advice(waiting),
+            "Rank 4 kept the others waiting for 36% of the time. Set distributed.balance = true to "
+            "give it fewer samples.");
+  waiting.balanced = true;
+  EXPECT_TRUE(detail::contains(advice(waiting), "gave it 40% of each batch"));
+  waiting.ranks[1].loading = 30;
+  EXPECT_TRUE(detail::contains(advice(waiting), "30% waiting for its data: raise data.threads"));
+  waiting.ranks[1].waited = 37;
+  EXPECT_TRUE(advice(waiting).starts_with("All ranks waited at least 37%"));
+  waiting.one_host = false;
+  EXPECT_TRUE(detail::contains(advice(waiting), "distributed.wire"));
+  waiting.more_ranks_than_cores = true;
+  EXPECT_TRUE(detail::contains(advice(waiting), "use fewer"));
+  waiting.ranks = {{0, 3}, {1, 1}};
+  EXPECT_EQ(advice(waiting), "");
 }
 
 TEST(Signature, QuotesClassNames) {

@@ -105,6 +105,18 @@ def test_adamw_weights_and_metrics(tmp_path, ranks):
     }
 
 
+def test_uneven_shares(tmp_path):
+    arrays = save_arrays(tmp_path / "data")
+    model = start(tmp_path, lambda: Mlp(6, 11, 3))
+    fit(model, torch.optim.AdamW(model.parameters(), 0.02), *tensors(arrays, "train"))
+    keys = {"distributed.shares": [3, 0, 1], "distributed.balance": True, "data.threads": 2}
+    job = Job(tmp_path, {**BASE, **keys, "model.hidden": [11], "optimizer.lr": 0.02})
+    assert "distributed.shares needs a number for each of the 2 ranks" in job.refusal("train")
+    job.train("train.accumulate=2", ranks=3)
+    assert_reaches(job, model)
+    assert [record["samples"] for record in job.records()] == [43, 17] * 3
+
+
 @pytest.mark.parametrize(("ranks", "shard"), [(2, True), (5, False)])
 def test_sgd_in_float32_on_bytes_with_accumulation(tmp_path, ranks, shard):
     arrays = save_arrays(tmp_path / "data")

@@ -46,7 +46,7 @@ void check(TrainerJob& job) {
   }
   evaluate(job, Split::Train, [] { return true; });
 
-  const Schedule schedule(job.config, Feed::steps_per_epoch(job));
+  const Schedule schedule(job.config, Feed::training_sampler(job).steps_per_epoch());
   job.console.say(render_resolved(job.config));
   job.console.say("# " + job.describe_sizes());
   job.console.say(

@@ -96,6 +96,8 @@ struct DistributedConfig {
   std::optional<double> bucket_mb;
   std::string wire = "exact";
   std::optional<bool> shard;
+  std::vector<double> shares;
+  bool balance = false;
   bool verify_replicas = true;
   bool pin = true;
   std::optional<double> timeout;

@@ -4,10 +4,13 @@
 #include <c10/core/StreamGuard.h>
 
 #include <algorithm>
+#include <chrono>
 
 #include "collectives/diagnosis.h"
 #include "common/cpus.h"
 #include "common/hash.h"
+#include "common/seconds.h"
+#include "runtime/data/progress.h"
 #include "trainer/loop/agreement.h"
 
 namespace allstep::trainer {
@@ -67,14 +70,17 @@ int loader_threads(const TrainerJob& job) {
   return std::clamp(on_cpu ? cores : cores - 1, 1, 8);
 }
 
-SamplerOptions training_options(const TrainerJob& job) {
-  const Config& config = job.config;
-  return {
-      .batch_size = config.train.batch_size,
-      .shuffle = config.data.shuffle,
-      .seed = static_cast<std::uint64_t>(config.train.seed),
-      // Statistics over a batch, and contrasts within it, need two samples.
-      .min_batch = job.task->collective() ? std::min<std::int64_t>(2, config.train.batch_size) : 1};
+DistributedSampler make_sampler(const TrainerJob& job, Split split, SamplerOptions options) {
+  options.shares = job.config.distributed.shares;
+  try {
+    return {job.group, job.task->size(split), options};
+  } catch (const Error& error) {
+    const bool of_key = std::string_view(error.what()).starts_with("shares");
+    throw SharedError(
+        concat(of_key ? job.config.document.origin("distributed.shares") + ": distributed."
+                      : "the task's ",
+               error.what()));
+  }
 }
 
 SamplerOptions in_order(const TrainConfig& train) {
@@ -84,36 +90,49 @@ SamplerOptions in_order(const TrainConfig& train) {
 
 }  // namespace
 
-Feed::Feed(const TrainerJob& job, std::int64_t epoch, std::int64_t passed)
-    : Feed(job, Split::Train, training_options(job), epoch, passed, job.config.train.accumulate) {}
-
-Feed::Feed(const TrainerJob& job, Split split)
-    : Feed(job, split, in_order(job.config.train), 0, 0, 1) {}
-
-std::int64_t Feed::steps_per_epoch(const TrainerJob& job) {
-  return DistributedSampler(job.group, job.task->size(Split::Train), training_options(job))
-      .steps_per_epoch();
+DistributedSampler Feed::training_sampler(const TrainerJob& job) {
+  const Config& config = job.config;
+  // Statistics over a batch, and contrasts within it, need two samples.
+  const std::int64_t least = job.task->collective() ? 2 : 1;
+  return make_sampler(job, Split::Train,
+                      {.batch_size = config.train.batch_size,
+                       .shuffle = config.data.shuffle,
+                       .seed = static_cast<std::uint64_t>(config.train.seed),
+                       .min_batch = std::min(least, config.train.batch_size),
+                       .costs = job.task->costs(),
+                       .balance = config.distributed.balance});
 }
 
-Feed::Feed(const TrainerJob& job, Split split, const SamplerOptions& options, std::int64_t epoch,
+Feed::Feed(const TrainerJob& job, const DistributedSampler& sampler, std::int64_t epoch,
+           std::int64_t passed)
+    : Feed(job, Split::Train, sampler, epoch, passed, job.config.train.accumulate) {}
+
+Feed::Feed(const TrainerJob& job, Split split)
+    : Feed(job, split, make_sampler(job, split, in_order(job.config.train)), 0, 0, 1) {}
+
+Feed::Feed(const TrainerJob& job, Split split, DistributedSampler sampler, std::int64_t epoch,
            std::int64_t passed, std::int64_t micro_batches)
     : job_(job),
       split_(split),
-      size_(job.task->size(split)),
-      batch_size_(options.batch_size),
+      sampler_(std::move(sampler)),
+      order_(sampler_.progress()->dealer().order(epoch)),
       micro_batches_(micro_batches),
       seed_(detail::mix(detail::mix(job.config.train.seed, static_cast<int>(split)), epoch)),
-      shares_(DistributedSampler(job.group, size_, options).epoch(epoch)),
       position_(passed),
-      prefetcher_(passed, std::ssize(shares_), loader_threads(job),
-                  [this](std::int64_t step) { return load(step); }) {}
+      prefetcher_(passed, sampler_.steps_per_epoch(), loader_threads(job),
+                  [this](std::int64_t step) { return load(step); }) {
+  // So that the ranks compare their samplers.
+  sampler_.progress()->list(epoch);
+}
 
 Share Feed::next() {
   Share share;
   ++position_;
   together(job_.group, [&] {
     const Span span(job_.group, "data");
+    const auto asked = std::chrono::steady_clock::now();
     share = prefetcher_.next();
+    share.seconds_waited = detail::Seconds(std::chrono::steady_clock::now() - asked).count();
     if (share.copied) await_copy(share, job_.group.device());
   });
   for (const auto& [index, reason] : share.skipped)
@@ -122,20 +141,25 @@ Share Feed::next() {
 }
 
 std::int64_t Feed::samples_before(std::int64_t step) const {
-  return step == std::ssize(shares_) ? size_ : step * batch_size_;
+  return sampler_.progress()->batching().samples_in(step);
 }
 
-std::int64_t Feed::count_micro_batches(std::int64_t step) const {
-  if (!job_.task->collective()) return std::min(micro_batches_, std::ssize(shares_[step]));
-  // All ranks need the same number, and each micro-batch two samples among them.
+std::int64_t Feed::count_micro_batches(std::int64_t step, std::int64_t own_samples) const {
+  if (!job_.task->collective()) return std::min(micro_batches_, own_samples);
+  // All ranks need the same number, and each micro-batch two samples among them. With uneven shares
+  // only the largest is sure to have any.
+  const SamplerOptions& options = sampler_.progress()->batching().options;
+  const bool even = options.shares.empty() && !options.costs.defined() && !options.balance;
   const std::int64_t samples = samples_before(step + 1) - samples_before(step);
-  return std::clamp<std::int64_t>(samples / std::max(job_.group.size(), 2), 1, micro_batches_);
+  const int ranks = job_.group.size();
+  return std::clamp<std::int64_t>(samples / (even ? std::max(ranks, 2) : 2 * ranks), 1,
+                                  micro_batches_);
 }
 
 Share Feed::load(std::int64_t step) const {
   const Span span(job_.group, "load");
-  const DistributedSampler::Indices& indices = shares_[step];
-  const std::int64_t count = count_micro_batches(step);
+  const DistributedSampler::Indices indices = sampler_.progress()->dealer().share(*order_, step);
+  const std::int64_t count = count_micro_batches(step, std::ssize(indices));
   const auto cut = [&](std::int64_t part) {
     return indices.begin() + std::ssize(indices) * part / count;
   };

@@ -3,6 +3,7 @@
 #include <allstep/sampler.h>
 #include <c10/core/Event.h>
 
+#include "runtime/data/epoch_order.h"
 #include "trainer/data/prefetcher.h"
 #include "trainer/loop/job.h"
 
@@ -14,19 +15,22 @@ struct Share {
   std::vector<std::int64_t> loaded;  ///< The indices of their samples.
   std::map<std::int64_t, std::string> skipped;
   std::optional<c10::Event> copied;
+  double seconds_waited = 0;  ///< For it to be loaded.
 };
 
 /// One pass over a split: loads this rank's shares ahead of time, and brings them to the device.
 class Feed {
  public:
   /// An epoch of training, counted from 0, without its first `passed` steps.
-  Feed(const TrainerJob& job, std::int64_t epoch, std::int64_t passed);
+  Feed(const TrainerJob& job, const DistributedSampler& sampler, std::int64_t epoch,
+       std::int64_t passed);
   /// A split in order, in steps of one micro-batch.
   Feed(const TrainerJob& job, Split split);
 
-  static std::int64_t steps_per_epoch(const TrainerJob& job);
+  /// One serves all epochs, since it keeps the ranks' measured shares.
+  static DistributedSampler training_sampler(const TrainerJob& job);
 
-  bool empty() const { return position_ == std::ssize(shares_); }
+  bool empty() const { return position_ == sampler_.steps_per_epoch(); }
   /// The samples, of all ranks, in the steps before the next.
   std::int64_t samples_passed() const { return samples_before(position_); }
 
@@ -35,20 +39,19 @@ class Feed {
   Share next();
 
  private:
-  Feed(const TrainerJob& job, Split split, const SamplerOptions& options, std::int64_t epoch,
+  Feed(const TrainerJob& job, Split split, DistributedSampler sampler, std::int64_t epoch,
        std::int64_t passed, std::int64_t micro_batches);
 
   std::int64_t samples_before(std::int64_t step) const;
-  std::int64_t count_micro_batches(std::int64_t step) const;
+  std::int64_t count_micro_batches(std::int64_t step, std::int64_t own_samples) const;
   Share load(std::int64_t step) const;
 
   const TrainerJob& job_;
   Split split_;
-  std::int64_t size_;
-  std::int64_t batch_size_;
+  DistributedSampler sampler_;
+  std::shared_ptr<detail::EpochOrder> order_;
   std::int64_t micro_batches_;
   std::uint64_t seed_;
-  std::vector<DistributedSampler::Indices> shares_;
   std::int64_t position_;
   Prefetcher<Share> prefetcher_;
 };

@@ -29,7 +29,8 @@ void Progress::add_score(double score) {
 Value Progress::to_value() const {
   Dict fields{{"identity", Dict(identity.begin(), identity.end())},
               {"config", config},
-              {"best_score", best_score}};
+              {"best_score", best_score},
+              {"shares", shares}};
   for (const auto& [name, counter] : kCounters) fields.emplace_back(name, this->*counter);
   return fields;
 }
@@ -37,6 +38,7 @@ Value Progress::to_value() const {
 Progress Progress::from_value(const Value& value) {
   Progress progress{.config = value["config"].as<std::string>(),
                     .best_score = value["best_score"].as<double>()};
+  if (const Value* shares = value.find("shares")) progress.shares = *shares;
   for (const auto& [key, text] : value["identity"].as<Dict>())
     progress.identity[key] = text.as<std::string>();
   for (const auto& [name, counter] : kCounters) progress.*counter = value[name].as<std::int64_t>();

@@ -1,13 +1,16 @@
 #include "trainer/loop/stopwatch.h"
 
 #include <allstep/gather.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
+#include <utility>
 
+#include "common/cpus.h"
+#include "runtime/data/progress.h"
 #include "runtime/group/group_state.h"
 #include "trainer/report/text.h"
+#include "trainer/report/waiting.h"
 
 namespace allstep::trainer {
 
@@ -26,8 +29,9 @@ void Stopwatch::start() {
   group_.state().wait_timer = wait_timer_;
 }
 
-void Stopwatch::stop(std::int64_t samples) {
+void Stopwatch::stop(std::int64_t samples, double loading) {
   ++steps_;
+  loading_ += loading;
   if (step_timer_) {
     group_.state().wait_timer = nullptr;
     step_timer_->end(std::move(*step_begun_), samples);
@@ -55,23 +59,26 @@ double Stopwatch::seconds_for(std::int64_t steps) const {
          static_cast<double>(steps);
 }
 
-std::string Stopwatch::summary() {
+std::string Stopwatch::summary(const DistributedSampler& sampler) {
   if (steps_ == 0) return "";
   const double total = all_steps().seconds;
   std::string text = concat(counted(steps_, "step"), " in ", duration_text(total), ": ",
                             rate_text(samples_per_second()), " samples/s");
   if (group_.size() == 1) return text;
   const double waited = wait_timer_ ? wait_timer_->wait().seconds : waited_.count();
-  std::vector<double> waits;
-  for (const Value& wait : gather_each(group_, waited)) waits.push_back(wait.as<double>());
-  // The ranks move in step, so the one that waits least is the one that the others wait for.
-  const auto slowest = std::ranges::min_element(waits);
-  const double mean = std::reduce(waits.begin(), waits.end()) / group_.size();
-  const auto percent = [&](double seconds) {
-    return concat(std::round(1000 * seconds / total) / 10, "%");
-  };
-  return concat(text, "\nexposed to communication: ", duration_text(mean), " (", percent(mean),
-                "); slowest: rank ", slowest - waits.begin(), ", which waited ", percent(*slowest));
+  // The cores of the machine, since this rank may be pinned to some.
+  const auto cores = std::min<std::int64_t>(::sysconf(_SC_NPROCESSORS_CONF), detail::cpu_quota());
+  Waiting waiting{.seconds = total,
+                  .balanced = sampler.progress()->dealer().balances(),
+                  .one_host = group_.local_size() == group_.size(),
+                  .more_ranks_than_cores = group_.local_size() > cores};
+  const std::vector<double> shares = sampler.shares();
+  for (int rank = 0; const Value& times : gather_each(group_, Tuple{waited, loading_})) {
+    waiting.ranks.push_back({group_.state().id_of(rank), times[std::size_t{0}].as<double>(),
+                             times[1].as<double>(), shares[rank]});
+    ++rank;
+  }
+  return concat(text, '\n', waiting.text());
 }
 
 }  // namespace allstep::trainer

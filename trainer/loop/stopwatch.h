@@ -1,6 +1,7 @@
 #pragma once
 
 #include <allstep/group.h>
+#include <allstep/sampler.h>
 
 #include <chrono>
 #include <memory>
@@ -19,8 +20,9 @@ class Stopwatch {
   explicit Stopwatch(Group group);
 
   void start();
-  /// `samples` is what all ranks did since start().
-  void stop(std::int64_t samples);
+  /// `samples` is what all ranks did since start(), and `loading` how long this one waited for its
+  /// own.
+  void stop(std::int64_t samples, double loading);
 
   /// Over the steps that are known to have ended; 0 if there are none yet.
   double samples_per_second() const;
@@ -29,8 +31,8 @@ class Stopwatch {
   /// For this many more steps, at the pace so far with evaluations and checkpoints.
   double seconds_for(std::int64_t steps) const;
 
-  /// Collective. The speed, the time exposed to communication, and the slowest rank.
-  std::string summary();
+  /// Collective. The speed, the time exposed to communication, and what would shorten that.
+  std::string summary(const DistributedSampler& sampler);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -42,6 +44,7 @@ class Stopwatch {
   std::int64_t steps_ = 0;
   Clock::time_point first_start_;
   Totals at_lap_;
+  double loading_ = 0;
 
   // On CPUs.
   Clock::time_point started_;

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "common/host.h"
+#include "runtime/data/progress.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"
@@ -63,7 +64,8 @@ class Training {
         group_(job.group),
         stop_(group_),
         watched_(watched_split(job)),
-        schedule_(job.config, Feed::steps_per_epoch(job)),
+        sampler_(Feed::training_sampler(job)),
+        schedule_(job.config, sampler_.steps_per_epoch()),
         learner_(job),
         stopwatch_(group_) {}
 
@@ -79,7 +81,7 @@ class Training {
     const bool ended = loop();
     ended ? conclude() : save_and_wait();
     if (job_.arguments.trace) together(group_, [&] { write_trace(group_, job_.paths.trace); });
-    if (const std::string summary = stopwatch_.summary(); !summary.empty()) say(summary);
+    if (const std::string summary = stopwatch_.summary(sampler_); !summary.empty()) say(summary);
     if (learner_.skipped_steps() > 0) {
       job_.console.warn(concat("left out ", counted(learner_.skipped_steps(), "step"),
                                " whose gradient was not finite"));
@@ -103,9 +105,14 @@ class Training {
           CheckpointOptions{job_.paths.checkpoints, static_cast<int>(job_.config.checkpoint.keep)});
       // First, so that a changed key is named before it makes anything else fail.
       checkpoints_->track(
-          "job", [this] { return progress_.to_value(); },
+          "job",
+          [this] {
+            progress_.shares = sampler_.progress()->dealer().measured_shares();
+            return progress_.to_value();
+          },
           [&](const Value& saved) {
             progress_ = Progress::from_value(saved);
+            sampler_.progress()->dealer().restore_shares(progress_.shares);
             changes = check_resumable(job_.config, progress_.identity, identity);
           });
       learner_.track_in(*checkpoints_);
@@ -178,12 +185,13 @@ class Training {
     stopwatch_.start();
     const std::int64_t per_epoch = schedule_.steps_per_epoch();
     if (!feed_ || feed_->empty()) {
-      feed_.emplace(job_, progress_.step / per_epoch, progress_.step % per_epoch);
+      feed_.emplace(job_, sampler_, progress_.step / per_epoch, progress_.step % per_epoch);
     }
     const std::int64_t samples_before = feed_->samples_passed();
     const double learning_rate = schedule_.learning_rate(progress_.step);
-    learner_.step(saving_on_failure([&] { return feed_->next(); }), learning_rate);
-    stopwatch_.stop(feed_->samples_passed() - samples_before);
+    const Share share = saving_on_failure([&] { return feed_->next(); });
+    learner_.step(share, learning_rate);
+    stopwatch_.stop(feed_->samples_passed() - samples_before, share.seconds_waited);
     ++progress_.step;
     unsaved_ = true;
 
@@ -316,6 +324,7 @@ class Training {
   const Group& group_;
   StopSignal stop_;
   std::optional<Split> watched_;
+  DistributedSampler sampler_;
   Schedule schedule_;
   Learner learner_;
   Stopwatch stopwatch_;

@@ -74,6 +74,10 @@ class Task {
   /// 0 for a split that the task does not have.
   virtual std::int64_t size(Split split) const = 0;
 
+  /// What each training sample costs, such as its length. If defined, the ranks split a batch's
+  /// cost.
+  virtual at::Tensor costs() const { return {}; }
+
   /// Makes a batch on the CPU. Loader threads call it, several at once.
   virtual Batch load(const Selection& selection) const = 0;
 
