@@ -27,7 +27,8 @@ Schedule::Schedule(Transport& transport, const std::vector<std::string>& hosts,
       rank_(transport.members().rank()),
       size_(transport.members().size()),
       piece_bytes_(std::clamp(piece_bytes, kWidestType, std::size_t{1} << 30) / kWidestType *
-                   kWidestType) {
+                   kWidestType),
+      relay_(transport, piece_bytes_) {
   std::map<std::string, int> numbers;
   for (int rank = 0; rank < size_; ++rank) {
     const auto [host, is_new] = numbers.try_emplace(hosts.at(rank), numbers.size());
@@ -53,11 +54,16 @@ void Schedule::begin(const Collective& collective) {
   whole_ =
       buffer_.empty() || (collective.operation == Operation::AllReduce &&
                           buffer_.size() * (size_ - 1) <= std::min(kGatherWhole, piece_bytes_));
+  relayed_ = !whole_ && relay_.suits(collective);
   if (size_ == 1) {
     steps_ = 0;
   } else if (whole_) {
     steps_ = std::bit_width(unsigned(size_ - 1));
     reserve_scratch(buffer_.size() * size_);
+  } else if (relayed_) {
+    const Relay::Plan plan = relay_.begin(collective, tag_);
+    steps_ = plan.steps;
+    reserve_scratch(plan.scratch_bytes);
   } else {
     plan_stages();
   }
@@ -91,6 +97,7 @@ Schedule::Progress Schedule::advance() {
   if (in_flight_.size() == window_ || (step_ == steps_ && !in_flight_.empty())) {
     if (!transport_.has_finished(in_flight_.front().posted)) return Progress::None;
     for (const Sum& sum : in_flight_.front().sums) add_up(sum);
+    if (relayed_) relay_.finish(step_ - 1, scratch_.get());
     in_flight_.pop_front();
   }
   if (step_ == steps_) {
@@ -101,6 +108,8 @@ Schedule::Progress Schedule::advance() {
   in_flight_.emplace_back();
   if (whole_) {
     gather_whole(step_);
+  } else if (relayed_) {
+    relay_.post(step_, scratch_.get());
   } else {
     next_slot_ = step_ % window_ * slots_per_step_;
     // The oldest piece goes first, so that the collective's end is not held up by its middle.

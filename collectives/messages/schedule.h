@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "collectives/messages/relay.h"
 #include "collectives/messages/transport.h"
 
 namespace allstep::detail::messages {
@@ -66,6 +67,7 @@ class Schedule {
   int rank_;
   int size_;
   std::size_t piece_bytes_;
+  Relay relay_;
   std::vector<int> host_of_;
   std::vector<std::vector<int>> ranks_on_;
   std::vector<int> own_proxies_;  ///< By host.
@@ -77,6 +79,7 @@ class Schedule {
   std::span<std::byte> buffer_;
   std::uint64_t tag_ = 0;
   bool whole_ = false;
+  bool relayed_ = false;
   std::vector<Stage> stages_;
   std::size_t part_bytes_ = 0;
   std::size_t pieces_ = 0;

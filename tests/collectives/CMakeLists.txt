@@ -1,6 +1,7 @@
 add_subdirectory(shm)
 
-allstep_gtest(large_job_test SOURCES monitor_test.cpp LIBRARIES allstep::collectives LABELS native)
+allstep_gtest(large_job_test SOURCES monitor_test.cpp schedule_test.cpp
+              LIBRARIES allstep::collectives LABELS native)
 
 # One suite for all backends. test_backends.py runs it as a process for each rank.
 add_library(conformance_suite OBJECT conformance_test.cpp faults_test.cpp)
