@@ -15,6 +15,9 @@ constexpr int kBlamedPatienceMs = 1000;
 /// For ranks that have agreed to end, and may still be saving or explaining why.
 constexpr int kAgreedPatienceMs = 5000;
 
+/// A scheduler that ends the whole job signals its nodes at about the same time.
+constexpr Duration kSignalsApart = std::chrono::seconds(1);
+
 std::string node_range(int least, int most) {
   return least == most ? concat(least) : concat(least, ':', most);
 }
@@ -90,6 +93,12 @@ void Coordinator::receive(NodeId id, const Message& message, Time now) {
   } else if (std::holds_alternative<Idle>(message)) {
     node->busy = false;
   } else if (const auto* leaving = std::get_if<Leaving>(&message)) {
+    if (member_list_ && node->rank && id != kOwnNode && leaving->signal == SIGTERM &&
+        !current_.stopping) {
+      node->leaving = SIGTERM;
+      node->dismiss_at = now + kSignalsApart;
+      return;
+    }
     if (node->rank) return note_leaving(*node, leaving->signal);
     if (id == kOwnNode) {
       return finish({signal_code(leaving->signal),
@@ -171,6 +180,7 @@ void Coordinator::stop_all(const Stop& order) {
 
 void Coordinator::decide(Time now) {
   if (phase_ == Phase::Running && member_list_) {
+    dismiss_nodes(now);
     take_in_nodes();
     member_list_->decide(now);
     note_fatal_losses();
@@ -179,6 +189,26 @@ void Coordinator::decide(Time now) {
   }
   if (phase_ == Phase::Running && std::ranges::none_of(nodes_, &Node::busy)) end_generation(now);
   if (phase_ == Phase::Gathering) gather(now);
+}
+
+void Coordinator::dismiss_nodes(Time now) {
+  for (Node& node : nodes_) {
+    if (now < node.dismiss_at) continue;
+    node.dismiss_at = kNever;
+    node.dismissed = member_list_->dismiss(node.id);
+    if (!node.dismissed) {
+      note_leaving(node, node.leaving);
+      continue;
+    }
+    tell_all(concat("node ", node.rank.value_or(0), " (", node.join.host,
+                    ") got SIGTERM; the others go on without it"));
+    outbox_.emplace_back(node.id, Stop{.signal = SIGTERM});
+  }
+  std::erase_if(nodes_, [&](const Node& node) {
+    if (!node.dismissed || node.busy) return false;
+    outbox_.emplace_back(node.id, Finish{signal_code(SIGTERM)});
+    return true;
+  });
 }
 
 void Coordinator::take_in_nodes() {
@@ -220,7 +250,11 @@ Outbox Coordinator::take_outbox() {
 }
 
 Time Coordinator::deadline() const {
-  if (phase_ == Phase::Running && member_list_) return member_list_->deadline();
+  if (phase_ == Phase::Running && member_list_) {
+    Time first = member_list_->deadline();
+    for (const Node& node : nodes_) first = std::min(first, node.dismiss_at);
+    return first;
+  }
   if (phase_ != Phase::Gathering) return kNever;
   return std::min({gathering_since_ + job_.rendezvous.join_timeout, last_call_ends_, reminder_at_});
 }

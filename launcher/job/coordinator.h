@@ -45,6 +45,9 @@ class Coordinator {
     bool busy = false;
     /// The signal that its launcher got.
     int leaving = 0;
+    /// With --min-ranks: when the others go on without it, unless they have had a signal too.
+    Time dismiss_at = kNever;
+    bool dismissed = false;
   };
 
   /// What has happened in the running generation.
@@ -68,6 +71,7 @@ class Coordinator {
   void stop_all(const Stop& order);
   void note_fatal_losses();
   void take_in_nodes();
+  void dismiss_nodes(Time now);
   void gather(Time now);
   int workers_present() const;
   void start_generation();

@@ -90,14 +90,14 @@ bool MemberList::survives(const Exit& exit) {
   }
   // However a joiner ends, the job has lost nothing.
   if (member.in_group) note_loss(member);
-  if (winding_down_) return true;
+  if (winding_down_ || member.dismissed) return true;
   say(concat("before it had joined, ", describe({exit})));
   if (exit.code != 0) vacancies_.push_back({member.node, member.local_rank});
   return true;
 }
 
 bool MemberList::bears(const Member& member, const Exit& exit) {
-  if (view_.is_last || (exit.asked && !exit.frozen)) return false;
+  if (view_.is_last || (exit.asked && !exit.frozen && !member.given_up)) return false;
   const Ending ending = classify(exit);
   const bool saved = exit.code == kTooFewRanksCode || exit.code == kSavedCode;
   if (exit.code == 0 || (view_.too_few && saved) || (member.is_done && ending == Ending::Lost)) {
@@ -121,9 +121,10 @@ bool MemberList::bears(const Member& member, const Exit& exit) {
   }
   if (ending == Ending::Crash) first_crash_ = exit;
   if (!can_bear_loss()) return false;
-  say(describe({exit}));
-  losses_.exits.push_back(exit);
   note_loss(member);
+  losses_.exits.push_back(exit);
+  if (member.dismissed) return true;
+  say(describe({exit}));
   if (!winding_down_) vacancies_.push_back({member.node, member.local_rank});
   return true;
 }
@@ -143,6 +144,20 @@ bool MemberList::survives_loss_of(NodeId node, const std::string& report) {
   }
   say(report);
   if (matters && losses_.node.empty()) losses_.node = report;
+  return true;
+}
+
+bool MemberList::dismiss(NodeId node) {
+  const auto staying = std::ranges::count_if(members_, [&](const Member& member) {
+    return member.node != node && member.has_state && !member.given_up;
+  });
+  if (staying < job_.min_ranks || view_.generation == 0 || winding_down_) return false;
+  std::erase_if(vacancies_, [&](const Vacancy& vacancy) { return vacancy.node == node; });
+  for (Member& member : members_) {
+    if (member.node != node) continue;
+    member.dismissed = true;
+    give_up(member);
+  }
   return true;
 }
 

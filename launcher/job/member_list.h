@@ -34,6 +34,8 @@ class MemberList {
   /// Whether the job goes on regardless. If not, it fails or ends as it does without the flag.
   bool survives(const Exit& exit);
   bool survives_loss_of(NodeId node, const std::string& report);
+  /// Has a node's workers killed, if the others can go on without them. Returns whether they can.
+  bool dismiss(NodeId node);
   /// The job is ending: nobody joins any more.
   void wind_down();
 
@@ -66,6 +68,8 @@ class MemberList {
     bool has_asked = false;
     bool is_done = false;
     bool given_up = false;
+    /// It is given up because its node leaves, through no fault of its own.
+    bool dismissed = false;
     Time busy_until{};
     Time suspected_at = kNever;
   };

@@ -101,7 +101,10 @@ class Node {
   }
 
   void leave(int signal) {
-    if (workers_) workers_->forward(signal);
+    // The coordinator decides whether all ranks save and stop, or this node's alone are dropped.
+    const bool deferred =
+        workers_ && workers_->are_members() && signal == SIGTERM && first_signal_ == 0;
+    if (workers_ && !deferred) workers_->forward(signal);
     if (first_signal_ != 0) return;
     first_signal_ = signal;
     flush_deadline_ = std::min(flush_deadline_, Clock::now() + job_.grace + kHurriedFlush);

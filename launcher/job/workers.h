@@ -35,7 +35,8 @@ class Workers {
   /// Whether every worker has been reported, and no descendant is left.
   bool done() const { return done_; }
 
-  /// With --min-ranks.
+  /// Whether the job has --min-ranks, which the next three need.
+  bool are_members() const { return views_.has_value(); }
   void publish(const MemberView& view);
   void give_up(int rank);
   void replace(const Replace& order);

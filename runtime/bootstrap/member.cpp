@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "collectives/diagnosis.h"
 #include "common/deadline.h"
 #include "common/text.h"
 #include "runtime/bootstrap/launcher_line.h"
@@ -16,6 +17,7 @@ namespace {
 constexpr Seconds kBetweenChecksForSignals{0.1};
 /// The status channel drops a request if the launcher is held up.
 constexpr Seconds kBetweenRequests{2};
+constexpr Seconds kLauncherIsLate{30};
 
 int whole_milliseconds(Seconds time) {
   return static_cast<int>(std::clamp(time.count() * 1e3, 0.0, 2e9));
@@ -120,7 +122,10 @@ class JobMember final : public Membership {
       return view.generation > generation_ && std::ranges::count(view.ids, id_) > 0;
     };
     const auto is_answer = [&](const MemberView& view) { return view.is_last || has_us(view); };
-    while (true) {
+    bool silent = !has_state_;  // A joiner may well wait for hours.
+    for (const Stopwatch whole_wait;;) {
+      if (whole_wait.waited() > timeout_ + kLauncherIsLate && !std::exchange(silent, true))
+        warn(concat("rank ", id_, " is still waiting for its launcher to form the next group"));
       line_.send(asked);
       for (const Stopwatch stopwatch; stopwatch.waited() < kBetweenRequests;) {
         auto view = line_.await(is_answer, kBetweenChecksForSignals);

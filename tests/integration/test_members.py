@@ -233,6 +233,17 @@ def test_nodes_come_and_go_and_a_spare_takes_a_free_place(job):
     spare.end(0)
 
 
+def test_a_node_that_gets_sigterm_leaves_alone_if_the_others_can_spare_it(job):
+    flags = f"--nnodes 3 --master-port {free_port()} --local-addr 127.0.0.1 -n 1 --min-ranks 2"
+    first, second, third = (job.launch(f"{flags} --node-rank {node}") for node in range(3))
+    job.expect_group(0, 1, 2)
+    second.signal(signal.SIGTERM)
+    assert "the others go on without it" in second.end(128 + signal.SIGTERM)
+    job.expect_group(0, 2)
+    third.signal(signal.SIGTERM)
+    assert "did not answer" not in first.end(128 + signal.SIGTERM)
+
+
 @pytest.mark.parametrize("backend", ["tcp", "nccl"])
 def test_a_host_that_is_cut_off_kills_its_ranks_and_joins_again(job, backend):
     job.use(backend)
