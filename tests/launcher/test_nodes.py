@@ -167,7 +167,7 @@ def test_a_node_obeys_only_a_coordinator_that_knows_the_secret(start, key, code)
         flags = static(server.getsockname()[1], 1)
         node = start(*shell("true", *flags), env={"ALLSTEP_SECRET": "right"})
         with server.accept()[0] as peer:
-            peer.sendall(frame(0, b"allstep", 2, b"challenge"))
+            peer.sendall(frame(0, b"allstep", 3, b"challenge"))
             size = peer.recv(4, socket.MSG_WAITALL)
             join = size + peer.recv(struct.unpack("<i", size)[0], socket.MSG_WAITALL)
             assert b"right" not in join
