@@ -11,7 +11,7 @@ cd "$(dirname "$0")/.."
 packages=(ccache cmake dataset-fashion-mnist g++ libcxxopts-dev libexif-dev libhwy-dev libjpeg-dev
           libopenmpi-dev libpng-dev libtomlplusplus-dev nettle-dev ninja-build nlohmann-json3-dev
           openmpi-bin python3-venv zlib1g-dev)
-wheels=(torch==2.14.1 numpy safetensors)
+wheels=(torch==2.14.1 numpy safetensors cloudpickle)
 dev=${1-}
 case $dev in
   "") [[ -z ${LibTorch_ROOT-} ]] || wheels=() ;;

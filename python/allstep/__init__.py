@@ -29,9 +29,11 @@ from allstep._core import (  # noqa: E402
     write_trace,
 )
 from allstep._data import DistributedSampler, collate  # noqa: E402
+from allstep._data_loader import DataLoader  # noqa: E402
 from allstep._metrics import Metrics  # noqa: E402
 from allstep._optimizers import SGD, Adam, AdamW, Optimizer  # noqa: E402
 from allstep._replica import LossScaling, Replica  # noqa: E402
+from allstep._spawn import spawn  # noqa: E402
 from allstep._stop_signal import StopSignal  # noqa: E402
 from allstep._sync_batch_norm import SyncBatchNorm  # noqa: E402
 
@@ -42,6 +44,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Checkpoints",
+    "DataLoader",
     "DistributedSampler",
     "Error",
     "Group",
@@ -65,6 +68,7 @@ __all__ = [
     "gather_with_grad",
     "pad_collate",
     "read_checkpoint",
+    "spawn",
     "start_trace",
     "tune_allocator",
     "write_trace",

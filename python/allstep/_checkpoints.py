@@ -12,6 +12,7 @@ from torch import nn
 
 from allstep import _core, _state_dicts
 from allstep._arguments import require_group
+from allstep._data_loader import DataLoader
 from allstep._module_state import ExtraState, LateBuffers
 from allstep._optimizers import Optimizer
 from allstep._replica import Replica
@@ -132,6 +133,8 @@ class Checkpoints(_core.Checkpoints):
             self._track_replica(name, state)
         elif isinstance(state, _core.Stateful):
             self._track_object(name, state)
+        elif isinstance(state, DataLoader):
+            self.track(name, state._order)
         else:
             # As for a Replica's buffers, rank 0's serve on another number of ranks.
             has_weights = isinstance(state, nn.Module) and any(True for _ in state.parameters())

@@ -1,4 +1,5 @@
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, SupportsIndex
 
@@ -53,6 +54,10 @@ class DistributedSampler(_core.DistributedSampler):
     towards the ranks' measured speeds, up to twice what a rank began with.
     """
 
+    _reached: "tuple[weakref.ref[_Reading], int, int] | None" = None
+    _was_given_an_epoch = False
+    _was_loaded = False
+
     def __init__(
         self,
         group: _core.Group,
@@ -80,14 +85,17 @@ class DistributedSampler(_core.DistributedSampler):
             )
         self.batch_size = _whole_number("batch_size", batch_size)
         self.drop_last = bool(drop_last)
+        self._order: dict[str, Any] = {
+            "size": _count_samples(size),
+            "batch_size": self.batch_size,
+            "shuffle": bool(shuffle),
+            "seed": _whole_number("seed", seed) % 2**64,
+            "drop_last": self.drop_last,
+            "min_batch": _whole_number("min_batch", min_batch),
+        }
         super().__init__(
             group,
-            _count_samples(size),
-            batch_size=self.batch_size,
-            shuffle=bool(shuffle),
-            seed=_whole_number("seed", seed) % 2**64,
-            drop_last=self.drop_last,
-            min_batch=_whole_number("min_batch", min_batch),
+            **self._order,
             shares=[] if shares is None else _numbers("shares", shares, torch.float64).tolist(),
             costs=None if costs is None else _numbers("costs", costs, torch.float32),
             balance=bool(balance),
@@ -99,13 +107,69 @@ class DistributedSampler(_core.DistributedSampler):
     def __iter__(self) -> Iterator[list[int]]:
         return _Pass(self)
 
+    def seek(self, steps: int) -> None:
+        """Leaves out the job's first batches."""
+        super().seek(steps)
+        self._reached = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass, from which later ones count on."""
+        super().set_epoch(epoch)
+        self._reached, self._was_given_an_epoch = None, True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that a loader handed out. It is the same on all ranks."""
+        position = self._next_position()
+        if self._reached is not None:
+            reading, first, taken = self._reached
+            was_a_look = taken == 1 and reading() is None and position <= first
+            position = position if was_a_look else first + taken
+        return {"position": position, **self._order}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "position" not in state:
+            raise _core.Error("this state was saved by a sampler or loader of another kind")
+        for name, value in self._order.items():
+            if state[name] != value:
+                raise _core.Error(
+                    f"the sampler's {name} is {value}, but was {state[name]} when its state was "
+                    "saved"
+                )
+        self.seek(state["position"])
+        if self._was_given_an_epoch:
+            self.set_epoch(self.first_epoch)
+        self._was_loaded = True
+
+
+class _Reading(_core.Reading):
+    """Also lets the sampler know how far the latest pass has come."""
+
+    def begin(self, sampler: DistributedSampler, restored: bool) -> Any:
+        begun = super().begin(sampler, restored)
+        self._sampler, self._first, self._taken = sampler, begun[0], 0
+        self._interrupted = sampler._reached
+        return begun
+
+    def take(self) -> None:
+        super().take()
+        self._taken += 1
+        self._sampler._reached = (weakref.ref(self), self._first, self._taken)
+
+    def end(self) -> None:
+        super().end()
+        self._taken = 0
+        # An evaluation on the training data does not move the place of the training.
+        outer = self._interrupted and self._interrupted[0]()
+        if outer and outer._taken > 1:
+            self._sampler._reached = self._interrupted
+
 
 class _Pass:
     """It begins with its first batch: a DataLoader makes iterators that it never uses."""
 
     def __init__(self, sampler: DistributedSampler) -> None:
         self._sampler = sampler
-        self._reading = _core.Reading(sampler)
+        self._reading = _Reading(sampler)
         self._length: int | None = None
         self._first_position = 0
         self._given = 0
@@ -149,6 +213,12 @@ class _Pass:
                 self._reports = False
         return self._length
 
+    def hand_over(self) -> tuple[int, _core.Reading]:
+        """Begins, for a loader that reports its deliveries itself. Returns the position too."""
+        self._begin()
+        self._reports = False
+        return self._first_position, self._reading
+
     # With these two a StatefulDataLoader resumes in the right epoch, and skips no batch twice.
     def state_dict(self) -> dict[str, Any]:
         if self._length is None:
@@ -160,7 +230,8 @@ class _Pass:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored = True
-        if state["position"] == self._sampler._next_position():
+        was_loaded, self._sampler._was_loaded = self._sampler._was_loaded, False
+        if state["position"] == self._sampler._next_position() and not was_loaded:
             return  # The sampler is tracked too.
         self._sampler.seek(state["position"])
         if state["finished"]:

@@ -5,6 +5,7 @@
 
 #include "python/core/convert.h"
 #include "runtime/data/progress.h"
+#include "runtime/group/group_state.h"
 #include "runtime/nn/batch_norm.h"
 #include "runtime/step/buffer_sync.h"
 
@@ -103,6 +104,13 @@ at::Tensor batch_norm(const Group& group, const std::string& name, const at::Ten
 void bind_data(py::module_& module) {
   bind_sampler(module);
   bind_metrics(module);
+  module.def("declare_setting", [](const Group& group, const std::string& topic,
+                                   const py::dict& values, const std::string& remedy) {
+    group.state().settings.declare(topic, to_value(values).as<Dict>(), remedy);
+  });
+  module.def("forget_setting", [](const Group& group, const std::string& topic) {
+    group.state().settings.forget(topic);
+  });
   module.def("sync_batch_norm", batch_norm);
   module.def("name_new_layer", detail::name_new_layer);
   module.def("name_layer_of_replica", detail::name_layer_of_replica);

@@ -110,6 +110,8 @@ void bind_replica(py::module_& module) {
            [](Replica& replica) {
              collective([&](const Call& call) { replica.state()->require_equal_gradients(call); });
            })
+      .def("_continue_at",
+           [](Replica& replica, std::int64_t steps) { replica.state()->continue_at(steps); })
       .def("_share_random_numbers",
            [](Replica& replica, bool share) {
              detail::RandomStreams& random = replica.state()->random();

@@ -178,4 +178,10 @@ void ReplicaState::load(const StateReader& reader) {
   random_.start(steps_, 0);
 }
 
+void ReplicaState::continue_at(std::int64_t steps) {
+  require_between_steps("resuming", {});
+  steps_ = steps;
+  random_.start(steps_, 0);
+}
+
 }  // namespace allstep::detail

@@ -53,6 +53,8 @@ class ReplicaState {
   /// Collective.
   void save(StateWriter& writer);
   void load(const StateReader& reader);
+  /// For a job that resumes from another's kind of checkpoint, so that its random streams go on.
+  void continue_at(std::int64_t steps);
 
   // replica_step.cpp
   void begin_step(const std::vector<double>& weights, int micro_batches, const Call& call);

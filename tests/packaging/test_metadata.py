@@ -39,7 +39,7 @@ def test_the_wheel_pins_the_torch_of_the_environment(tmp_path, installed):
     assert "torch" not in prepare(tmp_path, installed).stdout.splitlines()[0]
     wheel = importlib.metadata.PathDistribution(*tmp_path.glob("allstep-*.dist-info"))
     pin = f"torch=={installed or importlib.metadata.version('torch')}"
-    assert [it for it in wheel.requires if "extra" not in it] == [pin, "numpy"]
+    assert [it for it in wheel.requires if "extra" not in it] == [pin, "numpy", "cloudpickle"]
     assert wheel.entry_points.select(group="torch.distributed.backends").names == {"allstep"}
 
 
