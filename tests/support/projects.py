@@ -26,7 +26,7 @@ int main() {{
 PYTHON_PROGRAM = """
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 torch.manual_seed(0)
 torch.set_default_dtype(torch.float64)
@@ -40,7 +40,8 @@ if group.rank == 0:
 
 
 def readme_loop(language):
-    (loop,) = re.findall(rf"```{language}\n(.*?)```", (SOURCE / "README.md").read_text(), re.DOTALL)
+    blocks = re.findall(rf"```{language}\n(.*?)```", (SOURCE / "README.md").read_text(), re.DOTALL)
+    (loop,) = (block for block in blocks if "Replica" in block)
     return loop
 
 

@@ -1,0 +1,232 @@
+"""What the adapters to Lightning, Accelerate and transformers have in common."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from allstep import _core, _random, _stock_optimizers
+from allstep._reader import sum_over_ranks
+from allstep._replica import Replica
+from allstep._sync_batch_norm import SyncBatchNorm
+
+_DDP_NAMES = {"bucket_cap_mb": "bucket_mb", "broadcast_buffers": "sync_buffers"}
+_NEEDLESS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives an object an attribute of its own for a while."""
+    before = dict(vars(owner))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before[name]) if name in before else delattr(owner, name)
+
+
+def join(device: Literal["auto", "cpu", "cuda"], timeout: float | None = None) -> _core.Group:
+    """Collective. The job's group, whose ranks torch.distributed has too if they are several."""
+    if dist.is_initialized():
+        return _core.Group.from_process_group(device=device)
+    group = _core.Group.from_environment(device=device, timeout=timeout)
+    if group.size > 1:
+        group.init_process_group()
+    return group
+
+
+def export_ranks(group: _core.Group) -> None:
+    """Accelerate knows only these variables, which srun and mpirun do not set."""
+    if group.size > 1 and "LOCAL_RANK" not in os.environ:
+        ranks = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.local_rank}
+        ranks["LOCAL_WORLD_SIZE"] = group.local_size
+        os.environ.update({name: str(number) for name, number in ranks.items()})
+
+
+def replica_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """From a mix of a Replica's options and DistributedDataParallel's."""
+    kept = {name: value for name, value in options.items() if name not in _NEEDLESS}
+    return {_DDP_NAMES.get(name, name): value for name, value in kept.items() if value is not None}
+
+
+class OneProcessRandom:
+    """torch's default generator as one process would have it, if only its loaders drew from it.
+
+    A replica gives each rank its own stream, so the loaders' order must come from here.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._generator = torch.default_generator
+        self._seeds: list[int] = []
+
+    def detach(self) -> None:
+        """From now on the default generator goes its own way."""
+        self._generator = torch.Generator().set_state(torch.get_rng_state())
+        self._seeds = [torch.initial_seed()]
+
+    def attach(self) -> None:
+        torch.set_rng_state(self._current().get_state())
+        self._generator = torch.default_generator
+
+    @property
+    def is_detached(self) -> bool:
+        return self._generator is not torch.default_generator
+
+    def _current(self) -> torch.Generator:
+        if not self.is_detached:
+            return self._generator
+        seed = torch.initial_seed()
+        as_seeded = torch.Generator().manual_seed(seed)
+        if seed not in self._seeds or torch.equal(torch.get_rng_state(), as_seeded.get_state()):
+            self._generator, self._seeds = as_seeded, [seed]
+            torch.rand((), device="cpu")  # So that this call of manual_seed() is noticed only once.
+        return self._generator
+
+    def draw_seed(self, generator: torch.Generator | None) -> int:
+        seed = torch.empty((), dtype=torch.int64, device="cpu")
+        return int(seed.random_(generator=generator or self._current()))
+
+    def states(self) -> _random.States:
+        return self._current().get_state(), *_random.get_states()[1:]
+
+    def go_on_from(self, states: _random.States) -> None:
+        if self._rank == 0:
+            _random.set_states((torch.get_rng_state(), *states[1:]))
+        if self._rank == 0 or self.is_detached:
+            self._current().set_state(states[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"states": _random.encode(self.states()), "seed": torch.initial_seed()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.go_on_from(_random.decode(state["states"]))
+        self._seeds = [torch.initial_seed(), state["seed"]]
+
+
+class _FrameworksReplica(Replica):
+    """Unlike one that the user has made, it is never taken over by another adapter."""
+
+
+class Bridge:
+    """Drives a replica from a framework's loop, which tells of a micro-batch only as it comes.
+
+    Each backward() adds the gradient of the weighted mean over the ranks, as one process's would
+    on the global batch. The framework goes on dividing losses by its number of micro-batches, and
+    scaling them for float16.
+    """
+
+    def __init__(self, group: _core.Group) -> None:
+        self.group = group
+        self.random = OneProcessRandom(group.rank)
+        self.replica: Replica | None = None
+        self._norms: list[SyncBatchNorm] = []
+        self._converted = ExitStack()
+        self._calls_left = 0
+        self._unit = 1.0
+        self._unspent = 0.0
+
+    @property
+    def shares_statistics(self) -> bool:
+        """Whether a filler's samples would reach other ranks."""
+        return any(norm.training for norm in self._norms)
+
+    def replicate(self, modules: Sequence[nn.Module], scales_loss: bool, **options: Any) -> None:
+        """Collective. One replica has all modules, since a loss may reach any of them."""
+        self.finish()
+        if not self.random.is_detached:
+            self.random.detach()
+        whole = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
+        latest = next(iter(_stock_optimizers.replicas_of(whole.parameters)), None)
+        if type(latest) is Replica and latest.module is whole:
+            self.replica = latest  # The user has made it, for an optimizer of allstep's.
+        else:
+            self._convert_norms(whole)
+            if scales_loss:  # All ranks have the same sums, so their scalers decide alike.
+                options["non_finite"] = "ignore"
+            self.replica = _FrameworksReplica(self.group, whole, **options)
+        self._norms = [layer for layer in whole.modules() if isinstance(layer, SyncBatchNorm)]
+
+    def _convert_norms(self, module: nn.Module) -> None:
+        for parent in list(module.modules()):
+            for name, child in list(parent.named_children()):
+                if isinstance(child, nn.SyncBatchNorm):
+                    setattr(parent, name, SyncBatchNorm.convert(self.group, child))
+                    self._converted.callback(_put_back, parent, name, child)
+
+    def release(self) -> None:
+        """Leaves the modules and the default generator as one process would."""
+        self.replica, self._norms, self._calls_left = None, [], 0
+        self._converted.close()
+        if self.random.is_detached:
+            self.random.attach()
+
+    def backward(
+        self,
+        loss: Tensor,
+        weight: float,
+        *,
+        to_come: int = 0,
+        total: float | None = None,
+        retain_graph: bool = False,
+        **others: Any,
+    ) -> None:
+        """Collective. Gradients stay on their ranks while more micro-batches are `to_come`.
+
+        `total` is the sum of the ranks' weights, if that is known.
+        """
+        if others:
+            raise TypeError(f"allstep's backward() takes no {', '.join(others)}")
+        if self.replica is None:
+            raise _core.Error("backward() comes before a model with trainable parameters is set up")
+        if to_come == 0 and self._calls_left == 0:
+            return self.replica.backward(loss, weight, retain_graph=retain_graph)
+
+        # A replica wants a step's weights in advance. So each rank declares 1, spends a part of it
+        # on each micro-batch, and the rest on a constant. A power of two rounds nothing.
+        if total is None:
+            (total,) = sum_over_ranks(self.group, [weight], "a micro-batch's weight")
+        if self._calls_left == 0:
+            self.replica.begin_step(1.0, to_come + 2)
+            self._calls_left, self._unspent = to_come + 2, 1.0
+            self._unit = 2.0 ** (self.group.size * (to_come + 1)).bit_length()
+        part = weight / total * self.group.size / self._unit if weight > 0 and total > 0 else weight
+        self._unspent -= part
+        if to_come == 0 or self._calls_left == 2:
+            self._spend_the_rest(keep=1)
+        self._call(loss * self._unit, part, retain_graph)
+
+    def finish(self) -> None:
+        """Collective. Sums the gradients so far, although more micro-batches were to come."""
+        self._spend_the_rest(keep=0)
+
+    def _spend_the_rest(self, keep: int) -> None:
+        while self._calls_left > keep:
+            rest, self._unspent = self._unspent, 0.0
+            self._call(torch.zeros(()), rest, False)
+
+    def _call(self, loss: Tensor, weight: float, retain_graph: bool) -> None:
+        assert self.replica is not None
+        left, self._calls_left = self._calls_left - 1, 0  # An exception ends the step.
+        self.replica.backward(loss, weight, retain_graph=retain_graph)
+        self._calls_left = left
+
+    def state_dict(self) -> dict[str, Any]:
+        steps = 0 if self.replica is None else self.replica.steps
+        return {"steps": steps, "random": self.random.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.finish()
+        if self.replica is not None:
+            self.replica._continue_at(state["steps"])
+        self.random.load_state_dict(state["random"])
+
+
+def _put_back(parent: nn.Module, name: str, original: nn.Module) -> None:
+    converted = getattr(parent, name)
+    original._parameters, original._buffers = converted._parameters, converted._buffers
+    setattr(parent, name, original.train(converted.training))
