@@ -90,6 +90,8 @@ class Communicator {
   int rank() const { return members_.rank(); }
   int size() const { return members_.size(); }
   Seconds timeout() const { return timeout_; }
+  /// How many collectives this rank has started.
+  std::uint64_t calls() const { return sequence_; }
 
   [[nodiscard]] WorkPtr all_reduce(Buffer buffer, ReduceOp op, Call call = {});
   [[nodiscard]] WorkPtr broadcast(Buffer buffer, int root, Call call = {});

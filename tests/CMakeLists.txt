@@ -48,13 +48,17 @@ function(allstep_test name)
 endfunction()
 
 # A pytest file that drives the built programs, run as one test, or as one on each of the DEVICES.
+# ONLY is an expression for pytest's -k.
 function(allstep_pytest file)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "MARKER" "DEVICES;LABELS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "MARKER;ONLY" "DEVICES;LABELS")
   file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/tests" "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
   set(command "${ALLSTEP_PYTHON}" -m pytest "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
   if(arg_MARKER)
     string(APPEND name ":${arg_MARKER}")
     list(APPEND command -m ${arg_MARKER})
+  endif()
+  if(arg_ONLY)
+    list(APPEND command -k ${arg_ONLY})
   endif()
   if(NOT arg_DEVICES)
     allstep_test(${name} COMMAND ${command} LABELS ${arg_LABELS})

@@ -3,9 +3,10 @@ import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from types import TracebackType
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from allstep._module_state import ExtraState, LateBuffers
 from allstep._optimizers import Optimizer
 from allstep._replica import Replica
 
+Result = TypeVar("Result")
 Restore = Callable[[Any], object]
 Regroup = Callable[[list[Any]], Any]
 
@@ -29,6 +31,17 @@ class _Tracked:
     restore: Restore
     regroup: Regroup | None = None
     decode: Callable[[Any], Any] = lambda saved: saved
+    # With --min-ranks: gives what can change outside an update, and takes a copy of it back.
+    volatile: tuple[Callable[[], Any], Restore] | None = None
+    marked: Any = None
+
+    def mark(self) -> None:
+        assert self.volatile is not None
+        self.marked = _state_dicts.copy_of(self.volatile[0]())
+
+    def rewind(self) -> None:
+        if self.volatile is not None:
+            self.volatile[1](_state_dicts.copy_of(self.marked))
 
     def load(self, saved: Any) -> None:
         self.restore(self.decode(saved))
@@ -47,7 +60,38 @@ def _of_functions(save: Callable[[], Any], restore: Restore, regroup: Regroup | 
         state = save()
         return state, None, state
 
-    return _Tracked(take, restore, regroup)
+    def go_back(state: Any) -> None:
+        restore(_state_dicts.copy_of(state, "cpu"))
+
+    return _Tracked(take, restore, regroup, volatile=(save, go_back))
+
+
+def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Schedulers keep part of their state in the groups."""
+    return [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+
+
+def _set_options(optimizer: torch.optim.Optimizer, saved: list[dict[str, Any]]) -> None:
+    if len(saved) != len(optimizer.param_groups):
+        raise _core.Error(
+            f"the saved optimizer has {len(saved)} groups of parameters, "
+            f"not {len(optimizer.param_groups)}"
+        )
+    for group, options in zip(optimizer.param_groups, saved, strict=True):
+        group.update(options)
+    if isinstance(optimizer, Optimizer):
+        optimizer._core.set_groups(optimizer.param_groups)
+
+
+def _volatile_of(owner: Any) -> tuple[Callable[[], Any], Restore] | None:
+    if isinstance(owner, torch.optim.Optimizer):
+        return partial(_options_of, owner), partial(_set_options, owner)
+    if isinstance(owner, LateBuffers) or (isinstance(owner, ExtraState) and owner.is_empty()):
+        return None
+    return owner.state_dict, owner.load_state_dict
 
 
 def _of_object(name: str, owner: Any, regroup: Regroup | None) -> _Tracked:
@@ -72,7 +116,7 @@ def _of_object(name: str, owner: Any, regroup: Regroup | None) -> _Tracked:
         is_module = isinstance(owner, nn.Module)
         owner.load_state_dict(_state_dicts.renamed_for(owner, saved) if is_module else saved)
 
-    return _Tracked(take, restore, regroup, _state_dicts.from_bytes)
+    return _Tracked(take, restore, regroup, _state_dicts.from_bytes, _volatile_of(owner))
 
 
 def _check_name(name: object, state: object, method: str) -> None:
@@ -95,14 +139,21 @@ class Checkpoints(_core.Checkpoints):
     """
 
     def __init__(
-        self, group: _core.Group, directory: str | PathLike[str] | None = None, *, keep: int = 3
+        self,
+        group: _core.Group,
+        directory: str | PathLike[str] | None = None,
+        *,
+        keep: int = 3,
+        commit_copies: bool | None = None,
     ) -> None:
         require_group(group, "Checkpoints(group, directory)")
         if not isinstance(directory, str | PathLike) or not isinstance(keep, SupportsIndex):
             raise TypeError("write Checkpoints(group, directory, keep=3), with a path and a number")
-        super().__init__(group, directory, keep=keep)
+        super().__init__(group, directory, keep=keep, commit_copies=commit_copies)
         # The garbage collector cannot follow references from C++, so the strong ones are here.
         self._tracked: list[object] = []
+        self._is_elastic = group._is_elastic
+        self._modules: list[nn.Module] = []
         atexit.register(_finish, weakref.ref(self))
 
     def _track_object(self, name: str, state: _core.Stateful) -> None:
@@ -113,7 +164,12 @@ class Checkpoints(_core.Checkpoints):
         self, name: str, tracked: _Tracked, *, per_rank: bool = False, optional: bool = False
     ) -> None:
         self._track_value(
-            name, weakref.proxy(tracked), tracked.regroup is not None, per_rank, optional
+            name,
+            weakref.proxy(tracked),
+            tracked.regroup is not None,
+            per_rank,
+            optional,
+            tracked.volatile is not None,
         )
         self._tracked.append(tracked)
 
@@ -136,6 +192,8 @@ class Checkpoints(_core.Checkpoints):
         elif isinstance(state, DataLoader):
             self.track(name, state._order)
         else:
+            if isinstance(state, nn.Module):
+                self._modules.append(state)
             # As for a Replica's buffers, rank 0's serve on another number of ranks.
             has_weights = isinstance(state, nn.Module) and any(True for _ in state.parameters())
             self._add(name, _of_object(name, state, _first_ranks if has_weights else None))
@@ -162,6 +220,7 @@ class Checkpoints(_core.Checkpoints):
             self._add(name, _of_object(name, state, regroup), per_rank=True)
 
     def _track_replica(self, name: str, replica: Replica) -> None:
+        self._modules.append(replica.module)
         buffers = LateBuffers(replica.module, replica._buffers.first_names)
         self._add(f"{name}.late_buffers", _of_object(name, buffers, _first_ranks), optional=True)
         self._track_object(name, replica)
@@ -180,26 +239,54 @@ class Checkpoints(_core.Checkpoints):
             )
         self._save(operator.index(step), None if score is None else float(score))
 
+    def run(self, loop: Callable[[], Result]) -> Result:
+        """Collective. Calls `loop`, and returns its result.
+
+        With --min-ranks, whenever a rank is lost or joins, the tracked state goes back to the last
+        `commit` and `loop` is called again. It must go on from that state, as after `resume`. With
+        too few ranks the job is saved, and SystemExit(69) raised.
+        """
+        if not callable(loop):
+            raise TypeError("write checkpoints.run(train), with a function that takes no arguments")
+        if not self._is_elastic:
+            return loop()
+        modes = [(layer, layer.training) for module in self._modules for layer in module.modules()]
+        results: list[Result] = []
+        endings: list[BaseException] = []
+
+        def attempt() -> object:
+            for layer, training in modes:
+                layer.training = training
+            try:
+                results.append(loop())
+            except _core.PeerError as error:
+                return (
+                    error.rank,
+                    str(error).replace(f" (caused by rank {error.rank})", ""),
+                    error.cause,
+                )
+            except Exception:
+                raise
+            except BaseException as ending:
+                endings.append(ending)
+                return False
+            return None
+
+        if code := self._run(attempt):
+            raise SystemExit(code)
+        if endings:
+            raise endings.pop()
+        return results[-1]
+
     def _track_optimizer(self, name: str, optimizer: Optimizer) -> None:
-        # Schedulers keep part of their state in the groups.
         def take_options() -> tuple[Any, Any, Any]:
-            options = [
-                {key: value for key, value in group.items() if key not in ("params", "param_names")}
-                for group in optimizer.param_groups
-            ]
+            options = _options_of(optimizer)
             return options, options, None
 
-        def restore_options(saved: list[dict[str, Any]]) -> None:
-            if len(saved) != len(optimizer.param_groups):
-                raise _core.Error(
-                    f"the saved optimizer has {len(saved)} groups of parameters, "
-                    f"not {len(optimizer.param_groups)}"
-                )
-            for group, options in zip(optimizer.param_groups, saved, strict=True):
-                group.update(options)
-            optimizer._core.set_groups(optimizer.param_groups)
-
-        self._add(f"{name}.options", _Tracked(take_options, restore_options))
+        restore = partial(_set_options, optimizer)
+        self._add(
+            f"{name}.options", _Tracked(take_options, restore, volatile=_volatile_of(optimizer))
+        )
         self._track_object(name, optimizer._core)
 
     def __enter__(self) -> "Checkpoints":

@@ -14,6 +14,16 @@ class ExtraState:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 
+    def is_empty(self) -> bool:
+        """Whether no module has anything of the kind, and so none can come to have it."""
+        return not any(
+            type(layer).get_extra_state is not nn.Module.get_extra_state
+            or type(layer).state_dict is not nn.Module.state_dict
+            or type(layer)._save_to_state_dict is not nn.Module._save_to_state_dict
+            or layer._state_dict_hooks
+            for layer in self._module.modules()
+        )
+
     def state_dict(self) -> dict[str, Any]:
         tensors = (*self._module.parameters(), *self._module.buffers())
         known = {id(tensor) for tensor in tensors}

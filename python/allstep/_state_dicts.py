@@ -1,5 +1,6 @@
 """State dicts as bytes that can be read back without running the code of whoever wrote them."""
 
+import copy
 import hashlib
 import io
 import pickle
@@ -38,6 +39,24 @@ def from_bytes(saved: Tensor) -> Any:
     with torch.serialization.safe_globals([it for it in _numpy_globals() if it not in allowed]):
         stream = io.BytesIO(saved.numpy().tobytes())
         return torch.load(stream, map_location="cpu", weights_only=True)
+
+
+def copy_of(state: Any, device: str | None = None) -> Any:
+    """Like deepcopy, but quick for what state dicts are made of, and without tensors' graphs."""
+    kind = type(state)
+    if kind in _PLAIN:
+        return state
+    if kind is dict or kind is OrderedDict:
+        fields = copy.copy(state) if kind is OrderedDict else state.copy()  # With its _metadata.
+        for key, value in state.items():
+            if type(value) not in _PLAIN:
+                fields[key] = copy_of(value, device)
+        return fields
+    if kind is list or kind is tuple:
+        return kind([copy_of(item, device) for item in state])
+    if isinstance(state, Tensor):
+        return state.detach().to(device or state.device, copy=True)
+    return copy.deepcopy(state)
 
 
 def _check_readable(value: object, path: str) -> None:

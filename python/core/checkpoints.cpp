@@ -1,6 +1,9 @@
 #include <allstep/checkpoints.h>
 #include <allstep/stop_signal.h>
 
+#include <algorithm>
+#include <tuple>
+
 #include "python/core/convert.h"
 
 namespace allstep::python {
@@ -42,13 +45,22 @@ detail::TrackedValue::Taken take_from(const py::object& tracked) {
 }
 
 void track_python_value(BoundCheckpoints& checkpoints, const std::string& name,
-                        const py::object& tracked, bool regroups, bool per_rank, bool optional) {
+                        const py::object& tracked, bool regroups, bool per_rank, bool optional,
+                        bool marks) {
   const auto calling = [tracked](const char* method, const Value& saved) {
     const py::gil_scoped_acquire held;
     tracked.attr(method)(from_value(saved));
   };
+  const auto plainly = [tracked](const char* method) {
+    return [tracked, name = py::str(method)] {
+      const py::gil_scoped_acquire held;
+      tracked.attr(name)();
+    };
+  };
   detail::TrackedValue value{.take = [tracked] { return take_from(tracked); },
                              .restore = [calling](const Value& saved) { calling("load", saved); },
+                             .mark = marks ? plainly("mark") : std::function<void()>([] {}),
+                             .rewind = plainly("rewind"),
                              .per_rank = per_rank,
                              .optional = optional};
   if (regroups) {
@@ -64,6 +76,28 @@ std::unique_ptr<PerSample> track_per_sample(BoundCheckpoints& checkpoints, const
   auto state = std::make_unique<PerSample>();
   checkpoints.track_per_sample(name, state->value, dim);
   return state;
+}
+
+/// The loop has ended with an exception that no change of the ranks explains, such as SystemExit.
+struct LoopEnded {};
+
+/// `attempt` gives None when it is done, the fields of a PeerError, or False for LoopEnded.
+int run_attempts(BoundCheckpoints& checkpoints, const py::function& attempt) {
+  const auto loop = [&] {
+    const py::gil_scoped_acquire held;
+    const py::object outcome = attempt();
+    if (outcome.is_none()) return 0;
+    if (!py::isinstance<py::tuple>(outcome)) throw LoopEnded();  // NOLINT(*-exception-baseclass)
+    const auto [rank, message, cause] = outcome.cast<std::tuple<int, std::string, std::string>>();
+    throw PeerError(
+        rank, message,
+        static_cast<PeerError::Cause>(std::ranges::find(kCauses, cause) - kCauses.begin()));
+  };
+  try {
+    return collective([&](const Call& call) { return checkpoints.run(loop, call); });
+  } catch (const LoopEnded&) {
+    return 0;
+  }
 }
 
 auto without_arguments(void (Checkpoints::*method)(const Call&)) {
@@ -83,13 +117,23 @@ void bind_checkpoints(py::module_& module) {
             state.value = value.value_or(at::Tensor());
           });
   py::class_<BoundCheckpoints>(module, "Checkpoints")
-      .def(py::init([](const Group& group, const std::filesystem::path& directory, int keep) {
+      .def(py::init([](const Group& group, const std::filesystem::path& directory, int keep,
+                       std::optional<bool> commit_copies) {
              return collective([&](const Call& call) {
-               return std::make_unique<BoundCheckpoints>(group, CheckpointOptions{directory, keep},
-                                                         call);
+               return std::make_unique<BoundCheckpoints>(
+                   group, CheckpointOptions{directory, keep, commit_copies}, call);
              });
            }),
-           "group"_a, "directory"_a, py::kw_only(), "keep"_a = 3)
+           "group"_a, "directory"_a, py::kw_only(), "keep"_a = 3, "commit_copies"_a = py::none())
+      .def("_run", run_attempts)
+      .def(
+          "commit",
+          [](BoundCheckpoints& checkpoints, std::int64_t step) {
+            collective([&](const Call& call) { checkpoints.commit(step, call); });
+          },
+          "step"_a,
+          "Collective; the last line of each iteration within run(). `step` is what save() would "
+          "be given. Without --min-ranks it does nothing.")
       .def("_track_object",
            py::overload_cast<const std::string&, detail::Stateful&>(&Checkpoints::track))
       .def("_finish_writing", [](BoundCheckpoints& checkpoints) { checkpoints.finish_writing(); })

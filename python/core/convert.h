@@ -8,6 +8,7 @@
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <array>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -17,6 +18,9 @@
 namespace allstep::python {
 
 namespace py = pybind11;
+
+/// By PeerError::Cause.
+inline constexpr std::array kCauses{"failed", "died", "left", "timed out"};
 
 Value to_value(py::handle object);
 py::object from_value(const Value& value);

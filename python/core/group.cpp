@@ -208,7 +208,6 @@ void bind_python_methods(py::class_<Group>& type) {
 
 void set_python_error(const Error& error) {
   if (const auto* peer = dynamic_cast<const PeerError*>(&error)) {
-    constexpr std::array kCauses{"failed", "died", "left", "timed out"};
     raise("PeerError", error,
           py::dict("rank"_a = peer->rank(),
                    "cause"_a = kCauses.at(static_cast<std::size_t>(peer->cause()))));
@@ -253,6 +252,9 @@ void bind_group(py::module_& module) {
       .def_property_readonly("local_size", &Group::local_size)
       .def_property_readonly("device", &Group::device)
       .def_property_readonly("backend", &Group::backend)
+      .def_property_readonly("joining", &Group::joining)
+      .def_property_readonly("_is_elastic",
+                             [](const Group& group) { return group.state().is_elastic(); })
       .def_property_readonly("time_waited",
                              [](const Group& group) { return group.time_waited().count(); })
       .def("__deepcopy__", [](const Group& group, const py::object& /*memo*/) { return group; })

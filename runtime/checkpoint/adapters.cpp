@@ -1,5 +1,6 @@
 #include "runtime/checkpoint/adapters.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 #include <allstep/gather.h>
 
@@ -32,8 +33,28 @@ class PerSample : public Stateful {
                  gather(group_, state_, {.dim = dim_, .indices = positions}, "state per sample"));
   }
 
-  void load_state(const StateReader& reader) override {
-    const Value batch = reader.value("batch");
+  void load_state(const StateReader& reader) override { take_share(reader.value("batch")); }
+
+  bool has_own_part() const override { return true; }
+  Value own_part() override { return state_; }
+
+  void deal_parts(const std::vector<Value>& of_ranks) override {
+    std::vector<at::Tensor> shares;
+    std::vector<std::int64_t> counts;
+    for (const Value& part : of_ranks) {
+      counts.push_back(part.is_none() ? 0 : shares.emplace_back(part.as<at::Tensor>()).size(dim_));
+    }
+    std::vector<at::Tensor> positions;
+    positions.reserve(counts.size());
+    for (int rank = 0; rank < std::ssize(counts); ++rank) {
+      positions.push_back(at::tensor(positions_by_turns(counts, rank), at::kLong));
+    }
+    if (shares.empty()) return state_.reset();
+    take_share(at::cat(shares, dim_).index_select(dim_, at::cat(positions).argsort()));
+  }
+
+ private:
+  void take_share(const Value& batch) {
     if (batch.is_none()) return state_.reset();
     const at::Device device = state_.defined() ? state_.device() : group_.device();
     const auto& whole = batch.as<at::Tensor>();
@@ -42,7 +63,6 @@ class PerSample : public Stateful {
     state_ = whole.index_select(dim_, positions).to(device);
   }
 
- private:
   Group group_;
   at::Tensor& state_;
   std::int64_t dim_;

@@ -9,7 +9,7 @@
 // The state that is no object of allstep's.
 namespace allstep::detail {
 
-std::unique_ptr<Stateful> value_state(std::string name, TrackedValue tracked);
+std::unique_ptr<Stateful> value_state(Group group, std::string name, TrackedValue tracked);
 
 std::unique_ptr<Stateful> per_sample_state(Group group, at::Tensor& state, std::int64_t dim);
 

@@ -11,6 +11,7 @@
 #include "collectives/diagnosis.h"
 #include "common/text.h"
 #include "runtime/checkpoint/adapters.h"
+#include "runtime/checkpoint/recovery.h"
 #include "runtime/checkpoint/stored.h"
 #include "runtime/checkpoint/writer.h"
 #include "runtime/group/group_state.h"
@@ -42,11 +43,12 @@ class Checkpoints::State {
       : group_(group),
         directory_(options.directory),
         keep_(options.keep),
+        commit_copies_(options.commit_copies),
         snapshot_(group),
         random_(detail::random_state(group)) {
     if (keep_ < 1) throw Error(concat("keep must be at least 1, not ", keep_));
-    token_ = broadcast(group, concat(std::hex, std::random_device()()), 0, call.as("checkpoints"))
-                 .as<std::string>();
+    if (group.joining()) return;
+    choose_token(call);
     const fs::path probe = directory_.partial(0, token_);
     on_first_rank(call, [&] {
       directory_.take();
@@ -97,6 +99,7 @@ class Checkpoints::State {
   }
 
   std::optional<std::int64_t> resume(const Call& call) {
+    if (group_.joining()) return std::nullopt;
     wait(call);
     List steps;
     on_first_rank(call, [&] { std::ranges::copy(directory_.steps(), std::back_inserter(steps)); });
@@ -119,7 +122,7 @@ class Checkpoints::State {
           directory_.set_aside(steps[index].as<std::int64_t>());
         }
       });
-      return stored->step();
+      return resumed_step_ = stored->step();
     }
     if (problems.empty()) return std::nullopt;
     throw Error(concat("all checkpoints in ", directory_.path().string(), " are damaged:\n  ",
@@ -127,8 +130,119 @@ class Checkpoints::State {
   }
 
   void save(std::int64_t step, std::optional<double> score, const Call& call) {
-    const Span span(group_, "checkpoint");
     if (step < 0) throw Error(concat("cannot save step ", step, " at ", call.place()));
+    // A loop that was taken back over several saves comes to the earlier ones again.
+    if (group_.joining() || (recovery_ && step < saved_before_loss_)) return;
+    try {
+      start_saving({step, score}, call);
+      // The best weights could not be saved a second time, if a rank were lost with its part.
+      if (recovery_ && score) wait(call);
+    } catch (const PeerError&) {
+      request_ = {step, score};
+      if (!group_.state().defers_loss()) throw;
+    }
+  }
+
+  void wait(const Call& call) {
+    if (const std::optional<Request> lost = follow_group(call); lost && group_.rank() == 0) {
+      detail::warn(concat("the checkpoint of step ", lost->step, " was lost with a rank"));
+    }
+    if (!writer_) return;
+    std::string problem = agree(writer_->wait_for_file(), call.as("checkpoint written"));
+    const std::string uncommitted = writer_->wait_for_commit(
+        problem.empty() ? group_.state().host().timeout() / 2 : Seconds(0));
+    writer_.reset();
+    if (problem.empty()) problem = agree(uncommitted, call.as("checkpoint committed"));
+    if (problem.empty()) return;
+    if (group_.rank() == 0) detail::Directory::remove(partial_);
+    throw Error("a checkpoint was not saved: " + problem);
+  }
+
+  void clear(const Call& call) {
+    if (group_.joining()) return;
+    wait(call);
+    on_first_rank(call, [&] { directory_.clear(); });
+    request_.reset();
+  }
+
+  int run(const std::function<int()>& loop, const Call& call) {
+    if (!group_.state().is_elastic()) return loop();
+    if (std::exchange(has_run_, true)) {
+      throw Error(concat("run() at ", call.place(),
+                         " is the job's second, and a rank that joins can only enter the first: "
+                         "put all training into one"));
+    }
+    const auto after_loss = [&](std::int64_t step) {
+      const std::optional<Request> lost = follow_group(call);
+      if (!lost || lost->step > step) return;
+      save(step, lost->step == step ? lost->score : std::nullopt, call);
+    };
+    const auto before_exit = [&](std::int64_t step) {
+      save(step, std::nullopt, call);
+      wait(call);
+      if (group_.rank() > 0) return;
+      detail::warn(concat("fewer ranks than --min-ranks are left, so the job has saved step ",
+                          std::max(step, saved_before_loss_), " and ends"));
+    };
+    recovery_.emplace(group_, tracked_, detail::Recovery::Saving{after_loss, before_exit},
+                      commit_copies_, call);
+    const auto end = c10::make_scope_exit([&] { recovery_.reset(); });
+    return recovery_->run(loop, resumed_step_);
+  }
+
+  void commit(std::int64_t step, const Call& call) {
+    if (recovery_) return recovery_->commit(step, call);
+    if (!group_.state().is_elastic()) return;
+    throw Error(concat("commit() at ", call.place(),
+                       " is outside run(): put the training loop into a function, and give that to "
+                       "the same Checkpoints' run()"));
+  }
+
+ private:
+  using Tracked = detail::TrackedObjects::value_type;
+
+  struct Request {
+    std::int64_t step = 0;
+    std::optional<double> score;
+  };
+
+  void choose_token(const Call& call) {
+    token_ = broadcast(group_, concat(std::hex, std::random_device()()), 0, call.as("checkpoints"))
+                 .as<std::string>();
+    saves_ = 0;
+  }
+
+  /// Collective if the ranks have changed. Ends the save that the old ones began, and hands the
+  /// directory to the new rank 0. Returns the last save that was asked for, if it is not on disk.
+  std::optional<Request> follow_group(const Call& call) {
+    const int generation = group_.state().connection.generation;
+    if (generation == generation_) return std::nullopt;
+    const std::string problem = agree(writer_ ? writer_->wait_for_file() : "", call);
+    const Value mine = request_ ? Tuple{request_->step, request_->score.value_or(NAN)} : Value();
+    for (const Value& theirs : gather_each(group_, mine, call.as("the last save"))) {
+      if (theirs.is_none() || (request_ && request_->step >= theirs[0].as<std::int64_t>()))
+        continue;
+      request_ = {theirs[0].as<std::int64_t>(), theirs[1].as<double>()};
+    }
+    if (request_ && request_->score && std::isnan(*request_->score)) request_->score.reset();
+    writer_.reset();  // All receipts that will ever come are there.
+    std::int64_t latest = -1;
+    on_first_rank(call, [&] {
+      directory_.take_over();
+      if (const auto steps = directory_.steps(); !steps.empty()) latest = steps[0];
+    });
+    latest = broadcast(group_, latest, 0, call).as<std::int64_t>();
+    choose_token(call);
+    generation_ = generation;
+    saved_before_loss_ = latest;
+    if (!problem.empty()) throw Error("a checkpoint was not saved: " + problem);
+    return request_ && request_->step > latest ? request_ : std::nullopt;
+  }
+
+  void start_saving(Request request, const Call& call) {
+    const Span span(group_, "checkpoint");
+    const std::int64_t step = request.step;
+    std::optional<double>& score = request.score;
     wait(call);
     std::uint64_t names = 0;
     for (const auto& [name, object] : tracked_) names = detail::stable_hash(name + "/", names);
@@ -142,29 +256,10 @@ class Checkpoints::State {
     take_snapshot(step, labelled);
     if (score && !std::isfinite(*score)) score.reset();
     partial_ = directory_.partial(step, concat(token_, '-', ++saves_));
+    request_ = request;
     writer_.emplace(detail::Writer::Job{directory_, snapshot_, partial_, step, score, group_.rank(),
                                         group_.size(), keep_});
   }
-
-  void wait(const Call& call) {
-    if (!writer_) return;
-    std::string problem = agree(writer_->wait_for_file(), call.as("checkpoint written"));
-    const std::string uncommitted = writer_->wait_for_commit(
-        problem.empty() ? group_.state().host().timeout() / 2 : Seconds(0));
-    writer_.reset();
-    if (problem.empty()) problem = agree(uncommitted, call.as("checkpoint committed"));
-    if (problem.empty()) return;
-    if (group_.rank() == 0) detail::Directory::remove(partial_);
-    throw Error("a checkpoint was not saved: " + problem);
-  }
-
-  void clear(const Call& call) {
-    wait(call);
-    on_first_rank(call, [&] { directory_.clear(); });
-  }
-
- private:
-  using Tracked = std::pair<std::string, detail::Stateful*>;
 
   /// Collective. One object at a time, since the next one's collectives must not meet a rank that
   /// has failed.
@@ -266,15 +361,23 @@ class Checkpoints::State {
   Group group_;
   detail::Directory directory_;
   int keep_;
+  std::optional<bool> commit_copies_;
   std::string token_;  ///< Keeps this job's unfinished folders apart from those of a dying one.
   std::int64_t saves_ = 0;
   detail::Snapshot snapshot_;
   std::unique_ptr<detail::Stateful> random_;
   std::vector<std::unique_ptr<detail::Stateful>> owned_;
-  std::vector<Tracked> tracked_;
+  detail::TrackedObjects tracked_;
   std::set<std::string> optional_;
   fs::path partial_;
   std::optional<detail::Writer> writer_;
+  std::optional<Request> request_;  ///< Of the last save.
+
+  std::int64_t resumed_step_ = 0;
+  int generation_ = group_.state().connection.generation;
+  std::int64_t saved_before_loss_ = -1;
+  bool has_run_ = false;
+  std::optional<detail::Recovery> recovery_;
 };
 
 Checkpoints::Checkpoints(const Group& group, const CheckpointOptions& options, const Call& call)
@@ -307,7 +410,7 @@ void Checkpoints::track_per_rank(const std::string& name, std::function<Value()>
 
 void Checkpoints::track_value(const std::string& name, detail::TrackedValue tracked) {
   const bool optional = tracked.optional;
-  state_->adopt(name, detail::value_state(name, std::move(tracked)), optional);
+  state_->adopt(name, detail::value_state(state_->group(), name, std::move(tracked)), optional);
 }
 
 void Checkpoints::track_per_sample(const std::string& name, at::Tensor& state, std::int64_t dim) {
@@ -324,6 +427,12 @@ void Checkpoints::save(std::int64_t step, std::optional<double> score, const Cal
 
 void Checkpoints::wait(const Call& call) { state_->wait(call); }
 void Checkpoints::clear(const Call& call) { state_->clear(call.as("clear checkpoints")); }
+
+int Checkpoints::run(const std::function<int()>& loop, const Call& call) {
+  return state_->run(loop, call);
+}
+
+void Checkpoints::commit(std::int64_t step, const Call& call) { state_->commit(step, call); }
 
 std::optional<fs::path> Checkpoints::best() const {
   const std::optional<std::int64_t> step = state_->directory().best();

@@ -83,23 +83,25 @@ std::vector<Directory::Entry> Directory::entries() const {
 }
 
 // A record lock ends with its process, is not inherited by forked loader workers, and works on NFS.
-void Directory::lock() {
+bool Directory::lock(std::chrono::milliseconds patience) {
   const fs::path path = path_ / ".lock";
   lock_ = FileDescriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!lock_) throw_errno("write to the checkpoint directory " + path_.string());
-  // The holder may be a killed job that has not quite ended.
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  const auto deadline = std::chrono::steady_clock::now() + patience;
   struct flock whole{.l_type = F_WRLCK, .l_whence = SEEK_SET};
   while (::fcntl(lock_.get(), F_SETLK, &whole) != 0) {
     if (errno != EAGAIN && errno != EACCES && errno != EINTR) {
-      return warn(concat("the file system of ", path_.string(),
-                         " has no locks, so nothing keeps a second job out of it"));
+      warn(concat("the file system of ", path_.string(),
+                  " has no locks, so nothing keeps a second job out of it"));
+      break;
     }
     if (std::chrono::steady_clock::now() > deadline) {
-      throw Error(concat("another job is using the checkpoint directory ", path_.string()));
+      lock_ = {};
+      return false;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+  return true;
 }
 
 void Directory::take() {
@@ -109,7 +111,19 @@ void Directory::take() {
     throw Error(
         concat("cannot make the checkpoint directory ", path_.string(), ": ", error.message()));
   }
-  lock();
+  // The holder may be a killed job that has not quite ended.
+  if (!lock(std::chrono::seconds(2))) {
+    throw Error(concat("another job is using the checkpoint directory ", path_.string()));
+  }
+  tidy();
+}
+
+void Directory::take_over() {
+  if (!lock_) lock({});
+  tidy();
+}
+
+void Directory::tidy() const {
   for (const Entry& entry : entries()) {
     if (entry.suffix == ".old" && !fs::exists(folder(entry.step)) &&
         fs::exists(entry.path / kManifestName)) {

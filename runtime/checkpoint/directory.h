@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -28,6 +29,9 @@ class Directory {
 
   /// Makes and locks the directory, and tidies up after a job that was killed.
   void take();
+  /// The same within a running job, for the rank that has become its first. One that was given up
+  /// on a lost host may still have the lock, which then serves until the next call.
+  void take_over();
 
   /// The latest first.
   std::vector<std::int64_t> steps() const;
@@ -51,7 +55,9 @@ class Directory {
   };
 
   std::vector<Entry> entries() const;
-  void lock();
+  /// Returns false if another process has the lock for all that time.
+  bool lock(std::chrono::milliseconds patience);
+  void tidy() const;
   void retire(std::int64_t step) const;
 
   std::filesystem::path path_;

@@ -63,6 +63,8 @@ void assign_sparse(const at::Tensor& target, const at::Tensor& saved) {
   }
 }
 
+}  // namespace
+
 void assign_tensor(const at::Tensor& target, const at::Tensor& saved) {
   const c10::InferenceMode as_it_was_made(target.is_inference());
   const at::NoGradGuard no_grad;
@@ -80,8 +82,6 @@ void assign_tensor(const at::Tensor& target, const at::Tensor& saved) {
   target.set_data(from_plain(copy, saved.scalar_type()));
 }
 
-}  // namespace
-
 std::string uncompiled_name(std::string name) {
   constexpr std::string_view kWrapper = "_orig_mod.";
   for (std::size_t at = 0; (at = name.find(kWrapper, at)) != std::string::npos;) {
@@ -96,7 +96,8 @@ std::string uncompiled_name(std::string name) {
 
 void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
                 const BufferShapes& first_shapes) {
-  const std::set<std::string> differing = differing_buffers(writer.group(), buffers);
+  const std::set<std::string> differing =
+      writer.is_in_memory() ? std::set<std::string>() : differing_buffers(writer.group(), buffers);
   for (const auto& [name, tensor] : parameters) writer.tensor(name, tensor);
   Dict own;
   List resized;

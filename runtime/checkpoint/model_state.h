@@ -12,6 +12,9 @@ namespace allstep::detail {
 /// A tensor's name without what torch.compile() adds to it.
 std::string uncompiled_name(std::string name);
 
+/// Gives `target` the values of `saved`, and its type and shape too if they differ.
+void assign_tensor(const at::Tensor& target, const at::Tensor& saved);
+
 /// Collective. A buffer that differs between ranks is saved for each of them. One whose shape is no
 /// longer that in `first_shapes` will be resized when it is loaded.
 void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,

@@ -32,7 +32,8 @@ void Snapshot::start(std::int64_t step) {
   tensors_.clear();
   shards_.clear();
   values_ = nlohmann::json::object();
-  std::ranges::fill(dealt_, 0);
+  rank_ = group_.rank();
+  dealt_.assign(group_.size(), 0);
 }
 
 void Snapshot::add(const std::string& name, Stateful& object) {

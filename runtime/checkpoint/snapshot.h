@@ -16,8 +16,7 @@ namespace allstep::detail {
 /// The copies' memory serves the next checkpoint too.
 class Snapshot : public StateWriter {
  public:
-  explicit Snapshot(const Group& group)
-      : group_(group), rank_(group.rank()), dealt_(group.size()) {}
+  explicit Snapshot(const Group& group) : group_(group) {}
 
   /// Begins the copy for another checkpoint.
   void start(std::int64_t step);
@@ -49,7 +48,7 @@ class Snapshot : public StateWriter {
   void copy_plain(const std::string& key, const at::Tensor& tensor);
 
   Group group_;
-  int rank_;
+  int rank_ = 0;
   std::int64_t step_ = 0;
   std::vector<std::size_t> dealt_;  ///< Bytes per rank.
   std::string prefix_;

@@ -8,6 +8,7 @@
 
 #include "common/text.h"
 #include "runtime/checkpoint/adapters.h"
+#include "runtime/checkpoint/parcel.h"
 #include "runtime/group/group_state.h"
 #include "runtime/values/fingerprint.h"
 
@@ -59,10 +60,11 @@ std::string first_difference(const Group& group, const Value& value, const Call&
 
 class UserValue : public Stateful {
  public:
-  UserValue(std::string name, TrackedValue tracked)
-      : name_(std::move(name)), tracked_(std::move(tracked)) {}
+  UserValue(Group group, std::string name, TrackedValue tracked)
+      : group_(std::move(group)), name_(std::move(name)), tracked_(std::move(tracked)) {}
 
   void save_state(StateWriter& writer) override {
+    if (writer.is_in_memory()) return writer.value("value", tracked_.take().state);
     const Group& group = writer.group();
     const Call call(concat("state of ", name_));
     TrackedValue::Taken taken;
@@ -119,15 +121,43 @@ class UserValue : public Stateful {
                        "makes a rank's state from all the saved ones"));
   }
 
+  void mark(std::int64_t /*step*/) override {
+    if (tracked_.per_rank) return;
+    if (tracked_.mark) return tracked_.mark();
+    marked_ = cloned(tracked_.take().state, /*to_cpu=*/false);
+  }
+
+  void rewind() override {
+    if (tracked_.per_rank) return;
+    tracked_.mark ? tracked_.rewind() : tracked_.restore(cloned(marked_, /*to_cpu=*/true));
+  }
+
+  bool has_own_part() const override { return tracked_.per_rank; }
+
+  Value own_part() override {
+    if (!tracked_.restore_from_all) {
+      throw Error(concat("with --min-ranks the number of ranks can change, so track_per_rank(\"",
+                         name_, "\") needs a `regroup` function"));
+    }
+    return tracked_.take().state;
+  }
+
+  void deal_parts(const std::vector<Value>& of_ranks) override {
+    std::ssize(of_ranks) == group_.size() ? tracked_.restore(of_ranks[group_.rank()])
+                                          : tracked_.restore_from_all(of_ranks);
+  }
+
  private:
+  Group group_;
   std::string name_;
   TrackedValue tracked_;
+  Value marked_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stateful> value_state(std::string name, TrackedValue tracked) {
-  return std::make_unique<UserValue>(std::move(name), std::move(tracked));
+std::unique_ptr<Stateful> value_state(Group group, std::string name, TrackedValue tracked) {
+  return std::make_unique<UserValue>(std::move(group), std::move(name), std::move(tracked));
 }
 
 }  // namespace allstep::detail

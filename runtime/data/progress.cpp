@@ -37,6 +37,7 @@ void SamplerProgress::start_at(const Place& place) {
   if (!epoch_chosen_) next_epoch_ = place.next_epoch;
   rest_was_read_ = resumed_training_ = stepped_ = passed_over_ = false;
   numbered_by_batches_ = true;
+  lost_place_ = false;
   passes_.clear();
   latest_ = trained_on_ = nullptr;
   ledger_.reset();
@@ -79,6 +80,12 @@ SamplerProgress::PassPointer SamplerProgress::add_pass(Pass::Kind kind, std::int
                                           .length = steps - first,
                                           .without_grad = !at::GradMode::is_enabled(),
                                           .generation = generation_});
+  // It gives the empty rest of an epoch in which a rewind() has left the loop.
+  if (steps > 0 && first == steps && epoch == start_.next_epoch &&
+      start_.position == (epoch + 1) * steps) {
+    ++start_.first_epoch;
+    ++start_.next_epoch;
+  }
   if (passes_.size() == kMostPasses) passes_.erase(passes_.begin());
   if (in_group_) passes_.push_back(pass);
   return pass;
@@ -102,6 +109,11 @@ std::int64_t SamplerProgress::now() {
 SamplerProgress::PassPointer SamplerProgress::begin(Pass::Kind kind, std::int64_t made_at,
                                                     bool restored) {
   const std::lock_guard lock(mutex_);
+  if (std::exchange(lost_place_, false)) {
+    warn(
+        "the ranks have changed, and the sampler that training reads begins anew: track it in the "
+        "Checkpoints");
+  }
   // Passes that run side by side, as in zip(loader, loader), are of different epochs.
   if (latest_ && latest_->running() && latest_->first_taken_at > made_at) count(*latest_);
   // Evaluating on the training data must not use up the rest of a resumed epoch.
@@ -267,7 +279,9 @@ Place SamplerProgress::place(std::int64_t claimed) const {
     return place;
   }
   const bool only_evaluated = stepped_ && latest_ && latest_->ended;
-  if (claimed == 0 || passed_over_ || only_evaluated || (resumed_training_ && !stepped_)) {
+  const bool as_restored = claimed == mark_.claimed && !stepped_ && !latest_;
+  if (claimed == 0 || as_restored || passed_over_ || only_evaluated ||
+      (resumed_training_ && !stepped_)) {
     return {start_.position, start_.first_epoch, std::max(next_epoch_, start_.next_epoch),
             start_.batches};
   }
@@ -298,7 +312,7 @@ void SamplerProgress::save(StateWriter& writer) const {
   writer.value("settings", settings());
   if (dealer_.balances()) writer.value("balance", dealer_.measured_shares());
   // Rank 0's is kept. Others may have had fewer micro-batches, and could not tell.
-  if (writer.group().rank() != 0) return;
+  if (writer.group().rank() != 0 && !writer.is_in_memory()) return;
   const Place here = place(writer.step());
   writer.value("place", Dict{{"position", here.position},
                              {"first_epoch", here.first_epoch},
@@ -318,6 +332,7 @@ void SamplerProgress::load(const StateReader& reader) {
     }
   }
   epoch_chosen_ = false;
+  mark_.claimed = reader.step();
   if (reader.has_value("balance")) dealer_.restore_shares(reader.value("balance"));
   if (!reader.has_value("place")) return start_at(place_of_batch(reader.step(), batching_.steps));
   const Value place = reader.value("place");
@@ -326,6 +341,47 @@ void SamplerProgress::load(const StateReader& reader) {
   numbered_by_batches_ = reader.step() == start_.batches;
   saved_pace_ = number("pace");
   resumed_training_ = place["trained"].as<bool>();
+}
+
+void SamplerProgress::mark(std::int64_t claimed) {
+  const std::lock_guard lock(mutex_);
+  const std::int64_t steps = batching_.steps;
+  Place here = place(claimed);
+  // Where the loop over batches cannot be seen, the first mark after a step is taken to be in it,
+  // unless there is only one for each epoch.
+  const std::int64_t moved = ledger_ ? here.batches - mark_.place.batches : 0;
+  const bool seen = trained_on_ && trained_on_->kind == Pass::Kind::Delivered;
+  const bool in_loop =
+      (seen && trained_on_->running()) ||
+      (moved > 0 && (moved < steps || moved == 1) && (!trained_on_ || trained_on_->open));
+  const auto is_later = [&](const Pass& pass) {
+    return pass.fresh && pass.epoch * steps >= here.position;
+  };
+  if (in_loop && !fed_by_looks_ && here.position > 0 && here.position % steps == 0 &&
+      !latest_of(passes_, is_later)) {
+    here.first_epoch = std::max<std::int64_t>(here.first_epoch - 1, 0);
+    here.next_epoch = here.position / steps - 1;
+  }
+  mark_ = {here, claimed, ledger_ ? ledger_->pace() : saved_pace_, ledger_ || resumed_training_,
+           !ledger_ && epoch_chosen_};
+}
+
+void SamplerProgress::rewind() {
+  const std::lock_guard lock(mutex_);
+  epoch_chosen_ = mark_.epoch_chosen;
+  next_epoch_ = mark_.place.next_epoch;
+  start_at(mark_.place);
+  numbered_by_batches_ = mark_.claimed == start_.batches;
+  saved_pace_ = mark_.pace;
+  resumed_training_ = mark_.trained;
+}
+
+void SamplerProgress::start_over() {
+  const std::lock_guard lock(mutex_);
+  const bool had_place = trained_on_ != nullptr;
+  epoch_chosen_ = read_by_another_thread_ = looked_at_last_step_ = false;
+  start_at({});
+  lost_place_ = had_place;
 }
 
 const Pass& Reading::begin(bool restored) {

@@ -57,7 +57,22 @@ class SamplerProgress {
   void save(StateWriter& writer) const;
   void load(const StateReader& reader);
 
+  /// Remembers the place. After an epoch's last batch that is still within the epoch, so that what
+  /// the loop does between epochs is done again after rewind().
+  void mark(std::int64_t claimed);
+  void rewind();
+  /// Goes back to where a new process begins, as one that joins the job is.
+  void start_over();
+
  private:
+  struct Mark {
+    Place place;
+    std::int64_t claimed = 0;
+    std::int64_t pace = 1;
+    bool trained = false;
+    bool epoch_chosen = false;
+  };
+
   using PassPointer = std::shared_ptr<Pass>;
 
   void start_at(const Place& place);
@@ -97,6 +112,8 @@ class SamplerProgress {
   bool looked_at_last_step_ = false;
   bool fed_by_looks_ = false;  ///< As in a loop around next(iter(loader)).
   bool read_by_another_thread_ = false;
+  Mark mark_;
+  bool lost_place_ = false;  ///< It had fed steps before start_over().
 };
 
 /// A pass as its iterator holds it. The epoch is chosen when the first batch is asked for.

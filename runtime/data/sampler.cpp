@@ -144,5 +144,7 @@ std::optional<DistributedSampler::BatchRequestType> DistributedSampler::next(
 
 void DistributedSampler::save_state(detail::StateWriter& writer) { progress_->save(writer); }
 void DistributedSampler::load_state(const detail::StateReader& reader) { progress_->load(reader); }
+void DistributedSampler::mark(std::int64_t step) { progress_->mark(step); }
+void DistributedSampler::rewind() { progress_->rewind(); }
 
 }  // namespace allstep

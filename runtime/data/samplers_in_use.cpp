@@ -48,6 +48,14 @@ void SamplersInUse::follow(const Members& members) {
   for (const auto& sampler : all()) sampler->dealer().follow(members);
 }
 
+void SamplersInUse::start_over() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [progress, topic] : entries_) {
+    progress->start_over();
+    settings_.forget(topic);
+  }
+}
+
 std::vector<std::int64_t> SamplersInUse::fixed_counts(std::int64_t samples, int ranks) {
   Shares shares = in_proportion_to(std::vector<double>(ranks));
   for (const auto& sampler : all()) {

@@ -27,6 +27,8 @@ class SamplersInUse {
   void add(std::shared_ptr<SamplerProgress> progress, c10::Device device);
   /// Call it when ranks have left or joined. Shares that are asked for later are for these.
   void follow(const Members& members);
+  /// Takes all back to their beginning, and forgets what was declared of them.
+  void start_over();
   /// How many of a batch of `samples` each of `ranks` takes. Throws if that changes between
   /// batches.
   std::vector<std::int64_t> fixed_counts(std::int64_t samples, int ranks);

@@ -85,6 +85,7 @@ int Group::local_rank() const { return state_->connection.local_rank; }
 int Group::local_size() const { return state_->connection.local_size; }
 at::Device Group::device() const { return state_->connection.device; }
 std::string_view Group::backend() const { return state_->tensors().backend(); }
+bool Group::joining() const { return state_->is_joining(); }
 
 void Group::barrier(const Call& call) const {
   state_->refuse_capture(call);

@@ -80,6 +80,10 @@ struct GroupState {
   /// the device must have ended its collectives. Some ranks may give a failure and others none.
   Regrouped regroup(const std::exception_ptr& failure = {});
 
+  /// Whether a collective whose result nobody needs may hide the PeerError that it has met. That
+  /// lets a rank that has updated its weights reach its commit, which meets the error again.
+  bool defers_loss() { return losses_to_defer-- > 0; }
+
   /// Has blocked threads call `check` a few times a second. If it throws, so does their collective.
   /// Sub-groups and later connections inherit it.
   void set_interrupt_check(const std::function<void()>& check);
@@ -113,6 +117,7 @@ struct GroupState {
   std::function<void()> interrupt_check;
   int replicas_made = 0;
   bool has_blamed = false;
+  int losses_to_defer = 0;
   SharedSettings settings;
   SamplersInUse samplers{settings};
   std::atomic<int> batch_norms_made = 0;

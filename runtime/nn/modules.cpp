@@ -70,6 +70,16 @@ detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   model.changed_parameters = [contents] {
     return contents->follow() ? std::optional(contents->parameters()) : std::nullopt;
   };
+  model.keep_modes = [&module] {
+    std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
+    for (const auto& inner : module.modules(/*include_self=*/false)) {
+      modes.emplace_back(inner, inner->is_training());
+    }
+    return [&module, training = module.is_training(), modes] {
+      module.train(training);
+      for (const auto& [inner, on] : modes) inner->train(on);
+    };
+  };
   return model;
 }
 

@@ -4,7 +4,9 @@
 #include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <sstream>
 #include <string>
 
@@ -66,9 +68,27 @@ TrackedValue stock_optimizer_state(torch::optim::Optimizer& optimizer) {
   const auto restore = [&optimizer](const Value& saved) {
     auto archive =
         archive_in(saved.as<at::Tensor>(), optimizer.param_groups().at(0).params().at(0).device());
+    optimizer.state().clear();  // load() keeps what the archive lacks.
     optimizer.load(archive);
   };
-  return {.take = take, .restore = restore};
+  const auto rates = std::make_shared<std::vector<double>>();
+  return {.take = take,
+          .restore = restore,
+          .mark = [&optimizer, rates] { *rates = learning_rates(optimizer); },
+          .rewind = [&optimizer, rates] { set_learning_rates(optimizer, *rates); }};
+}
+
+std::vector<double> learning_rates(const torch::optim::Optimizer& optimizer) {
+  std::vector<double> rates;
+  for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
+  return rates;
+}
+
+void set_learning_rates(torch::optim::Optimizer& optimizer, const std::vector<double>& rates) {
+  for (std::size_t group = 0; group < std::min(rates.size(), optimizer.param_groups().size());
+       ++group) {
+    optimizer.param_groups()[group].options().set_lr(rates[group]);
+  }
 }
 
 }  // namespace allstep::detail

@@ -44,9 +44,15 @@ OptimizerState::OptimizerState(std::shared_ptr<ReplicaState> replica, const Grou
   if (shard.value_or(false) && !obstacle.empty()) {
     throw Error(concat("the optimizer at ", call.place(), " cannot be sharded: ", obstacle));
   }
+  const bool elastic = group_.state().is_elastic();
+  if (shard.value_or(false) && elastic) {
+    throw Error(concat("the optimizer at ", call.place(),
+                       " cannot be sharded in a job with --min-ranks, where its state must outlive "
+                       "any rank: leave sharding at auto"));
+  }
   // Where peers can be read, sharding is faster and `.grad` stays usable.
   const bool suits = group_.size() > 1 && !replica_->exchange().block().peers().empty();
-  sharded_ = shard.value_or(suits && obstacle.empty());
+  sharded_ = shard.value_or(suits && obstacle.empty() && !elastic);
   group_.barrier(call.as(sharded_ ? "make a sharded optimizer" : "make an optimizer"));
   replica_->updater() = {this, sharded_, std::move(assigned)};
   replica_->lay_out({}, call);
@@ -183,7 +189,7 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
                             const std::vector<int>& updated, const Call& sharing) {
   Exchange& exchange = replica_->exchange();
   const UpdatePass pass{exchange.partials(), exchange.weight_copies(), exchange.divisor(),
-                        replica_->finite_guard().gate()};
+                        replica_->gate()};
   std::vector<std::vector<FlatState*>> states(groups.size());
   for (std::size_t group = 0; group < groups.size(); ++group) {
     const UpdateRule& rule = groups[group].rule;
@@ -240,7 +246,7 @@ void OptimizerState::save(StateWriter& writer) {
 
 void OptimizerState::load(const StateReader& reader) {
   require_current({});
-  replica_->follow_model({});
+  if (!reader.is_in_memory()) replica_->follow_model({});
   replica_->lay_out(moments_.saved_parameters(reader), {});
   consolidated_.reset();
   loaded_.reset();

@@ -30,6 +30,8 @@ class OptimizerState {
   /// Collective.
   void save(StateWriter& writer);
   void load(const StateReader& reader);
+  /// The replica's count of steps has gone back.
+  void forget_steps() { replica_steps_seen_ = -1; }
 
   /// Never collective. Throws if the other ranks' slices are out of reach.
   WholeState read_whole(const Call& call) const;

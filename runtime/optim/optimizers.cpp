@@ -132,6 +132,13 @@ void Optimizer::load_state(const detail::StateReader& reader) {
   }
 }
 
+void Optimizer::mark(std::int64_t /*step*/) { marked_rates_ = detail::learning_rates(*this); }
+
+void Optimizer::rewind() {
+  detail::set_learning_rates(*this, marked_rates_);
+  shards_->forget_steps();
+}
+
 void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }
 void Optimizer::load(torch::serialize::InputArchive& /*archive*/) { refuse_archive(); }
 

@@ -40,9 +40,15 @@ FiniteGuard::FiniteGuard(const Group& group, const ReplicaOptions& options)
       policy_(policy_of(options)),
       scaling_(options.loss_scaling),
       loss_scale_(scaling_ ? scaling_->initial : 1) {
-  if (group.device().is_cpu()) return;
-  own_place_ = at::zeros({group.size()}, at::dtype(at::kFloat).device(group.device()));
-  own_place_[group.rank()].fill_(1);
+  follow_group();
+}
+
+void FiniteGuard::follow_group() {
+  unread_.clear();
+  passed_.reset();
+  if (group_.device().is_cpu()) return;
+  own_place_ = at::zeros({group_.size()}, at::dtype(at::kFloat).device(group_.device()));
+  own_place_[group_.rank()].fill_(1);
   send_scale_to_device();
 }
 
@@ -123,8 +129,8 @@ void FiniteGuard::catch_up(std::size_t unread) {
   }
 }
 
-at::Tensor FiniteGuard::gate() const {
-  at::Tensor failed = group_.state().failure_flag();
+at::Tensor FiniteGuard::gate(bool sums_confirmed) const {
+  at::Tensor failed = sums_confirmed ? at::Tensor() : group_.state().failure_flag();
   if (!passed_.defined()) return failed;
   return failed.defined() ? failed.ge_(passed_) : at::rsub(passed_, 1);
 }
@@ -133,7 +139,13 @@ Value FiniteGuard::save() const {
   return scaling_ ? Dict{{"scale", loss_scale_}, {"finite_steps", finite_steps_}} : Value();
 }
 
+Value FiniteGuard::save_all() const { return Tuple{save(), skipped_steps_}; }
+
 void FiniteGuard::load(const Value& saved) {
+  if (saved.is<Tuple>()) {
+    skipped_steps_ = saved[1].as<std::int64_t>();
+    return load(saved[std::size_t{0}]);
+  }
   unread_.clear();
   passed_.reset();
   last_ranks_.clear();

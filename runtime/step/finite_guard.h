@@ -43,8 +43,9 @@ class FiniteGuard {
   /// Reads what record_later() has left on the device, but for the latest `unread` steps.
   void catch_up(std::size_t unread = 0);
 
-  /// Holds 1 on the device if the last step must not be applied, or is undefined.
-  at::Tensor gate() const;
+  /// Holds 1 on the device if the last step must not be applied, or is undefined. Unless the host
+  /// has seen the step's sums end well, a failure of the group counts too.
+  at::Tensor gate(bool sums_confirmed) const;
 
   /// As far as the host knows.
   const std::vector<int>& last_ranks() const { return last_ranks_; }
@@ -52,7 +53,11 @@ class FiniteGuard {
   std::int64_t skipped_steps() const { return skipped_steps_; }
 
   Value save() const;
+  /// With what a checkpoint leaves out, for a process that goes on.
+  Value save_all() const;
   void load(const Value& saved);
+  /// After the group's ranks have changed.
+  void follow_group();
 
  private:
   void send_scale_to_device();

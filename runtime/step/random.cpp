@@ -122,12 +122,36 @@ void RandomStreams::stop_sharing() {
 
 void RandomStreams::save(StateWriter& writer) const {
   const Value mine = seeded_at_ ? Tuple{users_seed_, *seeded_at_} : Value();
-  const std::vector<Value> all = gather_each(group_, mine, "random streams");
+  const std::vector<Value> all = writer.is_in_memory()
+                                     ? std::vector<Value>(1, mine)
+                                     : gather_each(group_, mine, "random streams");
+  if (writer.is_in_memory()) writer.value("shared_generator", shared_generator_.get_state());
   writer.value("seed", seed_);
   writer.value("later_seeds", List(all.begin(), all.end()));
 }
 
-void RandomStreams::load(const StateReader& reader) {
+void RandomStreams::mark() {
+  mark_ = {users_seed_, seeded_at_, stream_, shared_generator_.get_state()};
+}
+
+void RandomStreams::rewind() {
+  users_seed_ = mark_.users_seed;
+  users_seed_for_model_ = for_model(users_seed_);
+  seeded_at_ = mark_.seeded_at;
+  stream_ = mark_.stream;
+  shared_generator_.set_state(mark_.shared);
+  sharing_ = 0;
+}
+
+void RandomStreams::load(const StateReader& reader, std::int64_t step) {
+  load_seeds(reader);
+  start(step, 0);
+  if (reader.is_in_memory()) {
+    shared_generator_.set_state(reader.value("shared_generator").as<at::Tensor>());
+  }
+}
+
+void RandomStreams::load_seeds(const StateReader& reader) {
   seed_ = reader.value("seed").as<std::int64_t>();
   users_seed_ = initial_seed();
   seeded_at_.reset();

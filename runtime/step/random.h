@@ -35,9 +35,22 @@ class RandomStreams {
 
   /// Collective.
   void save(StateWriter& writer) const;
-  void load(const StateReader& reader);
+  /// And starts `step`.
+  void load(const StateReader& reader, std::int64_t step);
+
+  /// These leave the default generators to the caller.
+  void mark();
+  void rewind();
 
  private:
+  struct Mark {
+    std::uint64_t users_seed = 0;
+    std::optional<std::int64_t> seeded_at;
+    std::uint64_t stream = 0;
+    at::Tensor shared;
+  };
+
+  void load_seeds(const StateReader& reader);
   std::uint64_t for_model(std::uint64_t seed) const;
   void notice_manual_seed(std::int64_t step);
 
@@ -57,6 +70,7 @@ class RandomStreams {
   std::uint64_t next_shared_ = 0;
   int sharing_ = 0;
   std::vector<at::Tensor> own_states_;
+  Mark mark_;
 };
 
 }  // namespace allstep::detail

@@ -49,5 +49,7 @@ std::int64_t Replica::skipped_steps() const {
 
 void Replica::save_state(detail::StateWriter& writer) { state_->save(writer); }
 void Replica::load_state(const detail::StateReader& reader) { state_->load(reader); }
+void Replica::mark(std::int64_t /*step*/) { state_->mark(); }
+void Replica::rewind() { state_->rewind(); }
 
 }  // namespace allstep

@@ -29,7 +29,21 @@ double epsilon_of(at::ScalarType type) {
 }  // namespace
 
 ReplicaCheck::ReplicaCheck(const Group& group, const Parameters& parameters, bool enabled)
-    : group_(group), parameters_(parameters), enabled_(enabled && group.size() > 1) {}
+    : group_(group),
+      parameters_(parameters),
+      wanted_(enabled),
+      enabled_(enabled && group.size() > 1) {}
+
+void ReplicaCheck::follow_group() {
+  enabled_ = wanted_ && group_.size() > 1;
+  steps_ = 0;
+  samples_.clear();
+  suspected_for_.reset();
+  before_local_pass_.reset();
+  local_pass_ = step_had_local_pass_ = false;
+  start_over();
+  forget_writes();
+}
 
 void ReplicaCheck::start_over() {
   whole_until_ = steps_ + kWholeSteps;

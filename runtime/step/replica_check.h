@@ -23,6 +23,8 @@ class ReplicaCheck {
 
   /// Looks at all of each tensor for a few steps.
   void start_over();
+  /// Forgets all that the group's ranks knew before they changed.
+  void follow_group();
 
   struct Writes {
     bool any = false;
@@ -68,6 +70,7 @@ class ReplicaCheck {
 
   const Group& group_;
   const Parameters& parameters_;
+  bool wanted_;
   bool enabled_;
   std::vector<Seen> seen_;
   bool written_ = false;

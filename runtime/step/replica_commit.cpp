@@ -100,7 +100,7 @@ void ReplicaState::commit(Step step, Reducer::Outcome outcome, const Verdict& ve
   if (applies) outcome.buckets.add_spills(group_, verdict.uses);
   for (const int index : used) gradients_.publish(index);
 
-  if (verdict.needs_plan) reducer_.plan(outcome, labelled(call, "when buckets leave"));
+  if (verdict.needs_plan) reducer_->plan(outcome, labelled(call, "when buckets leave"));
   if (!verdict.with_samples.empty()) {
     const int first = verdict.with_samples[0];
     if (applies && exchange().overlaps()) order_.adapt(outcome.arrivals, first, call);
@@ -120,6 +120,7 @@ void ReplicaState::commit(Step step, Reducer::Outcome outcome, const Verdict& ve
   ++steps_with_this_model_;
   updated_ = plain_backward_ = false;
   random_.start(steps_, 0);
+  if (!hears_of_updates()) prepare_for_update(call);
 
   // Only now is there the gradient that one process would have accumulated.
   for (const int index : used) {

@@ -53,17 +53,21 @@ ReplicaState::ReplicaState(Group group, Model model, const ReplicaOptions& optio
       random_(group_, options, initial_parameters(group_, model_, parameters_, call), call),
       order_(group_.state(), parameters_, bucket_bytes_of(options)),
       gradients_(group_.state(), parameters_, model_.raise),
-      check_(group_, parameters_, options.verify_replicas),
-      reducer_(group_.state(), parameters_, gradients_, [this] {
-        plain_backward_ = true;
-        check_.notice_local_pass();
-      }) {
+      check_(group_, parameters_, options.verify_replicas) {
   order_.follow_parameters(call);
   make_exchange(/*sharded=*/false, call);
   check_.start_over();
   check_.forget_writes();
+  make_reducer();
+}
+
+void ReplicaState::make_reducer() {
+  reducer_ = std::make_unique<Reducer>(group_.state(), parameters_, gradients_, [this] {
+    plain_backward_ = true;
+    check_.notice_local_pass();
+  });
   // An accumulator keeps the stream on which it was made, so a device's is left to forward.
-  if (group_.device().is_cpu()) reducer_.watch_parameters();
+  if (group_.device().is_cpu()) reducer_->watch_parameters();
 }
 
 Call ReplicaState::labelled(const Call& call, const char* what) const {
@@ -153,29 +157,32 @@ bool ReplicaState::updater_has_all() const {
 void ReplicaState::save(StateWriter& writer) {
   require_between_steps("saving a checkpoint", {});
   const Call call = Call();
-  guard_.catch_up();
-  follow_model(call);
-  check_.confirm(ReplicaCheck::Moment::Save, call);
+  if (!writer.is_in_memory()) {
+    guard_.catch_up();
+    follow_model(call);
+    check_.confirm(ReplicaCheck::Moment::Save, call);
+  }
   save_model(model_.parameters, model_.buffers(), writer, first_buffer_shapes_);
   random_.save(writer);
   writer.value("steps", steps_);
   writer.value("buckets", order_.save());
-  writer.value("loss_scaling", guard_.save());
+  writer.value("loss_scaling", writer.is_in_memory() ? guard_.save_all() : guard_.save());
 }
 
 void ReplicaState::load(const StateReader& reader) {
   require_between_steps("resuming", {});
-  follow_model({});
+  if (!reader.is_in_memory()) follow_model({});
   load_model(model_.parameters, model_.buffers(), reader);
   gradients_.discard();
   steps_ = reader.value("steps").as<std::int64_t>();
-  order_.load(reader.value("buckets"));
-  lay_out({}, {});
+  if (!reader.is_in_memory()) {
+    order_.load(reader.value("buckets"));
+    lay_out({}, {});
+  }
   guard_.load(reader.value("loss_scaling"));
   check_.start_over();
   check_.forget_writes();
-  random_.load(reader);
-  random_.start(steps_, 0);
+  random_.load(reader, steps_);
 }
 
 void ReplicaState::continue_at(std::int64_t steps) {

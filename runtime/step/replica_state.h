@@ -37,6 +37,7 @@ class ReplicaState {
   const Parameters& parameters() const { return parameters_; }
   Exchange& exchange() const { return gradients_.exchange(); }
   FiniteGuard& finite_guard() { return guard_; }
+  at::Tensor gate() const { return guard_.gate(/*sums_confirmed=*/before_update_ != nullptr); }
   RandomStreams& random() { return random_; }
   Updater& updater() { return updater_; }
   std::int64_t steps() const { return steps_; }
@@ -87,7 +88,41 @@ class ReplicaState {
   /// Collective. Throws unless such gradients are the same on all ranks.
   void require_equal_gradients(const Call& call);
 
+  // replica_recovery.cpp
+  /// Between these two the job can lose a rank. `before_update` is collective, and comes once a
+  /// step, at the last moment at which the weights are known to be unchanged.
+  void start_recovering(std::function<void(const Call&)> before_update);
+  void stop_recovering();
+  std::function<void()> keep_modes() const { return model_.keep_modes(); }
+  /// Meanwhile, waits for the device's collectives, and throws if one has failed.
+  void confirm_results();
+
+  void mark();
+  /// Brings back all of the mark but the weights.
+  void rewind();
+  std::int64_t steps_since_mark() const { return steps_ - mark_->steps; }
+  bool has_other_weights();
+  /// Whether one step has ended since the mark, and no other has begun.
+  bool has_taken_one_step() const;
+  bool has_unapplied_gradients() const;
+
+  /// Lets go of the connection's work. Only follow_group() makes the replica usable again.
+  void abandon_step();
+  Value plan_for_peers() const;
+  /// Collective. Starts anew on the group's new connection, by one rank's plan_for_peers().
+  void follow_group(const Value& plan, const Call& call);
+
  private:
+  struct Mark {
+    std::int64_t steps = 0;
+    NamedTensors buffers;
+    Value guard;
+    StepResult last_step;
+    Fingerprints weights;
+    bool updated = false;  ///< These two: since.
+    bool began_another = false;
+  };
+
   struct Step {
     std::vector<double> declared;  ///< This rank's weights.
     std::vector<double> given;     ///< Those of its micro-batches so far.
@@ -114,9 +149,14 @@ class ReplicaState {
   /// Collective. Returns the indices whose tensor is another now.
   std::vector<int> take_changed_model(const Call& call);
   void make_exchange(bool sharded, const Call& call);
+  void make_reducer();
   bool updater_has_all() const;
+  bool hears_of_updates() const { return knows_updates_ || updater_.identity != nullptr; }
+  void require_membership(const Call& call) const;
+  /// Collective if the job can lose a rank.
+  void prepare_for_update(const Call& call);
 
-  void start(const std::vector<double>& weights, int micro_batches);
+  void start(const std::vector<double>& weights, int micro_batches, const Call& call);
   void open(const Call& call);
   /// Collective. Returns the first rank with samples, whose `held` then goes for those without.
   int choose_keeper(bool has_samples, std::vector<Held>& held, const Call& call);
@@ -147,7 +187,7 @@ class ReplicaState {
   Gradients gradients_;
   ReplicaCheck check_;
   OutsideParameters outside_parameters_;
-  Reducer reducer_;
+  std::unique_ptr<Reducer> reducer_;
   BufferShapes first_buffer_shapes_ = shapes_of(model_.buffers());
   Updater updater_;
   ExposureWatch exposure_;
@@ -169,6 +209,11 @@ class ReplicaState {
     bool no_gradient = false;
     bool not_zeroed = false;
   } warned_;
+
+  int generation_ = group_.state().connection.generation;
+  std::function<void(const Call&)> before_update_;
+  std::uint64_t confirmed_calls_ = 0;
+  std::optional<Mark> mark_;
 };
 
 }  // namespace allstep::detail

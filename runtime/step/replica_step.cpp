@@ -104,7 +104,9 @@ double take_out_rounding(std::vector<SeededLoss>& losses) {
 
 }  // namespace
 
-void ReplicaState::start(const std::vector<double>& weights, int micro_batches) {
+void ReplicaState::start(const std::vector<double>& weights, int micro_batches, const Call& call) {
+  require_membership(call);
+  if (mark_ && steps_since_mark() > 0) mark_->began_another = true;
   step_ = Step{.declared = weights,
                .given = std::vector<double>(weights.size()),
                .micro_batches = micro_batches};
@@ -115,7 +117,7 @@ void ReplicaState::begin_step(const std::vector<double>& weights, int micro_batc
                               const Call& call) {
   require_between_steps("begin_step()", call);
   group_.state().refuse_capture(call);
-  start(weights, micro_batches);
+  start(weights, micro_batches, call);
   if (micro_batches > 0 && are_weights(weights)) return random_.start(steps_, 1);
   advance(
       [&] {
@@ -130,7 +132,7 @@ void ReplicaState::begin_step(const std::vector<double>& weights, int micro_batc
 
 void ReplicaState::backward(const std::vector<Term>& terms, bool retain_graph, const Call& call) {
   group_.state().refuse_capture(call);
-  if (!step_) start(weights_of(terms), 1);
+  if (!step_) start(weights_of(terms), 1, call);
   advance([&] { run_micro_batch(terms, retain_graph, call); }, call);
 }
 
@@ -210,7 +212,7 @@ void ReplicaState::open(const Call& call) {
     });
   }
   make_exchange(sums[RanksThatShard] == group_.size(), call);
-  reducer_.open({guard_.checks(), keeper, labelled(call, "gradients")}, held, *previous);
+  reducer_->open({guard_.checks(), keeper, labelled(call, "gradients")}, held, *previous);
   step.is_open = true;
 }
 
@@ -277,7 +279,7 @@ void ReplicaState::advance(const std::function<void()>& part, const Call& call) 
     try {
       const Span span(group_, "reduce");
       graph_collectives_seen_ = group_.state().graph_collectives_run;
-      Reducer::Outcome outcome = reducer_.finish();
+      Reducer::Outcome outcome = reducer_->finish();
       exposure_.judge(group_.state(), call);
       const Verdict verdict = close(step, outcome, failure != nullptr, call);
       commit(std::move(step), std::move(outcome), verdict, call);
@@ -342,8 +344,8 @@ void ReplicaState::run_micro_batch(const std::vector<Term>& terms, bool retain_g
     });
   }
   const Span span(group_, "backward");
-  reducer_.collect([&] { run_backward(group_.state(), losses, retain_graph); }, of_gradients,
-                   /*may_send=*/last && !has_graph_collectives());
+  reducer_->collect([&] { run_backward(group_.state(), losses, retain_graph); }, of_gradients,
+                    /*may_send=*/last && !has_graph_collectives());
 }
 
 }  // namespace allstep::detail

@@ -90,6 +90,7 @@ at::Tensor ReplicaState::clip(double max_norm, const Call& call) {
   const std::vector<int> present = settle(nullptr, /*after_step=*/true, call).present;
   Exchange& way = exchange();
   at::Tensor norm = way.norm(present, call.as("gradient norm"));
+  if (!hears_of_updates()) confirm_results();
   if (present.empty()) return norm;
 
   const bool on_cpu = group_.device().is_cpu();
@@ -116,11 +117,14 @@ ReplicaState::Ready ReplicaState::before_update(const Settings& settings, bool a
   require_between_steps("the optimizer's step()", call);
   group_.state().refuse_capture(call);
   group_.state().throw_if_failed();
-  return settle(&settings, after_step, call);
+  Ready ready = settle(&settings, after_step, call);
+  prepare_for_update(call);
+  return ready;
 }
 
 void ReplicaState::after_update() {
   updated_ = knows_updates_ = true;
+  if (mark_) mark_->updated = true;
   check_.forget_writes();
 }
 
@@ -128,14 +132,18 @@ bool ReplicaState::before_stock_update(const Call& call) {
   if (step_ || group_.state().ordering().capturing()) return true;
   group_.state().throw_if_failed();
   knows_updates_ = true;
-  const bool after_step = !std::exchange(updated_, true) && steps_ > 0;
+  const bool after_step = !updated_ && steps_ > 0;
   const bool has_gradients = std::ranges::any_of(
       parameters_.tensors(), [](const at::Tensor& tensor) { return tensor.grad().defined(); });
   if (has_gradients && (plain_backward_ || steps_ == 0) &&
       !(after_step && gradients_.shows_any())) {
+    updated_ = true;
     return !check_.enabled();
   }
   if (check_.suspected_for()) check_.confirm(ReplicaCheck::Moment::Update, call);
+  prepare_for_update(call);
+  updated_ = true;
+  if (mark_) mark_->updated = true;
   return true;
 }
 

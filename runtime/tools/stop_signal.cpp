@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "runtime/group/group_state.h"
+
 namespace allstep {
 namespace {
 
@@ -30,7 +32,12 @@ StopSignal::~StopSignal() {
 }
 
 bool StopSignal::requested(const Call& call) const {
-  return group_.any(signals_received != signals_before_, call.as("stop signal"));
+  try {
+    return group_.any(signals_received != signals_before_, call.as("stop signal"));
+  } catch (const PeerError&) {
+    if (!group_.state().defers_loss()) throw;
+    return false;
+  }
 }
 
 }  // namespace allstep

@@ -2,10 +2,13 @@
 #include <allstep/metrics.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "collectives/diagnosis.h"
 #include "common/text.h"
+#include "runtime/group/group_state.h"
 #include "runtime/values/results.h"
 
 namespace allstep {
@@ -21,6 +24,7 @@ void check_weight(const std::string& name, double weight) {
 
 void Metrics::add(const std::string& name, double mean, double weight) {
   check_weight(name, weight);
+  if (sums_.empty()) generation_ = group_.state().connection.generation;
   Sum& sum = sums_[name];
   if (weight == 0) return;
   sum.total += mean * weight;
@@ -63,6 +67,12 @@ void Metrics::add_sums(const Value& sums) {
 }
 
 std::map<std::string, Metrics::Mean> Metrics::compute(const Call& call) const {
+  if (!sums_.empty() && generation_ != group_.state().connection.generation) {
+    detail::warn(
+        detail::concat("the Metrics at ", call.place(),
+                       " has sums from before the ranks changed, so samples may be missing "
+                       "or counted twice: track it, or reset() it before each use"));
+  }
   Metrics all(group_);
   for (const Value& sums : sums_of_all_ranks(call)) all.add_sums(sums);
   std::map<std::string, Mean> means;
@@ -78,8 +88,43 @@ void Metrics::save_state(detail::StateWriter& writer) {
   writer.value("sums", List(sums.begin(), sums.end()));
 }
 
+void Metrics::reset() {
+  sums_.clear();
+  ++resets_;
+}
+
+Value Metrics::own_part() {
+  List part;
+  part.emplace_back(resets_);
+  for (auto& [name, sum] : sums_) {
+    // Taken to the host, it need not be waited for again.
+    if (sum.on_device.defined()) sum.total += std::exchange(sum.on_device, {}).item<double>();
+    part.insert(part.end(), {name, sum.total, sum.weight});
+  }
+  return part;
+}
+
+// A lost rank's part may be from before a reset() that the others have made.
+void Metrics::deal_parts(const std::vector<Value>& of_ranks) {
+  sums_.clear();
+  generation_ = group_.state().connection.generation;
+  resets_ = 0;
+  for (const Value& part : of_ranks)
+    resets_ = std::max(resets_, part.as<List>()[0].as<std::int64_t>());
+  for (std::size_t rank = group_.rank(); rank < of_ranks.size(); rank += group_.size()) {
+    const List& part = of_ranks[rank].as<List>();
+    if (part[0].as<std::int64_t>() < resets_) continue;
+    for (std::size_t field = 1; field < part.size(); field += 3) {
+      Sum& sum = sums_[part[field].as<std::string>()];
+      sum.total += part[field + 1].as<double>();
+      sum.weight += part[field + 2].as<double>();
+    }
+  }
+}
+
 void Metrics::load_state(const detail::StateReader& reader) {
   reset();
+  generation_ = group_.state().connection.generation;
   const List sums = reader.value("sums").as<List>();
   for (std::size_t rank = group_.rank(); rank < sums.size(); rank += group_.size()) {
     add_sums(sums[rank]);

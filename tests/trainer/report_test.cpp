@@ -61,6 +61,18 @@ class Output : public FolderTest {
   Config config = config_with({"output.dir=" + folder.string()});
 };
 
+TEST_F(Output, ARankThatWasGivenUpNoLongerReachesTheLog) {
+  OutputFolder given_up(config);
+  given_up.open_logs(0, 0);
+  given_up.log({.event = "before"});
+  OutputFolder heir = OutputFolder::take_over(config);
+  heir.open_logs(0, given_up.metrics_bytes());
+  given_up.log({.event = "too late"});
+  heir.log({.event = "after"});
+  EXPECT_EQ(read_file(folder / "metrics.jsonl", 1000),
+            Record{.event = "before"}.to_json() + "\n" + Record{.event = "after"}.to_json() + "\n");
+}
+
 TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
   const std::string line = R"({"event": "eval", "epoch": 1, "step": 2, "samples": 3, "loss": null})"
                            "\n";

@@ -11,30 +11,13 @@
 #include "common/hash.h"
 #include "common/seconds.h"
 #include "runtime/data/progress.h"
+#include "runtime/values/change_tensors.h"
 #include "trainer/loop/agreement.h"
 
 namespace allstep::trainer {
 namespace {
 
-using TensorChange = std::function<at::Tensor(const at::Tensor&)>;
-
-Value change_tensors(const Value& value, const TensorChange& change) {
-  return std::visit(
-      [&]<typename Kind>(Kind content) -> Value {  // NOLINT(performance-unnecessary-value-param)
-        if constexpr (std::is_same_v<Kind, at::Tensor>) {
-          return change(content);
-        } else if constexpr (std::is_same_v<Kind, Dict>) {
-          for (auto& [key, field] : content) field = change_tensors(field, change);
-          return content;
-        } else if constexpr (std::is_base_of_v<std::vector<Value>, Kind>) {
-          for (Value& item : content) item = change_tensors(item, change);
-          return content;
-        } else {
-          return value;
-        }
-      },
-      value.variant());
-}
+using detail::change_tensors;
 
 /// Queues the copies on `stream`, where they overlap the step that is being computed.
 void start_copy(Share& share, c10::Stream stream) {

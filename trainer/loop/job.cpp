@@ -27,7 +27,7 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
       config(std::move(resolved)),
       group(ranks),
       paths{config.output.dir},
-      console(group.rank() == 0),
+      console(group.rank() == 0 && !group.joining()),
       context{group, Settings(config.document), scalar_type(config.train.dtype), arguments.input},
       copy_stream(side_stream(group.device())) {
   require_same(group, compared_keys(config, arguments));

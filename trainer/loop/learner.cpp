@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "runtime/group/group_state.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/weights.h"
 
@@ -21,6 +22,11 @@ std::unique_ptr<Optimizer> with_groups(const TrainerJob& job, Replica& replica, 
   }
   std::erase_if(groups, [](const auto& group) { return group.parameters.empty(); });
   const std::optional<bool> shard = job.config.distributed.shard;
+  if (shard == true && job.group.state().is_elastic()) {
+    throw SharedError(concat(job.config.document.origin("distributed.shard"),
+                             ": with --min-ranks the optimizer's state must outlive any rank, so "
+                             "distributed.shard cannot be true"));
+  }
   return std::make_unique<BasicOptimizer<Options>>(replica, groups,
                                                    !shard   ? Sharding::Auto
                                                    : *shard ? Sharding::On

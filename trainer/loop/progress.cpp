@@ -32,6 +32,7 @@ Value Progress::to_value() const {
               {"best_score", best_score},
               {"shares", shares}};
   for (const auto& [name, counter] : kCounters) fields.emplace_back(name, this->*counter);
+  if (log_due) fields.emplace_back("log_due", true);
   return fields;
 }
 
@@ -42,6 +43,7 @@ Progress Progress::from_value(const Value& value) {
   for (const auto& [key, text] : value["identity"].as<Dict>())
     progress.identity[key] = text.as<std::string>();
   for (const auto& [name, counter] : kCounters) progress.*counter = value[name].as<std::int64_t>();
+  progress.log_due = value.find("log_due") != nullptr;
   return progress;
 }
 

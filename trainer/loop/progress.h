@@ -18,7 +18,8 @@ struct Progress {
   /// The step at which the job last ended and wrote its model.
   std::int64_t concluded_step = 0;
   std::int64_t metrics_bytes = 0;
-  Value shares;  ///< What distributed.balance has measured, if it is on.
+  bool log_due = false;  ///< Whether this step's line of metrics.jsonl is yet to be written.
+  Value shares;          ///< What distributed.balance has measured, if it is on.
 
   /// Takes note of an evaluation at this step. Lower is better, and NaN never the best.
   void add_score(double score);

@@ -14,7 +14,8 @@
 
 namespace allstep::trainer {
 
-Stopwatch::Stopwatch(Group group) : group_(std::move(group)) {
+Stopwatch::Stopwatch(Group group)
+    : group_(std::move(group)), generation_(group_.state().connection.generation) {
   if (group_.device().is_cpu()) return;
   step_timer_.emplace(group_.device());
   if (group_.size() > 1) wait_timer_ = std::make_shared<detail::DeviceTimer>(group_.device());
@@ -51,6 +52,7 @@ double Stopwatch::samples_per_second() const {
 
 double Stopwatch::lap_samples_per_second() {
   const Totals before = std::exchange(at_lap_, all_steps());
+  if (at_lap_.items == before.items) return samples_per_second();
   return static_cast<double>(at_lap_.items - before.items) / (at_lap_.seconds - before.seconds);
 }
 
@@ -64,7 +66,8 @@ std::string Stopwatch::summary(const DistributedSampler& sampler) {
   const double total = all_steps().seconds;
   std::string text = concat(counted(steps_, "step"), " in ", duration_text(total), ": ",
                             rate_text(samples_per_second()), " samples/s");
-  if (group_.size() == 1) return text;
+  // Ranks that came at different times cannot compare their waits.
+  if (group_.size() == 1 || group_.state().connection.generation != generation_) return text;
   const double waited = wait_timer_ ? wait_timer_->wait().seconds : waited_.count();
   // The cores of the machine, since this rank may be pinned to some.
   const auto cores = std::min<std::int64_t>(::sysconf(_SC_NPROCESSORS_CONF), detail::cpu_quota());

@@ -41,6 +41,7 @@ class Stopwatch {
   Totals all_steps();
 
   Group group_;
+  int generation_;  ///< Of the connection that it began with.
   std::int64_t steps_ = 0;
   Clock::time_point first_start_;
   Totals at_lap_;

@@ -3,11 +3,14 @@
 #include <allstep/stop_signal.h>
 #include <allstep/trace.h>
 
+#include <c10/util/ScopeExit.h>
+
 #include <cmath>
 #include <cstdlib>
 
 #include "common/host.h"
 #include "runtime/data/progress.h"
+#include "runtime/group/group_state.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"
@@ -55,6 +58,11 @@ Identity identify_job(const TrainerJob& job) {
   return identity;
 }
 
+struct JobCheckpoints : Checkpoints {
+  using Checkpoints::Checkpoints;
+  using Checkpoints::track_value;
+};
+
 /// The training loop. Whatever it does after a step follows from `progress_`, so that a job that is
 /// resumed from any checkpoint does just what it would have done.
 class Training {
@@ -72,12 +80,21 @@ class Training {
   /// `initialised` says whether model.init has been applied.
   int run(bool restart, bool initialised) {
     open_folder(restart, initialised);
-    if (over() && progress_.concluded_step == progress_.step) {
+    if (!group_.joining() && over() && progress_.concluded_step == progress_.step) {
       report_finished();
       return EXIT_SUCCESS;
     }
-    announce();
+    if (!group_.joining()) announce();
     if (job_.arguments.trace) start_trace(group_);
+    return checkpoints_->run([this] { return go_on(); });
+  }
+
+ private:
+  /// From `progress_` to the end. With --min-ranks it is called again whenever the ranks change.
+  int go_on() {
+    // Its threads must not read the group while that changes.
+    const auto stop_loading = c10::make_scope_exit([this] { feed_.reset(); });
+    if (group_.state().connection.generation != first_generation_) follow_ranks();
     const bool ended = loop();
     ended ? conclude() : save_and_wait();
     if (job_.arguments.trace) together(group_, [&] { write_trace(group_, job_.paths.trace); });
@@ -92,42 +109,62 @@ class Training {
     return ended ? EXIT_SUCCESS : kStoppedExitCode;
   }
 
- private:
+  void follow_ranks() {
+    job_.console.set_speaking(group_.rank() == 0);
+    // A rank that joins has read the config file as it is now.
+    require_same(group_, compared_keys(job_.config, job_.arguments));
+    on_first_rank(group_, [&] {
+      if (folder_) return folder_->cut_metrics(progress_.metrics_bytes);
+      folder_.emplace(OutputFolder::take_over(job_.config));
+      folder_->open_logs(progress_.step, progress_.metrics_bytes);
+    });
+    unsaved_ = progress_.step > 0;
+    say(concat("going on from step ", progress_.step, " with ", job_.describe_ranks()));
+  }
+
   void say(const std::string& line) { job_.console.say(line); }
 
   void open_folder(bool restart, bool initialised) {
-    Identity identity = identify_job(job_);
-    on_first_rank(group_, [&] { folder_.emplace(job_.config); });
-    std::vector<std::string> changes;
+    identity_ = identify_job(job_);
+    if (!group_.joining()) on_first_rank(group_, [&] { folder_.emplace(job_.config); });
     together(group_, [&] {
-      checkpoints_.emplace(
-          group_,
-          CheckpointOptions{job_.paths.checkpoints, static_cast<int>(job_.config.checkpoint.keep)});
+      checkpoints_.emplace(group_,
+                           CheckpointOptions{.directory = job_.paths.checkpoints,
+                                             .keep = static_cast<int>(job_.config.checkpoint.keep),
+                                             .commit_copies = false});
       // First, so that a changed key is named before it makes anything else fail.
-      checkpoints_->track(
-          "job",
-          [this] {
-            progress_.shares = sampler_.progress()->dealer().measured_shares();
-            return progress_.to_value();
-          },
-          [&](const Value& saved) {
-            progress_ = Progress::from_value(saved);
-            sampler_.progress()->dealer().restore_shares(progress_.shares);
-            changes = check_resumable(job_.config, progress_.identity, identity);
-          });
+      track_progress();
       learner_.track_in(*checkpoints_);
       if (restart) checkpoints_->clear();
       resume();
     });
+    if (group_.joining()) return;
     const bool resumed = progress_.step > 0;
     if (!resumed && !initialised) job_.load_initial_weights();
-    if (resumed) identity["model.init"] = progress_.identity["model.init"];
-    progress_.identity = identity;
+    if (resumed) identity_["model.init"] = progress_.identity["model.init"];
+    progress_.identity = identity_;
     progress_.config = broadcast(group_, render_resolved(job_.config)).as<std::string>();
-    for (const std::string& change : changes) say(change);
+    for (const std::string& change : changes_) say(change);
     on_first_rank(group_, [&] {
       if (restart) folder_->clear();
     });
+  }
+
+  void track_progress() {
+    const auto take = [this] {
+      progress_.shares = sampler_.progress()->dealer().measured_shares();
+      const Value state = progress_.to_value();
+      return detail::TrackedValue::Taken{.state = state, .compared = state};
+    };
+    const auto restore = [this](const Value& saved) {
+      progress_ = Progress::from_value(saved);
+      sampler_.progress()->dealer().restore_shares(progress_.shares);
+      changes_ = check_resumable(job_.config, progress_.identity, identity_);
+    };
+    checkpoints_->track_value("job", {.take = take,
+                                      .restore = restore,
+                                      .mark = [this] { committed_ = progress_; },
+                                      .rewind = [this] { progress_ = committed_; }});
   }
 
   void resume() {
@@ -172,7 +209,7 @@ class Training {
 
   /// False if a signal stopped it.
   bool loop() {
-    while (evaluate_if_due()) {
+    for (log_if_due(); evaluate_if_due(); log_if_due()) {
       if (over()) return true;
       if (stop_.requested()) break;
       if (schedule_.saves(progress_.step) || progress_.best_step == progress_.step) save();
@@ -194,8 +231,9 @@ class Training {
     stopwatch_.stop(feed_->samples_passed() - samples_before, share.seconds_waited);
     ++progress_.step;
     unsaved_ = true;
+    progress_.log_due = schedule_.logs(progress_.step);
+    checkpoints_->commit(progress_.step);
 
-    if (schedule_.logs(progress_.step)) log_training(learning_rate);
     if (!job_.console.wants_status()) return;
     const std::optional<double> loss = learner_.recent_loss();
     job_.console.show({schedule_.epoch_of(progress_.step), schedule_.epochs(), progress_.step,
@@ -215,13 +253,14 @@ class Training {
     }
   }
 
-  void log_training(double learning_rate) {
+  void log_if_due() {
+    if (!std::exchange(progress_.log_due, false)) return;
     Record record = learner_.tally().total();
     learner_.tally().reset();
     learner_.check_finite(record.figures[0].second);
     if (record.samples == 0) record.figures[0].second = NAN;
     logged_loss_ = record.figures[0].second;
-    record.figures.emplace_back("lr", learning_rate);
+    record.figures.emplace_back("lr", schedule_.learning_rate(progress_.step - 1));
     record.figures.emplace_back("samples_per_second", stopwatch_.lap_samples_per_second());
     log("train", record);
   }
@@ -231,6 +270,12 @@ class Training {
     record.epoch = schedule_.epoch_of(progress_.step);
     record.step = progress_.step;
     on_first_rank(group_, [&] { folder_->log(record); });
+    if (group_.state().is_elastic()) share_metrics_bytes();
+  }
+
+  void share_metrics_bytes() {
+    progress_.metrics_bytes =
+        broadcast(group_, folder_ ? folder_->metrics_bytes() : 0).as<std::int64_t>();
   }
 
   void log_and_say(const char* event, const Record& record) {
@@ -252,6 +297,7 @@ class Training {
     const double* figure = record.find(job_.config.eval.metric);
     progress_.add_score(!figure ? NAN : job_.config.eval.goal == "max" ? -*figure : *figure);
     unsaved_ = true;
+    checkpoints_->commit(progress_.step);  // A loss in the next step need not repeat this.
     return true;
   }
 
@@ -259,8 +305,7 @@ class Training {
     if (!std::exchange(unsaved_, false)) return;
     const Span span(group_, "checkpoint");
     learner_.check_finite(learner_.tally().total().figures[0].second);
-    progress_.metrics_bytes =
-        broadcast(group_, folder_ ? folder_->metrics_bytes() : 0).as<std::int64_t>();
+    share_metrics_bytes();
     const bool best = progress_.best_step == progress_.step;
     together(group_, [&] {
       checkpoints_->save(progress_.step, best ? std::optional(progress_.best_score) : std::nullopt);
@@ -303,17 +348,26 @@ class Training {
                  counted(progress_.evaluations_since_best, "evaluation")));
     }
     NamedTensors latest;
-    if (ends_with_earlier_weights()) {
-      for (const auto& [name, tensor] : state_dict(*job_.model))
-        latest.emplace_back(name, tensor.detach().clone());
-      load_best_weights();
-      say(concat("taking the best weights, of step ", progress_.best_step));
+    // An extended job goes on from its latest weights, to which the optimizer's state belongs. So
+    // does one that loses a rank here.
+    const auto put_back = [&] {
+      if (!latest.empty()) load_weights(*job_.model, latest, job_.paths.checkpoints);
+    };
+    try {
+      if (ends_with_earlier_weights()) {
+        for (const auto& [name, tensor] : state_dict(*job_.model))
+          latest.emplace_back(name, tensor.detach().clone());
+        load_best_weights();
+        say(concat("taking the best weights, of step ", progress_.best_step));
+      }
+      write_model();
+      if (watched_ == Split::Validation && job_.task->size(Split::Test) > 0)
+        log_and_say("test", evaluate(job_, Split::Test));
+    } catch (const PeerError&) {
+      put_back();
+      throw;
     }
-    write_model();
-    if (watched_ == Split::Validation && job_.task->size(Split::Test) > 0)
-      log_and_say("test", evaluate(job_, Split::Test));
-    // An extended job goes on from its latest weights, to which the optimizer's state belongs.
-    if (!latest.empty()) load_weights(*job_.model, latest, job_.paths.checkpoints);
+    put_back();
     progress_.concluded_step = progress_.step;
     unsaved_ = true;
     save_and_wait();
@@ -329,11 +383,15 @@ class Training {
   Learner learner_;
   Stopwatch stopwatch_;
   Progress progress_;
+  Progress committed_;
+  Identity identity_;                   ///< Of this process's config and data.
+  std::vector<std::string> changes_;    ///< From that of the job which it goes on with.
   std::optional<OutputFolder> folder_;  ///< On rank 0.
-  std::optional<Checkpoints> checkpoints_;
+  std::optional<JobCheckpoints> checkpoints_;
   std::optional<Feed> feed_;
   std::optional<double> logged_loss_;
   bool unsaved_ = false;
+  int first_generation_ = group_.state().connection.generation;
 };
 
 }  // namespace

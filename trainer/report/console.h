@@ -30,6 +30,7 @@ class Console {
   Console& operator=(const Console&) = delete;
   ~Console();
 
+  void set_speaking(bool speaks) { speaks_ = speaks; }
   void say(const std::string& line);
   void warn(const std::string& line);
 

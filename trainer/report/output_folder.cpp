@@ -1,6 +1,7 @@
 #include "trainer/report/output_folder.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace allstep::trainer {
 namespace {
@@ -51,9 +52,20 @@ void remove_file(const Path& file) {
 }  // namespace
 
 OutputFolder::OutputFolder(const Config& config)
-    : paths_{config.output.dir},
-      tensorboard_(config.output.tensorboard),
-      lock_(claim(config, paths_)) {}
+    : OutputFolder(config, claim(config, {config.output.dir})) {}
+
+OutputFolder::OutputFolder(const Config& config, File lock)
+    : paths_{config.output.dir}, tensorboard_(config.output.tensorboard), lock_(std::move(lock)) {}
+
+OutputFolder OutputFolder::take_over(const Config& config) {
+  const OutputPaths paths{config.output.dir};
+  OutputFolder folder(config, open_to_append(paths.lock));
+  folder.has_lock_ = folder.lock_.lock({});
+  if (!folder.has_lock_ && is_present(paths.metrics)) {
+    write_file(paths.metrics, read_file(paths.metrics, INT64_MAX));
+  }
+  return folder;
+}
 
 void OutputFolder::clear() const {
   for (const Path* file : {&paths_.model, &paths_.signature, &paths_.metrics}) remove_file(*file);
@@ -67,11 +79,16 @@ void OutputFolder::clear() const {
 
 void OutputFolder::open_logs(std::int64_t done, std::int64_t metrics_bytes) {
   metrics_ = open_to_append(paths_.metrics);
-  metrics_->truncate(whole_lines(*metrics_, std::min(metrics_bytes, metrics_->size())));
+  cut_metrics(metrics_bytes);
   if (tensorboard_) events_.emplace(paths_.tensorboard, done);
 }
 
+void OutputFolder::cut_metrics(std::int64_t metrics_bytes) {
+  metrics_->truncate(whole_lines(*metrics_, std::min(metrics_bytes, metrics_->size())));
+}
+
 void OutputFolder::log(const Record& record) {
+  has_lock_ = has_lock_ || lock_.lock({});
   const std::int64_t before = metrics_->size();
   try {
     metrics_->write(record.to_json() + "\n");

@@ -33,15 +33,24 @@ struct TrackedValue {
   std::function<void(const Value&)> restore;
   /// In place of `restore`, if each rank's state was kept and the number of ranks has changed.
   std::function<void(const std::vector<Value>&)> restore_from_all;
+  /// Cheaper ways to remember the state after each step, and to go back, than those above.
+  std::function<void()> mark;
+  std::function<void()> rewind;
   bool per_rank = false;  ///< Each rank's state is kept in any case.
   bool optional = false;  ///< A checkpoint may lack it.
 };
 
 }  // namespace detail
 
+/// The exit code of a job that saved and stopped with fewer ranks than --min-ranks: EX_UNAVAILABLE.
+inline constexpr int kTooFewRanksExitCode = 69;
+
 struct CheckpointOptions {
   std::filesystem::path directory;
   int keep = 3;  ///< The latest ones. The best one is kept too.
+  /// Whether commit() copies the weights and the optimizers' state, so that any loop can be taken
+  /// back exactly. Unset: only if it takes several steps for each commit, as a GAN's does.
+  std::optional<bool> commit_copies = {};
 };
 
 /// Saves a job as it runs, and resumes it on any number of ranks.
@@ -94,6 +103,16 @@ class Checkpoints {
 
   /// Collective. Deletes the checkpoints in the directory, and nothing else.
   void clear(const Call& call = {});
+
+  /// Collective. Calls `loop`, and returns its result. With --min-ranks it brings the tracked state
+  /// back to the last commit() whenever a rank is lost or joins, and calls `loop` again, which must
+  /// go on from that state as after resume(). With too few ranks it saves, and returns
+  /// kTooFewRanksExitCode.
+  int run(const std::function<int()>& loop, const Call& call = {});
+
+  /// Collective; the last call of each iteration within run(). `step` is what save() would be
+  /// given. It writes nothing, and without --min-ranks it does nothing at all.
+  void commit(std::int64_t step, const Call& call = {});
 
   /// The folder of the checkpoint with the lowest score, among those on disk.
   std::optional<std::filesystem::path> best() const;

@@ -37,6 +37,9 @@ class Group {
   int local_size() const;
   at::Device device() const;
   std::string_view backend() const;
+  /// Whether this process was started for a running job with --min-ranks. Until it joins that, in
+  /// Checkpoints::run(), it is rank 0 of a group of one, and must leave the job's files alone.
+  bool joining() const;
 
   /// Collective, in place, not differentiable.
   void all_reduce(const at::Tensor& tensor, ReduceOp op = ReduceOp::Sum,

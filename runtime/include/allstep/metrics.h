@@ -3,6 +3,7 @@
 #include <allstep/detail/stateful.h>
 #include <allstep/group.h>
 
+#include <cstdint>
 #include <map>
 #include <string>
 
@@ -25,10 +26,13 @@ class Metrics : public detail::Stateful {
 
   /// Collective. Everything that any rank added since the last reset().
   std::map<std::string, Mean> compute(const Call& call = {}) const;
-  void reset() { sums_.clear(); }
+  void reset();
 
   void save_state(detail::StateWriter& writer) override;
   void load_state(const detail::StateReader& reader) override;
+  bool has_own_part() const override { return true; }
+  Value own_part() override;
+  void deal_parts(const std::vector<Value>& of_ranks) override;
 
  private:
   struct Sum {
@@ -42,6 +46,8 @@ class Metrics : public detail::Stateful {
 
   Group group_;
   std::map<std::string, Sum> sums_;
+  std::int64_t resets_ = 0;
+  int generation_ = 0;  ///< Of the group's connection, when the oldest sum began.
 };
 
 }  // namespace allstep

@@ -93,6 +93,8 @@ class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
 
   void save_state(detail::StateWriter& writer) override;
   void load_state(const detail::StateReader& reader) override;
+  void mark(std::int64_t step) override;
+  void rewind() override;
   /// These throw: Checkpoints stores the state, in a form that any number of ranks can load.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
@@ -108,6 +110,7 @@ class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
 
  private:
   std::unique_ptr<detail::OptimizerState> shards_;
+  std::vector<double> marked_rates_;
 };
 
 /// The constructors are collective.

@@ -28,6 +28,8 @@ struct Model {
   std::function<bool(const at::Tensor&)> is_trained = [](const at::Tensor&) { return true; };
   /// Throws the language's allstep error from within an operator, past LibTorch's own translation.
   void (*raise)(const char* message) = [](const char* message) { throw Error(message); };
+  /// The result puts all modules back into training or evaluation mode, as they are now.
+  std::function<std::function<void()>()> keep_modes = [] { return [] {}; };
 };
 
 Model model_on(torch::nn::Module& module, at::Device device);
@@ -137,6 +139,8 @@ class Replica : public detail::Stateful {
 
   void save_state(detail::StateWriter& writer) override;
   void load_state(const detail::StateReader& reader) override;
+  void mark(std::int64_t step) override;
+  void rewind() override;
 
   const std::shared_ptr<detail::ReplicaState>& state() const { return state_; }
 

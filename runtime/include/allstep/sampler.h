@@ -100,6 +100,8 @@ class DistributedSampler : public detail::Stateful {
 
   void save_state(detail::StateWriter& writer) override;
   void load_state(const detail::StateReader& reader) override;
+  void mark(std::int64_t step) override;
+  void rewind() override;
 
   const std::shared_ptr<detail::SamplerProgress>& progress() const { return progress_; }
 

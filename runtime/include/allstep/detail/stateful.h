@@ -19,6 +19,8 @@ class StateWriter {
   virtual const Group& group() const = 0;
   /// The number given to Checkpoints::save().
   virtual std::int64_t step() const = 0;
+  /// Whether this rank alone writes, for its peers or for itself. No collective may be called then.
+  virtual bool is_in_memory() const { return false; }
 
   /// These two are the same on all ranks.
   virtual void value(const std::string& name, const Value& value) = 0;
@@ -40,6 +42,8 @@ class StateReader {
   virtual ~StateReader() = default;
 
   virtual std::int64_t step() const = 0;
+  /// Whether one rank wrote it, and only some read it. No collective may be called then.
+  virtual bool is_in_memory() const { return false; }
   virtual bool has_value(const std::string& name) const = 0;
   virtual Value value(const std::string& name) const = 0;
   virtual at::Tensor tensor(const std::string& name) const = 0;
@@ -62,13 +66,26 @@ class StateReader {
   virtual std::vector<Value> values_of_ranks(const std::string& name) const = 0;
 };
 
-/// Something that Checkpoints can track. Both functions are collective.
+/// Something that Checkpoints can track.
 class Stateful {
  public:
   virtual ~Stateful() = default;
 
+  /// Both are collective.
   virtual void save_state(StateWriter& writer) = 0;
   virtual void load_state(const StateReader& reader) = 0;
+
+  // The rest serves a job with --min-ranks, and is not collective.
+
+  /// Remembers, after each step, all that rewind() brings back: what changes outside an update.
+  virtual void mark(std::int64_t /*step*/) {}
+  virtual void rewind() {}
+
+  /// Whether each rank has a part of the state alone. The next two then take the place of all the
+  /// above: all ranks keep all parts, and deal them out when their number has changed.
+  virtual bool has_own_part() const { return false; }
+  virtual Value own_part() { return {}; }
+  virtual void deal_parts(const std::vector<Value>& /*of_ranks*/) {}
 };
 
 }  // namespace allstep::detail
