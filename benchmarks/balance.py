@@ -17,8 +17,8 @@ from statistics import median
 
 from report import BUILD, Target, output, print_table, print_targets, with_spread
 
-BATCH, WIDTH, LAYERS = 1024, 256, 4
-STEPS_A_TURN, TURNS, TURNS_TO_SETTLE = 8, 14, 4
+BATCH, WIDTH, LAYERS = 1024, 384, 4
+STEPS_A_TURN, TURNS, TURNS_TO_SETTLE = 8, 12, 4
 
 
 @contextmanager

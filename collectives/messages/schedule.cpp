@@ -12,6 +12,8 @@ namespace {
 
 /// Up to this many bytes from all peers together, latency counts for more than volume.
 constexpr std::size_t kGatherWhole = std::size_t{16} << 10;
+/// Within a host, Open MPI begins a longer message with a handshake, so two short ones are faster.
+constexpr std::size_t kEagerWithinHost = 4000;
 /// A link would stand idle while a single step's handshakes go to and fro.
 constexpr std::size_t kWindowBetweenHosts = 4;
 constexpr std::size_t kWidestType = 8;
@@ -137,8 +139,16 @@ void Schedule::gather_whole(std::size_t step) {
   if (step == 0) std::ranges::copy(buffer_, scratch_.get());
   const int filled = 1 << step;
   const std::size_t moved = std::min(filled, size_ - filled) * bytes;
-  transport_.receive(peer_at(filled), tag_, {scratch_.get() + filled * bytes, moved});
-  transport_.send(peer_at(-filled), tag_, {scratch_.get(), moved});
+  const auto in_messages = [&](int peer, std::byte* data, const auto& post) {
+    const std::size_t most = host_of_[peer] == host_of_[rank_] ? kEagerWithinHost : moved;
+    std::size_t done = 0;
+    do {
+      (transport_.*post)(peer, tag_, {data + done, std::min(most, moved - done)});
+      done += most;
+    } while (done < moved);
+  };
+  in_messages(peer_at(filled), scratch_.get() + filled * bytes, &Transport::receive);
+  in_messages(peer_at(-filled), scratch_.get(), &Transport::send);
   if (step + 1 < steps_ || bytes == 0) return;
   Sum& sum =
       in_flight_.back().sums.emplace_back(Sum{buffer_, std::vector<const std::byte*>(size_)});

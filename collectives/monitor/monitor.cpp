@@ -194,9 +194,8 @@ void Monitor::handle_message(Kind kind, wire::Reader& fields) {
 
 void Monitor::started(const Collective& collective) {
   if (size_ == 1) return;
-  const std::string bytes = message(Kind::Call, monitor::pack_call(collective));
   const std::lock_guard lock(mutex_);
-  if (connected_ && !departed_) outgoing_ += bytes;
+  if (connected_ && !departed_) monitor::append_call(outgoing_, collective);
 }
 
 void Monitor::extend_deadline(Seconds extra) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -47,11 +48,15 @@ std::vector<LateRank> worth_reporting(std::vector<LateRank> late) {
 }
 
 // Formatting is left to the hub, which does it only after a mismatch.
-std::string pack_call(const Collective& collective) {
-  return wire::pack(collective.signature(), collective.sequence, collective.operation,
-                    collective.op, collective.root, collective.buffer.count, collective.buffer.type,
-                    collective.call.label, collective.call.file, collective.call.line,
-                    collective.call.in_model);
+void append_call(std::string& messages, const Collective& collective) {
+  const std::size_t begin = messages.size();
+  const auto append = [&](const auto&... fields) { (wire::append(messages, fields), ...); };
+  append(std::uint64_t{0}, Kind::Call, collective.signature(), collective.sequence,
+         collective.operation, collective.op, collective.root, collective.buffer.count,
+         collective.buffer.type, collective.call.label, collective.call.file, collective.call.line,
+         collective.call.in_model);
+  const std::uint64_t length = messages.size() - begin - sizeof length;
+  std::memcpy(&messages[begin], &length, sizeof length);
 }
 
 std::uint64_t signature_of_call(std::string_view packed) {

@@ -109,7 +109,8 @@ void take_messages(net::Link& link, const Handler& handle) {
   inbox.erase(0, inbox.size() - unread);
 }
 
-std::string pack_call(const Collective& collective);
+/// Adds a whole Call message. It is on every collective's path, so it allocates nothing of its own.
+void append_call(std::string& messages, const Collective& collective);
 std::uint64_t signature_of_call(std::string_view packed);
 /// Its rank is left for the caller to fill in.
 MismatchError::RankCall describe_call(std::string_view packed);

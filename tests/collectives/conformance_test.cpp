@@ -181,6 +181,24 @@ TEST_P(Conformance, ReduceScatter) { run_all_types_and_sizes(&Conformance::reduc
 TEST_P(Conformance, Broadcast) { run_all_types_and_sizes(&Conformance::broadcast, false); }
 TEST_P(Conformance, AllGather) { run_all_types_and_sizes(&Conformance::all_gather, false); }
 
+TEST_P(Conformance, AGatherBringsTheRootWhatIsFilled) {
+  const int root = size() / 2;
+  const Inputs inputs{DataType::UInt8};
+  for (const std::size_t part : {16, 600'000}) {
+    std::vector<std::size_t> filled(size());
+    for (int peer = 0; peer < size(); ++peer) filled[peer] = part * peer / size() + peer % 2;
+    Bytes before(part * size(), '\0');
+    before.replace(part * rank(), part, inputs.of(rank(), part));
+    const Buffer buffer = rig().upload(before, inputs.type);
+    communicator().gather(buffer, root, filled)->wait();
+    const Bytes after = rig().download(buffer);
+    for (int peer = 0; rank() == root && peer < size(); ++peer) {
+      EXPECT_TRUE(same(after.substr(part * peer, filled[peer]),
+                       inputs.of(peer, part).substr(0, filled[peer])));
+    }
+  }
+}
+
 TEST_P(Conformance, BarrierHoldsAllUntilTheLastHasCome) {
   const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
   for (int last = 0; last < size(); ++last) {

@@ -35,7 +35,9 @@ TEST(Monitor, AStatusIsShortHoweverManyRanksAreLate) {
       links.push_back(net::Link::connect(address, hub.port(), Seconds(10)));
       links.back().send(message(Kind::Hello, wire::pack("token", rank) + Process::self().pack()));
     }
-    links.back().send(message(Kind::Call, pack_call({.sequence = 1})));
+    std::string call;
+    append_call(call, {.sequence = 1});
+    links.back().send(call);
 
     std::size_t listed = 0;
     for (const Stopwatch stopwatch; listed == 0 && stopwatch.waited() < Seconds(30);) {
