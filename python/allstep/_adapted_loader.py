@@ -192,7 +192,7 @@ class AdaptedLoader(data.DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._batches(self._reader.read(self._skipped))
 
-    def _batches(self, shares: Generator[Fetched, None, None]) -> Iterator[Any]:
+    def _batches(self, shares: Generator[Fetched, None, None]) -> Generator[Any, None, None]:
         with closing(shares):
             for share, batch in shares:
                 if share.size == 0 and self._bridge.shares_statistics:

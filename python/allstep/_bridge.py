@@ -182,7 +182,10 @@ class Bridge:
         if others:
             raise TypeError(f"allstep's backward() takes no {', '.join(others)}")
         if self.replica is None:
-            raise _core.Error("backward() comes before a model with trainable parameters is set up")
+            raise _core.Error(
+                "backward() needs a model with trainable parameters from prepare(), which "
+                "free_memory() undoes"
+            )
         if to_come == 0 and self._calls_left == 0:
             return self.replica.backward(loss, weight, retain_graph=retain_graph)
 

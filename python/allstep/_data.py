@@ -144,7 +144,7 @@ class DistributedSampler(_core.DistributedSampler):
 class _Reading(_core.Reading):
     """Also lets the sampler know how far the latest pass has come."""
 
-    def begin(self, sampler: DistributedSampler, restored: bool) -> Any:
+    def begin(self, sampler: Any, restored: bool) -> tuple[int, int]:
         begun = super().begin(sampler, restored)
         self._sampler, self._first, self._taken = sampler, begun[0], 0
         self._interrupted = sampler._reached

@@ -3,16 +3,17 @@
 import itertools
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 from torch.utils import data
 
+from allstep import _core
 from allstep._adapted_loader import AdaptedLoader, FrameworkReader, RanksOwnReader, for_one_process
 from allstep._bridge import Bridge
-from allstep._fetching import Fetched, Share
+from allstep._fetching import Share
 from allstep._reader import Place
 
 T = TypeVar("T")
@@ -50,10 +51,6 @@ class Loader(AdaptedLoader):
         self._progress = trainer.fit_loop.epoch_loop.batch_progress
         self._deliveries: deque[_Delivery] = deque(maxlen=4)  # Lightning may read one ahead.
         self._used_until: Place | None = None
-
-    def _batches(self, shares: Generator[Fetched, None, None]) -> Iterator[Any]:
-        self._deliveries.clear()
-        yield from super()._batches(shares)
 
     def _deliver(self, share: Share, batch: Any) -> Any:
         if batch is None:
@@ -114,7 +111,7 @@ def size_of(batch: Any, loaders: Iterable[Loader]) -> int:
     """The default weight."""
     shares = shares_in(batch, loaders)
     if not shares:
-        return 1
+        raise _core.Error("this batch has not come from one of the Trainer's loaders")
     first = max(shares, key=lambda share: share.size > 0)
     if any(share.size * first.total != first.size * share.total for share in shares):
         warnings.warn(

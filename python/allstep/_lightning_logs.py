@@ -24,7 +24,7 @@ class Results(_ResultCollection):  # type: ignore[misc]
         self._of_step: dict[str, int | None] = {}  # With the batch size, if it was given.
         self._of_epoch: set[str] = set()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         is_ours = (
             isinstance(value, Tensor)

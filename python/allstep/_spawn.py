@@ -126,7 +126,8 @@ def _failure(folder: Path, code: int, last_errors: str) -> _core.Error:
         cause = f"ended with exit code {code}" if code else "left before the function returned"
         return _core.Error(f"a rank {cause}:\n{last_errors}".rstrip(":\n"))
     first = min(reports, key=lambda report: (report["blamed"] is not None, report["time"]))
-    rank, how = first["blamed"] or (first["rank"], "failed")
+    blamed: Any = first["blamed"] or (first["rank"], "failed")
+    rank, how = blamed
     message = f"rank {rank} {how}: {first['summary']}\n\n{first['traceback']}"
     error = _core.PeerError(message + (f"\n{last_errors}" if first["blamed"] else ""))
     error.rank, error.cause = rank, how

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -31,38 +31,54 @@ from allstep._fetching import Share
 __all__ = ["Accelerator"]
 
 _STATE_FILE = "allstep_state.bin"
+_MOST_PASSES = 256
 _SUPPORTED = ("NO", "MULTI_CPU", "MULTI_GPU")
 
 
-class _Unused:
-    """The shares that have been handed out, and tells for which of them a backward() is.
-
-    A loop may draw several batches before it uses them, or pass over some. It has let go of
-    those that it passed over.
-    """
+class _Pass:
+    """The shares that one pass over a loader has handed out, and that no backward() has used."""
 
     def __init__(self) -> None:
+        self.is_running = True
+        self.evaluates = False
         self._waiting: deque[tuple[Share, weakref.ref[Tensor]]] = deque(maxlen=4096)
-        self._latest: Share | None = None
-        self._loader = 0
+        self._latest = Share(0)
 
-    def begin_pass(self) -> None:
-        self._waiting.clear()
-
-    def add(self, loader: object, share: Share, batch: Any) -> None:
-        if self._loader != id(loader):
-            self._waiting.clear()
-        self._latest, self._loader = share, id(loader)
+    def add(self, share: Share, batch: Any) -> None:
+        self._latest = share
         tensors = (leaf for leaf in _batches.leaves(batch) if isinstance(leaf, Tensor))
         if (first := next(tensors, None)) is not None:
             self._waiting.append((share, weakref.ref(first)))
 
-    def take(self) -> Share | None:
+    def take(self) -> Share:
+        """A loop may draw batches in advance. It has let go of those that it passed over."""
         while self._waiting:
             share, tensor = self._waiting.popleft()
             if tensor() is not None:
                 return share
         return self._latest
+
+
+class _Passes:
+    """Tells which batch a backward() is for, although an evaluation may have come in between."""
+
+    def __init__(self) -> None:
+        self.trained: list[nn.Module] = []
+        self._latest_first: list[_Pass] = []
+
+    def note(self, this: _Pass) -> None:
+        is_training = torch.is_grad_enabled() and any(model.training for model in self.trained)
+        this.evaluates = not is_training
+        others = [other for other in self._latest_first if other is not this]
+        self._latest_first = [this, *others[:_MOST_PASSES]]
+
+    def take(self) -> Share | None:
+        if not self._latest_first:
+            return None
+        running = [each for each in self._latest_first if each.is_running]
+        chosen = min(running or self._latest_first, key=lambda each: each.evaluates)
+        self._latest_first = [chosen]
+        return chosen.take()
 
 
 class _NotForRebuilding:
@@ -90,11 +106,11 @@ class _Loader(AdaptedLoader):
     use_stateful_dataloader = False  # Its state is saved with allstep's.
     end_of_dataloader = False
     remainder = -1
-    share: Share | None = None
+    share = Share(0)  # Of the latest batch.
 
     def __init__(self, accelerator: "Accelerator", reader: FrameworkReader, moves: bool) -> None:
         super().__init__(accelerator._bridge, reader)
-        self._unused = accelerator._unused
+        self._passes = accelerator._passes
         self.device = accelerator.device if moves else None
         self._non_blocking = accelerator.non_blocking
         if reader.loader.batch_sampler is not None:
@@ -114,11 +130,16 @@ class _Loader(AdaptedLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         state = GradientState()
         self.end_of_dataloader = False
-        self._unused.begin_pass()
+        this = _Pass()
         state._add_dataloader(self)
         try:
-            yield from super().__iter__()
+            with closing(self._batches(self._reader.read(self._skipped))) as batches:
+                for batch in batches:
+                    this.add(self.share, batch)
+                    self._passes.note(this)
+                    yield batch
         finally:
+            this.is_running = False
             if state.initialized:
                 state._remove_dataloader(self)
 
@@ -126,7 +147,6 @@ class _Loader(AdaptedLoader):
         if self.device is not None:
             batch = utils.send_to_device(batch, self.device, non_blocking=self._non_blocking)
         self.share, self.end_of_dataloader = share, share.last
-        self._unused.add(self, share, batch)
         return batch
 
 
@@ -154,8 +174,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "DeepSpeed, Megatron-LM or a parallelism_config: use accelerate's own"
             )
         self._bridge = _bridge.Bridge(group)
-        self._unused = _Unused()
-        self._trained: list[nn.Module] = []
+        self._passes = _Passes()
         self._is_holding_back = False
         self._was_restored = False
         # transformers' Trainer knows each micro-batch's weight, their total, and how many follow.
@@ -170,13 +189,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         model = getattr(model, "_orig_mod", model)
         trains = not evaluation_mode and any(each.requires_grad for each in model.parameters())
-        if trains and model not in self._trained:
-            self._trained.append(model)
+        if trains and model not in self._passes.trained:
+            self._passes.trained.append(model)
             options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
             if self.ddp_handler and self.ddp_handler.comm_hook.value != "no":
                 raise ValueError("allstep sends gradients by itself, so it takes no comm_hook")
             options = _bridge.replica_options(options)
-            self._bridge.replicate(self._trained, self.scaler is not None, **options)
+            self._bridge.replicate(self._passes.trained, self.scaler is not None, **options)
         return prepared
 
     def prepare_data_loader(
@@ -232,7 +251,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return rest
 
     def free_memory(self, *objects: Any) -> Any:
-        self._trained = []
+        self._passes.trained = []
         self._bridge.release()
         return super().free_memory(*objects)
 
@@ -254,7 +273,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._bridge.backward(loss, own, to_come=to_come, **kwargs)
 
     def _weight(self, given: SupportsFloat | None) -> float:
-        share = self._unused.take()
+        share = self._passes.take()
         if share is not None:
             return float(share.size if given is None or share.size == 0 else given)
         if given is None and self.num_processes > 1:

@@ -61,6 +61,8 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
     """
 
     strategy_name = "allstep"
+    parallel_devices: list[torch.device]
+    num_nodes: int
 
     def __init__(self, *, split_stream: bool | None = None, **options: Any) -> None:
         for name in options:
@@ -69,11 +71,12 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
         super().__init__(**{"timeout": None, **options})
         self._split_stream = split_stream
         self._running: _Run | None = None
+        self._last_state: dict[str, Any] | None = None
 
     def set_world_ranks(self) -> None:
         # A launcher has chosen the number of processes, which Lightning would want repeated.
         if isinstance(self.cluster_environment, TorchElasticEnvironment):
-            here = int(os.environ.get("LOCAL_WORLD_SIZE", self.num_processes))
+            here = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or self.num_processes
             if self.parallel_devices == [torch.device("cpu")]:
                 self.parallel_devices = [torch.device("cpu")] * here
             if self.num_nodes == 1 and self.num_processes == here:
@@ -113,6 +116,7 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
 
     def teardown(self) -> None:
         if self._running is not None:
+            self._note_state()  # For a save_checkpoint() after fit().
             self._running.close()
         self._running = None
         super().teardown()
@@ -193,13 +197,16 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
 
         return super().optimizer_step(optimizer, as_one_process, model, **kwargs)
 
+    def _note_state(self) -> None:
+        if self._running is not None and self._running.bridge.replica is not None:
+            self._last_state = self._running.bridge.state_dict()
+
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # Lightning's other strategies refuse the states of loaders that have none of their own.
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         loaders = loop.pop("combined_loader", [])
-        if self._running is not None:
-            self._last_state = self._running.bridge.state_dict()
-        if "optimizer_states" in checkpoint and hasattr(self, "_last_state"):
+        self._note_state()
+        if "optimizer_states" in checkpoint and self._last_state is not None:
             checkpoint["allstep"] = self._last_state | {"loaders": loaders}
         super().save_checkpoint(checkpoint, *args, **kwargs)
 

@@ -47,7 +47,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._micro_batches: deque[_MicroBatch] = deque()
         # From outside, so that a subclass may override these two as it likes.
-        vars(self).update(
+        self.__dict__.update(
             training_step=functools.partial(self._weighted_training, self.training_step),
             prediction_step=functools.partial(self._weighted_prediction, self.prediction_step),
         )
@@ -96,8 +96,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         )
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        self._accelerator_arguments: dict[str, Any] = super()._build_accelerator_args(**kwargs)
-        return self._accelerator_arguments
+        self._accelerator_arguments = super()._build_accelerator_args(**kwargs)
+        return dict(self._accelerator_arguments)
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         return self._for_global_batches(super()._get_train_sampler(*args, **kwargs))
@@ -166,7 +166,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if micro.weight == 0:
             return torch.zeros_like(loss)
         # The loop logs the plain mean over the ranks.
-        return loss * (self.accelerator.num_processes * micro.weight / micro.total)
+        return loss * float(self.accelerator.num_processes * micro.weight / micro.total)
 
     def _weighted_prediction(
         self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
@@ -193,7 +193,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._track_num_input_tokens(inputs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         if hasattr(optimizer, "consolidate_state_dict"):
             optimizer.consolidate_state_dict()
         super()._save_optimizer_and_scheduler(output_dir)

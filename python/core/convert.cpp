@@ -103,7 +103,9 @@ struct ToPython {
 
 bool is_library(const py::object& frame) {
   const auto name = py::str(frame.attr("f_globals").attr("get")("__name__")).cast<std::string>();
-  return name.starts_with("allstep.") || name.starts_with("torch.");
+  return name.starts_with("allstep.") || name.starts_with("torch.") ||
+         name.starts_with("lightning.") || name.starts_with("accelerate.") ||
+         name.starts_with("transformers.");
 }
 
 }  // namespace

@@ -110,9 +110,11 @@ def case_loops_that_read_ahead_skip_and_clip_early(job):
                 accelerator.backward(loss_of(model, x))
         optimizer.step()
         optimizer.zero_grad()
+    validation = accelerator.prepare(DataLoader(points(7), job.batch))
     for number, x in enumerate(loader):
         if number in (0, 4, 5):
             continue
+        assert len(list(validation)) == 2  # It ends in a filler, which is not what is trained on.
         with accelerator.no_sync(model):
             accelerator.backward(loss_of(model, x))
         accelerator.clip_grad_norm_(model.parameters(), 0.3)

@@ -129,6 +129,18 @@ def case_resume(job):
     ]
 
 
+def case_saving_after_fit(job):
+    model, trainer = LanguageModel(), make_trainer(job, max_epochs=2 if job.is_stock else 1)
+    trainer.fit(model, loader(job, texts(19), shuffle=True))
+    if job.is_stock:
+        return weights(model)
+    trainer.save_checkpoint(job.folder / "after.ckpt")
+    resumed = LanguageModel()
+    batches = loader(job, texts(19), shuffle=True)
+    make_trainer(job).fit(resumed, batches, ckpt_path=job.folder / "after.ckpt")
+    return weights(resumed)
+
+
 class Regression(lightning.LightningModule):
     def __init__(self, norm=nn.Identity, make_optimizer=adamw):
         super().__init__()

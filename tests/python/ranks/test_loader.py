@@ -96,6 +96,12 @@ def test_the_order_is_the_samplers_and_sequential_unless_shuffled(group):
     assert whole(group, loader) == NUMBERS[:24].view(4, BATCH).tolist()
 
 
+def test_the_samplers_options_are_passed_on(group):
+    shares = [3] + [1] * (group.size - 1)
+    loader = allstep.DataLoader(group, NUMBERS, sum(shares), shares=shares)
+    assert len(next(iter(loader))) == shares[group.rank]
+
+
 def test_a_users_sampler_gives_what_it_gives_one_process(group):
     for order in ("own generator", "buckets"):
         loader = allstep.DataLoader(group, **{**ORDERS[order](), "dataset": NUMBERS})
