@@ -16,6 +16,7 @@ from allstep._arguments import require_group
 from allstep._data_loader import DataLoader
 from allstep._module_state import ExtraState, LateBuffers
 from allstep._optimizers import Optimizer
+from allstep._reader import Reader
 from allstep._replica import Replica
 
 Result = TypeVar("Result")
@@ -89,6 +90,8 @@ def _set_options(optimizer: torch.optim.Optimizer, saved: list[dict[str, Any]]) 
 def _volatile_of(owner: Any) -> tuple[Callable[[], Any], Restore] | None:
     if isinstance(owner, torch.optim.Optimizer):
         return partial(_options_of, owner), partial(_set_options, owner)
+    if isinstance(owner, Reader):
+        return lambda: owner.state_dict(owner.within), owner.load_state_dict
     if isinstance(owner, LateBuffers) or (isinstance(owner, ExtraState) and owner.is_empty()):
         return None
     return owner.state_dict, owner.load_state_dict

@@ -58,6 +58,8 @@ class Reader:
         self.epoch = 0  # Of the next pass.
         self.place = Place()
         self.resumed: Place | None = None
+        # While the loop has a batch. Unlike `place` it is still in the epoch after the last one.
+        self.within: Place | None = None
         self.first_epoch = 0
         self._seed = seed
         self._fills = fills
@@ -70,6 +72,7 @@ class Reader:
         if self.resumed is not None and self.resumed.epoch != epoch:
             self.resumed = None
         self.epoch, self.place = epoch, self.resumed or Place(epoch)
+        self.within = None
         self._latest_pass = object()
 
     def state_dict(self, place: Place | None = None) -> dict[str, Any]:
@@ -109,10 +112,13 @@ class Reader:
                 if compared:
                     seen = {"the position": here.batches, "the batch's checksum": share.digest}
                     _core.declare_setting(self.group, topic, seen, _REMEDY)
+                self.within = here
                 yield share, batch
             self.place, ended = Place(place.epoch + 1), True
         finally:
             _core.forget_setting(self.group, topic)
+            if self._latest_pass is this:
+                self.within = None
             is_look = given == 1 and not ended
             # A loop around next(iter(loader)) must not get the same batch for ever.
             if is_look and not self._last_was_a_look and self._latest_pass is this:

@@ -18,7 +18,7 @@ def test_survivors_and_a_replacement_go_on_until_too_few_are_left(tmp_path):
     torch.testing.assert_close(result, survivor.reference(), rtol=0, atol=1e-9)
 
 
-MISUSE = """
+ONE_RANK = """
 import sys, allstep, pytest, torch
 
 group = allstep.Group.from_environment()
@@ -48,10 +48,41 @@ with pytest.raises(allstep.Error, match="second"):
 with pytest.raises(ZeroDivisionError):
     tracking(replica).run(lambda: 1 / 0)
 assert tracking(replica).run(lambda: "result") == "result"
+
+def epochs_of(interrupt_at, **options):
+    loader = allstep.DataLoader(group, range(6), batch_size=2, **options)
+    optimizer = allstep.AdamW(replica)
+    checkpoints = tracking(replica, optimizer, loader)
+    seen = []
+    checkpoints.track("seen", lambda: seen, lambda old: seen.__setitem__(slice(None), old))
+
+    def train():
+        for epoch in range(loader.first_epoch, 3):
+            for batch in loader:
+                if len(seen) in interrupt_at:
+                    interrupt_at.remove(len(seen))
+                    error = allstep.PeerError("as if a link had failed")
+                    error.rank, error.cause = 0, "failed"
+                    raise error
+                seen.append(batch.tolist())
+                optimizer.zero_grad()
+                replica.backward(replica(torch.ones(2, device=group.device)).sum(), 1)
+                optimizer.step()
+                checkpoints.commit(replica.steps)
+            seen.append(epoch)
+
+    checkpoints.run(train)
+    assert not interrupt_at
+    return seen
+
+# Each goes back from the first step of an epoch to the last of the one before.
+shuffled = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
+for options in shuffled, {"sampler": torch.utils.data.RandomSampler(range(6))}:
+    assert epochs_of([4], **options) == epochs_of([], **options)
 tracking(replica).run(lambda: sys.exit(75))
 """
 
 
-def test_misuse_is_refused_and_a_loops_ending_passes_through(tmp_path):
-    (script := tmp_path / "misuse.py").write_text(MISUSE)
+def test_misuse_endings_and_loaders_on_one_rank(tmp_path):
+    (script := tmp_path / "misuse.py").write_text(ONE_RANK)
     run(ALLSTEP, "run", "-n", 1, "--min-ranks", 1, script, tmp_path / "checkpoints", expect=75)
