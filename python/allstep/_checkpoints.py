@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import operator
 import weakref
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torch import nn
 from allstep import _core, _state_dicts
 from allstep._arguments import require_group
 from allstep._data_loader import DataLoader
-from allstep._module_state import ExtraState, LateBuffers
+from allstep._module_state import ExtraState, FrozenWeights, LateBuffers
 from allstep._optimizers import Optimizer
 from allstep._reader import Reader
 from allstep._replica import Replica
@@ -157,6 +158,7 @@ class Checkpoints(_core.Checkpoints):
         self._tracked: list[object] = []
         self._is_elastic = group._is_elastic
         self._modules: list[nn.Module] = []
+        self._frozen: list[FrozenWeights] = []
         atexit.register(_finish, weakref.ref(self))
 
     def _track_object(self, name: str, state: _core.Stateful) -> None:
@@ -176,14 +178,26 @@ class Checkpoints(_core.Checkpoints):
         )
         self._tracked.append(tracked)
 
-    def track(self, name: str, state: Any = None, restore: Restore | None = None) -> None:
+    def track(
+        self,
+        name: str,
+        state: Any = None,
+        restore: Restore | None = None,
+        *,
+        trainable_only: bool = False,
+    ) -> None:
         """Tracks an object of allstep's, or anything with `state_dict` and `load_state_dict`.
 
         With `restore`, `state` is a function that returns a value. State that turns out to differ
         between ranks is saved for each of them, except that a module's parameters and an
-        optimizer's state must be equal.
+        optimizer's state must be equal. With `trainable_only`, a replica's frozen parameters are
+        left out, and `resume` checks that the model has the same ones.
         """
         _check_name(name, state, "track")
+        if trainable_only:
+            if not isinstance(state, Replica):
+                raise TypeError(f"trainable_only is for a Replica, not a {type(state).__name__}")
+            self._frozen.append(FrozenWeights(state))
         if restore is not None:
             self._add(name, _of_functions(state, restore, None))
         elif isinstance(state, Optimizer):
@@ -240,7 +254,10 @@ class Checkpoints(_core.Checkpoints):
                 "write checkpoints.save(replica.steps): it saves what was given to track(), under "
                 "a whole number that grows as the job goes on"
             )
-        self._save(operator.index(step), None if score is None else float(score))
+        with contextlib.ExitStack() as stack:
+            for frozen in self._frozen:
+                stack.enter_context(frozen.left_out())
+            self._save(operator.index(step), None if score is None else float(score))
 
     def run(self, loop: Callable[[], Result]) -> Result:
         """Collective. Calls `loop`, and returns its result.

@@ -1,10 +1,14 @@
-"""What a module's state dict has beyond the tensors that a Replica saves."""
+"""Where a module's checkpoint has more, or less, than the tensors that a Replica saves."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from allstep import _core
+from allstep._replica import Replica
 from allstep._state_dicts import renamed_for, uncompiled_name
 
 
@@ -41,6 +45,26 @@ class ExtraState:
             whole = self._module.state_dict()
             whole.update(renamed_for(self._module, saved))
             self._module.load_state_dict(whole)
+
+
+class FrozenWeights:
+    """The parameters that are frozen now. One that is thawed or changed later is saved."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._first = self._fingerprints()
+
+    def _fingerprints(self) -> dict[str, str]:
+        named = self._replica.module.named_parameters(remove_duplicate=False)
+        return {name: _core.fingerprint(it) for name, it in named if not it.requires_grad}
+
+    @contextlib.contextmanager
+    def left_out(self) -> Iterator[None]:
+        self._replica._leave_out(dict(self._fingerprints().items() & self._first.items()))
+        try:
+            yield
+        finally:
+            self._replica._leave_out({})
 
 
 class LateBuffers:

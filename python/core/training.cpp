@@ -106,6 +106,10 @@ void bind_replica(py::module_& module) {
              return collective(
                  [&](const Call& call) { return replica.state()->before_stock_update(call); });
            })
+      .def("_leave_out",
+           [](Replica& replica, detail::LeftOut parameters) {
+             replica.state()->leave_out(std::move(parameters));
+           })
       .def("_require_equal_gradients",
            [](Replica& replica) {
              collective([&](const Call& call) { replica.state()->require_equal_gradients(call); });
@@ -225,6 +229,7 @@ void bind_optimizer(py::module_& module) {
 
 void bind_training(py::module_& module) {
   const py::class_<detail::Stateful> stateful(module, "Stateful");
+  module.def("fingerprint", detail::weight_fingerprint, py::call_guard<py::gil_scoped_release>());
   bind_replica(module);
   bind_optimizer(module);
 }

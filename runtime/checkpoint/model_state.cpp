@@ -43,6 +43,26 @@ std::set<std::string> listed_names(const StateReader& reader, const std::string&
   return names;
 }
 
+/// The parameters that the checkpoint is to supply. Throws unless the others are as they were.
+NamedTensors without_left_out(const NamedTensors& parameters, const StateReader& reader) {
+  if (!reader.has_value("frozen")) return parameters;
+  const Value frozen = reader.value("frozen");
+  LeftOut unseen;
+  for (const auto& [name, print] : frozen.as<Dict>()) unseen[name] = print.as<std::string>();
+  NamedTensors wanted;
+  for (const auto& [name, tensor] : parameters) {
+    const auto entry = unseen.extract(uncompiled_name(name));
+    if (!entry) {
+      wanted.emplace_back(name, tensor);
+    } else if (entry.mapped() != weight_fingerprint(tensor)) {
+      throw Error(concat("the checkpoint has only trainable parameters, and the frozen ", name,
+                         " is not what they were trained with: load the same base weights first"));
+    }
+  }
+  if (!unseen.empty()) throw Error("the model lacks the checkpoint's " + unseen.begin()->first);
+  return wanted;
+}
+
 bool same_form(const at::Tensor& one, const at::Tensor& other) {
   return one.sizes() == other.sizes() && one.scalar_type() == other.scalar_type();
 }
@@ -94,11 +114,23 @@ std::string uncompiled_name(std::string name) {
   return name;
 }
 
+std::string weight_fingerprint(const at::Tensor& parameter) {
+  return concat(std::hex, fingerprint(parameter));
+}
+
 void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
-                const BufferShapes& first_shapes) {
+                const BufferShapes& first_shapes, const LeftOut& left_out) {
   const std::set<std::string> differing =
       writer.is_in_memory() ? std::set<std::string>() : differing_buffers(writer.group(), buffers);
-  for (const auto& [name, tensor] : parameters) writer.tensor(name, tensor);
+  Dict frozen;
+  for (const auto& [name, tensor] : parameters) {
+    if (const auto found = left_out.find(name); found != left_out.end()) {
+      frozen.emplace_back(uncompiled_name(name), found->second);
+    } else {
+      writer.tensor(name, tensor);
+    }
+  }
+  if (!frozen.empty()) writer.value("frozen", std::move(frozen));
   Dict own;
   List resized;
   for (const auto& [name, buffer] : buffers) {
@@ -139,7 +171,8 @@ void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
   }
 
   std::map<std::string, at::Tensor> targets;
-  for (const NamedTensors* tensors : {&parameters, &buffers}) {
+  const NamedTensors wanted = without_left_out(parameters, reader);
+  for (const NamedTensors* tensors : {&wanted, &buffers}) {
     for (const auto& [name, tensor] : *tensors) {
       const auto entry = unused.extract(uncompiled_name(name));
       if (!entry) throw Error(concat("the checkpoint's model has no ", name));

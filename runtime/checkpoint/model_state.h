@@ -2,6 +2,7 @@
 
 #include <allstep/detail/stateful.h>
 
+#include <map>
 #include <string>
 
 #include "runtime/step/buffer_sync.h"
@@ -15,10 +16,16 @@ std::string uncompiled_name(std::string name);
 /// Gives `target` the values of `saved`, and its type and shape too if they differ.
 void assign_tensor(const at::Tensor& target, const at::Tensor& saved);
 
+/// Parameters that a checkpoint goes without, by name. It keeps their weight_fingerprint(), and is
+/// loaded only into a model that has the same.
+using LeftOut = std::map<std::string, std::string>;
+
+std::string weight_fingerprint(const at::Tensor& parameter);
+
 /// Collective. A buffer that differs between ranks is saved for each of them. One whose shape is no
 /// longer that in `first_shapes` will be resized when it is loaded.
 void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
-                const BufferShapes& first_shapes = {});
+                const BufferShapes& first_shapes = {}, const LeftOut& left_out = {});
 
 /// Changes nothing if it throws.
 void load_model(const NamedTensors& parameters, const NamedTensors& buffers,

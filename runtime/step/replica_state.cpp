@@ -162,7 +162,7 @@ void ReplicaState::save(StateWriter& writer) {
     follow_model(call);
     check_.confirm(ReplicaCheck::Moment::Save, call);
   }
-  save_model(model_.parameters, model_.buffers(), writer, first_buffer_shapes_);
+  save_model(model_.parameters, model_.buffers(), writer, first_buffer_shapes_, left_out_);
   random_.save(writer);
   writer.value("steps", steps_);
   writer.value("buckets", order_.save());

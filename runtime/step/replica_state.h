@@ -4,6 +4,7 @@
 
 #include <exception>
 
+#include "runtime/checkpoint/model_state.h"
 #include "runtime/reducer/bucket_order.h"
 #include "runtime/reducer/exposure.h"
 #include "runtime/reducer/reducer.h"
@@ -56,6 +57,8 @@ class ReplicaState {
   void load(const StateReader& reader);
   /// For a job that resumes from another's kind of checkpoint, so that its random streams go on.
   void continue_at(std::int64_t steps);
+  /// Holds for the saves that follow.
+  void leave_out(LeftOut parameters) { left_out_ = std::move(parameters); }
 
   // replica_step.cpp
   void begin_step(const std::vector<double>& weights, int micro_batches, const Call& call);
@@ -189,6 +192,7 @@ class ReplicaState {
   OutsideParameters outside_parameters_;
   std::unique_ptr<Reducer> reducer_;
   BufferShapes first_buffer_shapes_ = shapes_of(model_.buffers());
+  LeftOut left_out_;
   Updater updater_;
   ExposureWatch exposure_;
 

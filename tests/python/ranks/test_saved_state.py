@@ -1,4 +1,5 @@
 import collections
+import gc
 
 import allstep
 import numpy
@@ -198,3 +199,33 @@ def test_weights_and_optimizers_that_differ_are_refused_unless_declared(group, f
         model.reset_parameters()
         checkpoints.resume()
     assert model.bias.equal(bias)
+
+
+def test_a_checkpoint_of_the_trainable_parameters_needs_the_same_base(group, folder):
+    def make(base_seed):
+        torch.manual_seed(base_seed)
+        model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 2), nn.Linear(2, 1))
+        model[:2].requires_grad_(False)
+        replica = allstep.Replica(group, model)
+        checkpoints = allstep.Checkpoints(group, folder)
+        checkpoints.track("model", replica, trainable_only=True)
+        return model, replica, checkpoints
+
+    trained, replica, checkpoints = make(base_seed=1)
+    trained[1].bias.requires_grad_(True)
+    replica.backward(trained(torch.ones(1, 300, device=group.device)).sum(), 1)
+    torch.optim.SGD(trained.parameters(), 0.1).step()
+    trained[1].bias.requires_grad_(False)
+    checkpoints.save(1)
+    checkpoints.wait()
+    (saved,) = folder.glob("step-*")
+    assert set(allstep.read_checkpoint(saved, "model")) == {"1.bias", "2.weight", "2.bias"}
+    assert sum(file.stat().st_size for file in saved.iterdir()) < trained[0].weight.nbytes / 4
+
+    del checkpoints
+    with pytest.raises(allstep.Error, match=r"frozen 0\.weight is not what they were trained with"):
+        make(base_seed=2)[2].resume()
+    gc.collect()
+    resumed, _, checkpoints = make(base_seed=1)
+    assert checkpoints.resume() == 1
+    torch.testing.assert_close(resumed.state_dict(), trained.state_dict(), rtol=0, atol=0)
