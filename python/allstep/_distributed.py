@@ -43,7 +43,22 @@ def _make_backend(options: Any, given: object) -> _core.TorchBackend:
             f"a part of a {dist.get_backend()} job cannot use the backend allstep: give that name "
             "to init_process_group()"
         )
-    return _core.TorchBackend(_join(store, options.group_rank, options.group_size, "auto", timeout))
+    group = _join(store, options.group_rank, options.group_size, "auto", timeout)
+    if group.device.type == "cpu":
+        _keep_freed_memory()
+    return _core.TorchBackend(group)
+
+
+def _keep_freed_memory() -> None:
+    """DDP frees its gradients in each step, and glibc would have the kernel fault them in again.
+
+    Unlike tune_allocator() this keeps a bounded amount, and gives way to the user's settings.
+    """
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name.startswith(("MALLOC_TRIM_", "MALLOC_MMAP_")) for name in os.environ
+    )
+    if not tuned:
+        _core.keep_freed_memory()
 
 
 def _seconds(timeout: timedelta) -> float | None:

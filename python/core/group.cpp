@@ -12,6 +12,7 @@
 #include "common/text.h"
 #include "python/core/convert.h"
 #include "runtime/bootstrap/environment.h"
+#include "runtime/bootstrap/foreign_groups.h"
 #include "runtime/group/group_state.h"
 
 namespace allstep::python {
@@ -75,7 +76,8 @@ int launched_size() {
 /// In place of the launcher's variables.
 using Variables = std::optional<std::map<std::string, std::string>>;
 
-Group join_with(const Variables& table, const GroupOptions& options) {
+Group join_with(const Variables& table, const GroupOptions& options,
+                decltype(&detail::connect) connect) {
   detail::VariableLookup variables = detail::environment_variable;
   if (table) {
     variables = [table = *table](const std::string& name) {
@@ -90,7 +92,7 @@ Group join_with(const Variables& table, const GroupOptions& options) {
     if (by_default) PyOS_setsig(SIGINT, handler);
   });
   const py::gil_scoped_release released;
-  Group group(detail::connect(options, variables));
+  Group group(connect(options, variables));
   group.state().set_interrupt_check(check_signals);
   return group;
 }
@@ -102,18 +104,17 @@ Group join(const std::string& backend, const std::string& device, std::optional<
   if (launched_size() <= 1) {
     table = py::module_::import("allstep._spawned").attr("job_variables")().cast<Variables>();
   }
-  return join_with(table, {backend, device, std::optional<detail::Seconds>(timeout), pin});
+  return join_with(table, {backend, device, std::optional<detail::Seconds>(timeout), pin},
+                   detail::connect);
 }
 
 /// Collective among `ranks` alone, as torch's new_group() is. They agree on a new `name`.
 Group part_of(const Group& whole, const std::string& name, const std::vector<int>& ranks,
-              std::optional<double> /*timeout*/) {
+              std::optional<double> timeout) {
   const py::gil_scoped_release released;
   const detail::GroupState& state = whole.state();
-  const std::string prefix = state.connection.name + name;
-  detail::Connection connection = state.connection.connector->connect(prefix, state.ids_of(ranks));
-  connection.name = prefix;
-  Group part(std::move(connection));
+  Group part(detail::connect_part(state.connection, name, state.ids_of(ranks),
+                                  std::optional<detail::Seconds>(timeout)));
   part.state().set_interrupt_check(check_signals);
   return part;
 }
@@ -239,7 +240,8 @@ void bind_group(py::module_& module) {
   module.def("launched_size", launched_size);
   module.def("join", [](const Variables& table, const std::string& device,
                         std::optional<double> timeout) {
-    return join_with(table, {.device = device, .timeout = std::optional<detail::Seconds>(timeout)});
+    return join_with(table, {.device = device, .timeout = std::optional<detail::Seconds>(timeout)},
+                     detail::connect_by_any_means);
   });
   py::class_<Group> type(module, "Group", "The processes of one job, or some of them.");
   bind_python_methods(type);

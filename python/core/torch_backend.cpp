@@ -1,7 +1,10 @@
 // The torch.distributed backend "allstep".
 
+#include <ATen/Parallel.h>
 #include <allstep/group.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <malloc.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <atomic>
 #include <chrono>
@@ -12,6 +15,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "common/cpus.h"
 #include "common/text.h"
 #include "python/core/convert.h"
 #include "python/core/torch_transfers.h"
@@ -24,12 +28,20 @@ using c10d::OpType;
 using transfers::Tensors;
 using Started = c10::intrusive_ptr<c10d::Work>;
 
+/// Whether the ranks share memory, and their tensor operations leave no core idle.
+bool fills_the_cores(const Group& group) {
+  return group.state().host().backend() == "shm" &&
+         detail::usable_cpus() / group.local_size() <= at::get_num_threads();
+}
+
 /// Runs on a group's own communicators, so that its calls and the group's are checked against each
 /// other. The base class refuses by name what is not here.
 class TorchBackend final : public c10d::Backend {
  public:
   explicit TorchBackend(const Group& group)
-      : c10d::Backend(group.rank(), group.size()), group_(group) {
+      : c10d::Backend(group.rank(), group.size()),
+        group_(group),
+        fills_the_cores_(fills_the_cores(group)) {
     if (const at::Device device = group.device(); !device.is_cpu()) {
       side_stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
     }
@@ -55,7 +67,7 @@ class TorchBackend final : public c10d::Backend {
     try {
       // Peers may still need this rank for a call that nobody has waited for.
       for (const TorchWorkPtr& work : completer_->pending()) work->synchronize();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): their futures have it.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): their futures have it.
     }
     abort();
   }
@@ -234,6 +246,11 @@ class TorchBackend final : public c10d::Backend {
     if (!device.is_cpu()) {
       const c10::impl::VirtualGuardImpl streams(device.type());
       work->complete_on(options.asyncOp ? side_stream_.value() : streams.getStream(device));
+    } else if (options.asyncOp && fills_the_cores_ &&
+               torch::autograd::get_current_graph_task_id() != -1) {
+      // Another thread could only take its time from backward, and lose some at each turn.
+      lock.unlock();
+      work->complete();
     } else if (options.asyncOp && completer_->can_serve_caller()) {
       completer_->add(work);
     } else {
@@ -245,15 +262,24 @@ class TorchBackend final : public c10d::Backend {
 
   mutable std::mutex group_mutex_;
   std::optional<Group> group_;
+  bool fills_the_cores_;
   std::optional<c10::Stream> side_stream_;  ///< For what follows a device's asynchronous calls.
   std::mutex starting_;                     ///< Callbacks make calls too.
   std::atomic<std::uint64_t> calls_ = 0;
   std::shared_ptr<Completer> completer_ = std::make_shared<Completer>();
 };
 
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // The most that glibc would choose by itself.
+  ::mallopt(M_TRIM_THRESHOLD, 256 << 20);
+#endif
+}
+
 }  // namespace
 
 void bind_torch_backend(py::module_& module) {
+  module.def("keep_freed_memory", keep_freed_memory);
   py::module_::import("torch.distributed");
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "TorchBackend")
       .def(py::init([](const Group& group) { return c10::make_intrusive<TorchBackend>(group); }))

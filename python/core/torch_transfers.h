@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <string>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 

@@ -1,9 +1,12 @@
 #include "python/core/torch_work.h"
 
+#include <ATen/core/grad_mode.h>
+#include <ATen/core/jit_type.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
 #include <limits>
@@ -58,6 +61,15 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
   }
   future_->waitAndThrow();
   return true;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
+  // A communication hook, such as PowerSGD's, may chain more collectives to it. On the completer's
+  // thread they would mix with those of later buckets, in another order on each rank.
+  const bool for_python_hook =
+      PyGILState_Check() != 0 && torch::autograd::get_current_graph_task_id() != -1;
+  if (for_python_hook && transfer_.device.is_cpu()) synchronize();
+  return future_;
 }
 
 void TorchWork::await_end(std::chrono::milliseconds timeout) const {

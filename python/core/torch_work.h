@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/ivalue.h>
 #include <allstep/group.h>
 #include <sys/types.h>
 
@@ -44,11 +45,11 @@ class TorchWork final : public c10d::Work {
   bool isSuccess() const override { return !future_->hasError(); }
   std::exception_ptr exception() const override { return future_->exception_ptr(); }
   std::vector<at::Tensor> result() override { return transfer_.results; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
   /// For a device. Queues the epilogue on `stream`, and completes the future with an event there.
   void complete_on(c10::Stream stream);
-  /// For the host, once the collectives have ended. Any number of threads may call it.
+  /// For the host. The first thread to call it waits, and gives the future its result or error.
   void complete();
 
   detail::Work& last_part() const { return *transfer_.parts.back(); }

@@ -12,6 +12,7 @@
 #include "common/text.h"
 #include "runtime/bootstrap/device_choice.h"
 #include "runtime/bootstrap/environment.h"
+#include "runtime/bootstrap/foreign_groups.h"
 #include "runtime/bootstrap/member.h"
 #include "runtime/bootstrap/plugins.h"
 #include "runtime/bootstrap/request.h"
@@ -58,8 +59,10 @@ void warn_if_meant_as_one_of_several() {
 class JobConnector final : public Connector, public std::enable_shared_from_this<JobConnector> {
  public:
   /// Collective.
-  JobConnector(const GroupOptions& options, const VariableLookup& launcher_variables)
-      : request_(read_request(options, environment_variable)),
+  JobConnector(const GroupOptions& options, const VariableLookup& launcher_variables,
+               bool may_lack_mpi)
+      : may_lack_mpi_(may_lack_mpi),
+        request_(read_request(options, environment_variable)),
         environment_(read_environment(launcher_variables)),
         store_(open_store()),
         roster_(gather_roster()),
@@ -82,6 +85,11 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
   }
 
   Connection connect(const std::string& prefix, const std::vector<int>& ids) override {
+    return connect(prefix, ids, std::nullopt);
+  }
+
+  Connection connect(const std::string& prefix, const std::vector<int>& ids,
+                     std::optional<Seconds> timeout) {
     const Roster roster = roster_.subset(ids);
     std::unique_ptr<MpiWorld> world;
     const auto own_world = [&]() -> MpiWorld& {
@@ -90,7 +98,8 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
     };
     // Groups that are formed side by side have the same prefix, but no member in common.
     PrefixStore part(store_, concat(prefix, ids.front(), '/'), ids);
-    return open(store_ == mpi_ ? static_cast<Store&>(own_world()) : part, roster, own_world);
+    return open(store_ == mpi_ ? static_cast<Store&>(own_world()) : part, roster, own_world,
+                timeout);
   }
 
  private:
@@ -134,6 +143,7 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
   /// On several hosts. MPI would not survive a loss, so under --min-ranks CPUs make do with TCP.
   bool needs_mpi() const {
     if (is_elastic() && request_.backend == "auto") return false;
+    if (may_lack_mpi_ && request_.backend == "auto" && !environment_.mpi_can_start) return false;
     return plugin_ == nullptr || mpi_ || wants_mpi();
   }
 
@@ -186,24 +196,25 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
     if (pin && !share.own.empty() && share.count >= threads) pin_to(share.own);
   }
 
-  Connection open(Store& store, const Roster& roster, const WorldSource& world) {
+  Connection open(Store& store, const Roster& roster, const WorldSource& world,
+                  std::optional<Seconds> own_timeout = {}) {
+    const Seconds timeout = own_timeout.value_or(request_.timeout);
     Connection connection{.connector = shared_from_this(),
                           .device = device_,
                           .local_rank = roster.local_rank(),
                           .local_size = roster.local_size()};
     if (request_.backend != "mpi" && roster.on_one_host()) {
       connection.host = connect_shm(store, roster.rank(), roster.size(),
-                                    {.timeout = request_.timeout, .spare_core = spare_core_});
+                                    {.timeout = timeout, .spare_core = spare_core_});
     } else if (needs_mpi()) {
       if (plugin_ == nullptr) require_mpi();
-      connection.host = world().connect({.timeout = request_.timeout});
+      connection.host = world().connect({.timeout = timeout});
     } else {
-      connection.host =
-          messages::connect_tcp(store, roster.rank(), roster.size(), request_.timeout);
+      connection.host = messages::connect_tcp(store, roster.rank(), roster.size(), timeout);
     }
     connection.tensors = connection.host;
     if (plugin_ != nullptr)
-      plugin_->connect(connection, store, roster.rank(), roster.size(), request_.timeout);
+      plugin_->connect(connection, store, roster.rank(), roster.size(), timeout);
     return connection;
   }
 
@@ -222,6 +233,7 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
         environment_.launcher == Launcher::Srun ? "\nor through srun --mpi=pmix" : ""));
   }
 
+  bool may_lack_mpi_;
   Request request_;
   Environment environment_;
   DevicePlugin* plugin_ = nullptr;
@@ -234,19 +246,40 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
   bool spare_core_ = false;
 };
 
-}  // namespace
-
-Connection connect(const GroupOptions& options, const VariableLookup& launcher_variables) {
+Connection connect_job(const GroupOptions& options, const VariableLookup& launcher_variables,
+                       bool may_lack_mpi) {
   const StatusChannel launcher;
   try {
     Connection connection =
-        std::make_shared<JobConnector>(options, launcher_variables)->connect_whole_job();
+        std::make_shared<JobConnector>(options, launcher_variables, may_lack_mpi)
+            ->connect_whole_job();
     launcher.recovered();
     return connection;
   } catch (const PeerError& error) {
     report_blame(launcher, error);
     throw;
   }
+}
+
+}  // namespace
+
+Connection connect(const GroupOptions& options, const VariableLookup& launcher_variables) {
+  return connect_job(options, launcher_variables, /*may_lack_mpi=*/false);
+}
+
+Connection connect_by_any_means(const GroupOptions& options,
+                                const VariableLookup& launcher_variables) {
+  return connect_job(options, launcher_variables, /*may_lack_mpi=*/true);
+}
+
+Connection connect_part(const Connection& whole, const std::string& name,
+                        const std::vector<int>& ids, std::optional<Seconds> timeout) {
+  auto* job = dynamic_cast<JobConnector*>(whole.connector.get());
+  if (job == nullptr) throw Error("this group has no store through which its parts could meet");
+  const std::string prefix = concat(whole.name, "generation-", whole.generation, '/', name);
+  Connection part = job->connect(prefix, ids, timeout);
+  part.name = prefix;
+  return part;
 }
 
 }  // namespace allstep::detail

@@ -121,3 +121,21 @@ def test_without_mpirun_the_error_gives_the_command_to_use(hosts):
     command = f"mpirun -n 2 --host host0:1,host1:1 --bind-to none {shlex.quote(str(JOB))} train"
     assert all("several hosts need MPI" in text and command in text for text in errors)
     assert [worker.returncode for worker in workers] == [1, 1]
+
+
+def test_the_torch_backend_crosses_hosts_without_mpi(hosts):
+    script = """if True:
+        import allstep, torch, torch.distributed as dist
+        dist.init_process_group("allstep")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(100_000, 1))
+        model(torch.full((100_000,), 2.0 + 2 * dist.get_rank())).backward()
+        print(model.module.weight.grad.unique().tolist())
+        dist.barrier(dist.new_group())
+        dist.destroy_process_group()
+    """
+    env = {"PYTHONPATH": str(BUILD / "python"), "ALLSTEP_DEVICE": "cpu", "WORLD_SIZE": "2"}
+    env |= {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
+    first, second = (host.command(sys.executable, "-c", script) for host in hosts)
+    with started(*second, env=env | {"RANK": "1"}) as other:
+        assert run(*first, env=env | {"RANK": "0"}).stdout == "[3.0]\n"
+        assert other.communicate(timeout=60)[0] == "[3.0]\n"

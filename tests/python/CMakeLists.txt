@@ -4,6 +4,7 @@ allstep_ranks_test(python COMMAND "${ALLSTEP_PYTHON}" -m pytest -x "${CMAKE_CURR
 allstep_pytest(test_processes.py)
 allstep_pytest(test_spawn.py)
 allstep_pytest(test_spawned.py)
+allstep_pytest(test_ddp_scripts.py)
 allstep_pytest(test_endings.py DEVICES standin gpu)
 allstep_pytest(frameworks/test_frameworks.py)
 allstep_pytest(test_survivors.py DEVICES cpu)

@@ -232,6 +232,16 @@ def assert_same_weights(parameters, twin, tolerance=1e-9):
     )
 
 
+def average_twice(_, bucket):
+    def again(done):
+        time.sleep(0.002 * dist.get_rank())
+        return dist.all_reduce(done.value(), ReduceOp.AVG, async_op=True).get_future().wait()[0]
+
+    future = default_hooks.allreduce_hook(None, bucket).then(again)
+    time.sleep(0.001)
+    return future
+
+
 @pytest.mark.parametrize("way", ["plain", "hook", "zero"])
 def test_ddp_equals_one_process(group, device, way):
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -243,7 +253,7 @@ def test_ddp_equals_one_process(group, device, way):
     settings = {"lr": 0.02, "eps": 1e-3}
     optimizer = torch.optim.AdamW(model.parameters(), **settings)
     if way == "hook":
-        model.register_comm_hook(None, default_hooks.allreduce_hook)
+        model.register_comm_hook(None, average_twice)
     if way == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
     train_beside_one_process(group, model, optimizer, twin, device)
