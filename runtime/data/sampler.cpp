@@ -71,7 +71,7 @@ void check_epoch(std::int64_t epoch) {
 DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
                                        const SamplerOptions& options) {
   detail::GroupState& state = group.state();
-  const bool ranks_have_changed = state.connection.generation > 0;
+  const bool ranks_have_changed = state.connection.generation > 0 || state.is_joining();
   check_shares(options.shares, ranks_have_changed ? std::nullopt : std::optional(group.size()));
   progress_ = std::make_shared<detail::SamplerProgress>(checked_batching(size, options),
                                                         state.host().members(), ranks_have_changed,
