@@ -28,7 +28,7 @@ def main(backend: str, name: str, tuned: bool, steps: int) -> None:
         begin = time.perf_counter()
         for _ in range(steps):
             optimizer.zero_grad()
-            cross_entropy(ddp(inputs), targets).backward()
+            torch.autograd.backward(cross_entropy(ddp(inputs), targets))
             optimizer.step()
         dist.barrier()
         if dist.get_rank() == 0:

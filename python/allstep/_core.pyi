@@ -6,6 +6,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import Backend
 from torch.distributed import ProcessGroup
 
 _P = ParamSpec("_P")
@@ -77,7 +78,7 @@ def fingerprint(tensor: Tensor) -> str: ...
 def launched_size() -> int: ...
 def join(variables: dict[str, str] | None, device: str, timeout: float | None) -> Group: ...
 
-class TorchBackend:
+class TorchBackend(Backend):
     def __init__(self, group: Group) -> None: ...
     @property
     def group(self) -> Group: ...
