@@ -73,9 +73,9 @@ def work() -> None:
     plain = torch.optim.SGD(alone.parameters(), lr=0.5)
     for epoch in range(TURNS):
         order = torch.randperm(len(data), generator=torch.Generator().manual_seed(epoch))
-        for batch in order.split(BATCH):
+        for batch in torch.split(order, BATCH):
             plain.zero_grad()
-            loss_of(alone, batch).backward()
+            torch.autograd.backward(loss_of(alone, batch))
             plain.step()
     model, _, _, sampler = jobs["balance"]
     pairs = zip(model.parameters(), alone.parameters(), strict=True)

@@ -1,6 +1,7 @@
 // What a rank opens, receives and allocates must not grow with the job. Ranks are threads here.
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <allstep/allstep.h>
 #include <c10/core/Allocator.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
