@@ -20,6 +20,9 @@ inline constexpr const char* kStatusVariable = "ALLSTEP_STATUS";
 /// With --min-ranks: "founder@name" or "joiner@name" of the launcher's socket for member views.
 inline constexpr const char* kMemberVariable = "ALLSTEP_MEMBER";
 inline constexpr const char* kStampVariable = "ALLSTEP_STAMP";
+/// The same over all restarts of one `allstep` command, and different for every other command.
+/// Launchers that were started apart each have their own, so rank 0's counts.
+inline constexpr const char* kLaunchVariable = "ALLSTEP_LAUNCH_ID";
 
 /// The value of kStampVariable for a worker with these variables.
 std::string worker_stamp(const VariableLookup& variables);

@@ -87,16 +87,6 @@ std::string or_inherited(const std::string& choice, const char* variable_name) {
                                             : choice;
 }
 
-/// --restart discards the checkpoints, which must not happen again when a node joins.
-Words without_restart(const Words& command) {
-  Words kept;
-  for (const auto& word : command) {
-    const bool is_value = !kept.empty() && std::ranges::count(kTrainerValueFlags, kept.back()) > 0;
-    if (is_value || (word != "--restart" && !word.starts_with("--restart="))) kept.push_back(word);
-  }
-  return kept;
-}
-
 int run_own_program(const Flags& flags, Words command, const ConfigPeek& peek, int cpu_workers) {
   if (const Words misplaced = flags.spelled_out({"module", "run-path"}); !misplaced.empty()) {
     throw UsageError(misplaced[0] + " applies only to allstep run");
@@ -107,7 +97,6 @@ int run_own_program(const Flags& flags, Words command, const ConfigPeek& peek, i
   JobSpec job = job_from_flags(flags, {.one_per_gpu = !on_cpu, .otherwise = cpu_workers});
   job.command = std::move(command);
   job.command.insert(job.command.end(), flags.rest().begin(), flags.rest().end());
-  job.later_command = without_restart(job.command);
   job.own_program = true;
   job.logs.merge_errors = true;
   return launch(flags, std::move(job), backend);

@@ -10,6 +10,7 @@
 #include "common/host.h"
 #include "common/socket.h"
 #include "common/text.h"
+#include "common/worker_variables.h"
 #include "launcher/cli/options.h"
 #include "launcher/cli/program.h"
 #include "launcher/process/posix.h"
@@ -219,6 +220,7 @@ JobSpec job_below_mpirun(const Words& words) {
   JobSpec job = job_from_flags(flags, {.one_per_gpu = false});
   job.command = flags.rest();
   job.environment.erase("ALLSTEP_MPI_WORDS");
+  job.environment[kLaunchVariable] = environment_variable(kLaunchVariable).value_or("");
   job.workers = number(words[3]);
   job.logs.columns = number(words[5]);
   job.own_program = number(words[6]) != 0;

@@ -306,6 +306,7 @@ JobSpec job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
        {"ALLSTEP_SECRET", kStoreVariable, kStatusVariable, kStampVariable, kMemberVariable}) {
     job.environment.erase(name);
   }
+  job.environment[kLaunchVariable] = random_token();
   job.environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = flags.text("signals-to-handle");
   return job;
 }

@@ -51,8 +51,6 @@ enum class Layer {
 /// Everything that one launcher is asked to do.
 struct JobSpec {
   Words command;
-  /// The command for all generations but the first, if it differs.
-  std::optional<Words> later_command;
   /// What the workers inherit.
   Environment environment;
   int workers = 1;

@@ -120,8 +120,7 @@ void Workers::spawn_one(const Start& start, int local_rank) {
     ends[kind] = worker.streams[kind]->open();
   }
   const std::string error_file = folder.empty() ? folder : folder / "error.json";
-  const bool is_later = start.generation > 0 || start.joining;
-  Launch launch{.command = is_later ? job_.later_command.value_or(job_.command) : job_.command,
+  Launch launch{.command = job_.command,
                 .environment = worker_environment(job_, start, local_rank, error_file, status_),
                 .out = ends[Stdout].get(),
                 .err = ends[Stderr].get(),

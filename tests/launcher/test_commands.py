@@ -133,10 +133,10 @@ def test_commands_start_their_programs(allstep, words, expected):
     assert distinct_lines(allstep, *words.split()) == ["allstep-" + expected]
 
 
-def test_only_the_first_generation_starts_over(allstep, tmp_path):
+def test_a_start_that_crashed_may_still_start_over(allstep, tmp_path):
     script(tmp_path / "bin/allstep-train", 'echo "$@"; exit 1')
     result = run(allstep, "train", "job.toml", "--restart", "-n", 1, "--max-restarts", 1, expect=1)
-    assert result.stdout == "job.toml --restart\njob.toml\n"
+    assert result.stdout == "job.toml --restart\n" * 2
 
 
 def test_the_config_chooses_the_program_and_the_device(allstep, tmp_path):

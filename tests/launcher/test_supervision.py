@@ -178,6 +178,15 @@ def test_restarts_are_counted_and_not_spent_in_vain(code, attempts):
     assert result.stdout.split() == [str(count) for count in range(attempts)]
 
 
+@pytest.mark.parametrize("backend", ["auto", "mpi"])
+def test_a_launch_keeps_its_id_over_restarts(backend):
+    script = "echo $ALLSTEP_LAUNCH_ID; [ $TORCHELASTIC_RESTART_COUNT = 1 ]"
+    env = {"ALLSTEP_BACKEND": backend, "ALLSTEP_LAUNCH_ID": "outer"}
+    first, again = launch(script, "--max-restarts", 1, env=env).stdout.split()
+    (other,) = launch(script, env=env, expect=1).stdout.split()
+    assert first == again and len({first, other, "outer"}) == 3
+
+
 def test_256_workers_under_a_low_file_limit():
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024))
