@@ -26,6 +26,7 @@ void reject_if_unknown(const std::string& name, const std::string& origin,
                        const std::vector<Key>& keys, bool custom_task) {
   if (std::ranges::count(keys, name, &Key::name) > 0) return;
   if (custom_task && name.starts_with("task.")) return;
+  if (name.starts_with("model.arguments.")) return;
   std::vector<std::string> names;
   for (const Key& key : keys) {
     if (key.section() == name) refuse(origin, ": ", name, " is a section; write [", name, "]");
@@ -47,11 +48,14 @@ void require(bool holds, const Config& config, const std::string& key, const Par
 void check_built_in(Config& config) {
   ModelConfig& model = config.model;
   DataConfig& data = config.data;
-  require(!model.name.empty(), config, "model.name", "is missing");
+  require(!model.name.empty() || !model.python.empty(), config, "model.name",
+          "is missing, and so is model.python");
+  require(model.python.empty() || model.python.find(':') != std::string::npos, config,
+          "model.python", "must be FILE.py:NAME or MODULE:NAME, not ", in_quotes(model.python));
   require(!data.format.empty(), config, "data.format", "is missing");
   require(!data.path.empty(), config, "data.path", "is missing");
-  require((model.name == "gpt") == (data.format == "text"), config, "data.format",
-          R"("text" and model.name "gpt" go with each other only)");
+  require(!model.python.empty() || (model.name == "gpt") == (data.format == "text"), config,
+          "data.format", R"("text" and model.name "gpt" go with each other only)");
   require(model.width % model.heads == 0, config, "model.heads", "(", model.heads,
           ") must divide model.width (", model.width, ")");
   require(!model.replace_head || !model.init.empty(), config, "model.replace_head",
@@ -61,9 +65,9 @@ void check_built_in(Config& config) {
   require(data.resize.size() <= 2, config, "data.resize", "must be one side or [height, width]");
   require(data.crop.size() <= 2, config, "data.crop", "must be one side or [height, width]");
   require(data.channels != 2, config, "data.channels", "must be 1 or 3");
+  if (data.format == "text") data.sequence_length = data.sequence_length.value_or(model.context);
   if (model.name == "gpt") {
-    data.sequence_length = data.sequence_length.value_or(model.context);
-    require(*data.sequence_length <= model.context, config, "data.sequence_length",
+    require(data.sequence_length <= model.context, config, "data.sequence_length",
             "must be at most model.context (", model.context, ")");
   }
   if (data.format == "images") data.channels = data.channels.value_or(3);
@@ -111,14 +115,14 @@ Config resolve(Document document, bool custom_task) {
     reject_if_unknown(name, "--set", keys, custom_task);
   }
   for (const Key& key : keys) {
-    if (const Entry* entry = config.document.find(key.name)) key.assign(*entry);
+    if (const auto entry = config.document.find_table(key.name)) key.assign(*entry);
   }
 
   // A key without effect is no error, so that --set can swap a model or an optimizer.
   Config defaults;
   const std::vector<Key> default_keys = keys_of(defaults);
   for (std::size_t i = 0; i < keys.size(); ++i) {
-    const Entry* entry = config.document.find(keys[i].name);
+    const std::optional<Entry> entry = config.document.find_table(keys[i].name);
     if (!entry || keys[i].scope.includes(config)) continue;
     config.warnings.push_back(concat(entry->origin, ": ", keys[i].name,
                                      " has no effect here; it is for ", keys[i].scope.description));

@@ -13,6 +13,8 @@ namespace allstep::trainer {
 
 struct ModelConfig {
   std::string name;
+  std::string python;
+  Literal::Table arguments;
   std::vector<std::int64_t> hidden{256, 256};
   bool batch_norm = false;
   double dropout = 0;
@@ -33,16 +35,19 @@ struct DataConfig {
   Path path;
   std::string target = "class";
   std::optional<std::int64_t> classes;
+  Numbers class_weights;
   double validation = 0;
   bool shuffle = true;
   std::optional<std::int64_t> sequence_length;
+  std::string tokenizer;
+  std::string token_type;
   std::optional<std::int64_t> channels;
   std::vector<std::int64_t> resize;
   std::vector<std::int64_t> crop;
   std::int64_t padding = 0;
   bool flip = false;
-  std::vector<double> mean;
-  std::vector<double> std;
+  Numbers mean;
+  Numbers std;
   bool skip_bad_files = false;
   std::optional<std::int64_t> threads;
 };
@@ -89,6 +94,7 @@ struct EvalConfig {
   std::string metric = "loss";
   std::string goal = "auto";
   std::optional<std::int64_t> patience;
+  std::int64_t continuation = 64;
 };
 
 struct DistributedConfig {

@@ -4,6 +4,7 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
@@ -23,6 +24,11 @@ Literal to_literal(const toml::node& node) {
   if (const auto* integer = node.as_integer()) return {integer->get()};
   if (const auto* number = node.as_floating_point()) return {number->get()};
   if (const auto* text = node.as_string()) return {text->get()};
+  if (const auto* table = node.as_table()) {
+    Literal::Table fields;
+    for (const auto& [name, value] : *table) fields.set(name.str(), to_literal(value));
+    return {std::move(fields)};
+  }
   const auto* array = node.as_array();
   if (!array) return {};
   Literal::List items;
@@ -147,12 +153,38 @@ std::string Literal::to_toml() const {
   if (const auto* integer = std::get_if<std::int64_t>(&content)) return std::to_string(*integer);
   if (const auto* number = std::get_if<double>(&content)) return exact_number(*number);
   if (const auto* text = std::get_if<std::string>(&content)) return in_quotes(*text);
-  const auto* list = std::get_if<List>(&content);
-  if (!list) return "a date or table";
   std::vector<std::string> items;
+  if (const auto* table = std::get_if<Table>(&content)) {
+    for (const std::string& name : table->names) {
+      const bool bare = !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
+        return std::isalnum(letter) != 0 || letter == '_' || letter == '-';
+      });
+      items.push_back(
+          concat(bare ? name : in_quotes(name), " = ", table->values[items.size()].to_toml()));
+    }
+    return concat("{", join(items), "}");
+  }
+  const auto* list = std::get_if<List>(&content);
+  if (!list) return "a date";
   items.reserve(list->size());
   for (const Literal& item : *list) items.push_back(item.to_toml());
   return concat("[", join(items), "]");
+}
+
+void Literal::Table::set(std::string_view name, Literal value) {
+  const std::string first(name.substr(0, name.find('.')));
+  const auto place = std::ranges::lower_bound(names, first) - names.begin();
+  if (place == std::ssize(names) || names[place] != first) {
+    names.insert(names.begin() + place, first);
+    values.emplace(values.begin() + place);
+  }
+  Literal& field = values[place];
+  if (first.size() == name.size()) {
+    field = std::move(value);
+    return;
+  }
+  if (!std::holds_alternative<Table>(field.content)) field.content = Table{};
+  std::get<Table>(field.content).set(name.substr(first.size() + 1), std::move(value));
 }
 
 void Entry::must_be(std::string_view wanted) const {
@@ -201,6 +233,18 @@ void Entry::read(Path& result) const {
   result = tidy(folder / expand_home(text));
 }
 
+void Entry::read(Numbers& result) const {
+  const auto* word = std::get_if<std::string>(&value.content);
+  if (word && *word != "auto") must_be(R"(a number, a list of numbers or "auto")");
+  result = {.automatic = word != nullptr};
+  if (!word) read(result.values);
+}
+
+void Entry::read(Literal::Table& result) const {
+  if (!std::holds_alternative<Literal::Table>(value.content)) must_be("a table, as in {size = 3}");
+  result = std::get<Literal::Table>(value.content);
+}
+
 Document Document::load(const Path& file) { return parse(read_file(file, kMaxBytes), file); }
 
 Document Document::parse(std::string_view text, const Path& file) {
@@ -227,14 +271,41 @@ void Document::set(std::string_view assignment) {
   const std::string key(detail::trim(assignment.substr(0, equals)));
   const std::string_view text = detail::trim(assignment.substr(equals + 1));
   if (text.empty()) {
-    entries_.erase(key);
+    erase(key);
     removed_.push_back(key);
     return;
   }
-  Entry& entry = entries_[key] = {key, parse_typed_value(text), "--set", fs::current_path()};
+  Entry entry{key, parse_typed_value(text), "--set", fs::current_path()};
   const bool in_quotes = (text.front() == '"' || text.front() == '\'') &&
                          std::holds_alternative<std::string>(entry.value.content);
   if (!in_quotes) entry.bare_text = text;
+  put(entry);
+}
+
+void Document::put(const Entry& entry) {
+  erase(entry.key);
+  const auto* table = std::get_if<Literal::Table>(&entry.value.content);
+  if (!table) entries_[entry.key] = entry;
+  for (std::size_t i = 0; table && i < table->names.size(); ++i) {
+    put({concat(entry.key, ".", table->names[i]), table->values[i], entry.origin, entry.folder});
+  }
+}
+
+void Document::erase(const std::string& key) {
+  std::erase_if(entries_, [&](const auto& entry) {
+    return entry.first == key || entry.first.starts_with(key + ".");
+  });
+}
+
+std::optional<Entry> Document::find_table(const std::string& key) const {
+  if (const Entry* other = find(key)) return *other;
+  std::optional<Entry> found;
+  for (const auto& [name, entry] : entries_) {
+    if (!name.starts_with(key + ".")) continue;
+    if (!found) found = {key, {Literal::Table{}}, entry.origin, entry.folder};
+    std::get<Literal::Table>(found->value.content).set(name.substr(key.size() + 1), entry.value);
+  }
+  return found;
 }
 
 const Entry* Document::find(const std::string& key) const {
@@ -243,7 +314,7 @@ const Entry* Document::find(const std::string& key) const {
 }
 
 std::string Document::origin(const std::string& key) const {
-  const Entry* entry = find(key);
+  const std::optional<Entry> entry = find_table(key);
   return entry ? entry->origin : short_path(file_);
 }
 

@@ -11,12 +11,25 @@
 
 namespace allstep::trainer {
 
-/// A TOML value. std::monostate stands for the kinds that no key takes: dates, and tables in lists.
+/// A TOML value. std::monostate stands for dates and times, which no key takes.
 struct Literal {
   using List = std::vector<Literal>;
-  std::variant<std::monostate, bool, std::int64_t, double, std::string, List> content;
+  struct Table {
+    std::vector<std::string> names;  ///< Sorted.
+    List values;
+
+    /// Makes the tables on the way to a dotted name, in place of any other value there.
+    void set(std::string_view name, Literal value);
+  };
+  std::variant<std::monostate, bool, std::int64_t, double, std::string, List, Table> content;
 
   std::string to_toml() const;
+};
+
+/// A list of numbers, or "auto".
+struct Numbers {
+  std::vector<double> values;
+  bool automatic = false;
 };
 
 /// One key's value, with where it came from.
@@ -37,6 +50,8 @@ struct Entry {
   void read(double& result) const;
   void read(std::string& result) const;
   void read(Path& result) const;
+  void read(Numbers& result) const;
+  void read(Literal::Table& result) const;
 
   /// A single value reads as a list of one.
   template <typename T>
@@ -70,8 +85,13 @@ class Document {
 
   /// Applies "section.key=value". An empty value removes the key.
   void set(std::string_view assignment);
+  /// Replaces the entry's key, and all below it.
+  void put(const Entry& entry);
+  void erase(const std::string& key);
 
   const Entry* find(const std::string& key) const;
+  /// The entry of `key`, or else all those below it as one table.
+  std::optional<Entry> find_table(const std::string& key) const;
   const std::map<std::string, Entry>& entries() const { return entries_; }
   /// The keys that --set removed.
   const std::vector<std::string>& removed() const { return removed_; }

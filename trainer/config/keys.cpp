@@ -19,12 +19,23 @@ constexpr Range kWidth{.low = 1, .high = 1 << 20};
 constexpr Range kSide{.low = 1, .high = 4096};
 
 constexpr Scope kAll;
-constexpr Scope kBuiltIn{"built-in models", [](const Config& c) { return !c.custom; }};
-constexpr Scope kMlp{"mlp", [](const Config& c) { return !c.custom && c.model.name == "mlp"; }};
-constexpr Scope kGpt{"gpt", [](const Config& c) { return !c.custom && c.model.name == "gpt"; }};
+constexpr Scope kNoTask{"jobs without a task", [](const Config& c) { return !c.custom; }};
+constexpr Scope kPython{"Python models",
+                        [](const Config& c) { return !c.custom && !c.model.python.empty(); }};
+constexpr Scope kBuiltIn{"built-in models",
+                         [](const Config& c) { return !c.custom && c.model.python.empty(); }};
+constexpr Scope kMlp{"mlp",
+                     [](const Config& c) { return kBuiltIn.includes(c) && c.model.name == "mlp"; }};
+constexpr Scope kGpt{"gpt",
+                     [](const Config& c) { return kBuiltIn.includes(c) && c.model.name == "gpt"; }};
+constexpr Scope kText{"text", [](const Config& c) { return !c.custom && c.data.format == "text"; }};
+constexpr Scope kClasses{"classes", [](const Config& c) {
+                           return !c.custom && c.data.format != "text" && c.data.target == "class";
+                         }};
 constexpr Scope kNotGpt{"all models but gpt", [](const Config& c) { return !kGpt.includes(c); }};
 constexpr Scope kSmall{"mlp and cnn", [](const Config& c) {
-                         return !c.custom && (c.model.name == "mlp" || c.model.name == "cnn");
+                         return kBuiltIn.includes(c) &&
+                                (c.model.name == "mlp" || c.model.name == "cnn");
                        }};
 constexpr Scope kArrays{"npy and idx data", [](const Config& c) {
                           return !c.custom && (c.data.format == "npy" || c.data.format == "idx");
@@ -68,6 +79,10 @@ std::optional<Literal> to_literal(const std::vector<T>& items) {
   return Literal{std::move(list)};
 }
 
+std::optional<Literal> to_literal(const Numbers& numbers) {
+  return numbers.automatic ? Literal{"auto"} : to_literal(numbers.values);
+}
+
 bool within(const Range& range, const Literal& value) {
   if (const auto* list = std::get_if<Literal::List>(&value.content)) {
     return std::ranges::all_of(*list, [&](const Literal& item) { return within(range, item); });
@@ -104,8 +119,11 @@ std::vector<Key> keys_of(Config& config) {
   auto& checkpoint = config.checkpoint;
   auto& output = config.output;
   return {
-    {"model.name", &model.name, "The network. Required.",
+    {"model.name", &model.name, "A built-in network.",
      Fixed, kBuiltIn, {}, {"mlp", "cnn", "resnet18", "gpt"}},
+    {"model.python", &model.python, "FILE.py:NAME or MODULE:NAME, which makes an nn.Module in its place.",
+     Fixed, kNoTask, {}, {}, R"("model.py:Net")"},
+    {"model.arguments", &model.arguments, "Its keywords.", Fixed, kPython},
     {"model.hidden", &model.hidden, "Widths of the hidden layers.", Fixed, kMlp, kWidth},
     {"model.batch_norm", &model.batch_norm, "BatchNorm after each hidden or convolutional layer.",
      Fixed, kSmall},
@@ -114,26 +132,33 @@ std::vector<Key> keys_of(Config& config) {
     {"model.width", &model.width, "Embedding width.", Fixed, kGpt, kWidth},
     {"model.heads", &model.heads, "Attention heads; must divide the width.", Fixed, kGpt, kWidth},
     {"model.context", &model.context, "Positions that the model can see.", Fixed, kGpt, kWidth},
-    {"model.vocabulary", &model.vocabulary, "Tokens. Unset: 256 for bytes, else the largest id + 1.",
-     Fixed, kGpt, {1, 1 << 24}, {}, "50257"},
-    {"model.init", &model.init, "A safetensors file of weights to start from.",
+    {"model.vocabulary", &model.vocabulary, "Tokens. Unset: 256 for bytes, the tokenizer's, or the largest id + 1.",
+     Fixed, kText, {1, 1 << 24}, {}, "50257"},
+    {"model.init", &model.init, "Weights to start from: a safetensors file, its index, or a folder.",
      Free, kAll, {}, {}, R"("start.safetensors")"},
     {"model.replace_head", &model.replace_head,
      "Leave the last layer out of model.init, to train on other classes.", Fixed, kNotGpt},
     {"model.freeze", &model.freeze, R"(Modules or parameters not to train, such as "layer1".)", Fixed},
 
     {"data.format", &data.format, "The kind of data. Required.",
-     Fixed, kBuiltIn, {}, {"npy", "idx", "images", "text"}},
-    {"data.path", &data.path, "The folder of data, or one file of text. Required.", Free, kBuiltIn},
+     Fixed, kNoTask, {}, {"npy", "idx", "images", "text"}},
+    {"data.path", &data.path, "The folder or file of data. Required.", Free, kNoTask},
     {"data.target", &data.target, "Classification (cross-entropy) or regression (squared error).",
      Fixed, kArrays, {}, {"class", "value"}},
     {"data.classes", &data.classes, "How many classes. Unset: the largest training label + 1.",
      Fixed, kLabels, {1, 1 << 24}, {}, "10"},
+    {"data.class_weights", &data.class_weights,
+     R"(Each class's weight in the training loss. "auto" evens out the classes.)",
+     Fixed, kClasses, kNotNegative},
     {"data.validation", &data.validation, "The fraction of the training data to hold out.",
-     Fixed, kBuiltIn, kFraction},
+     Fixed, kNoTask, kFraction},
     {"data.shuffle", &data.shuffle, "Visit the samples in a new order each epoch.", Fixed},
-    {"data.sequence_length", &data.sequence_length, "Tokens in a sample. Unset: model.context.",
-     Fixed, kGpt, kWidth, {}, "64"},
+    {"data.sequence_length", &data.sequence_length, "Tokens in a sample. Unset: model.context, or 128.",
+     Fixed, kText, kWidth, {}, "64"},
+    {"data.tokenizer", &data.tokenizer, "A tokenizer.json, its folder, or a name on the Hugging Face hub.",
+     Fixed, kText, {}, {}, R"("openai-community/gpt2")"},
+    {"data.token_type", &data.token_type, "Of the ids in .bin files. Unset: uint16.",
+     Fixed, kText, {}, {"uint16", "uint32", "int32", "int64"}, R"("uint16")"},
     {"data.channels", &data.channels,
      "1 for grey, 3 for RGB. Unset: 3 for image folders and resnet18, else as stored.",
      Fixed, kNotText, {1, 3}, {}, "3"},
@@ -145,7 +170,7 @@ std::vector<Key> keys_of(Config& config) {
     {"data.padding", &data.padding, "Black pixels around a training image, for the crop to move in.",
      Fixed, kNotText, {0, 4096}},
     {"data.flip", &data.flip, "Mirror half of the training images left to right.", Fixed, kNotText},
-    {"data.mean", &data.mean, "Subtracted from the input: one value, or one per channel or feature.",
+    {"data.mean", &data.mean, R"(Subtracted from the input: one value, one per channel or feature, or "auto".)",
      Fixed, kNotText},
     {"data.std", &data.std, "Then divides the input, likewise.", Fixed, kNotText, kPositive},
     {"data.skip_bad_files", &data.skip_bad_files, "Name, count and leave out unreadable images.",
@@ -213,6 +238,8 @@ std::vector<Key> keys_of(Config& config) {
      Fixed, kAll, {}, {"auto", "min", "max"}},
     {"eval.patience", &eval.patience, "Stop after this many evaluations without a new best.",
      Noted, kAll, kCount, {}, "3"},
+    {"eval.continuation", &eval.continuation, "The most tokens that predict adds to a line.",
+     Free, kText, {0, 1 << 16}},
 
     {"distributed.backend", &distributed.backend, "How the ranks communicate.",
      Free, kAll, {}, {"auto", "shm", "nccl", "mpi"}},
@@ -242,7 +269,7 @@ std::vector<Key> keys_of(Config& config) {
     {"output.log_every", &output.log_every, "Steps between lines of metrics.jsonl.", Free, kAll, kCount},
     {"output.tensorboard", &output.tensorboard, "Also write TensorBoard event files."},
 
-    {"task.program", &config.program, "Your own worker. The other keys of [task] are for it to read.",
+    {"task.program", &config.program, "Your own worker, or FILE.py:CLASS. The other keys of [task] are for it to read.",
      Free, kAll, {}, {}, R"("build/my-task")"},
   };
 }
@@ -276,9 +303,19 @@ std::optional<Literal> Key::value() const {
 std::string Key::describe_type() const {
   if (!choices.empty()) return list_choices(choices);
   // In the order of Field's alternatives.
-  constexpr std::array<std::string_view, std::variant_size_v<Field>> kTypes{
-      "boolean", "integer",          "number",          "text",        "path", "boolean", "integer",
-      "number",  "list of integers", "list of numbers", "list of text"};
+  constexpr std::array<std::string_view, std::variant_size_v<Field>> kTypes{"boolean",
+                                                                            "integer",
+                                                                            "number",
+                                                                            "text",
+                                                                            "path",
+                                                                            "boolean",
+                                                                            "integer",
+                                                                            "number",
+                                                                            "list of integers",
+                                                                            "list of numbers",
+                                                                            "list of text",
+                                                                            "list of numbers",
+                                                                            "table"};
   const std::string bounds = range.describe();
   return concat(kTypes[field.index()], bounds.empty() ? "" : ", ", bounds);
 }

@@ -52,7 +52,7 @@ class Sections {
 /// A key that the template sets is live; the others are comments that show their defaults.
 std::string template_line(const Key& key, const Key& unset, const Config& config) {
   std::optional<Literal> value = unset.value();
-  const bool live = config.document.find(key.name) != nullptr;
+  const bool live = config.document.find_table(key.name).has_value();
   if (live) value = key.value();
   if (const auto* path = std::get_if<Path*>(&key.field); path && live) {
     const Path relative = (*path)->lexically_relative(config.document.file().parent_path());

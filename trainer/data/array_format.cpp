@@ -53,7 +53,7 @@ PixelView<Real> as_picture(const Array& inputs, const Real* row = nullptr) {
 
 Shape input_shape(const Config& config, const Array& inputs) {
   const DataConfig& data = config.data;
-  const auto statistics = std::max(std::ssize(data.mean), std::ssize(data.std));
+  const auto statistics = std::max(std::ssize(data.mean.values), std::ssize(data.std.values));
   const bool per_channel =
       inputs.shape().size() == 4 && statistics > 1 && statistics != inputs.row_size();
   if (!config.model.convolutional() && !per_channel && !data.channels && data.resize.empty() &&

@@ -8,6 +8,7 @@
 
 #include "trainer/config/config.h"
 #include "trainer/data/array.h"
+#include "trainer/data/tokenizer.h"
 #include "trainer/data/transform.h"
 
 namespace allstep::trainer {
@@ -82,6 +83,8 @@ struct DataContext {
   /// Collective. Joins the ranks' lists.
   std::function<std::vector<std::string>(const std::vector<std::string>&)> pool =
       [](const std::vector<std::string>& mine) { return mine; };
+  /// Set if data.tokenizer is.
+  std::shared_ptr<const Tokenizer> tokenizer;
 };
 
 /// Opens data.path and checks it. Throws an InputError that names the file and the sample.

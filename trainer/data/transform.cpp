@@ -112,7 +112,7 @@ Shape Transform::picture_shape(const DataConfig& config, const Shape& stored) {
 Transform::Transform(const Config& config, Shape shape)
     : config_(config.data), shape_(std::move(shape)) {
   for (const auto& [key, values] :
-       {std::pair("data.mean", &config_.mean), {"data.std", &config_.std}}) {
+       {std::pair("data.mean", &config_.mean.values), {"data.std", &config_.std.values}}) {
     const std::int64_t count = std::ssize(*values);
     if (count <= 1 || count == shape_[0]) continue;
     refuse(config.document.origin(key), ": ", key, " has ", count, " values, but the input has ",
@@ -166,15 +166,16 @@ void Transform::apply(const PixelView<Pixel>& picture, Augmentation seed, Real* 
 
 template <typename Real>
 void Transform::normalise(Real* sample) const {
-  if (config_.mean.empty() && config_.std.empty()) return;
+  if (config_.mean.values.empty() && config_.std.values.empty()) return;
   const auto pick = [](const std::vector<double>& values, std::int64_t c, double otherwise) {
     return static_cast<Real>(values.empty() ? otherwise : values[values.size() == 1 ? 0 : c]);
   };
-  const std::int64_t groups = std::max(std::ssize(config_.mean), std::ssize(config_.std));
+  const std::int64_t groups =
+      std::max(std::ssize(config_.mean.values), std::ssize(config_.std.values));
   const std::int64_t area = count_elements(shape_) / groups;
   for (std::int64_t c = 0; c < groups; ++c) {
-    const Real mean = pick(config_.mean, c, 0);
-    const Real spread = pick(config_.std, c, 1);
+    const Real mean = pick(config_.mean.values, c, 0);
+    const Real spread = pick(config_.std.values, c, 1);
     std::for_each_n(sample + c * area, area, [&](Real& value) { value = (value - mean) / spread; });
   }
 }
