@@ -155,6 +155,23 @@ TEST_F(Arrays, ValidationTakesASeededPartOfTheTrainingData) {
   EXPECT_NE(open({"data.validation=0.25", "train.seed=1"}).validation.rows, data.validation.rows);
 }
 
+TEST_F(Arrays, ClassWeightsAreGivenOrEvenOutTheTrainingSplit) {
+  EXPECT_TRUE(open().signature.class_weights.empty());
+  EXPECT_EQ(open({"data.class_weights=1,2,0"}).signature.class_weights, (Doubles{1, 2, 0}));
+  EXPECT_REFUSED(open({"data.class_weights=1,2"}), "has 2 values, but the data has 3 classes");
+  EXPECT_REFUSED(open({"data.class_weights=0,0,0"}), "every training sample the weight 0");
+
+  Doubles labels(40);
+  std::fill_n(labels.begin(), 10, 2);
+  write("train_x.npy", npy("|u1", "40, 1", std::string(40, 1)));
+  write_labels("train_y.npy", labels);
+  const Dataset data = open({"data.class_weights=auto", "data.validation=0.25"});
+  const double rare = std::ranges::count_if(*data.train.rows, [](auto row) { return row < 10; });
+  EXPECT_EQ(data.signature.class_weights, (Doubles{15 / (30 - rare), 1, 15 / rare}));
+  EXPECT_EQ(Signature::load(write("model.json", data.signature.to_json())).class_weights,
+            data.signature.class_weights);
+}
+
 TEST_F(Arrays, PicturesComeOutChannelsFirstAndNormalised) {
   Doubles pixels(45);
   for (int i = 0; i < 45; ++i) pixels[i] = 10 * (i % 3) + 1;
@@ -203,6 +220,7 @@ TEST_F(Text, EveryTokenButTheFirstIsATargetOnce) {
     targets.append(target.begin(), target.begin() + count);
   }
   EXPECT_EQ(targets, "bcdefghij");
+  EXPECT_TRUE(Signature::load(write("model.json", data.signature.to_json())).reads_bytes);
 }
 
 TEST_F(Text, IdsSetTheVocabularyOrMustFitIt) {

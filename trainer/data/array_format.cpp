@@ -100,14 +100,18 @@ class ArraySource : public Source {
   std::int64_t read(std::int64_t index, Augmentation seed, Slot input, Slot target) const override {
     with_reals(input, [&](auto* out) { read_input(index, seed, out); });
     if (!targets_) return 1;
-    if (auto* const* label = std::get_if<std::int64_t*>(&target)) {
-      double value = 0;
-      targets_->read(index, 1, &value);
-      **label = static_cast<std::int64_t>(value);
+    if (auto* const* out = std::get_if<std::int64_t*>(&target)) {
+      **out = label(index);
     } else {
-      with_reals(target, [&](auto* out) { targets_->read(index, 1, out); });
+      with_reals(target, [&](auto* values) { targets_->read(index, 1, values); });
     }
     return 1;
+  }
+
+  std::int64_t label(std::int64_t index) const override {
+    double value = 0;
+    targets_->read(index, 1, &value);
+    return static_cast<std::int64_t>(value);
   }
 
   std::uint64_t fingerprint() const override {

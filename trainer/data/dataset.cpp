@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
+#include <numeric>
+#include <utility>
 
 #include "common/hash.h"
 #include "trainer/data/formats.h"
@@ -32,6 +33,31 @@ void hold_out(Dataset& data, const Config& config) {
   }
 }
 
+/// "auto" gives each class that occurs the same total, and the samples a mean weight of 1.
+std::vector<double> class_weights(const Dataset& data, const Config& config) {
+  const Numbers& wanted = config.data.class_weights;
+  const std::int64_t classes = data.signature.outputs;
+  if (!wanted.automatic && wanted.values.empty()) return {};
+  std::vector<double> counts(classes);
+  for (std::int64_t i = 0; i < data.train.size(); ++i) {
+    ++counts[data.train.source->label(data.train.row(i))];
+  }
+  if (wanted.automatic) {
+    const auto present = static_cast<double>(classes - std::ranges::count(counts, 0.0));
+    const double even_share = static_cast<double>(data.train.size()) / present;
+    for (double& count : counts) count = count > 0 ? even_share / count : 1;
+    return counts;
+  }
+  const std::string origin = config.document.origin("data.class_weights");
+  if (std::ssize(wanted.values) != classes) {
+    refuse(origin, ": data.class_weights has ", counted(std::ssize(wanted.values), "value"),
+           ", but the data has ", counted(classes, "class"));
+  }
+  if (std::inner_product(counts.begin(), counts.end(), wanted.values.begin(), 0.0) == 0)
+    refuse(origin, ": data.class_weights gives every training sample the weight 0");
+  return wanted.values;
+}
+
 void require_present(const Path& path, const std::string& subject) {
   std::error_code error;
   if (!std::filesystem::exists(path, error)) {
@@ -40,30 +66,6 @@ void require_present(const Path& path, const std::string& subject) {
 }
 
 }  // namespace
-
-std::string Signature::to_json() const {
-  std::vector<std::string> names(class_names.size());
-  std::ranges::transform(class_names, names.begin(), in_quotes);
-  return concat(R"({"input": )", shape_text(input), R"(, "outputs": )", outputs,
-                R"(, "classes": [)", join(names), "]}\n");
-}
-
-Signature Signature::load(const Path& file) {
-  Signature signature;
-  try {
-    const auto json = nlohmann::json::parse(read_file(file, 256 << 20));
-    signature = {json.at("input"), json.at("outputs"), json.at("classes")};
-  } catch (const nlohmann::json::exception& error) {
-    refuse(short_path(file), " is damaged: ", error.what());
-  }
-  const std::int64_t names = std::ssize(signature.class_names);
-  if ((signature.input.size() != 1 && signature.input.size() != 3) ||
-      count_elements(signature.input) <= 0 || signature.outputs < 1 ||
-      signature.outputs > kMaxOutputs || (names != 0 && names != signature.outputs)) {
-    refuse(short_path(file), " is damaged: its sizes fit no model");
-  }
-  return signature;
-}
 
 std::string Dataset::fingerprint() const {
   std::uint64_t hash = 0;
@@ -108,6 +110,7 @@ Dataset open_dataset(const DataContext& context) {
                  : config.format == "text" ? open_text(context)
                                            : open_arrays(context);
   if (config.validation > 0) hold_out(data, context.config);
+  data.signature.class_weights = class_weights(data, context.config);
   return data;
 }
 
@@ -118,7 +121,7 @@ Dataset open_input(const DataContext& context, const Signature& signature, const
   Dataset data = format == "images" ? open_images(context, signature, path, labelled)
                  : format == "text" ? open_text(context, signature, path, labelled)
                                     : open_arrays(context, signature, path, labelled);
-  data.signature = signature;
+  if (format != "text") data.signature = signature;
   return data;
 }
 

@@ -8,6 +8,7 @@
 
 #include "trainer/config/config.h"
 #include "trainer/data/array.h"
+#include "trainer/data/signature.h"
 #include "trainer/data/tokenizer.h"
 #include "trainer/data/transform.h"
 
@@ -37,6 +38,8 @@ class Source {
                             Slot target) const = 0;
   /// What the user calls the sample, if it has more than a number.
   virtual std::optional<std::string> name(std::int64_t /*index*/) const { return std::nullopt; }
+  /// The sample's class, without reading its input. Only for data with classes.
+  virtual std::int64_t label(std::int64_t /*index*/) const { return 0; }
   virtual std::uint64_t fingerprint() const = 0;
 };
 
@@ -47,17 +50,6 @@ struct Part {
 
   std::int64_t size() const { return rows ? std::ssize(*rows) : source ? source->size() : 0; }
   std::int64_t row(std::int64_t index) const { return rows ? (*rows)[index] : index; }
-};
-
-/// What the data settles about the model. It is saved with the weights, so that predicting needs
-/// no training data.
-struct Signature {
-  Shape input;               ///< [features], [channels, height, width] or [tokens].
-  std::int64_t outputs = 0;  ///< Classes, values, or the size of the vocabulary.
-  std::vector<std::string> class_names;
-
-  std::string to_json() const;
-  static Signature load(const Path& file);
 };
 
 struct Dataset {
@@ -85,6 +77,8 @@ struct DataContext {
       [](const std::vector<std::string>& mine) { return mine; };
   /// Set if data.tokenizer is.
   std::shared_ptr<const Tokenizer> tokenizer;
+  /// Set if --weights is. They may be those of a model of tokens.
+  Path weights;
 };
 
 /// Opens data.path and checks it. Throws an InputError that names the file and the sample.

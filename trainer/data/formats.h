@@ -23,9 +23,6 @@ inline const PartNames kTrainNames{"train", "training"};
 inline const PartNames kValidationNames{"val", "valid", "validation"};
 inline const PartNames kTestNames{"test", "testing", "t10k"};
 
-/// The most classes or tokens.
-inline constexpr std::int64_t kMaxOutputs = 1 << 24;
-
 /// The largest of an array's labels or token ids, which must be whole numbers from 0 to `end - 1`.
 /// `noun` and `advice` go into the message about one that is not.
 std::int64_t check_ids(const Array& ids, std::int64_t end, std::string_view noun,

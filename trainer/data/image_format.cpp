@@ -101,6 +101,8 @@ class ImageSource : public Source {
     return listing_.pictures[index].name;
   }
 
+  std::int64_t label(std::int64_t index) const override { return listing_.pictures[index].label; }
+
   /// Of the names and sizes: reading every file would take as long as an epoch.
   std::uint64_t fingerprint() const override {
     std::uint64_t hash = 0;

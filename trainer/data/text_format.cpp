@@ -225,6 +225,8 @@ Dataset open_text(const DataContext& context) {
     const std::int64_t needed =
         tokens.check(config.model.vocabulary.value_or(kMaxOutputs), kMoreTokens);
     data.signature.outputs = std::max(data.signature.outputs, needed);
+    data.signature.reads_tokens = data.signature.reads_tokens || tokens.ids();
+    data.signature.reads_bytes = !data.signature.reads_tokens;
     return Part{std::make_shared<Windows>(std::move(tokens), length)};
   };
   const Path train = part_in(config.data.path, kTrainNames);
@@ -241,8 +243,14 @@ Dataset open_text(const DataContext& /*context*/, const Signature& signature, co
                   bool labelled) {
   Tokens tokens(path);
   tokens.check(signature.outputs, kMoreTokens);
-  if (labelled) return {.test = {std::make_shared<Windows>(std::move(tokens), signature.input[0])}};
-  return {.test = {std::make_shared<Prompts>(std::move(tokens), signature.input[0])}};
+  Dataset data{signature};
+  if (!signature.reads_tokens && signature.outputs == 256) data.signature.reads_bytes = true;
+  if (labelled) {
+    data.test.source = std::make_shared<Windows>(std::move(tokens), signature.input[0]);
+  } else {
+    data.test.source = std::make_shared<Prompts>(std::move(tokens), signature.input[0]);
+  }
+  return data;
 }
 
 }  // namespace allstep::trainer
