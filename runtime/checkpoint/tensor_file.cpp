@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <new>
 
 #include "common/text.h"
 #include "runtime/checkpoint/formats/safetensors_header.h"
@@ -20,13 +21,14 @@ struct Type {
   at::ScalarType scalar;
 };
 
-constexpr std::array<Type, 18> kTypes{{{"BOOL", at::kBool},
+constexpr std::array<Type, 19> kTypes{{{"BOOL", at::kBool},
                                        {"U8", at::kByte},
                                        {"I8", at::kChar},
                                        {"F8_E4M3", at::kFloat8_e4m3fn},
                                        {"F8_E5M2", at::kFloat8_e5m2},
                                        {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
                                        {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+                                       {"F8_E8M0", at::kFloat8_e8m0fnu},
                                        {"I16", at::kShort},
                                        {"U16", at::kUInt16},
                                        {"F16", at::kHalf},
@@ -90,17 +92,20 @@ TensorFile read_tensors(const std::filesystem::path& path) {
 
 TensorFile read_tensors(const std::filesystem::path& path,
                         const std::shared_ptr<MappedFile>& file) {
-  SafetensorsHeader header;
   try {
-    header = parse_safetensors(file->bytes());
+    SafetensorsHeader header = parse_safetensors(file->bytes());
+    TensorFile content{.metadata = std::move(header.metadata)};
+    content.tensors.reserve(header.entries.size());
+    for (auto& entry : header.entries) {
+      at::Tensor tensor = tensor_in(file, entry);
+      content.tensors.emplace_back(std::move(entry.name), std::move(tensor));
+    }
+    return content;
   } catch (const Error& error) {
     throw Error(concat("cannot read ", path.string(), ": ", error.what()));
+  } catch (const std::bad_alloc&) {
+    throw Unavailable(concat("cannot read ", path.string(), ": there is not enough memory"));
   }
-  TensorFile content{.metadata = std::move(header.metadata)};
-  for (const auto& entry : header.entries) {
-    content.tensors.emplace_back(entry.name, tensor_in(file, entry));
-  }
-  return content;
 }
 
 }  // namespace detail

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "common/checksum.h"
+#include "common/text.h"
 #include "runtime/checkpoint/formats/manifest.h"
 #include "runtime/checkpoint/formats/safetensors_header.h"
 
@@ -111,8 +112,20 @@ TEST(Safetensors, NamesWhatIsWrong) {
     return R"({"w":{"dtype":"F32","shape":)" + shape + R"(,"data_offsets":)" + offsets + "}}";
   };
   const std::vector<std::pair<std::string, std::string>> cases{
-      {"", "no safetensors file"},
-      {"PK\3\4 and so on", "torch.save()"},
+      {"", "it is empty"},
+      {"PK\3\4 and so on", "a zip archive, as torch.save()"},
+      {"\x80\x02\x8a\nl\xfc\x9c", "a pickle"},
+      {"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "git lfs pull"},
+      {"\xef\xbb\xbf\n<!DOCTYPE html>\n<html>", "a web page"},
+      {"Entry not found", "text that starts with \"Entry not found\""},
+      {std::string(4096, '\0'), "all zeros"},
+      {"\1\2\3", "it is no safetensors file"},
+      {with_length(R"({"w":[]})", 0), "w: it describes no tensor"},
+      {with_length(R"({"w":{"dtype":"F32","shape":[0]}})", 0), "w: \"data_offsets\" is missing"},
+      {with_length(R"({"__metadata__":{"a":["b"]}})", 0), "something else than strings"},
+      {with_length(entry("[[2]]", "[0,8]"), 8), "no whole number"},
+      {with_length(replace_all(entry("[0]", "[0,0]") + entry("[0]", "[0,0]"), "}{", ","), 0),
+       "it has w twice"},
       {std::string(8, '\xff') + "{}", "the limit is 100000000"},
       {with_length("{}    ", 0).substr(0, 11), "cut off within its header"},
       {with_length(entry("[2]", "[0,8]"), 7), "cut off within w"},
@@ -127,6 +140,29 @@ TEST(Safetensors, NamesWhatIsWrong) {
   for (const auto& [file, cause] : cases) {
     EXPECT_PRED_FORMAT2(testing::IsSubstring, cause, refusal(parse_safetensors, file));
   }
+}
+
+TEST(Safetensors, PassesOverWhatOtherWritersAdd) {
+  std::string header = R"({"__metadata__":null,"w":{"more":{"shape":[-1],"dtype":"?"},"shape":[2],)"
+                       R"("notes":[1,"a"],"data_offsets":[0,2],"dtype":"F8_E8M0"}})";
+  header.resize(0x280, ' ');  // The file now starts as a pickle does.
+  const SafetensorsHeader parsed = parse_safetensors(with_length(header, 2));
+  ASSERT_EQ(parsed.entries.size(), 1);
+  EXPECT_EQ(parsed.entries[0].dtype, "F8_E8M0");
+  EXPECT_EQ(parsed.entries[0].shape, std::vector<std::int64_t>{2});
+}
+
+// The malformed end is never reached, so what lies before it is not kept either.
+TEST(Safetensors, AHeaderIsRefusedAtItsFirstExcess) {
+  std::string shape = R"({"w":{"shape":[)";
+  for (int index = 0; index < 65; ++index) shape += "1,";
+  EXPECT_EQ(refusal(parse_safetensors, with_length(shape + "?", 0)),
+            "w: it has more than 64 dimensions");
+  std::string metadata = R"({"__metadata__":{)";
+  for (int index = 0; index <= 500'000; ++index)
+    metadata += '"' + std::to_string(index) + R"(":"",)";
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "more than 500000",
+                      refusal(parse_safetensors, with_length(metadata + "?", 0)));
 }
 
 TEST(Safetensors, FuzzedFilesAreRefusedOrLieWithinThemselves) {

@@ -9,9 +9,10 @@
 // Reading JSON that cannot be trusted.
 namespace allstep::detail {
 
+inline constexpr int kDeepestJson = 256;
+
 /// Refuses nesting that code which walks the result could not follow.
 inline nlohmann::json parse_json(std::string_view text) {
-  constexpr int kDeepest = 256;
   int depth = 0;
   bool in_string = false;
   for (std::size_t at = 0; at < text.size(); ++at) {
@@ -21,7 +22,7 @@ inline nlohmann::json parse_json(std::string_view text) {
       at += letter == '\\' ? 1 : 0;
     } else if (letter == ']' || letter == '}') {
       --depth;
-    } else if ((letter == '[' || letter == '{') && ++depth > kDeepest) {
+    } else if ((letter == '[' || letter == '{') && ++depth > kDeepestJson) {
       throw Error("its JSON is nested more than 256 levels deep");
     }
   }
