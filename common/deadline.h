@@ -33,16 +33,23 @@ class Stopwatch {
 
 /// The rule of every wait for another process: it draws one warning when it is slow, and ends at
 /// its timeout.
+///
+/// Time in which the waiter was stopped does not count, since its peers may have been too: by
+/// Ctrl-Z, a scheduler or a paused container. It shows as a gap between two looks at the deadline,
+/// so look several times a second.
 class Deadline : public Stopwatch {
  public:
   explicit Deadline(Seconds timeout) : timeout_(timeout) {}
+
+  /// For a wait that has no warning.
+  bool has_passed() { return waited_awake() > timeout_; }
 
   /// Calls `warn(waited)` the first time that the wait is slow, and `expire(waited)`, which must
   /// not return, once it is over. Only the last `counted` of the wait are held against the peer.
   template <typename Warn, typename Expire>
   void check(const Warn& warn, const Expire& expire, Seconds counted = Seconds::max()) {
-    const Seconds so_far = waited();
-    counted = std::min(counted, so_far);
+    const Seconds so_far = waited_awake();
+    counted = std::min(counted - stopped_, so_far);
     if (counted > timeout_) expire(so_far);
     if (counted > std::min(kSlow, timeout_ / 2) && !std::exchange(warned_, true)) warn(so_far);
   }
@@ -56,8 +63,20 @@ class Deadline : public Stopwatch {
 
  private:
   static constexpr Seconds kSlow{30};
+  static constexpr Seconds kUsualGap{0.25};
+
+  /// Long gaps in a row are no stops, but a waiter that looks seldom.
+  Seconds waited_awake() {
+    const Seconds now = waited();
+    const Seconds gap = now - std::exchange(last_look_, now);
+    stopped_ += std::max(gap - std::max(kUsualGap, std::exchange(last_gap_, gap)), Seconds(0));
+    return now - stopped_;
+  }
 
   Seconds timeout_;
+  Seconds last_look_{0};
+  Seconds last_gap_{0};
+  Seconds stopped_{0};
   bool warned_ = false;
 };
 

@@ -113,9 +113,8 @@ bool Monitor::try_hub_at(const std::string& host, int port, const std::string& t
   link_.send(message(Kind::Hello, wire::pack(token, rank_) + monitor::Process::self().pack()));
   // The hub admits a rank once, so hanging up on a slow welcome would be for good.
   bool welcome = false;
-  for (const Stopwatch stopwatch;
-       link_.open() && !welcome && stopwatch.waited() < kWaitForWelcome;) {
-    link_.wait(kWaitForWelcome - stopwatch.waited());
+  for (Deadline deadline(kWaitForWelcome); link_.open() && !welcome && !deadline.has_passed();) {
+    link_.wait(monitor::tick(size_));
     monitor::take_messages(link_, [&](Kind kind, wire::Reader& fields) {
       if (welcome) return handle_message(kind, fields);
       if (kind != Kind::Welcome) return link_.close();

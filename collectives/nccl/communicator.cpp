@@ -9,6 +9,7 @@
 #include "collectives/monitor/monitor.h"
 #include "collectives/nccl/failure_flag.h"
 #include "collectives/nccl/session.h"
+#include "collectives/setup_error.h"
 #include "common/deadline.h"
 #include "common/text.h"
 
@@ -331,7 +332,7 @@ class NcclCommunicator final : public DeviceCommunicator {
 std::shared_ptr<DeviceCommunicator> connect(const Gpu& gpu, Store& store, int rank, int size,
                                             Seconds timeout) {
   const Gpu::Scope scope(gpu);
-  const ncclUniqueId id = agree_on_id(gpu, store, rank, size);
+  const ncclUniqueId id = checking_setup([&] { return agree_on_id(gpu, store, rank, size); });
   return std::make_shared<NcclCommunicator>(gpu, store, rank, size, timeout, id);
 }
 

@@ -79,6 +79,11 @@ Rounds::Rounds(Sockets& sockets, const Members& members, std::size_t staging_byt
   ::sched_getaffinity(0, sizeof mine.allowed_cores, &mine.allowed_cores);
   sockets.meet();
 
+  // A process does not see its own locks. Ids alone would not tell, as each container has its own.
+  for (int peer = 0; peer < size_; ++peer) {
+    in_this_process_.push_back(state_of(peer).process == mine.process && !holds_lock(peer));
+  }
+
   cpu_set_t cores{};
   for (int peer = 0; peer < size_; ++peer) CPU_OR(&cores, &cores, &state_of(peer).allowed_cores);
   oversubscribed_ = std::min(CPU_COUNT(&cores), cpu_quota()) < size_;
@@ -186,15 +191,13 @@ void Rounds::sleep_for(int peer, const Waiter& waiter) const {
   }
 }
 
-bool Rounds::is_alive(int rank) const {
-  // A process does not see its own locks, and ranks may be threads of one.
-  if (state_of(rank).process == state_of(rank_).process) return true;
+bool Rounds::holds_lock(int rank) const {
   struct flock lock = life_lock(rank);
   return ::fcntl(file_.get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
 void Rounds::check_present(int peer, const Collective& collective) const {
-  const bool alive = is_alive(peer);
+  const bool alive = in_this_process_[peer] || holds_lock(peer);
   const bool left = state_of(peer).left;
   const int culprit = state_of(peer).culprit - 1;
   // A peer may arrive and end between two looks, which is no fault.

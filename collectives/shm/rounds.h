@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <functional>
+#include <vector>
 
 #include "collectives/communicator.h"
 #include "collectives/shm/segment.h"
@@ -68,7 +69,7 @@ class Rounds {
   RankState& state_of(int rank) const;
   std::byte* staging(int rank, std::uint32_t round) const;
   bool has_arrived(int rank) const;
-  bool is_alive(int rank) const;
+  bool holds_lock(int rank) const;
   void exchange(const RoundHeader& header, const Waiter& waiter);
   bool spin_for(int peer) const;
   void sleep_for(int peer, const Waiter& waiter) const;
@@ -82,6 +83,7 @@ class Rounds {
   Seconds timeout_;
   FileDescriptor file_;
   Segment segment_;
+  std::vector<bool> in_this_process_;  ///< Ranks may be threads.
   bool oversubscribed_ = false;
   std::uint32_t round_ = 0;
 };

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "collectives/diagnosis.h"
+#include "collectives/setup_error.h"
 #include "common/host.h"
 #include "common/socket.h"
 #include "common/text.h"
@@ -88,7 +89,7 @@ void Sockets::connect_to_first(Store& store) {
                            "or is on another host or in another network namespace"));
   }
   if (!net::is_same_user(peers_[0]))
-    throw Error("ranks that share memory must run as the same user");
+    throw SetupError("ranks that share memory must run as the same user");
   if (::send(peers_[0].get(), &rank_, sizeof rank_, MSG_NOSIGNAL) != sizeof rank_) {
     throw died(0);
   }

@@ -6,7 +6,7 @@ from allstep import _core
 
 
 class StopSignal(_core.StopSignal):
-    """Makes SIGTERM, SIGINT and SIGUSR1 ask the job to stop, until its `with` block ends."""
+    """Makes SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the job to stop, until its block ends."""
 
     _listening: ClassVar["weakref.WeakSet[StopSignal]"] = weakref.WeakSet()
 
@@ -23,6 +23,7 @@ def _leave_process_group() -> None:
     """Launchers signal a rank's whole group, and a DataLoader raises if its workers are killed."""
     if StopSignal._listening:
         os.setpgid(0, 0)
+        StopSignal._listening.clear()
 
 
 os.register_at_fork(after_in_child=_leave_process_group)

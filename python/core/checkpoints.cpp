@@ -162,7 +162,7 @@ void bind_checkpoints(py::module_& module) {
       "folder"_a, "name"_a, "The tensors tracked as `name`: for a replica, its state dict.");
 
   py::class_<StopBlock>(module, "StopSignal",
-                        "Makes SIGTERM, SIGINT and SIGUSR1 ask the job to stop.")
+                        "Makes SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the job to stop.")
       .def(py::init(
                [](const Group& group) { return StopBlock{std::make_unique<StopSignal>(group)}; }),
            "group"_a)

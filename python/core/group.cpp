@@ -8,6 +8,7 @@
 #include <array>
 #include <csignal>
 #include <map>
+#include <utility>
 
 #include "common/text.h"
 #include "python/core/convert.h"
@@ -56,9 +57,9 @@ void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessar
 }
 
 /// For the errors that pass through torch's bindings, as the backend's do.
-void translate_ours(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
+void translate_ours(std::exception_ptr exception) {
   try {
-    std::rethrow_exception(exception);
+    std::rethrow_exception(std::move(exception));
   } catch (const Error& error) {
     set_python_error(error);
   }

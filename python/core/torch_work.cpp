@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <limits>
 #include <utility>
 
@@ -73,14 +74,14 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
 }
 
 void TorchWork::await_end(std::chrono::milliseconds timeout) const {
-  for (const detail::Stopwatch stopwatch; !last_part().poll();) {
-    if (stopwatch.waited() > timeout) {
+  for (detail::Deadline deadline(timeout); !last_part().poll();) {
+    if (deadline.has_passed()) {
       throw Error(detail::concat("timeout: rank ", transfer_.communicator->members().id(),
                                  " has waited ", detail::Seconds(timeout).count(), " s for ",
                                  transfer_.call.label, " at ", transfer_.call.place()));
     }
     transfer_.communicator->check_interrupt();
-    stopwatch.pause(kLongestPollingPause);
+    deadline.pause(kLongestPollingPause);
   }
 }
 
@@ -142,6 +143,14 @@ void TorchWork::complete_on(c10::Stream stream) {
 }
 
 Completer::Completer() : process_(::getpid()), thread_(serve, bell_, queue_) {}
+
+Completer::~Completer() {
+  try {
+    stop();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "allstep: warning: a process group did not stop: %s\n", error.what());
+  }
+}
 
 void Completer::add(const TorchWorkPtr& work) {
   {

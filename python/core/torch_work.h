@@ -74,7 +74,7 @@ class Completer {
   Completer();
   Completer(const Completer&) = delete;
   Completer& operator=(const Completer&) = delete;
-  ~Completer() { stop(); }
+  ~Completer();
 
   void add(const TorchWorkPtr& work);
   std::deque<TorchWorkPtr> pending() const;

@@ -8,6 +8,7 @@
 
 #include "collectives/diagnosis.h"
 #include "collectives/messages/tcp.h"
+#include "collectives/setup_error.h"
 #include "collectives/shm/communicator.h"
 #include "common/text.h"
 #include "runtime/bootstrap/device_choice.h"
@@ -48,7 +49,13 @@ std::string own_command() {
   return join(words, " ");
 }
 
-void warn_if_meant_as_one_of_several() {
+void warn_if_meant_as_one_of_several(const Environment& environment) {
+  if (environment.idle_tasks > 0) {
+    return warn(
+        concat("this process was started by hand in the shell of srun --pty, so it is a group "
+               "of one; for ",
+               environment.idle_tasks + 1, " ranks, start it with allstep run or srun"));
+  }
   if (!environment_variable("MASTER_ADDR") || !environment_variable("MASTER_PORT")) return;
   warn(
       "MASTER_ADDR and MASTER_PORT are set, but RANK and WORLD_SIZE are not, so this process is a "
@@ -59,15 +66,15 @@ void warn_if_meant_as_one_of_several() {
 class JobConnector final : public Connector, public std::enable_shared_from_this<JobConnector> {
  public:
   /// Collective.
-  JobConnector(const GroupOptions& options, const VariableLookup& launcher_variables,
-               bool may_lack_mpi)
+  JobConnector(const GroupOptions& options, Environment environment, bool may_lack_mpi)
       : may_lack_mpi_(may_lack_mpi),
-        request_(read_request(options, environment_variable)),
-        environment_(read_environment(launcher_variables)),
+        request_(checking_setup([&] { return read_request(options, environment_variable); })),
+        environment_(std::move(environment)),
         store_(open_store()),
         roster_(gather_roster()),
         local_rank_(environment_.local_rank.value_or(roster_.local_rank())) {
-    if (plugin_ != nullptr) device_ = plugin_->device_for(local_rank_);
+    if (plugin_ != nullptr)
+      device_ = checking_setup([&] { return plugin_->device_for(local_rank_); });
     take_cores(options.pin);
   }
 
@@ -116,14 +123,14 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
     roster_ = Roster(part, rank, static_cast<int>(ids.size()), request_.backend,
                      plugin_ != nullptr ? "cuda" : "cpu", "");
     return open(part, roster_, []() -> MpiWorld& {
-      throw Error(
+      throw SetupError(
           "MPI cannot survive the loss of a rank; choose another backend, or drop --min-ranks");
     });
   }
 
   std::shared_ptr<Store> open_store() {
     if (environment_.size == 1 && !is_elastic()) {
-      if (environment_.launcher == Launcher::None) warn_if_meant_as_one_of_several();
+      if (environment_.launcher == Launcher::None) warn_if_meant_as_one_of_several(environment_);
       return std::make_shared<LoneStore>();
     }
     if (environment_.launcher == Launcher::Mpirun && !environment_.launcher_serves_store) {
@@ -166,9 +173,9 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
   const std::shared_ptr<MpiWorld>& join_mpi() {
     if (!mpi_) mpi_ = mpi_plugin().join(request_.timeout);
     if (mpi_->rank() != environment_.rank || mpi_->size() != environment_.size) {
-      throw Error(concat("the launcher made this rank ", environment_.rank, " of ",
-                         environment_.size, ", but MPI calls it rank ", mpi_->rank(), " of ",
-                         mpi_->size(), "; use the mpirun of ", mpi_plugin().version()));
+      throw SetupError(concat("the launcher made this rank ", environment_.rank, " of ",
+                              environment_.size, ", but MPI calls it rank ", mpi_->rank(), " of ",
+                              mpi_->size(), "; use the mpirun of ", mpi_plugin().version()));
     }
     return mpi_;
   }
@@ -220,11 +227,11 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
 
   void require_mpi() const {
     if (request_.backend == "shm") {
-      throw Error(concat("the backend shm needs all ranks on one host, but they are on ",
-                         roster_.host_slots(), "; use the backend mpi"));
+      throw SetupError(concat("the backend shm needs all ranks on one host, but they are on ",
+                              roster_.host_slots(), "; use the backend mpi"));
     }
     if (environment_.mpi_can_start || environment_.size == 1) return;
-    throw Error(concat(
+    throw SetupError(concat(
         roster_.on_one_host() ? "the backend mpi needs"
                               : "CPU ranks on several hosts need MPI, and so",
         " a start through ", environment_.launcher == Launcher::OtherMpirun ? "Open MPI's " : "",
@@ -249,15 +256,19 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
 Connection connect_job(const GroupOptions& options, const VariableLookup& launcher_variables,
                        bool may_lack_mpi) {
   const StatusChannel launcher;
+  const Environment environment = read_environment(launcher_variables);
   try {
     Connection connection =
-        std::make_shared<JobConnector>(options, launcher_variables, may_lack_mpi)
-            ->connect_whole_job();
+        std::make_shared<JobConnector>(options, environment, may_lack_mpi)->connect_whole_job();
     launcher.recovered();
     return connection;
   } catch (const PeerError& error) {
     report_blame(launcher, error);
     throw;
+  } catch (const SetupError&) {
+    throw;
+  } catch (const Error& error) {
+    throw PeerError(environment.rank, error.what());
   }
 }
 

@@ -8,6 +8,7 @@
 #include <sstream>
 #include <vector>
 
+#include "common/file.h"
 #include "common/socket.h"
 #include "common/text.h"
 #include "common/worker_variables.h"
@@ -189,6 +190,23 @@ Environment read_srun(const Reader& reader, const Names& names) {
   return found;
 }
 
+/// Whether the command was typed into the shell of `srun --pty`, so that no other task runs it. An
+/// srun in that shell passes SLURM_PTY_PORT on, but its task is this process, or runs a script.
+bool is_typed_into_srun_shell(const Reader& reader) {
+  if (!reader.has("SLURM_PTY_PORT") || reader.text("SLURM_PROCID") != "0") return false;
+  const auto task = to_number<int>(reader.text("SLURM_TASK_PID"));
+  if (!task) return true;
+  if (*task == ::getpid()) return false;
+  const auto command = try_read_file(concat("/proc/", *task, "/cmdline"));
+  if (!command) return ::isatty(STDIN_FILENO) != 0;  // A container hides the task.
+  const Words words = split(*command, std::string_view("\0", 1));
+  for (std::size_t index = 1; index < words.size(); ++index) {
+    const bool names_profile = words[index - 1] == "--rcfile" || words[index - 1] == "--init-file";
+    if (!words[index].starts_with('-') && !names_profile) return false;
+  }
+  return true;
+}
+
 Environment read_mpirun(const Reader& reader, const Names& names) {
   Environment found = read_ranks(reader, names, Launcher::Mpirun);
   found.mpi_can_start = true;
@@ -262,8 +280,10 @@ Environment read_place(const Reader& reader) {
   // Hydra, the mpirun of MPICH and Intel, starts its own daemons through srun.
   const bool srun =
       reader.has("SLURM_STEP_NODELIST") && !reader.has(hydra.local_size) && !uses(mvapich);
-  if (!uses(mpi) && !srun) {
+  const bool by_hand = srun && is_typed_into_srun_shell(reader);
+  if (!uses(mpi) && (!srun || by_hand)) {
     if (uses(torch)) return read_torchrun(reader, torch);
+    if (by_hand) return {.idle_tasks = reader.number(slurm.size, 1).value_or(1) - 1};
     if (uses(mvapich)) return read_other_mpirun(reader, mvapich);
     if (uses(hydra)) return read_other_mpirun(reader, hydra);
     refuse_unknown_launchers(reader);

@@ -27,6 +27,7 @@ struct Environment {
   std::string job;                     ///< Keeps this job's keys apart in a shared store.
   std::string member_socket;           ///< The launcher's, in a job with --min-ranks.
   bool joins_later = false;            ///< It was started for a job that is already running.
+  int idle_tasks = 0;  ///< Those beside the interactive shell of srun --pty that started it.
 };
 
 /// Throws if the variables are half set or contradict each other.

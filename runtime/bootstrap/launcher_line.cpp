@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "collectives/setup_error.h"
 #include "common/deadline.h"
 #include "common/text.h"
 
@@ -27,15 +28,14 @@ PeerError loss_error(const MemberView& view, int own_id) {
 
 LauncherLine::LauncherLine(const std::string& address, int own_id, Seconds timeout)
     : own_id_(own_id), link_(net::Link::connect(address, 0, timeout)) {
-  for (const Stopwatch stopwatch; !take_views();) {
-    if (!link_.open() || stopwatch.waited() > timeout)
+  for (Deadline deadline(timeout); !take_views(); link_.wait(Seconds(0.1))) {
+    if (!link_.open() || deadline.has_passed())
       throw Error(concat("rank ", own_id, " gets no answer from its launcher at ", address));
-    link_.wait(timeout - stopwatch.waited());
   }
   if (std::ranges::find(view_.ids, own_id) != view_.ids.end()) {
-    throw Error(concat("rank ", own_id,
-                       " has made its group already; under --min-ranks there is one "
-                       "for each worker, so pass the first one on, or split() it"));
+    throw SetupError(concat("rank ", own_id,
+                            " has made its group already; under --min-ranks there is one "
+                            "for each worker, so pass the first one on, or split() it"));
   }
   thread_ = std::jthread([this] { listen(); });
 }

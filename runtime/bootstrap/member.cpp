@@ -27,6 +27,7 @@ class JobMember final : public Membership {
  public:
   JobMember(const Environment& environment, Seconds timeout, ConnectMembers connect)
       : id_(environment.rank),
+        ranks_started_(environment.size),
         has_state_(!environment.joins_later),
         timeout_(timeout),
         connect_(std::move(connect)),
@@ -44,6 +45,7 @@ class JobMember final : public Membership {
     return connect_("alone/", {id_}, alarm_);
   }
 
+  int ranks_started() const override { return ranks_started_; }
   bool is_joining() const override { return !has_state_; }
 
   void caught_up() override {
@@ -123,8 +125,8 @@ class JobMember final : public Membership {
     };
     const auto is_answer = [&](const MemberView& view) { return view.is_last || has_us(view); };
     bool silent = !has_state_;  // A joiner may well wait for hours.
-    for (const Stopwatch whole_wait;;) {
-      if (whole_wait.waited() > timeout_ + kLauncherIsLate && !std::exchange(silent, true))
+    for (Deadline patience(timeout_ + kLauncherIsLate);;) {
+      if (patience.has_passed() && !std::exchange(silent, true))
         warn(concat("rank ", id_, " is still waiting for its launcher to form the next group"));
       line_.send(asked);
       for (const Stopwatch stopwatch; stopwatch.waited() < kBetweenRequests;) {
@@ -169,6 +171,7 @@ class JobMember final : public Membership {
   }
 
   int id_;
+  int ranks_started_;
   bool has_state_;
   Seconds timeout_;
   ConnectMembers connect_;

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "collectives/setup_error.h"
 #include "common/host.h"
 #include "common/text.h"
 
@@ -27,14 +28,15 @@ std::filesystem::path plugin_path(const std::string& name) {
 template <typename Plugin>
 Plugin& load(const std::string& name, const char* symbol, const std::string& needs) {
   if (!has_plugin(name)) {
-    throw Error(concat("this allstep was built without ", name, " support; build it again with ",
-                       needs, " installed"));
+    throw SetupError(concat("this allstep was built without ", name,
+                            " support; build it again with ", needs, " installed"));
   }
   // Open MPI's own components look its symbols up globally.
   void* library = dlopen(plugin_path(name).c_str(), RTLD_LAZY | RTLD_GLOBAL);
   void* entry = library ? dlsym(library, symbol) : nullptr;
   if (entry == nullptr) {
-    throw Error(concat("cannot load ", name, " support, which needs ", needs, ": ", dlerror()));
+    throw SetupError(
+        concat("cannot load ", name, " support, which needs ", needs, ": ", dlerror()));
   }
   return *reinterpret_cast<Plugin* (*)()>(entry)();
 }
@@ -63,7 +65,7 @@ MpiPlugin& mpi_plugin() { return load<MpiPlugin>("mpi", "allstep_mpi_plugin", "O
 
 DevicePlugin& device_plugin() {
   if (has_other_device_plugin() && !has_plugin("cuda")) {
-    throw Error(
+    throw SetupError(
         concat("ALLSTEP_DEVICE_PLUGIN names ", *other_device_plugin(), ", which does not exist"));
   }
   return load<DevicePlugin>("cuda", "allstep_device_plugin", "a CUDA build of LibTorch");

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "collectives/setup_error.h"
 #include "collectives/store_gather.h"
 #include "common/text.h"
 #include "common/wire.h"
@@ -21,7 +22,7 @@ Roster::Roster(Store& store, int rank, int size, const std::string& backend,
     members_.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text(),
                         store.id_of(static_cast<int>(members_.size()))});
   }
-  if (!problem.empty()) throw Error(problem);
+  if (!problem.empty()) throw SetupError(problem);
   for (const RosterEntry& member : members_) {
     if (member.problem.empty()) continue;
     throw PeerError(member.id,
@@ -35,10 +36,10 @@ void Roster::require_agreement(std::string RosterEntry::* choice, const std::str
   const RosterEntry& first = members_[0];
   for (const RosterEntry& member : members_) {
     if (member.*choice == first.*choice) continue;
-    throw Error(concat("the ranks differ in their ", what, ": rank ", first.id, " on ",
-                       first.host_name, " has ", first.*choice, ", rank ", member.id, " on ",
-                       member.host_name, " has ", member.*choice, "; name the same ", what,
-                       " for all"));
+    throw SetupError(concat("the ranks differ in their ", what, ": rank ", first.id, " on ",
+                            first.host_name, " has ", first.*choice, ", rank ", member.id, " on ",
+                            member.host_name, " has ", member.*choice, "; name the same ", what,
+                            " for all"));
   }
 }
 

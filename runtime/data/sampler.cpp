@@ -71,10 +71,14 @@ void check_epoch(std::int64_t epoch) {
 DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
                                        const SamplerOptions& options) {
   detail::GroupState& state = group.state();
-  const bool ranks_have_changed = state.connection.generation > 0 || state.is_joining();
-  check_shares(options.shares, ranks_have_changed ? std::nullopt : std::optional(group.size()));
+  const int first_generation = state.is_elastic() ? 1 : 0;
+  // The shares are then for the ranks that the job was started with, by their ids.
+  const bool by_id = state.connection.generation > first_generation || state.is_joining() ||
+                     (state.is_elastic() &&
+                      std::ssize(options.shares) == state.connection.membership->ranks_started());
+  check_shares(options.shares, by_id ? std::nullopt : std::optional(group.size()));
   progress_ = std::make_shared<detail::SamplerProgress>(checked_batching(size, options),
-                                                        state.host().members(), ranks_have_changed,
+                                                        state.host().members(), by_id,
                                                         /*in_group=*/true);
   state.samplers.add(progress_, group.device());
 }

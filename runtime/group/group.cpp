@@ -1,6 +1,8 @@
 #include <ATen/ops/empty.h>
 #include <allstep/group.h>
 
+#include <new>
+
 #include "common/status_channel.h"
 #include "common/text.h"
 #include "runtime/group/group_state.h"
@@ -24,6 +26,11 @@ void timed(GroupState& group, const Action& action) {
 }
 
 }  // namespace
+
+GroupState::~GroupState() {
+  // To close it would wait for the rank's threads, and tell its peers that it has left.
+  if (is_forked()) static_cast<void>(new (std::nothrow) Connection(std::move(connection)));
+}
 
 void GroupState::blame(int id) {
   has_blamed = true;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <allstep/group.h>
+#include <unistd.h>
 
 #include "runtime/data/samplers_in_use.h"
 #include "runtime/group/connection.h"
@@ -26,6 +27,10 @@ struct GroupState {
       : connection(std::move(connection)), graph_collectives(parent.graph_collectives) {
     set_interrupt_check(parent.interrupt_check);
   }
+  ~GroupState();
+
+  /// Whether this process is a fork of the rank, and so has none of its threads.
+  bool is_forked() const { return ::getpid() != process; }
 
   Communicator& host() const { return *connection.host; }
   Communicator& tensors() const { return *connection.tensors; }
@@ -113,6 +118,7 @@ struct GroupState {
     return std::move(*owned);
   }
 
+  const pid_t process = ::getpid();
   Connection connection;
   std::function<void()> interrupt_check;
   int replicas_made = 0;

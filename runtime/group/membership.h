@@ -27,6 +27,8 @@ class Membership {
  public:
   virtual ~Membership() = default;
 
+  /// Some may have been lost before the first generation, which is number 1.
+  virtual int ranks_started() const = 0;
   virtual bool is_joining() const = 0;
   virtual void caught_up() = 0;
   virtual bool joiner_waits() = 0;

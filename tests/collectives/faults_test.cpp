@@ -206,6 +206,22 @@ TEST_P(Faults, ExtendingTheTimeoutCoversOneLongPhase) {
   meet();
 }
 
+TEST_P(Faults, TimeInWhichTheWaitersWereSuspendedDoesNotCount) {
+  constexpr Seconds kTimeout{3};
+  open(kTimeout);
+  const std::vector<std::string> processes = meet(std::to_string(::getpid()));
+  if (rank() == 2) {
+    for (const auto& [signal, after] :
+         {std::pair(SIGSTOP, Seconds(0.2)), {SIGCONT, kTimeout * 1.1}}) {
+      std::this_thread::sleep_for(after);
+      for (const int waiter : {0, 1}) ::kill(std::stoi(processes[waiter]), signal);
+    }
+    std::this_thread::sleep_for(Seconds(0.2));
+  }
+  EXPECT_NO_THROW(sum()->wait());
+  meet();
+}
+
 TEST_P(Faults, AWaitCanBeInterrupted) {
   struct Interrupted {};
   const auto rig = connect();

@@ -15,7 +15,7 @@ BACKENDS = [
     for name in ("shm", "mpi", "tcp", "emulated")
 ]
 KILLS = {"KillLast": 2, "KillFirst": 0, "KillLastAfterFork": 2, "KillFirstAfterFork": 0}
-TIMEOUTS = ["ASlowRank", "ExtendingTheTimeout", "AStoppedRankIs", "AStoppedRankZero"]
+TIMEOUTS = ["ASlowRank", "ExtendingTheTimeout", "AStoppedRankIs", "AStoppedRankZero", "TimeInWhich"]
 
 # Keeps each rank's output and exit code, and hides the code from mpirun, which would end the rest.
 RECORD = 'out=$0/${OMPI_COMM_WORLD_RANK:-$RANK}; "$@" > $out.log 2>&1; echo $? > $out.code'

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <allstep/group.h>
+#include <sys/types.h>
 
-#include <array>
 #include <csignal>
 
 namespace allstep {
@@ -10,7 +10,9 @@ namespace allstep {
 /// The exit code of a job that saved and stopped on a signal: EX_TEMPFAIL.
 inline constexpr int kStoppedExitCode = 75;
 
-/// While it lives, SIGTERM, SIGINT and SIGUSR1 ask the job to stop and do not end the process.
+/// While it lives, SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the job to stop and do not end the
+/// process. Under nohup, SIGHUP stays ignored. A forked child takes the first three as it would
+/// have without this, and passes over SIGUSR1.
 class StopSignal {
  public:
   explicit StopSignal(Group group);
@@ -24,7 +26,7 @@ class StopSignal {
  private:
   Group group_;
   unsigned signals_before_;
-  std::array<struct sigaction, 3> previous_{};
+  pid_t process_;
 };
 
 }  // namespace allstep

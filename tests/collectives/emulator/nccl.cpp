@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <cstdlib>
 #include <optional>
 
 #include "common/text.h"
@@ -131,6 +132,9 @@ ncclResult_t Emulator::comm_init(ncclComm_t* comm, int size, ncclUniqueId id, in
   if (rank < 0 || rank >= size || size > Fabric::kMostRanks) {
     return refuse(ncclInvalidArgument, "a rank out of range");
   }
+  // A passing failure, for the one process that deletes this file.
+  const char* fault = std::getenv("ALLSTEP_TEST_NCCL_FAULT");
+  if (fault != nullptr && ::unlink(fault) == 0) return ncclSystemError;
   ncclComm& made = comms_.emplace_back(id.internal, rank, size, current_device());
   made.in_progress = [&made] { return made.fabric.all_have_joined(); };
   made.polls_left = options_.polls_in_progress;
