@@ -2,6 +2,7 @@
 
 #include "common/text.h"
 #include "runtime/checkpoint/parcel.h"
+#include "runtime/values/dict_index.h"
 
 namespace allstep::detail {
 namespace {
@@ -56,7 +57,9 @@ class MemoryReader final : public StateReader {
     return cloned(values_[name], /*to_cpu=*/true);
   }
   at::Tensor tensor(const std::string& name) const override {
-    return tensors_[name].as<at::Tensor>().cpu();
+    const Value* found = tensors_by_name_.find(name);
+    if (found == nullptr) throw Error("the job's state has no tensor " + name);
+    return found->as<at::Tensor>().cpu();
   }
   std::vector<std::string> tensor_names() const override {
     std::vector<std::string> names;
@@ -70,6 +73,7 @@ class MemoryReader final : public StateReader {
 
   const Value& values_;
   const Value& tensors_;
+  DictIndex tensors_by_name_{tensors_};
   std::int64_t step_;
 };
 

@@ -11,6 +11,7 @@
 #include "common/text.h"
 #include "runtime/group/group_state.h"
 #include "runtime/step/model_sync.h"
+#include "runtime/values/dict_index.h"
 #include "runtime/values/tensor_parts.h"
 
 namespace allstep::detail {
@@ -67,9 +68,11 @@ void match_buffers(const Group& group, const NamedTensors& buffers, int root, bo
   const std::vector<Value> all =
       gather_each(group, Tuple{report_buffers(buffers), had_samples}, call);
   const Value& roots = all[root][0];
+  const DictIndex roots_by_name(roots);
   std::map<std::string, const Value*> reshaped;
   for (int rank = 0; rank < group.size(); ++rank) {
     const Value& theirs = all[rank][0];
+    const DictIndex theirs_by_name(theirs);
     const auto refuse = [&](const std::string& name, const std::string& of_root,
                             const std::string& of_rank) {
       throw Error(concat("buffer ", name, " differs between ranks after the step at ", call.place(),
@@ -80,8 +83,8 @@ void match_buffers(const Group& group, const NamedTensors& buffers, int root, bo
     };
     for (const Value* side : {&roots, &theirs}) {
       for (const auto& [name, unused] : side->as<Dict>()) {
-        const Value* of_root = roots.find(name);
-        const Value* of_rank = theirs.find(name);
+        const Value* of_root = roots_by_name.find(name);
+        const Value* of_rank = theirs_by_name.find(name);
         if (description_in(of_root) == description_in(of_rank)) continue;
         if (!can_take_shape(of_rank, of_root, all[rank][1].as<bool>())) {
           refuse(name, description_in(of_root), description_in(of_rank));
@@ -139,9 +142,10 @@ void sync_buffers(const Group& group, const NamedTensors& buffers, int root, boo
 void broadcast_matching(const Group& group, const NamedTensors& buffers, const Call& call) {
   const std::vector<Value> all = gather_each(group, report_buffers(buffers), call);
   const std::map<std::string, at::Tensor> by_name(buffers.begin(), buffers.end());
+  const std::vector<DictIndex> reports(all.begin(), all.end());
   NamedTensors matching;
   for (const auto& field : all[0].as<Dict>()) {
-    const bool same = std::ranges::all_of(all, [&](const Value& of_rank) {
+    const bool same = std::ranges::all_of(reports, [&](const DictIndex& of_rank) {
       return description_in(of_rank.find(field.first)) == description_in(&field.second);
     });
     if (same) matching.emplace_back(field.first, by_name.at(field.first));

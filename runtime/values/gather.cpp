@@ -11,6 +11,7 @@
 
 #include "common/text.h"
 #include "runtime/group/group_state.h"
+#include "runtime/values/dict_index.h"
 #include "runtime/values/results.h"
 
 namespace allstep {
@@ -157,13 +158,22 @@ class Joiner {
     std::erase_if(parts, [](const Part& part) { return part.value->as<Dict>().empty(); });
     Dict joined;
     if (parts.empty()) return joined;
-    const std::vector<std::string> keys = sorted_keys(*parts[0].value);
+    const Dict& first = parts[0].value->as<Dict>();
+    std::vector<detail::DictIndex> dicts;
+    dicts.reserve(parts.size());
     for (const Part& part : parts) {
-      if (sorted_keys(*part.value) != keys) refuse(parts, path, "the dicts' keys differ");
+      const detail::DictIndex& dict = dicts.emplace_back(*part.value);
+      const auto has = [&](const auto& field) { return dict.find(field.first) != nullptr; };
+      if (dict.size() != dicts[0].size() || !std::ranges::all_of(first, has)) {
+        refuse(parts, path, "the dicts' keys differ");
+      }
     }
-    for (const auto& [key, unused] : parts[0].value->as<Dict>()) {
+    joined.reserve(first.size());
+    for (const auto& [key, unused] : first) {
       Parts fields = parts;
-      for (Part& field : fields) field.value = field.value->find(key);
+      for (std::size_t index = 0; index < fields.size(); ++index) {
+        fields[index].value = dicts[index].find(key);
+      }
       joined.emplace_back(key, join(std::move(fields), below(path, key)));
     }
     return joined;
