@@ -109,6 +109,10 @@ class MappedFile {
   char* data() const { return data_; }
   std::string_view bytes() const { return {data_, size_}; }
 
+  /// Gives back the memory of what has been read. It is read again if it is used, without any
+  /// changes that were made to it.
+  void drop_pages() const;
+
  private:
   char* data_ = nullptr;
   std::size_t size_ = 0;

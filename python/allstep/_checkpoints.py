@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 import torch
 from torch import nn
 
-from allstep import _core, _state_dicts
+from allstep import _core, _large_tensors, _state_dicts
 from allstep._arguments import require_group
 from allstep._data_loader import DataLoader
 from allstep._module_state import ExtraState, FrozenWeights, LateBuffers
@@ -114,13 +114,13 @@ def _of_object(name: str, owner: Any, regroup: Regroup | None) -> _Tracked:
         elif isinstance(owner, nn.Module):
             trained = [key for key, _ in owner.named_parameters(remove_duplicate=False)]
         identical = {key: compared.pop(key) for key in trained if key in compared}
-        return _state_dicts.to_bytes(state), identical, compared
+        return _large_tensors.pack(state), identical, compared
 
     def restore(saved: Any) -> None:
         is_module = isinstance(owner, nn.Module)
         owner.load_state_dict(_state_dicts.renamed_for(owner, saved) if is_module else saved)
 
-    return _Tracked(take, restore, regroup, _state_dicts.from_bytes, _volatile_of(owner))
+    return _Tracked(take, restore, regroup, _large_tensors.unpack, _volatile_of(owner))
 
 
 def _check_name(name: object, state: object, method: str) -> None:

@@ -41,6 +41,7 @@ class PerSample : public Stateful {
   void deal_parts(const std::vector<Value>& of_ranks) override {
     std::vector<at::Tensor> shares;
     std::vector<std::int64_t> counts;
+    counts.reserve(of_ranks.size());
     for (const Value& part : of_ranks) {
       counts.push_back(part.is_none() ? 0 : shares.emplace_back(part.as<at::Tensor>()).size(dim_));
     }

@@ -9,10 +9,13 @@
 #include <set>
 
 #include "collectives/diagnosis.h"
+#include "common/deadline.h"
 #include "common/text.h"
 #include "runtime/checkpoint/adapters.h"
+#include "runtime/checkpoint/agreement.h"
 #include "runtime/checkpoint/recovery.h"
-#include "runtime/checkpoint/stored.h"
+#include "runtime/checkpoint/resume.h"
+#include "runtime/checkpoint/snapshot.h"
 #include "runtime/checkpoint/writer.h"
 #include "runtime/group/group_state.h"
 
@@ -20,6 +23,9 @@ namespace allstep {
 
 namespace fs = std::filesystem;
 using detail::concat;
+using detail::first_problem;
+using detail::on_all_ranks;
+using detail::on_rank_zero;
 using detail::Seconds;
 
 namespace {
@@ -27,6 +33,10 @@ namespace {
 constexpr const char* kRandomName = ".random";
 // How long a network file system may take to show one host what another has written.
 constexpr Seconds kVisibility{10};
+// How long a write may go on failing while the job waits for it.
+constexpr Seconds kRetrying{5};
+// After so many lost saves in a row the job waits for the next, and so ends if that fails too.
+constexpr int kMostLostSaves = 2;
 
 std::function<detail::TrackedValue::Taken()> taking(std::function<Value()> save) {
   return [save = std::move(save)] {
@@ -41,7 +51,7 @@ class Checkpoints::State {
  public:
   State(const Group& group, const CheckpointOptions& options, const Call& call)
       : group_(group),
-        directory_(options.directory),
+        directory_(std::make_shared<detail::Directory>(options.directory)),
         keep_(options.keep),
         commit_copies_(options.commit_copies),
         snapshot_(group),
@@ -49,18 +59,18 @@ class Checkpoints::State {
     if (keep_ < 1) throw Error(concat("keep must be at least 1, not ", keep_));
     if (group.joining()) return;
     choose_token(call);
-    const fs::path probe = directory_.partial(0, token_);
-    on_first_rank(call, [&] {
-      directory_.take();
+    const fs::path probe = directory_->partial(0, token_);
+    on_rank_zero(group_, call, [&] {
+      directory_->take();
       std::error_code error;
       fs::create_directory(probe, error);
       if (error)
-        throw Error(concat("cannot write to ", directory_.path().string(), ": ", error.message()));
+        throw Error(concat("cannot write to ", directory_->path().string(), ": ", error.message()));
     });
     const auto tidy = c10::make_scope_exit([&] {
       if (group_.rank() == 0) detail::Directory::remove(probe);
     });
-    together(call, [&] { check_shared(probe); });
+    on_all_ranks(group_, call, [&] { check_shared(probe); });
   }
 
   State(const State&) = delete;
@@ -70,15 +80,16 @@ class Checkpoints::State {
 
   void finish_writing() {
     if (!writer_) return;
+    if (group_.state().is_forked()) return detail::Writer::abandon(std::move(writer_));
     // After an error the peers may be gone, and the job should end quickly.
     const bool failing = std::uncaught_exceptions() > 0;
-    const std::string problem = writer_->wait_for_commit(failing ? Seconds(0) : kVisibility);
+    const std::string problem = failing ? "" : writer_->wait_for_commit(retrying(), kVisibility);
     writer_.reset();
-    if (!problem.empty() && !failing) detail::warn("the last checkpoint was not saved: " + problem);
+    if (!problem.empty()) detail::warn("the last checkpoint was not saved: " + problem);
   }
 
   const Group& group() const { return group_; }
-  const detail::Directory& directory() const { return directory_; }
+  const detail::Directory& directory() const { return *directory_; }
 
   void track(const std::string& name, detail::Stateful& object) {
     if (name.empty() || name.front() == '.' || name.find('/') != std::string::npos) {
@@ -101,32 +112,11 @@ class Checkpoints::State {
   std::optional<std::int64_t> resume(const Call& call) {
     if (group_.joining()) return std::nullopt;
     wait(call);
-    List steps;
-    on_first_rank(call, [&] { std::ranges::copy(directory_.steps(), std::back_inserter(steps)); });
-    steps = broadcast(group_, steps, 0, call).as<List>();
-
-    std::vector<std::string> problems;
-    for (const Value& step : steps) {
-      std::optional<detail::Stored> stored;
-      const std::string problem = open(step.as<std::int64_t>(), stored, call);
-      if (!problem.empty()) {
-        problems.push_back(problem);
-        continue;
-      }
-      restore(*stored, call);
-      // Left in place, the damaged ones would count among the latest, and push sound ones out.
-      on_first_rank(call, [&] {
-        for (std::size_t index = 0; index < problems.size(); ++index) {
-          detail::warn(concat("a checkpoint is damaged, so the job resumes from step ",
-                              stored->step(), ": ", problems[index]));
-          directory_.set_aside(steps[index].as<std::int64_t>());
-        }
-      });
-      return resumed_step_ = stored->step();
-    }
-    if (problems.empty()) return std::nullopt;
-    throw Error(concat("all checkpoints in ", directory_.path().string(), " are damaged:\n  ",
-                       detail::join(problems, "\n  ")));
+    on_all_ranks(group_, call, [&] { directory_->require_same(); });
+    const std::optional<std::int64_t> step = detail::resume_latest(
+        group_, *directory_, [&](detail::Stored& stored) { restore(stored, call); }, call);
+    if (step) resumed_step_ = *step;
+    return step;
   }
 
   void save(std::int64_t step, std::optional<double> score, const Call& call) {
@@ -136,7 +126,8 @@ class Checkpoints::State {
     try {
       start_saving({step, score}, call);
       // The best weights could not be saved a second time, if a rank were lost with its part.
-      if (recovery_ && score) wait(call);
+      if (recovery_ && score) settle(retrying(), call);
+      if (lost_saves_ >= kMostLostSaves) wait(call);
     } catch (const PeerError&) {
       request_ = {step, score};
       if (!group_.state().defers_loss()) throw;
@@ -144,24 +135,19 @@ class Checkpoints::State {
   }
 
   void wait(const Call& call) {
-    if (const std::optional<Request> lost = follow_group(call); lost && group_.rank() == 0) {
-      detail::warn(concat("the checkpoint of step ", lost->step, " was lost with a rank"));
-    }
-    if (!writer_) return;
-    std::string problem = agree(writer_->wait_for_file(), call.as("checkpoint written"));
-    const std::string uncommitted = writer_->wait_for_commit(
-        problem.empty() ? group_.state().host().timeout() / 2 : Seconds(0));
-    writer_.reset();
-    if (problem.empty()) problem = agree(uncommitted, call.as("checkpoint committed"));
-    if (problem.empty()) return;
-    if (group_.rank() == 0) detail::Directory::remove(partial_);
-    throw Error("a checkpoint was not saved: " + problem);
+    settle(retrying(), call);
+    if (!problem_.empty())
+      throw Error("a checkpoint was not saved: " + std::exchange(problem_, ""));
   }
 
   void clear(const Call& call) {
     if (group_.joining()) return;
-    wait(call);
-    on_first_rank(call, [&] { directory_.clear(); });
+    settle(Seconds(0), call);
+    problem_.clear();
+    on_rank_zero(group_, call, [&] {
+      directory_->require_same();
+      directory_->clear();
+    });
     request_.reset();
   }
 
@@ -206,6 +192,50 @@ class Checkpoints::State {
     std::optional<double> score;
   };
 
+  Seconds timeout() const { return group_.state().host().timeout(); }
+  Seconds retrying() const { return std::min(kRetrying, timeout() / 2); }
+
+  /// Collective. Ends the save that is under way, and notes in `problem_` why if it has failed.
+  void settle(Seconds patience, const Call& call) {
+    if (const std::optional<Request> lost = follow_group(call); lost && group_.rank() == 0) {
+      detail::warn(concat("the checkpoint of step ", lost->step, " was lost with a rank"));
+    }
+    if (!writer_) return;
+    // This rank's deadline then comes before its peers', and says more.
+    const auto ask_for_time = [&] {
+      if (!writer_->has_ended()) group_.state().host().extend_timeout(kRetrying);
+    };
+    ask_for_time();
+    std::string problem =
+        first_problem(group_, writer_->wait_for_file(patience), call.as("checkpoint written"));
+    if (problem.empty()) {
+      ask_for_time();
+      problem = first_problem(group_, writer_->wait_for_commit(patience, timeout() / 2),
+                              call.as("checkpoint committed"));
+    }
+    const bool stuck = writer_->is_stuck();
+    writer_.reset();
+    if (problem.empty()) {
+      lost_saves_ = 0;
+      return;
+    }
+    if (group_.any(stuck, call)) throw Error("a checkpoint was not saved: " + problem);
+    if (group_.rank() == 0) detail::Directory::remove(partial_);
+    problem_ = problem;
+  }
+
+  /// A failed save must not cost the next one, which may be the job's last chance.
+  void pass_over_failure() {
+    if (problem_.empty()) return;
+    if (group_.rank() == 0) {
+      detail::warn(concat("the checkpoint of step ", request_->step,
+                          request_->score ? ", which has a score," : "",
+                          " was not saved: ", problem_));
+    }
+    problem_.clear();
+    ++lost_saves_;
+  }
+
   void choose_token(const Call& call) {
     token_ = broadcast(group_, concat(std::hex, std::random_device()()), 0, call.as("checkpoints"))
                  .as<std::string>();
@@ -217,7 +247,8 @@ class Checkpoints::State {
   std::optional<Request> follow_group(const Call& call) {
     const int generation = group_.state().connection.generation;
     if (generation == generation_) return std::nullopt;
-    const std::string problem = agree(writer_ ? writer_->wait_for_file() : "", call);
+    problem_ = first_problem(group_, writer_ ? writer_->wait_for_file(Seconds(0)) : problem_, call);
+    lost_saves_ = 0;
     const Value mine = request_ ? Tuple{request_->step, request_->score.value_or(NAN)} : Value();
     for (const Value& theirs : gather_each(group_, mine, call.as("the last save"))) {
       if (theirs.is_none() || (request_ && request_->step >= theirs[0].as<std::int64_t>()))
@@ -226,16 +257,16 @@ class Checkpoints::State {
     }
     if (request_ && request_->score && std::isnan(*request_->score)) request_->score.reset();
     writer_.reset();  // All receipts that will ever come are there.
+    on_all_ranks(group_, call, [&] { directory_->require_same(); });
     std::int64_t latest = -1;
-    on_first_rank(call, [&] {
-      directory_.take_over();
-      if (const auto steps = directory_.steps(); !steps.empty()) latest = steps[0];
+    on_rank_zero(group_, call, [&] {
+      directory_->take_over();
+      if (const auto steps = directory_->steps(); !steps.empty()) latest = steps[0];
     });
     latest = broadcast(group_, latest, 0, call).as<std::int64_t>();
     choose_token(call);
     generation_ = generation;
     saved_before_loss_ = latest;
-    if (!problem.empty()) throw Error("a checkpoint was not saved: " + problem);
     return request_ && request_->step > latest ? request_ : std::nullopt;
   }
 
@@ -243,22 +274,32 @@ class Checkpoints::State {
     const Span span(group_, "checkpoint");
     const std::int64_t step = request.step;
     std::optional<double>& score = request.score;
-    wait(call);
+    settle(Seconds(0), call);
+    pass_over_failure();
     std::uint64_t names = 0;
     for (const auto& [name, object] : tracked_) names = detail::stable_hash(name + "/", names);
     const Call labelled = call.as(concat("save step ", step, " of objects ", std::hex, names));
-    on_first_rank(labelled, [&] {
-      if (const auto steps = directory_.steps(); !steps.empty() && steps[0] > step) {
-        throw Error(concat("cannot save step ", step, ": ", directory_.folder(steps[0]).string(),
+    on_all_ranks(group_, labelled, [&] {
+      directory_->require_same();
+      if (group_.rank() > 0) return;
+      if (const auto steps = directory_->steps(); !steps.empty() && steps[0] > step) {
+        throw Error(concat("cannot save step ", step, ": ", directory_->folder(steps[0]).string(),
                            " is later. Call resume() or clear() first"));
       }
     });
     take_snapshot(step, labelled);
     if (score && !std::isfinite(*score)) score.reset();
-    partial_ = directory_.partial(step, concat(token_, '-', ++saves_));
+    partial_ = directory_->partial(step, concat(token_, '-', ++saves_));
     request_ = request;
-    writer_.emplace(detail::Writer::Job{directory_, snapshot_, partial_, step, score, group_.rank(),
-                                        group_.size(), keep_});
+    writer_ = std::make_unique<detail::Writer>(detail::Writer::Job{
+        .directory = directory_,
+        .tensors = snapshot_.file(),
+        .manifest = {.step = step, .score = score, .values = snapshot_.values()},
+        .partial = partial_,
+        .rank = group_.rank(),
+        .ranks = group_.size(),
+        .keep = keep_,
+        .timeout = timeout()});
   }
 
   /// Collective. One object at a time, since the next one's collectives must not meet a rank that
@@ -269,87 +310,33 @@ class Checkpoints::State {
     group.settings.check(group_, call);
     snapshot_.start(step);
     for (const Tracked& tracked : tracked_) {
-      together(call, [&] { snapshot_.add(tracked.first, *tracked.second); });
+      on_all_ranks(group_, call, [&] { snapshot_.add(tracked.first, *tracked.second); });
     }
-    together(call, [&] {
+    on_all_ranks(group_, call, [&] {
       snapshot_.add(kRandomName, *random_);
       group.throw_if_failed();
     });
-  }
-
-  /// Collective. The lowest rank's problem, or "" if none has one.
-  std::string agree(const std::string& mine, const Call& call) const {
-    if (!group_.any(!mine.empty(), call)) return "";
-    for (const Value& problem : gather_each(group_, mine, call)) {
-      if (!problem.as<std::string>().empty()) return problem.as<std::string>();
-    }
-    return "";
-  }
-
-  /// Collective. Throws on all ranks if `action` does on any: its own exception where it has one.
-  void together(const Call& call, const std::function<void()>& action) const {
-    std::exception_ptr failure;
-    std::string mine;
-    try {
-      action();
-    } catch (const std::exception& error) {
-      failure = std::current_exception();
-      mine = *error.what() != '\0' ? error.what() : "an error without a message";
-    }
-    std::string problem;
-    try {
-      problem = agree(mine, call);
-    } catch (const Error&) {
-      if (!failure) throw;  // Otherwise the group has failed already, and the first error says why.
-    }
-    if (failure) std::rethrow_exception(failure);
-    if (!problem.empty()) throw Error(problem);
-  }
-
-  void on_first_rank(const Call& call, const std::function<void()>& action) const {
-    together(call, [&] {
-      if (group_.rank() == 0) action();
-    });
+    snapshot_.finish();
   }
 
   void check_shared(const fs::path& probe) const {
-    const auto deadline = std::chrono::steady_clock::now() +
-                          std::min(kVisibility, group_.state().host().timeout() / 2);
-    while (!fs::exists(probe)) {
-      if (std::chrono::steady_clock::now() > deadline) {
+    for (detail::Deadline deadline(std::min(kVisibility, timeout() / 2)); !fs::exists(probe);) {
+      if (deadline.has_passed()) {
         throw Error(concat("rank ", group_.state().id_of(group_.rank()), " does not see what rank ",
-                           group_.state().id_of(0), " wrote to ", directory_.path().string(),
+                           group_.state().id_of(0), " wrote to ", directory_->path().string(),
                            ": checkpoints need a directory that all ranks share"));
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
     detail::OutputFile(probe / detail::rank_file_name(group_.rank())).write("");
-  }
-
-  /// Collective. Returns the damage that any rank finds, or "".
-  std::string open(std::int64_t step, std::optional<detail::Stored>& stored,
-                   const Call& call) const {
-    std::string damage;
-    together(call, [&] {
-      try {
-        stored.emplace(directory_.folder(step), group_.rank(), group_.size());
-      } catch (const detail::NewerFormat&) {
-        throw;
-      } catch (const detail::Unavailable&) {
-        throw;
-      } catch (const Error& error) {
-        damage = error.what();
-      }
-    });
-    damage = agree(damage, call);
-    return damage.empty() ? stored->meet(group_, call) : damage;
+    directory_->require_same();
   }
 
   /// Collective.
   void restore(detail::Stored& stored, const Call& call) {
     const auto load = [&](const std::string& name, detail::Stateful& object) {
       if (optional_.contains(name) && !stored.has(name)) return;
-      together(call, [&] {
+      on_all_ranks(group_, call, [&] {
         stored.select(name);
         object.load_state(stored);
       });
@@ -359,7 +346,7 @@ class Checkpoints::State {
   }
 
   Group group_;
-  detail::Directory directory_;
+  std::shared_ptr<detail::Directory> directory_;
   int keep_;
   std::optional<bool> commit_copies_;
   std::string token_;  ///< Keeps this job's unfinished folders apart from those of a dying one.
@@ -370,8 +357,10 @@ class Checkpoints::State {
   detail::TrackedObjects tracked_;
   std::set<std::string> optional_;
   fs::path partial_;
-  std::optional<detail::Writer> writer_;
+  std::unique_ptr<detail::Writer> writer_;
   std::optional<Request> request_;  ///< Of the last save.
+  std::string problem_;  ///< Why that has failed, until it is reported. The same on all ranks.
+  int lost_saves_ = 0;   ///< In a row.
 
   std::int64_t resumed_step_ = 0;
   int generation_ = group_.state().connection.generation;

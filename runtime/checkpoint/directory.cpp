@@ -1,15 +1,16 @@
 #include "runtime/checkpoint/directory.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <chrono>
-#include <iomanip>
 #include <thread>
 
 #include "collectives/diagnosis.h"
+#include "common/deadline.h"
 #include "common/file.h"
 #include "common/text.h"
 
@@ -20,7 +21,38 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kPrefix = "step-";
 
-std::vector<fs::path> list(const fs::path& directory) {
+constexpr const char* kLockName = ".lock";
+
+std::string folder_name(std::int64_t step) {
+  constexpr std::size_t kDigits = 9;
+  const std::string number = std::to_string(step);
+  return std::string(kPrefix)
+      .append(kDigits - std::min(number.size(), kDigits), '0')
+      .append(number);
+}
+
+bool leads_to(const fs::path& path, const FileDescriptor& file) {
+  struct stat named{};
+  struct stat held{};
+  if (::stat(path.c_str(), &named) == 0 && ::fstat(file.get(), &held) == 0) {
+    return named.st_dev == held.st_dev && named.st_ino == held.st_ino;
+  }
+  if (errno != ENOENT && errno != ENOTDIR && errno != ESTALE) throw_errno("find " + path.string());
+  return false;
+}
+
+/// Of equal scores the earliest. `steps` has the latest first.
+template <typename Score>
+std::optional<std::int64_t> best_of(const std::vector<std::int64_t>& steps, const Score& score) {
+  std::optional<std::pair<double, std::int64_t>> best;
+  for (const std::int64_t step : steps) {
+    const std::optional<double> found = score(step);
+    if (found && (!best || *found <= best->first)) best = {*found, step};
+  }
+  return best ? std::optional(best->second) : std::nullopt;
+}
+
+std::vector<fs::directory_entry> list(const fs::path& directory) {
   std::error_code error;
   const fs::directory_iterator first(directory, error);
   if (error && error != std::errc::no_such_file_or_directory) {
@@ -57,9 +89,7 @@ Directory::Directory(const fs::path& path) {
   path_ = fs::absolute(path);
 }
 
-fs::path Directory::folder(std::int64_t step) const {
-  return path_ / concat(kPrefix, std::setfill('0'), std::setw(9), step);
-}
+fs::path Directory::folder(std::int64_t step) const { return path_ / folder_name(step); }
 
 fs::path Directory::partial(std::int64_t step, const std::string& token) const {
   return folder(step) += ".partial-" + token;
@@ -67,15 +97,15 @@ fs::path Directory::partial(std::int64_t step, const std::string& token) const {
 
 std::vector<Directory::Entry> Directory::entries() const {
   std::vector<Entry> entries;
-  for (const fs::path& path : list(path_)) {
-    const std::string name = path.filename();
+  for (const fs::directory_entry& found : list(path_)) {
+    const std::string name = found.path().filename();
     std::int64_t step = -1;
     if (name.starts_with(kPrefix)) {
       std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
     }
-    const std::string plain = folder(step).filename();
-    if (step >= 0 && name.starts_with(plain) && fs::is_directory(fs::symlink_status(path))) {
-      entries.push_back({step, name.substr(plain.size()), path});
+    const std::string plain = folder_name(step);
+    if (step >= 0 && name.starts_with(plain) && !found.is_symlink() && found.is_directory()) {
+      entries.push_back({step, name.substr(plain.size()), found.path()});
     }
   }
   std::ranges::sort(entries, std::greater(), &Entry::step);
@@ -84,10 +114,10 @@ std::vector<Directory::Entry> Directory::entries() const {
 
 // A record lock ends with its process, is not inherited by forked loader workers, and works on NFS.
 bool Directory::lock(std::chrono::milliseconds patience) {
-  const fs::path path = path_ / ".lock";
+  const fs::path path = path_ / kLockName;
   lock_ = FileDescriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!lock_) throw_errno("write to the checkpoint directory " + path_.string());
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+  Deadline deadline(patience);
   struct flock whole{.l_type = F_WRLCK, .l_whence = SEEK_SET};
   while (::fcntl(lock_.get(), F_SETLK, &whole) != 0) {
     if (errno != EAGAIN && errno != EACCES && errno != EINTR) {
@@ -95,7 +125,7 @@ bool Directory::lock(std::chrono::milliseconds patience) {
                   " has no locks, so nothing keeps a second job out of it"));
       break;
     }
-    if (std::chrono::steady_clock::now() > deadline) {
+    if (deadline.has_passed()) {
       lock_ = {};
       return false;
     }
@@ -115,12 +145,30 @@ void Directory::take() {
   if (!lock(std::chrono::seconds(2))) {
     throw Error(concat("another job is using the checkpoint directory ", path_.string()));
   }
+  require_same();
   tidy();
 }
 
 void Directory::take_over() {
   if (!lock_) lock({});
   tidy();
+}
+
+void Directory::require_same() {
+  if (!held_) held_ = FileDescriptor(::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!held_) throw_errno("open the checkpoint directory " + path_.string());
+  if (const auto problem = loss()) throw Error(*problem);
+  if (!lock_ || leads_to(path_ / kLockName, lock_)) return;
+  // A purge of old files may have taken the lock's, and nothing else.
+  if (!fs::exists(path_ / kLockName) && lock({})) return;
+  throw Error(concat("the lock of the checkpoint directory ", path_.string(),
+                     " was deleted while this job ran, and another job has taken the directory"));
+}
+
+std::optional<std::string> Directory::loss() const {
+  if (!held_ || leads_to(path_, held_)) return std::nullopt;
+  return concat("the checkpoint directory ", path_.string(),
+                " was deleted, moved or replaced while this job ran");
 }
 
 void Directory::tidy() const {
@@ -152,16 +200,23 @@ std::optional<double> Directory::score(std::int64_t step) const {
   }
 }
 
+std::optional<double> Directory::known_score(std::int64_t step) const {
+  const std::lock_guard lock(scores_mutex_);
+  const auto known = scores_.find(step);
+  return known != scores_.end() ? known->second : scores_.emplace(step, score(step)).first->second;
+}
+
+void Directory::forget_score(std::int64_t step) const {
+  const std::lock_guard lock(scores_mutex_);
+  scores_.erase(step);
+}
+
 std::optional<std::int64_t> Directory::best() const {
-  std::optional<std::pair<double, std::int64_t>> best;
-  for (const std::int64_t step : steps()) {
-    const std::optional<double> found = score(step);
-    if (found && (!best || *found <= best->first)) best = {*found, step};
-  }
-  return best ? std::optional(best->second) : std::nullopt;
+  return best_of(steps(), [this](std::int64_t step) { return score(step); });
 }
 
 void Directory::commit(const fs::path& partial, std::int64_t step) const {
+  forget_score(step);
   sync_directory(partial);
   const fs::path old = folder(step) += ".old";
   const bool replaces = fs::exists(folder(step));
@@ -170,8 +225,9 @@ void Directory::commit(const fs::path& partial, std::int64_t step) const {
   sync_directory(path_);
   if (!replaces) return;
   // What the user has put beside the old files stays with the step.
-  for (const fs::path& path : list(old)) {
-    if (!is_ours(path.filename())) rename_path(path, folder(step) / path.filename());
+  for (const fs::directory_entry& found : list(old)) {
+    const fs::path name = found.path().filename();
+    if (!is_ours(name)) rename_path(found.path(), folder(step) / name);
   }
   remove(old);
 }
@@ -183,6 +239,7 @@ void Directory::set_aside(std::int64_t step) const {
 }
 
 void Directory::retire(std::int64_t step) const {
+  forget_score(step);
   fs::path target = partial(step, "deleted");
   while (fs::exists(target)) target += "_";
   rename_path(folder(step), target);
@@ -192,7 +249,8 @@ void Directory::retire(std::int64_t step) const {
 void Directory::prune(int keep) const {
   const std::vector<std::int64_t> all = steps();
   if (std::ssize(all) <= keep) return;
-  const std::optional<std::int64_t> kept = best();
+  const std::optional<std::int64_t> kept =
+      best_of(all, [this](std::int64_t step) { return known_score(step); });
   for (std::size_t index = keep; index < all.size(); ++index) {
     if (all[index] != kept) retire(all[index]);
   }

@@ -3,7 +3,10 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "common/file_descriptor.h"
@@ -33,9 +36,16 @@ class Directory {
   /// on a lost host may still have the lock, which then serves until the next call.
   void take_over();
 
+  /// Throws if the path no longer leads to the directory that it led to at the first call, or if
+  /// this rank had its lock and another job has taken it.
+  void require_same();
+  /// Says so if the path leads elsewhere. Any thread may call it.
+  std::optional<std::string> loss() const;
+
   /// The latest first.
   std::vector<std::int64_t> steps() const;
   std::optional<double> score(std::int64_t step) const;
+  /// Reads every manifest.
   std::optional<std::int64_t> best() const;
 
   void commit(const std::filesystem::path& partial, std::int64_t step) const;
@@ -59,9 +69,15 @@ class Directory {
   bool lock(std::chrono::milliseconds patience);
   void tidy() const;
   void retire(std::int64_t step) const;
+  /// Reads a manifest only once, which serves the rank that changes them.
+  std::optional<double> known_score(std::int64_t step) const;
+  void forget_score(std::int64_t step) const;
 
   std::filesystem::path path_;
+  FileDescriptor held_;  ///< While it is open, no other directory can get its inode.
   FileDescriptor lock_;
+  mutable std::mutex scores_mutex_;
+  mutable std::map<std::int64_t, std::optional<double>> scores_;
 };
 
 }  // namespace allstep::detail

@@ -42,16 +42,27 @@ void Snapshot::add(const std::string& name, Stateful& object) {
   object.save_state(*this);
 }
 
-void Snapshot::value(const std::string& name, const Value& value) {
-  if (rank_ != 0) return;
-  values_[prefix_.substr(0, prefix_.size() - 1)][name] = to_json(prefix_ + name, value);
+nlohmann::json& Snapshot::field(const std::string& name) {
+  return values_[prefix_.substr(0, prefix_.size() - 1)][name];
 }
 
-nlohmann::json Snapshot::to_json(const std::string& key, const Value& value) {
+void Snapshot::value(const std::string& name, const Value& value) {
+  if (rank_ == 0) field(name) = to_json(prefix_ + name, value);
+}
+
+void Snapshot::dealt_value(const std::string& name, const Value& same) {
+  nlohmann::json outline =
+      to_json(prefix_ + name, same, [&](const std::string& key, const at::Tensor& tensor) {
+        if (is_worth_dealing(tensor) ? deal(tensor) : rank_ == 0) copy(key, tensor);
+      });
+  if (rank_ == 0) field(name) = std::move(outline);
+}
+
+nlohmann::json Snapshot::to_json(const std::string& key, const Value& value, const Keep& keep) {
   int count = 0;
   nlohmann::json outline = value_to_json(value, [&](const at::Tensor& tensor) {
     const std::string name = concat(key, '/', count++);
-    copy(name, tensor);
+    keep ? keep(name, tensor) : copy(name, tensor);
     return nlohmann::json(name);
   });
   try {
@@ -62,11 +73,15 @@ nlohmann::json Snapshot::to_json(const std::string& key, const Value& value) {
   return outline;
 }
 
-void Snapshot::tensor(const std::string& name, const at::Tensor& tensor) {
-  refuse_opaque(prefix_ + name, tensor);
+bool Snapshot::deal(const at::Tensor& tensor) {
   const auto writer = std::ranges::min_element(dealt_);
   *writer += dense_parts(tensor.detach()).back().nbytes();
-  if (writer - dealt_.begin() == rank_) copy(prefix_ + name, tensor);
+  return writer - dealt_.begin() == rank_;
+}
+
+void Snapshot::tensor(const std::string& name, const at::Tensor& tensor) {
+  refuse_opaque(prefix_ + name, tensor);
+  if (deal(tensor)) copy(prefix_ + name, tensor);
 }
 
 void Snapshot::shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
@@ -105,9 +120,14 @@ void Snapshot::copy(const std::string& key, const at::Tensor& tensor) {
 
 void Snapshot::copy_plain(const std::string& key, const at::Tensor& tensor) {
   check_storable(key, tensor);
-  const auto spare = spare_.extract(key);
+  auto spare = spare_.extract(key);
   const bool fits = spare && spare.mapped().sizes() == tensor.sizes() &&
                     spare.mapped().scalar_type() == tensor.scalar_type();
+  if (!fits) {
+    spare = {};
+    // The parts have changed, so the old ones would lie beside the new.
+    if (is_worth_dealing(tensor)) spare_.clear();
+  }
   // The copy serves later saves too, which may not be in inference mode.
   const c10::InferenceMode ordinary(false);
   const at::Tensor target =

@@ -2,6 +2,7 @@
 
 #include <allstep/detail/stateful.h>
 
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
@@ -9,6 +10,11 @@
 #include "runtime/checkpoint/tensor_file.h"
 
 namespace allstep::detail {
+
+/// The tensors in a value that StateWriter::dealt_value() deals out.
+inline bool is_worth_dealing(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.nbytes() >= (1 << 16);
+}
 
 /// A copy of this rank's part of a checkpoint, which can be written while training goes on.
 ///
@@ -22,6 +28,9 @@ class Snapshot : public StateWriter {
   void start(std::int64_t step);
   /// Takes an object's state, with names that start with "`name`/".
   void add(const std::string& name, Stateful& object);
+
+  /// Frees what is left of the copy before.
+  void finish() { spare_.clear(); }
 
   TensorFile file() const;
   const nlohmann::json& values() const { return values_; }
@@ -37,13 +46,20 @@ class Snapshot : public StateWriter {
   const Group& group() const override { return group_; }
   std::int64_t step() const override { return step_; }
   void value(const std::string& name, const Value& value) override;
+  void dealt_value(const std::string& name, const Value& same) override;
   void tensor(const std::string& name, const at::Tensor& tensor) override;
   void shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
              const at::Tensor& elements) override;
   void first_ranks_tensor(const std::string& name, const at::Tensor& tensor) override;
   void own_value(const std::string& name, const Value& value) override;
 
-  nlohmann::json to_json(const std::string& key, const Value& value);
+  using Keep = std::function<void(const std::string& key, const at::Tensor&)>;
+
+  nlohmann::json& field(const std::string& name);
+  /// By default, the value's tensors are copied.
+  nlohmann::json to_json(const std::string& key, const Value& value, const Keep& keep = {});
+  /// Whether this rank is the one to write a tensor that all have.
+  bool deal(const at::Tensor& tensor);
   void copy(const std::string& key, const at::Tensor& tensor);
   void copy_plain(const std::string& key, const at::Tensor& tensor);
 

@@ -24,6 +24,18 @@ namespace detail {
 
 namespace {
 
+/// How much of a checkpoint's files a reader keeps in memory, beside the tensor that it is at.
+constexpr std::size_t kMostResident = std::size_t{16} << 20;
+
+std::uint32_t checksum_in_passing(const MappedFile& file) {
+  std::uint32_t sum = 0;
+  for (std::size_t at = 0; at < file.bytes().size(); at += kMostResident) {
+    sum = checksum(file.bytes().substr(at, kMostResident), sum);
+    file.drop_pages();
+  }
+  return sum;
+}
+
 at::ScalarType type_named(const std::string& name) {
   for (int number = 0; number < static_cast<int>(at::ScalarType::Undefined); ++number) {
     const auto type = static_cast<at::ScalarType>(number);
@@ -92,10 +104,11 @@ TensorFile Stored::open(int rank, bool verify) const {
     throw Error(concat(path.string(), " has ", mapped->bytes().size(),
                        " bytes, but was written with ", manifest_.files[rank].bytes));
   }
-  if (verify && checksum(mapped->bytes()) != manifest_.files[rank].crc32) {
+  if (verify && checksum_in_passing(*mapped) != manifest_.files[rank].crc32) {
     throw Error(concat("the checksum of ", path.string(), " is wrong"));
   }
   TensorFile content = read_tensors(path, mapped);
+  mappings_.push_back(mapped);
   for (auto& [key, tensor] : content.tensors) {
     try {
       tensor = as_it_was(key, tensor, content);
@@ -105,6 +118,16 @@ TensorFile Stored::open(int rank, bool verify) const {
     }
   }
   return content;
+}
+
+void Stored::make_room(const Catalogue::Entry& whole) const {
+  if (bytes_resident_ > kMostResident) {
+    for (const auto& mapping : mappings_) mapping->drop_pages();
+    bytes_resident_ = 0;
+  }
+  for (const auto& [begin, piece] : whole.pieces) {
+    bytes_resident_ += piece.count * c10::elementSize(whole.type);
+  }
 }
 
 const Stored::Tensors& Stored::file(int rank) const {
@@ -154,6 +177,7 @@ const Catalogue::Entry& Stored::entry(const std::string& key) const {
 
 at::Tensor Stored::join(const std::string& key) const {
   const Catalogue::Entry& whole = entry(key);
+  make_room(whole);
   std::vector<at::Tensor> parts;
   for (const auto& [begin, piece] : whole.pieces) parts.push_back(file(piece.file).at(key));
   if (!whole.sharded) return parts[0];
@@ -174,6 +198,7 @@ at::Tensor Stored::elements(const std::string& name, at::IntArrayRef strides, st
   if (!whole.sharded || strides != whole.strides) {
     return StateReader::elements(name, strides, begin, count);
   }
+  make_room(whole);
   std::vector<at::Tensor> parts;
   for (const auto& [first, piece] : whole.pieces) {
     if (first >= begin + count || first + piece.count <= begin) continue;
@@ -188,6 +213,7 @@ at::Tensor Stored::elements(const std::string& name, at::IntArrayRef strides, st
 at::Tensor Stored::from_its_readers(const std::string& key) const {
   const Catalogue::Entry& whole = entry(key);
   if (whole.sparse) return join(key);
+  make_room(whole);
   const bool has_all =
       whole.pieces.size() == 1 && whole.pieces.begin()->second.file % readers_ == reader_;
   at::Tensor flat = has_all ? file(whole.pieces.begin()->second.file).at(key).view(-1)

@@ -4,6 +4,8 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
+#include <vector>
 
 #include "runtime/checkpoint/catalogue.h"
 #include "runtime/checkpoint/formats/manifest.h"
@@ -47,6 +49,8 @@ class Stored : public StateReader {
   const Catalogue::Entry& entry(const std::string& key) const;
   at::Tensor from_its_readers(const std::string& key) const;
   at::Tensor join(const std::string& key) const;
+  /// Comes before a read, and keeps the files from staying in memory beside the state.
+  void make_room(const Catalogue::Entry& whole) const;
   Value value_in(const nlohmann::json& outline) const;
   Value value_of_rank(const std::string& name, int rank) const;
 
@@ -55,6 +59,8 @@ class Stored : public StateReader {
   int readers_;
   Manifest manifest_;
   mutable std::map<int, Tensors> files_;
+  mutable std::vector<std::shared_ptr<MappedFile>> mappings_;
+  mutable std::size_t bytes_resident_ = 0;
   std::string own_listing_;
   Catalogue catalogue_;
   std::optional<Group> group_;

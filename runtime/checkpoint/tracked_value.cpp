@@ -6,10 +6,13 @@
 #include <set>
 #include <utility>
 
+#include "common/hash.h"
 #include "common/text.h"
 #include "runtime/checkpoint/adapters.h"
 #include "runtime/checkpoint/parcel.h"
+#include "runtime/checkpoint/snapshot.h"
 #include "runtime/group/group_state.h"
+#include "runtime/values/dict_index.h"
 #include "runtime/values/fingerprint.h"
 
 namespace allstep::detail {
@@ -30,15 +33,33 @@ void list_leaves(const Value& value, const std::string& path, Dict& leaves) {
   }
 }
 
+/// Equal for values that have tensors at the same places, in the same order, and large ones of the
+/// same form. Fingerprints do not tell, as they take a dict in any order.
+std::uint64_t arrangement_of(const Value& value, std::uint64_t hash = 0) {
+  hash = mix(hash, value.variant().index());
+  if (value.is<Dict>()) {
+    for (const auto& [key, field] : value.as<Dict>()) {
+      hash = arrangement_of(field, stable_hash(key, hash));
+    }
+  } else if (value.is<List>() || value.is<Tuple>()) {
+    const std::size_t count = value.is<List>() ? value.as<List>().size() : value.as<Tuple>().size();
+    for (std::size_t index = 0; index < count; ++index) hash = arrangement_of(value[index], hash);
+  } else if (value.is<at::Tensor>() && is_worth_dealing(value.as<at::Tensor>())) {
+    hash = stable_hash(show(value), hash);
+  }
+  return hash;
+}
+
 /// Collective. Says where the ranks' values first differ.
 std::string first_difference(const Group& group, const Value& value, const Call& call) {
   Dict mine;
   list_leaves(value, "", mine);
   const std::vector<Value> all = gather_each(group, mine, call);
+  const std::vector<DictIndex> leaves(all.begin(), all.end());
   for (const Value& side : all) {
     for (const auto& [path, unused] : side.as<Dict>()) {
       const auto leaf_of = [&, &path = path](int rank) {
-        const Value* leaf = all[rank].find(path);
+        const Value* leaf = leaves[rank].find(path);
         return leaf == nullptr
                    ? std::pair<std::int64_t, std::string>(0, "nothing")
                    : std::pair((*leaf)[0].as<std::int64_t>(), (*leaf)[1].as<std::string>());
@@ -74,7 +95,8 @@ class UserValue : public Stateful {
       taken = tracked_.take();
       const bool compare = group.size() > 1 && !tracked_.per_rank;
       report = {Value(), compare ? fingerprint(taken.identical) : 0,
-                compare ? fingerprint(taken.compared) : 0};
+                compare ? fingerprint(taken.compared) : 0,
+                compare ? arrangement_of(taken.state) : 0};
     } catch (const Error& error) {
       report = {error.what()};
     } catch (const std::exception& error) {
@@ -100,7 +122,10 @@ class UserValue : public Stateful {
                          "Replica, with the same settings and updates on all ranks. If each rank "
                          "is meant to have its own, use track_per_rank()"));
     }
-    if (!tracked_.per_rank && !differs(2)) return writer.value("value", taken.state);
+    if (!tracked_.per_rank && !differs(2)) {
+      return differs(3) ? writer.value("value", taken.state)
+                        : writer.dealt_value("value", taken.state);
+    }
     writer.value("ranks", group.size());
     writer.value("difference",
                  tracked_.per_rank ? Value() : first_difference(group, taken.compared, call));

@@ -1,9 +1,17 @@
 #include "runtime/checkpoint/writer.h"
 
-#include <algorithm>
-#include <cmath>
-#include <fstream>
+#include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <condition_variable>
+#include <fstream>
+#include <functional>
+#include <mutex>
+
+#include "collectives/diagnosis.h"
+#include "common/deadline.h"
 #include "common/text.h"
 
 namespace allstep::detail {
@@ -11,87 +19,223 @@ namespace {
 
 namespace fs = std::filesystem;
 
-double now() { return Seconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+constexpr Seconds kFirstRetryPause{0.2};
+constexpr Seconds kLongestRetryPause{30};
+constexpr Seconds kBetweenLooks{0.02};
 
 fs::path receipt_of(const fs::path& partial, int rank) {
   return partial / concat("rank-", rank, ".receipt");
 }
 
-template <typename Action>
-std::string outcome_of(const Action& action) {
-  try {
-    action();
-    return "";
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-}
+/// A failure that another try cannot mend.
+class Hopeless : public Error {
+ public:
+  using Error::Error;
+};
 
 }  // namespace
 
-Writer::Writer(Job job)
-    : job_(std::move(job)), deadline_(INFINITY), thread_([this] {
-        commit_outcome_ = outcome_of([&] { write_file(); });
-        file_written_.set_value(commit_outcome_);
-        if (job_.rank == 0 && commit_outcome_.empty())
-          commit_outcome_ = outcome_of([&] { commit(); });
-      }) {}
+/// The write of a rank's file, or the commit.
+struct Writer::Stage {
+  enum class Urgency : std::uint8_t { None, Awaited, LastTry };
 
-Writer::~Writer() { wait_for_commit(Seconds(0)); }
+  Urgency urgency = Urgency::None;
+  std::optional<std::string> outcome;  ///< Why it failed, or "".
+};
 
-std::string Writer::wait_for_file() { return file_outcome_.get(); }
+class Writer::Task {
+ public:
+  explicit Task(Job job) : job(std::move(job)) {}
 
-std::string Writer::wait_for_commit(Seconds patience) {
-  wait_for_file();
-  deadline_ = now() + patience.count();
-  if (thread_.joinable()) thread_.join();
-  return commit_outcome_;
-}
+  void run() {
+    std::string problem = persist(writing, [this] { write_file(); });
+    end(writing, problem);
+    if (job.rank == 0 && problem.empty()) {
+      problem = persist(committing, [this] { commit(); });
+      if (problem.empty()) prune();
+    }
+    end(committing, problem);
+  }
 
-void Writer::write_file() const {
-  std::error_code error;
-  fs::create_directory(job_.partial, error);
-  if (error) throw Error(concat("cannot make ", job_.partial.string(), ": ", error.message()));
-  OutputFile file(job_.partial / rank_file_name(job_.rank));
-  write_tensors(file, job_.snapshot.file());
-  file.sync();
+  Job job;
+  std::atomic<bool> receipts_overdue = false;
+  std::atomic<bool> left_behind = false;
 
-  const fs::path receipt = receipt_of(job_.partial, job_.rank);
-  const fs::path unfinished = receipt.string() + ".partial";
-  OutputFile(unfinished).write(concat(file.bytes(), ' ', file.crc32(), '\n'));
-  rename_path(unfinished, receipt);
-}
+  std::mutex mutex;
+  std::condition_variable changed;
+  Stage writing;
+  Stage committing;
 
-std::vector<Manifest::File> Writer::collect_receipts() const {
-  std::vector<Manifest::File> files(job_.ranks);
-  std::chrono::microseconds pause{100};
-  for (int rank = 0; rank < job_.ranks;) {
-    const bool overdue = now() > deadline_;
-    std::ifstream receipt(receipt_of(job_.partial, rank));
-    if (receipt >> files[rank].bytes >> files[rank].crc32) {
-      ++rank;
-    } else if (overdue) {
-      throw Error(concat("the part of rank ", rank, " did not appear in ", job_.partial.string()));
-    } else {
-      std::this_thread::sleep_for(pause);
-      pause = std::min(pause * 2, std::chrono::microseconds(5000));
+ private:
+  using Urgency = Stage::Urgency;
+
+  void end(Stage& stage, const std::string& problem) {
+    const std::lock_guard lock(mutex);
+    stage.outcome = problem;
+    changed.notify_all();
+  }
+
+  Urgency urgency_of(const Stage& stage) {
+    const std::lock_guard lock(mutex);
+    return stage.urgency;
+  }
+
+  std::string persist(const Stage& stage, const std::function<void()>& action) {
+    const std::string name = concat("the checkpoint of step ", job.manifest.step);
+    bool warned = false;
+    for (Seconds pause = kFirstRetryPause;; pause = std::min(2 * pause, kLongestRetryPause)) {
+      const Urgency urgency = urgency_of(stage);
+      try {
+        require_wanted();
+        action();
+        if (warned) warn(concat("rank ", job.rank, " has now written its part of ", name));
+        return "";
+      } catch (const Hopeless& error) {
+        if (urgency_of(stage) == Urgency::None) warn(concat(name, " is lost: ", error.what()));
+        return error.what();
+      } catch (const std::exception& error) {
+        if (urgency == Urgency::LastTry) return error.what();
+        if (!std::exchange(warned, true)) {
+          warn(concat(name, " is not saved yet, and will be tried again: ", error.what()));
+        }
+      }
+      std::unique_lock lock(mutex);
+      changed.wait_for(lock, urgency == Urgency::None ? pause : kFirstRetryPause,
+                       [&] { return stage.urgency != urgency; });
     }
   }
-  return files;
+
+  void require_wanted() const {
+    if (left_behind) throw Hopeless("it took too long");
+    if (const auto loss = job.directory->loss()) throw Hopeless(*loss);
+  }
+
+  void write_file() const {
+    std::error_code error;
+    fs::create_directory(job.partial, error);
+    if (error) throw Error(concat("cannot make ", job.partial.string(), ": ", error.message()));
+    const fs::path path = job.partial / rank_file_name(job.rank);
+    // Between tries, half a file would keep the disk full for everything else.
+    auto discard = c10::make_scope_exit([&] { fs::remove(path, error); });
+    OutputFile file(path);
+    write_tensors(file, job.tensors);
+    file.sync();
+
+    const fs::path receipt = receipt_of(job.partial, job.rank);
+    const fs::path unfinished = receipt.string() + ".partial";
+    OutputFile(unfinished).write(concat(file.bytes(), ' ', file.crc32(), '\n'));
+    rename_path(unfinished, receipt);
+    discard.release();
+  }
+
+  void require_own_file() const {
+    require_wanted();
+    if (fs::exists(job.partial / rank_file_name(0))) return;
+    throw Hopeless(concat(job.partial.string(), " was deleted"));
+  }
+
+  void collect_receipts() {
+    std::vector<Manifest::File>& files = job.manifest.files;
+    for (const Stopwatch stopwatch; std::ssize(files) < job.ranks;) {
+      const auto rank = static_cast<int>(files.size());
+      const bool overdue = receipts_overdue;
+      std::ifstream receipt(receipt_of(job.partial, rank));
+      if (Manifest::File file; receipt >> file.bytes >> file.crc32) {
+        files.push_back(file);
+        continue;
+      }
+      require_own_file();
+      if (overdue) {
+        throw Hopeless(
+            concat("the part of rank ", rank, " did not appear in ", job.partial.string()));
+      }
+      stopwatch.pause(Seconds(5e-3));
+    }
+  }
+
+  void commit() {
+    collect_receipts();
+    Manifest& manifest = job.manifest;
+    if (!manifest.score) manifest.score = job.directory->score(manifest.step);
+    require_own_file();
+    for (int rank = 0; rank < job.ranks; ++rank) fs::remove(receipt_of(job.partial, rank));
+    {
+      OutputFile file(job.partial / kManifestName);
+      file.write(render_manifest(manifest));
+      file.sync();
+    }
+    require_wanted();
+    try {
+      job.directory->commit(job.partial, manifest.step);
+    } catch (const Error& error) {
+      if (fs::exists(job.partial)) throw;
+      throw Hopeless(error.what());
+    }
+  }
+
+  void prune() const {
+    try {
+      require_wanted();
+      job.directory->prune(job.keep);
+    } catch (const std::exception& error) {
+      warn(concat("old checkpoints were not deleted: ", error.what()));
+    }
+  }
+};
+
+Writer::Writer(Job job)
+    : task_(std::make_shared<Task>(std::move(job))), thread_([task = task_] { task->run(); }) {}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
+Writer::~Writer() {
+  wait_for_commit(Seconds(0), Seconds(0));
+  is_stuck() ? thread_.detach() : thread_.join();
 }
 
-void Writer::commit() const {
-  Manifest manifest{job_.step, job_.score, collect_receipts()};
-  if (!manifest.score) manifest.score = job_.directory.score(job_.step);
-  manifest.values = job_.snapshot.values();
-  for (int rank = 0; rank < job_.ranks; ++rank) fs::remove(receipt_of(job_.partial, rank));
-  {
-    OutputFile file(job_.partial / kManifestName);
-    file.write(render_manifest(manifest));
-    file.sync();
+void Writer::abandon(std::unique_ptr<Writer> writer) {
+  [[maybe_unused]] const Writer* const never_freed = writer.release();
+}
+
+bool Writer::has_ended() const {
+  const std::lock_guard lock(task_->mutex);
+  return task_->committing.outcome.has_value();
+}
+
+std::string Writer::wait_for_file(Seconds patience) {
+  return wait_for(task_->writing, patience, Seconds::max());
+}
+
+std::string Writer::wait_for_commit(Seconds patience, Seconds for_receipts) {
+  wait_for_file(patience);
+  return wait_for(task_->committing, patience, for_receipts);
+}
+
+std::string Writer::wait_for(Stage& stage, Seconds patience, Seconds for_receipts) {
+  const Job& job = task_->job;
+  const auto report = [&](Seconds waited) {
+    return concat("rank ", job.rank, " has waited ", std::round(waited.count() * 10) / 10,
+                  " s for the file system to write ", job.partial.string());
+  };
+  Deadline deadline(job.timeout);
+  Deadline for_tries(patience);
+  Deadline for_peers(for_receipts);
+  std::unique_lock lock(task_->mutex);
+  while (!stage.outcome && !is_stuck()) {
+    stage.urgency = for_tries.has_passed() ? Stage::Urgency::LastTry : Stage::Urgency::Awaited;
+    if (for_peers.has_passed()) task_->receipts_overdue = true;
+    task_->changed.notify_all();
+    task_->changed.wait_for(lock, kBetweenLooks, [&] { return stage.outcome.has_value(); });
+    if (stage.outcome) break;
+    try {
+      deadline.check([&](Seconds waited) { warn(report(waited)); },
+                     [&](Seconds waited) { throw Error(report(waited)); });
+    } catch (const Error& error) {
+      timeout_message_ =
+          concat("timeout: ", error.what(), "; if that is no fault, raise ALLSTEP_TIMEOUT");
+      task_->left_behind = true;
+    }
   }
-  job_.directory.commit(job_.partial, job_.step);
-  job_.directory.prune(job_.keep);
+  return is_stuck() ? timeout_message_ : *stage.outcome;
 }
 
 }  // namespace allstep::detail

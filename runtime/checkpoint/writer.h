@@ -1,12 +1,12 @@
 #pragma once
 
-#include <atomic>
-#include <future>
+#include <memory>
+#include <string>
 #include <thread>
 
-#include "collectives/communicator.h"
+#include "common/seconds.h"
 #include "runtime/checkpoint/directory.h"
-#include "runtime/checkpoint/snapshot.h"
+#include "runtime/checkpoint/tensor_file.h"
 
 namespace allstep::detail {
 
@@ -14,40 +14,49 @@ namespace allstep::detail {
 ///
 /// Each rank writes its file and then a receipt for it. Rank 0 waits for the receipts and commits.
 /// They are files because a second thread must not call collectives, and this way a checkpoint
-/// counts as soon as it is on disk.
+/// counts as soon as it is on disk. What fails draws a warning at once, and is tried again until
+/// somebody has waited for it long enough.
 class Writer {
  public:
+  /// The thread owns all that it uses, since it is left behind if the file system hangs.
   struct Job {
-    const Directory& directory;
-    const Snapshot& snapshot;
+    std::shared_ptr<const Directory> directory;
+    TensorFile tensors;
+    Manifest manifest;  ///< Without its files.
     std::filesystem::path partial;
-    std::int64_t step;
-    std::optional<double> score;
-    int rank;
-    int ranks;
-    int keep;
+    int rank = 0;
+    int ranks = 1;
+    int keep = 1;
+    Seconds timeout{600};  ///< Of each wait.
   };
 
   explicit Writer(Job job);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
+  /// Commits if all is there to do so.
   ~Writer();
 
-  /// Waits for this rank's file. Returns why it could not be written, or "".
-  std::string wait_for_file();
-  /// Gives missing receipts so much longer. Returns why there was no commit, or "".
-  std::string wait_for_commit(Seconds patience);
+  /// Waits for this rank's file, and lets it fail for `patience` before a last try. Returns why it
+  /// could not be written, or "".
+  std::string wait_for_file(Seconds patience);
+  /// The same for the commit. Missing receipts get `for_receipts` to appear.
+  std::string wait_for_commit(Seconds patience, Seconds for_receipts);
+
+  bool has_ended() const;
+  /// Whether a wait has reached the timeout. Nothing is committed after that.
+  bool is_stuck() const { return !timeout_message_.empty(); }
+
+  /// For a forked child, which lacks the thread.
+  static void abandon(std::unique_ptr<Writer> writer);
 
  private:
-  void write_file() const;
-  std::vector<Manifest::File> collect_receipts() const;
-  void commit() const;
+  class Task;
+  struct Stage;
 
-  Job job_;
-  std::promise<std::string> file_written_;
-  std::shared_future<std::string> file_outcome_ = file_written_.get_future();
-  std::atomic<double> deadline_;
-  std::string commit_outcome_;
+  std::string wait_for(Stage& stage, Seconds patience, Seconds for_receipts);
+
+  std::shared_ptr<Task> task_;
+  std::string timeout_message_;
   std::thread thread_;
 };
 

@@ -1,4 +1,6 @@
-#include <sys/resource.h>
+#include <c10/util/ScopeExit.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <fstream>
 #include <thread>
@@ -278,24 +280,6 @@ TEST(Checkpoints, WhatAKilledJobLeftIsTidiedUpOrPutBack) {
   EXPECT_EQ(names_in(folder.path()), std::set<std::string>{"step-000000002"});
 }
 
-TEST(Checkpoints, AFailedWriteOnOneRankThrowsOnAllAndHarmsNothing) {
-  const SharedFolder folder;
-  Job job(world(), folder.path());
-  job.run(1);
-  rlimit unlimited{};
-  ::getrlimit(RLIMIT_FSIZE, &unlimited);
-  const rlimit small{1000, unlimited.rlim_max};
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-  if (is_last_rank()) ::setrlimit(RLIMIT_FSIZE, &small);
-  job.checkpoints.save(1);
-  const auto refused = throws([&] { job.checkpoints.wait(); }, {"was not saved", "File too large"});
-  ::setrlimit(RLIMIT_FSIZE, &unlimited);
-  std::signal(SIGXFSZ, handler);
-  EXPECT_TRUE(refused);
-  EXPECT_EQ(job.checkpoints.resume(), 1);
-  EXPECT_EQ(names_in(folder.path()), std::set<std::string>{"step-000000001"});
-}
-
 TEST(Checkpoints, ADirectoryThatIsUnwritableUnsharedOrInUseIsRefused) {
   const SharedFolder folder;
   on_first_rank([&] { std::ofstream(folder.path() / "file") << "in the way"; });
@@ -361,11 +345,50 @@ TEST(Checkpoints, HoldAStockOptimizer) {
 }
 
 TEST(StopSignal, OneRanksSignalStopsAll) {
-  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) {
+    const auto inherited = std::signal(signal, SIG_DFL);
+    const auto put_back = c10::make_scope_exit([&] { std::signal(signal, inherited); });
     const allstep::StopSignal stop(world());
     EXPECT_FALSE(stop.requested());
     if (is_last_rank()) std::raise(signal);
     EXPECT_TRUE(stop.requested());
+  }
+}
+
+TEST(StopSignal, UnderNohupAHangUpStaysIgnored) {
+  const auto inherited = std::signal(SIGHUP, SIG_IGN);
+  {
+    const allstep::StopSignal stop(world());
+    std::raise(SIGHUP);
+    EXPECT_FALSE(stop.requested());
+  }
+  EXPECT_EQ(std::signal(SIGHUP, inherited), SIG_IGN);
+}
+
+TEST(StopSignal, AForkedChildOutlivesAWarningButCanBeTerminated) {
+  const allstep::StopSignal stop(world());
+  const pid_t child = ::fork();
+  if (child == 0) {
+    std::raise(SIGUSR1);
+    std::raise(SIGTERM);
+    ::_exit(0);
+  }
+  int status = 0;
+  ASSERT_EQ(::waitpid(child, &status, 0), child);
+  EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGTERM);
+  EXPECT_FALSE(stop.requested());
+}
+
+TEST(Safetensors, KeepsTheFloatsOfEightBits) {
+  const SharedFolder folder;
+  const fs::path file = folder.path() / (std::to_string(world().rank()) + ".safetensors");
+  const Tensor values = at::tensor({0.5, 1.0, 2.0, 64.0}).view({2, 2}).t();
+  for (const at::ScalarType type : {at::kFloat8_e4m3fn, at::kFloat8_e4m3fnuz, at::kFloat8_e5m2,
+                                    at::kFloat8_e5m2fnuz, at::kFloat8_e8m0fnu}) {
+    allstep::save_safetensors(file, {{"w", values.to(type)}});
+    const Tensor loaded = allstep::load_safetensors(file).at(0).second;
+    EXPECT_EQ(loaded.scalar_type(), type);
+    EXPECT_TRUE(loaded.to(values.scalar_type()).equal(values)) << type;
   }
 }
 

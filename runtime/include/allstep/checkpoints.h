@@ -61,7 +61,7 @@ struct CheckpointOptions {
 class Checkpoints {
  public:
   /// Collective. Makes the directory, checks that all ranks share it, and locks it against other
-  /// jobs.
+  /// jobs. If it is later deleted or replaced, the calls that use it throw.
   Checkpoints(const Group& group, const CheckpointOptions& options, const Call& call = {});
   Checkpoints(const Checkpoints&) = delete;
   Checkpoints& operator=(const Checkpoints&) = delete;
@@ -96,9 +96,13 @@ class Checkpoints {
   /// save before has ended. `step` names the checkpoint. The lowest `score` is the best.
   /// Saving a step again replaces it, and keeps its score unless there is a new one. If any state
   /// cannot be saved, all ranks throw and nothing is written.
+  ///
+  /// A write that fails draws a warning, and is tried again until the next save, which it does not
+  /// hinder. The third in a row is waited for.
   void save(std::int64_t step, std::optional<double> score = std::nullopt, const Call& call = {});
 
-  /// Collective. Returns once the last save is on disk, and throws on all ranks if it failed.
+  /// Collective. Returns once the last save is on disk. Throws on all ranks if it goes on failing
+  /// for a few seconds, or takes longer than the group's timeout.
   void wait(const Call& call = {});
 
   /// Collective. Deletes the checkpoints in the directory, and nothing else.

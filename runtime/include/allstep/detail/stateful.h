@@ -26,6 +26,10 @@ class StateWriter {
   virtual void value(const std::string& name, const Value& value) = 0;
   virtual void tensor(const std::string& name, const at::Tensor& tensor) = 0;
 
+  /// What value() does, for one whose large tensors are known to be the same on all ranks, and
+  /// in the same order. They can then be dealt out.
+  virtual void dealt_value(const std::string& name, const Value& same) { value(name, same); }
+
   /// This rank's part of a tensor laid out like `whole`: elements from `begin` on, in memory order.
   virtual void shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
                      const at::Tensor& elements) = 0;
