@@ -21,7 +21,7 @@ inline constexpr const char* kStatusVariable = "ALLSTEP_STATUS";
 inline constexpr const char* kMemberVariable = "ALLSTEP_MEMBER";
 inline constexpr const char* kStampVariable = "ALLSTEP_STAMP";
 /// The same over all restarts of one `allstep` command, and different for every other command.
-/// Launchers that were started apart each have their own, so rank 0's counts.
+/// Launchers that were started apart take their coordinator's.
 inline constexpr const char* kLaunchVariable = "ALLSTEP_LAUNCH_ID";
 
 /// The value of kStampVariable for a worker with these variables.

@@ -6,6 +6,7 @@
 #include "collectives/mpi/plugin.h"
 #include "collectives/store_gather.h"
 #include "common/deadline.h"
+#include "common/timeout_report.h"
 #include "common/wire.h"
 
 namespace allstep::detail::mpi {
@@ -121,6 +122,7 @@ class Plugin final : public MpiPlugin {
   }
 
   std::unique_ptr<MpiWorld> join(Seconds timeout) override {
+    report_timeout(timeout);
     library_.start(timeout);
     return std::make_unique<World>(library_, timeout);
   }

@@ -91,6 +91,23 @@ void require_own_gpus(const std::vector<RankSetup>& setups) {
   }
 }
 
+/// Slurm then confines each task to its GPU, whose peers NCCL finds but CUDA cannot open.
+bool slurm_hides_peer_gpus() {
+  return environment_variable("SLURM_GPUS_PER_TASK") ||
+         contains(environment_variable("SLURM_TRES_PER_TASK").value_or(""), "gpu");
+}
+
+/// For calls in which NCCL may connect to a peer, as it does on first use.
+void check_connecting(const Gpu& gpu, ncclResult_t result, const char* action) {
+  try {
+    gpu.check(result, action);
+  } catch (const VendorError& error) {
+    if (result != ncclUnhandledCudaError || !slurm_hides_peer_gpus()) throw;
+    throw VendorError(concat(error.what(), "; Slurm's --gpus-per-task hides the other ranks' GPUs ",
+                             "from NCCL, so ask for --gpus-per-node instead"));
+  }
+}
+
 }  // namespace
 
 ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size) {
@@ -119,13 +136,13 @@ Session::Session(Gpu gpu, const ncclUniqueId& id, int rank, int size)
     : gpu_(std::move(gpu)), rank_(rank), size_(size) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  gpu_.check(gpu_.api().comm_init(&comm_, size, id, rank, &config), "start");
+  check_connecting(gpu_, gpu_.api().comm_init(&comm_, size, id, rank, &config), "start");
 }
 
 bool Session::is_ready() const {
   ncclResult_t state = ncclSuccess;
   gpu_.check(gpu_.api().comm_get_async_error(comm_, &state), "tell its state");
-  gpu_.check(state, "go on");
+  check_connecting(gpu_, state, "go on");
   return state == ncclSuccess;
 }
 
@@ -152,7 +169,7 @@ void Session::enqueue(const Collective& collective, const Buffer& buffer, cudaSt
       result = api.reduce_scatter(all, own, share, type, op, comm_, stream);
       break;
   }
-  gpu_.check(result, "queue its work");
+  check_connecting(gpu_, result, "queue its work");
 }
 
 void Session::finalize(Seconds limit) {

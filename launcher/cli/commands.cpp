@@ -78,6 +78,9 @@ int launch(const Flags& flags, JobSpec job, const std::string& backend) {
     }
     return run_job(through_mpirun(flags, job));
   }
+  if (flags.given("forward-env")) {
+    say("warning: --forward-env has no effect without --hosts: workers inherit all variables");
+  }
   share_machine(flags, job);
   return run_job(job);
 }
@@ -97,6 +100,8 @@ int run_own_program(const Flags& flags, Words command, const ConfigPeek& peek, i
   JobSpec job = job_from_flags(flags, {.one_per_gpu = !on_cpu, .otherwise = cpu_workers});
   job.command = std::move(command);
   job.command.insert(job.command.end(), flags.rest().begin(), flags.rest().end());
+  if (peek.timeout > 0.0)
+    job.worker_timeout = parse_seconds(concat(*peek.timeout), "distributed.timeout");
   job.own_program = true;
   job.logs.merge_errors = true;
   return launch(flags, std::move(job), backend);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "common/text.h"
@@ -17,6 +18,8 @@ struct ConfigPeek {
   std::string program;
   std::string backend;
   std::string device;
+  /// `distributed.timeout`, in seconds.
+  std::optional<double> timeout;
 };
 
 /// Reads the config and the --set flags among the trainer's arguments. What is wrong with them is

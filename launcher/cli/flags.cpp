@@ -62,6 +62,8 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"Node", "standalone", nullptr, "One node, a free port and a new job name"},
     {"Node", "hosts", "HOST[:N],...", "Start N workers on each of these hosts, through mpirun"},
     {"Node", "hostfile", "FILE", "The same from a file with lines HOST [slots=N]"},
+    {"Node", "forward-env", "NAME,...",
+     "More variables for those hosts; PREFIX* stands for many. May be repeated"},
 
     {"Log", "log-dir", "FOLDER", "Where log files go (default: a temporary folder)"},
     {"Log", "r,redirects", "STREAMS",
@@ -75,7 +77,8 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"Log", "duplicate-stderr-filters", "LIST", "The same for filtered_stderr.log"},
 
     {"Other", "monitor-interval", "SECONDS", "Always met: a worker's end is noticed at once"},
-    {"Other", "start-method", "METHOD", "Only spawn applies", "spawn"},
+    {"Other", "start-method", "METHOD",
+     "spawn, fork or forkserver; every worker is a new program with each", "spawn"},
     {"Other", "event-log-handler", "NAME", "Only null applies", "null"},
     {"Other", "logs-specs", "NAME", "Only default applies", "default"},
     {"Other", "print-completion", "SHELL", "Print a completion script for bash, zsh or tcsh"},
@@ -189,7 +192,11 @@ Flags::Flags(const Words& words, Style style, const Words& other_value_flags) {
   for (const auto& word : ours) arguments.push_back(word.c_str());
   auto options = declare("", "");
   const auto parsed = options.parse(static_cast<int>(arguments.size()), arguments.data());
-  for (const auto& option : parsed.arguments()) values_[option.key()] = option.value();
+  for (const auto& option : parsed.arguments()) {
+    std::string& value = values_[option.key()];
+    value = option.key() == "forward-env" && !value.empty() ? concat(value, ',', option.value())
+                                                            : option.value();
+  }
 }
 
 std::optional<std::string> Flags::given(const std::string& name) const {

@@ -5,30 +5,54 @@
 
 #include <algorithm>
 #include <csignal>
+#include <limits>
+#include <set>
 
 #include "common/file.h"
 #include "common/host.h"
 #include "common/socket.h"
 #include "common/text.h"
-#include "common/worker_variables.h"
 #include "launcher/cli/options.h"
 #include "launcher/cli/program.h"
+#include "launcher/job/mpi_workers.h"
 #include "launcher/process/posix.h"
 
 namespace allstep::launcher {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr std::size_t kLongestHostfile = 1 << 20;
 
+constexpr const char* kWordsVariable = "ALLSTEP_MPI_WORDS";
+
+constexpr std::string_view kAlwaysForwarded =
+    "PATH,LD_LIBRARY_PATH,ALLSTEP_*,PYTHON*,TORCH*,PYTORCH_*,TRITON_*,HF_*,OMP_*,MKL_*,"
+    "CUDA_*,CUBLAS*,CUDNN_*,NVIDIA_TF32_OVERRIDE,NCCL_*,GLOO_*,FI_*,OFI_*,UCX_*";
+
 /// mpirun passes on to other hosts only the variables that it is told to.
-bool is_forwarded(const std::string& name) {
-  for (const char* prefix :
-       {"ALLSTEP_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "PYTHON", "OMP_", "MKL_", "HF_"}) {
-    if (name.starts_with(prefix)) return true;
+Words forwarded_variables(const Flags& flags, const Environment& environment) {
+  std::set<std::string> names;
+  const auto add = [&](std::string_view pattern) {
+    const bool is_prefix = pattern.ends_with('*');
+    if (is_prefix) pattern.remove_suffix(1);
+    bool any = false;
+    for (const auto& [name, value] : environment) {
+      if (is_prefix ? !name.starts_with(pattern) : name != pattern) continue;
+      names.insert(name);
+      any = true;
+    }
+    return any;
+  };
+  for (const auto& pattern : split(kAlwaysForwarded, ",")) add(pattern);
+  for (const auto& pattern : split(flags.text("forward-env"), ", ")) {
+    if (pattern.find_first_of("=*") < pattern.size() - 1 || pattern == "*" ||
+        pattern.ends_with('=')) {
+      throw UsageError(
+          concat("--forward-env: '", pattern,
+                 "' is not NAME or PREFIX*; the values are those of this environment"));
+    }
+    if (!add(pattern)) say(concat("warning: --forward-env: ", pattern, " is not set"));
   }
-  return name == "PATH" || name == "LD_LIBRARY_PATH" || name == "CUDA_VISIBLE_DEVICES";
+  return {names.begin(), names.end()};
 }
 
 Host parse_host(std::string_view text, const std::string& where) {
@@ -98,6 +122,18 @@ Words mpirun_and_settings() {
   return command;
 }
 
+/// How a launcher below mpirun finds the one above.
+Rendezvous launcher_above(const std::string& variable) {
+  const Words words = split(variable, " ");
+  if (words.size() < 3) throw UsageError("mpi-rank is for allstep's own use");
+  Rendezvous rendezvous{.port = parse_integer(words[1], "a port", 1, 65535), .secret = words[0]};
+  if (words[2] != to_hex(host_identity()) && words.size() > 3) {
+    rendezvous.host = words[3];
+    rendezvous.other_addresses.assign(words.begin() + 4, words.end());
+  }
+  return rendezvous;
+}
+
 }  // namespace
 
 std::vector<Host> parse_hosts(std::string_view list) {
@@ -157,40 +193,45 @@ JobSpec through_mpirun(const Flags& flags, const JobSpec& job) {
     world_size += host.workers;
   }
 
-  JobSpec outer{.command = mpirun_and_settings(),
-                .environment = job.environment,
-                .rendezvous = {.host = job.rendezvous.host,
-                               .local_addr = job.rendezvous.local_addr,
-                               .run_id = job.rendezvous.run_id},
+  const Rendezvous& asked = job.rendezvous;
+  JobSpec outer{.environment = job.environment,
+                .workers = world_size,
+                .rendezvous = {.host = asked.host,
+                               .local_addr = asked.local_addr,
+                               .run_id = asked.run_id,
+                               .join_timeout = asked.join_timeout,
+                               .heartbeat = asked.heartbeat,
+                               .silence = asked.silence},
                 .max_restarts = job.max_restarts,
-                // The launchers below keep the grace period; this one only backs them up.
-                .grace = job.grace + 5s,
+                .grace = job.grace,
                 .forwarded_signals = job.forwarded_signals,
                 .own_program = job.own_program,
                 .logs = {.merge_errors = job.logs.merge_errors},
-                .layer = Layer::AboveMpirun};
+                .layer = Layer::AboveMpirun,
+                .mpirun = mpirun_and_settings(),
+                .hosts = hosts};
   if (flags.given("master-port") || nodes == 1) outer.rendezvous.port = job.rendezvous.port;
   if (hosts.size() > 1 && !flags.given("master-addr")) {
     outer.rendezvous.host = hosts[0].name == "localhost" ? host_name() : hosts[0].name;
   }
-  outer.environment.try_emplace("OMPI_MCA_orte_execute_quiet", "1");
+  // Open MPI 4 and 5 would kill the others a second after a rank has failed, or saved and stopped.
+  outer.environment["OMPI_MCA_orte_abort_on_non_zero_status"] = "0";
+  outer.environment["PRTE_MCA_state_base_error_non_zero_exit"] = "0";
+  outer.environment["TORCHELASTIC_RUN_ID"] = asked.run_id;
 
-  Words exported{
-      "-x", "MASTER_ADDR",        "-x", "MASTER_PORT", "-x", "TORCHELASTIC_RESTART_COUNT",
-      "-x", "TORCHELASTIC_RUN_ID"};
-  for (const auto& [name, value] : job.environment) {
-    if (is_forwarded(name)) exported.insert(exported.end(), {"-x", name});
-  }
   const Words passed_on = flags.spelled_out(
-      {"max-restarts", "shutdown-timeout", "signals-to-handle", "virtual-local-rank",
-       "numa-binding", "role", "log-dir", "redirects", "tee", "log-line-prefix-template",
-       "local-ranks-filter", "duplicate-stdout-filters", "duplicate-stderr-filters"});
+      {"shutdown-timeout", "signals-to-handle", "virtual-local-rank", "numa-binding", "role",
+       "log-dir", "redirects", "tee", "log-line-prefix-template", "local-ranks-filter",
+       "duplicate-stdout-filters", "duplicate-stderr-filters"});
   // The words go in a variable: among its arguments mpirun would act on ":" and "--mca".
   Words inner = passed_on;
   inner.emplace_back("--");
   inner.insert(inner.end(), job.command.begin(), job.command.end());
-  outer.environment["ALLSTEP_MPI_WORDS"] = pack(inner);
-  exported.insert(exported.end(), {"-x", "ALLSTEP_MPI_WORDS"});
+  outer.environment[kWordsVariable] = pack(inner);
+  Words exported{"-x", kMpiLauncherVariable};
+  for (const auto& name : forwarded_variables(flags, outer.environment)) {
+    exported.insert(exported.end(), {"-x", name});
+  }
 
   Words& command = outer.command;
   for (int node = 0, first_rank = 0; node < std::ssize(hosts); ++node) {
@@ -199,51 +240,43 @@ JobSpec through_mpirun(const Flags& flags, const JobSpec& job) {
     command.insert(command.end(), {"-np", concat(workers)});
     if (listed) command.insert(command.end(), {"--host", name});
     command.insert(command.end(), exported.begin(), exported.end());
-    command.insert(command.end(), {own_executable(), "mpi-rank", concat(node), concat(hosts.size()),
-                                   concat(first_rank), concat(workers), concat(world_size),
-                                   concat(terminal_columns()), concat(job.own_program)});
+    command.insert(command.end(), {own_executable(), "mpi-rank", concat(first_rank),
+                                   concat(workers), concat(terminal_columns()),
+                                   concat(job.own_program), concat(job.worker_timeout.count())});
     first_rank += workers;
   }
   return outer;
 }
 
 JobSpec job_below_mpirun(const Words& words) {
-  const auto packed = environment_variable("ALLSTEP_MPI_WORDS");
-  if (!packed || words.size() != 7) throw UsageError("mpi-rank is for allstep's own use");
+  const auto packed = environment_variable(kWordsVariable);
+  if (!packed || words.size() != 5) throw UsageError("mpi-rank is for allstep's own use");
   const auto number = [](const std::string& text) {
-    return parse_integer(text, "a value for mpi-rank", 0, 999'999'999);
-  };
-  const auto inherited = [&](const char* name) {
-    return number(environment_variable(name).value_or(""));
+    return parse_integer(text, "a value for mpi-rank", 0, std::numeric_limits<int>::max());
   };
   const Flags flags(unpack(*packed), Flags::Style::BeforeProgram);
   JobSpec job = job_from_flags(flags, {.one_per_gpu = false});
   job.command = flags.rest();
-  job.environment.erase("ALLSTEP_MPI_WORDS");
-  job.environment[kLaunchVariable] = environment_variable(kLaunchVariable).value_or("");
-  job.workers = number(words[3]);
-  job.logs.columns = number(words[5]);
-  job.own_program = number(words[6]) != 0;
-  job.forwarded_signals.insert(job.forwarded_signals.end(), {SIGUSR2, SIGTERM});
+  job.environment.erase(kWordsVariable);
+  job.environment.erase(kMpiLauncherVariable);
+  job.rendezvous = launcher_above(environment_variable(kMpiLauncherVariable).value_or(""));
   job.rendezvous.run_id = environment_variable("TORCHELASTIC_RUN_ID").value_or("none");
   job.layer = Layer::BelowMpirun;
-  const int restarts = inherited("TORCHELASTIC_RESTART_COUNT");
-  job.placement = {.generation = restarts,
-                   .restarts = restarts,
-                   .max_restarts = job.max_restarts,
-                   .node_rank = number(words[0]),
-                   .nodes = number(words[1]),
-                   .first_rank = number(words[2]),
-                   .world_size = number(words[4]),
-                   .first_role_rank = number(words[2]),
-                   .role_size = number(words[4]),
-                   .master_addr = environment_variable("MASTER_ADDR").value_or(""),
-                   .master_port = inherited("MASTER_PORT")};
-  job.local_rank = inherited("OMPI_COMM_WORLD_RANK") - job.placement.first_rank;
-  if (job.command.empty() || job.local_rank < 0 || job.local_rank >= job.workers) {
-    throw Error("mpirun has placed the ranks otherwise than it was asked to");
+  job.rank = number(environment_variable("OMPI_COMM_WORLD_RANK").value_or(""));
+  job.local_rank = job.rank - number(words[0]);
+  job.workers = number(words[1]);
+  job.logs.columns = number(words[2]);
+  job.own_program = number(words[3]) != 0;
+  job.worker_timeout = Duration(number(words[4]));
+  job.forwarded_signals.push_back(SIGTERM);
+  try {
+    if (job.command.empty() || job.local_rank < 0 || job.local_rank >= job.workers) {
+      throw Error("mpirun has placed the ranks otherwise than it was asked to");
+    }
+    share_machine(flags, job);
+  } catch (const Error& error) {
+    job.obstacle = Finish{exit_code_of(error), error.what()};
   }
-  share_machine(flags, job);
   return job;
 }
 

@@ -9,19 +9,13 @@
 
 namespace allstep::launcher {
 
-struct Host {
-  std::string name;
-  /// 0: as many as -n says.
-  int workers = 0;
-};
-
 /// Parses "a,b:4,[::1]:2".
 std::vector<Host> parse_hosts(std::string_view list);
 
 /// Parses lines such as "a", "b slots=4" or "b:4". A host that is listed n times gets n workers.
 std::vector<Host> parse_hostfile(std::string_view text, const std::string& path);
 
-/// Turns a job into one whose only worker is mpirun. For each rank, on --hosts, --hostfile or else
+/// Turns a job into one that starts through mpirun. For each rank, on --hosts, --hostfile or else
 /// this machine, mpirun starts `allstep mpi-rank`, a launcher of one worker. So the workers get
 /// both MPI's and torchrun's environment, and are looked after as in any job.
 JobSpec through_mpirun(const Flags& flags, const JobSpec& job);

@@ -23,15 +23,10 @@ using namespace std::chrono_literals;
 /// Its milliseconds fit into a message.
 constexpr int kLongestSeconds = 2'000'000;
 
-void warn(const std::string& message) { say("warning: " + message); }
+/// Hosts that are named are meant to be up, unlike nodes that a scheduler starts.
+constexpr Duration kHostsTimeout = 120s;
 
-Duration parse_seconds(std::string_view text, std::string_view what) {
-  const auto seconds = to_number<double>(trim(text));
-  if (!seconds || !(*seconds >= 0)) {
-    throw UsageError(concat(what, " must be a number of seconds, not '", text, "'"));
-  }
-  return Duration(std::llround(std::min<double>(*seconds, kLongestSeconds) * 1000));
-}
+void warn(const std::string& message) { say("warning: " + message); }
 
 std::string parse_name(const std::string& text, std::string_view flag) {
   if (text.size() > 255) throw UsageError(concat(flag, " is longer than 255 bytes"));
@@ -96,11 +91,13 @@ void parse_rendezvous_settings(const std::string& list, Rendezvous& rendezvous) 
       rendezvous.is_host = parse_truth(value, what);
     } else if (key == "read_timeout" || key == "close_timeout" || key == "heartbeat_timeout") {
       warn(what + " has no effect: it is about torchrun's store, and the launchers use none");
-    } else if (key != "store_type" || value != "tcp") {
+    } else if (key == "store_type") {
+      if (value != "tcp")
+        throw UsageError(concat(what, '=', value, " cannot apply; only tcp does"));
+    } else {
       const Words known{"join_timeout", "last_call_timeout", "keep_alive_interval",
                         "keep_alive_max_attempt", "is_host"};
-      throw UsageError(concat("--rdzv-conf ", setting, " cannot apply; the keys are ", join(known),
-                              suggest(key, known)));
+      warn(concat(what, " is ignored: the keys are ", join(known), suggest(key, known)));
     }
   }
   rendezvous.silence =
@@ -173,6 +170,9 @@ Rendezvous parse_rendezvous(const Flags& flags) {
     } else if (flags.text("node-rank") != "0") {
       warn("--node-rank has no effect: with c10d, ranks are dealt out as nodes arrive");
     }
+    // To torchrun, these flags mean node 0 of a static job.
+    rendezvous.may_be_static = !fixed_ranks && !flags.given("rdzv-backend") &&
+                               rendezvous.min_nodes == rendezvous.max_nodes;
     locate_coordinator(flags, fixed_ranks, rendezvous);
     const std::string unnamed = rendezvous.port == 0 ? new_run_id() : "none";
     rendezvous.run_id = parse_name(flags.given("rdzv-id").value_or(unnamed), "--rdzv-id");
@@ -181,6 +181,7 @@ Rendezvous parse_rendezvous(const Flags& flags) {
     rendezvous.local_addr =
         parse_endpoint(parse_name(*address, "--local-addr"), "--local-addr").host;
   }
+  if (flags.given("hosts") || flags.given("hostfile")) rendezvous.join_timeout = kHostsTimeout;
   parse_rendezvous_settings(flags.text("rdzv-conf"), rendezvous);
   return rendezvous;
 }
@@ -246,9 +247,11 @@ std::vector<int> parse_signals(const std::string& list) {
 }
 
 void refuse_what_cannot_apply(const Flags& flags) {
-  if (flags.text("start-method") != "spawn") {
-    throw UsageError(concat("--start-method ", flags.text("start-method"),
-                            " cannot apply: every worker is a new program, as with spawn"));
+  // As under torchrun, which also starts a script or program anew whatever the method.
+  const std::string method = flags.text("start-method");
+  if (method != "spawn" && method != "fork" && method != "forkserver") {
+    throw UsageError(
+        concat("--start-method must be spawn, fork or forkserver, not '", method, "'"));
   }
   for (const auto& [flag, only] :
        {std::pair("event-log-handler", "null"), {"logs-specs", "default"}}) {
@@ -260,6 +263,14 @@ void refuse_what_cannot_apply(const Flags& flags) {
 }
 
 }  // namespace
+
+Duration parse_seconds(std::string_view text, std::string_view what) {
+  const auto seconds = to_number<double>(trim(text));
+  if (!seconds || !(*seconds >= 0)) {
+    throw UsageError(concat(what, " must be a number of seconds, not '", text, "'"));
+  }
+  return Duration(std::llround(std::min<double>(*seconds, kLongestSeconds) * 1000));
+}
 
 int parse_integer(std::string_view text, std::string_view what, int least, int most) {
   const auto number = to_number<int>(trim(text));
@@ -306,7 +317,6 @@ JobSpec job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
        {"ALLSTEP_SECRET", kStoreVariable, kStatusVariable, kStampVariable, kMemberVariable}) {
     job.environment.erase(name);
   }
-  job.environment[kLaunchVariable] = random_token();
   job.environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = flags.text("signals-to-handle");
   return job;
 }

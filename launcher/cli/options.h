@@ -23,6 +23,7 @@ void share_machine(const Flags& flags, JobSpec& job);
 
 /// `what` names the flag or variable in errors.
 int parse_integer(std::string_view text, std::string_view what, int least, int most);
+Duration parse_seconds(std::string_view text, std::string_view what);
 
 /// Parses "host", "host:port", "[v6]", "[v6]:port" or a bare "v6". `flag` is for errors.
 net::Endpoint parse_endpoint(std::string_view text, std::string_view flag);

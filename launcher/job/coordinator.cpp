@@ -4,6 +4,7 @@
 #include <csignal>
 #include <map>
 
+#include "common/host.h"
 #include "launcher/job/cause.h"
 #include "launcher/process/posix.h"
 
@@ -26,11 +27,9 @@ std::string counted(int number, const std::string& noun) {
   return concat(number, ' ', noun, number == 1 ? "" : "s");
 }
 
-/// The launchers below mpirun have reported on their workers.
-Finish mpirun_verdict(const Exit& mpirun, int user_signal) {
-  if (mpirun.signal == 0) return {mpirun.code};
-  if (mpirun.ended_by_launcher && user_signal != 0) return {signal_code(user_signal)};
-  return {mpirun.code, "mpirun was killed by " + signal_name(mpirun.signal)};
+/// Only rank 0 of allstep's programs explains a failure that all ranks share, such as divergence.
+bool is_wordless(const Exit& exit) {
+  return exit.code == kFailedCode && exit.stderr_tail.empty() && !find_blame(exit);
 }
 
 }  // namespace
@@ -38,6 +37,7 @@ Finish mpirun_verdict(const Exit& mpirun, int user_signal) {
 Coordinator::Coordinator(const JobSpec& job, int master_port, Time now)
     : job_(job),
       master_port_(master_port),
+      launch_id_(random_token()),
       gathering_since_(now),
       reminder_at_(now + kFirstReminder) {}
 
@@ -48,8 +48,10 @@ std::optional<std::string> Coordinator::admit(NodeId id, const Join& join) {
     return concat("the job has --nnodes ", node_range(own.min_nodes, own.max_nodes), ", not ",
                   node_range(join.min_nodes, join.max_nodes));
   }
-  if ((join.node_rank >= 0) != own.node_rank.has_value()) {
-    return concat("the job has --rdzv-backend ", own.node_rank ? "static" : "c10d");
+  const Join& precedent = nodes_.size() > 1 ? nodes_.back().join : join;
+  const bool is_static = own.may_be_static ? precedent.node_rank >= 0 : own.node_rank.has_value();
+  if ((join.node_rank >= 0) != is_static) {
+    return concat("the job has --rdzv-backend ", is_static ? "static" : "c10d");
   }
   const auto identity = [](const Node& node) { return node.join.identity; };
   if (const auto old = std::ranges::find(nodes_, join.identity, identity); old != nodes_.end()) {
@@ -57,12 +59,13 @@ std::optional<std::string> Coordinator::admit(NodeId id, const Join& join) {
     lose(old->id, "it lost its connection");
   }
   for (const Node& node : nodes_) {
-    if (join.node_rank >= 0 && node.join.node_rank == join.node_rank) {
+    if (is_static && std::max(node.join.node_rank, 0) == join.node_rank) {
       return concat("--node-rank ", join.node_rank, " is taken by ", node.join.host);
     }
   }
   nodes_.push_back({.id = id, .join = join});
   std::erase(lost_hosts_, join.host);
+  if (generations_ == 0 && join.generations > 0) launch_id_ = join.launch_id;
   generations_ = std::max(generations_, join.generations);
   restarts_ = std::max(restarts_, std::min(join.restarts, job_.max_restarts));
   if (phase_ != Phase::Running || current_.stopping) return std::nullopt;
@@ -92,6 +95,8 @@ void Coordinator::receive(NodeId id, const Message& message, Time now) {
     if (member_list_ && node->busy) member_list_->receive(*request, now);
   } else if (std::holds_alternative<Idle>(message)) {
     node->busy = false;
+  } else if (const auto* loss = std::get_if<Loss>(&message)) {
+    if (id == kOwnNode) note_loss(loss->report);
   } else if (const auto* leaving = std::get_if<Leaving>(&message)) {
     if (member_list_ && node->rank && id != kOwnNode && leaving->signal == SIGTERM &&
         !current_.stopping) {
@@ -111,11 +116,15 @@ void Coordinator::receive(NodeId id, const Message& message, Time now) {
 }
 
 void Coordinator::note_exit(const Exit& exit) {
-  current_.exits.push_back(exit);
+  auto& exits = current_.exits;
+  const bool explains_all = job_.own_program && exit.rank == 0 && exit.code == kFailedCode &&
+                            !find_blame(exit) && std::ranges::all_of(exits, is_wordless);
+  exits.insert(explains_all ? exits.begin() : exits.end(), exit);
   if (exit.code == 0 || (exit.asked && !exit.frozen)) return;
   const auto blame = find_blame(exit);
   Stop order{.signal = SIGTERM, .failed = exit.code != kSavedCode};
-  if (exit.code == kSavedCode || (exit.code == kUsageCode && job_.own_program)) {
+  const bool all_agree = exit.code == kUsageCode || (exit.rank != 0 && is_wordless(exit));
+  if (exit.code == kSavedCode || (all_agree && job_.own_program)) {
     order.patience_ms = kAgreedPatienceMs;
   } else if (blame && blame->timed_out) {
     order.hung_rank = blame->rank.value_or(-1);
@@ -157,6 +166,10 @@ void Coordinator::lose(NodeId id, const std::string& how) {
   if (!node.busy) return;
   const std::string report = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
   if (member_list_ && member_list_->survives_loss_of(id, report)) return;
+  note_loss(report);
+}
+
+void Coordinator::note_loss(const std::string& report) {
   note_fatal_losses();
   const bool failed_before = std::ranges::any_of(current_.exits, [](const Exit& exit) {
     return exit.code != 0 && !exit.asked && !find_blame(exit);
@@ -233,7 +246,8 @@ void Coordinator::take_in_nodes() {
                                         .master_addr = job_.rendezvous.local_addr,
                                         .master_port = master_port_,
                                         .min_ranks = job_.min_ranks,
-                                        .joining = true});
+                                        .joining = true,
+                                        .launch_id = launch_id_});
   }
 }
 
@@ -314,7 +328,8 @@ void Coordinator::start_generation() {
                       .first_role_rank = role_sizes[join.role],
                       .master_addr = job_.rendezvous.local_addr,
                       .master_port = master_port_,
-                      .min_ranks = job_.min_ranks});
+                      .min_ranks = job_.min_ranks,
+                      .launch_id = launch_id_});
     if (member_list_) member_list_->add_node(nodes_[rank].id, join.workers, /*joining=*/false);
     world_size_ += join.workers;
     role_sizes[join.role] += join.workers;
@@ -344,10 +359,12 @@ Finish Coordinator::verdict() const {
   if (!cause && member_list_ && member_list_->shortfall()) return *member_list_->shortfall();
   if (!cause) return {0, departure};
   const int code = cause->code();
-  if (job_.layer == Layer::AboveMpirun)
-    return mpirun_verdict(cause->culprit, current_.departure_signal);
-  const bool as_asked = current_.interrupted && code == signal_code(current_.departure_signal);
-  if (as_asked || code == kSavedCode) return {code, departure};
+  const int signal = current_.departure_signal;
+  // Workers that do not catch SIGHUP have had SIGTERM in its place.
+  const bool as_asked =
+      code == signal_code(signal) || (signal == SIGHUP && code == signal_code(SIGTERM));
+  if (current_.interrupted && as_asked) return {signal_code(signal), departure};
+  if (code == kSavedCode) return {code, departure};
   if (code == kUsageCode && job_.own_program && !several) return {code};
   return {code, describe(*cause)};
 }

@@ -67,6 +67,7 @@ class Coordinator {
   };
 
   void note_exit(const Exit& exit);
+  void note_loss(const std::string& report);
   void note_leaving(Node& node, int signal);
   void stop_all(const Stop& order);
   void note_fatal_losses();
@@ -86,6 +87,7 @@ class Coordinator {
 
   const JobSpec& job_;
   int master_port_;
+  std::string launch_id_;
   Phase phase_ = Phase::Gathering;
   /// In order of arrival, so the coordinator's own is first.
   std::vector<Node> nodes_;

@@ -23,8 +23,6 @@ Environment worker_environment(const JobSpec& job, const Start& start, int local
   set("TORCHELASTIC_RUN_ID", job.rendezvous.run_id);
   set("MASTER_ADDR", start.master_addr.empty() ? job.rendezvous.host : start.master_addr);
   set("MASTER_PORT", start.master_port);
-  if (job.layer == Layer::AboveMpirun) return environment;
-
   set("RANK", start.first_rank + local_rank);
   set("WORLD_SIZE", start.world_size);
   set("LOCAL_RANK", job.virtual_local_rank ? 0 : local_rank);
@@ -45,6 +43,7 @@ Environment worker_environment(const JobSpec& job, const Start& start, int local
   } else if (!start.store_socket.empty()) {
     set(kStoreVariable, start.store_socket);
   }
+  set(kLaunchVariable, start.launch_id);
   set(kStatusVariable, status.variable_for(start.first_rank + local_rank));
   set(kStampVariable, worker_stamp([&](const std::string& name) {
         const auto found = environment.find(name);

@@ -2,26 +2,21 @@
 // the store through which the workers find each other.
 
 #include <algorithm>
-#include <cerrno>
 #include <map>
-
 #include <system_error>
+
 #include "common/host.h"
 #include "common/socket.h"
 #include "common/store_server.h"
 #include "launcher/job/coordinator.h"
 #include "launcher/job/link.h"
-#include "launcher/protocol/channel.h"
-#include "launcher/protocol/hmac.h"
+#include "launcher/protocol/join_listener.h"
 
 namespace allstep::launcher {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kTimeToJoin = 10s;
-/// Connections that have not yet proved anything. The oldest makes way for a new one.
-constexpr std::ptrdiff_t kMostUnverified = 256;
 constexpr int kMostRefusalsTold = 10;
 
 class HostLink final : public CoordinatorLink {
@@ -35,7 +30,8 @@ class HostLink final : public CoordinatorLink {
         worker_port_(several_nodes() && (!rendezvous_.node_rank || job.min_ranks > 0)
                          ? Port::reserve(0)
                          : std::nullopt),
-        coordinator_(job, worker_port_ ? worker_port_->number() : port_.number(), Clock::now()) {
+        coordinator_(job, worker_port_ ? worker_port_->number() : port_.number(), Clock::now()),
+        listener_(rendezvous_.secret) {
     coordinator_.admit(kOwnNode, make_join(job));
     deliver();
   }
@@ -44,15 +40,13 @@ class HostLink final : public CoordinatorLink {
   ~HostLink() override {
     try {
       for (const Time deadline = Clock::now() + 2s; finished_ && Clock::now() < deadline;) {
-        std::erase_if(peers_, [](const auto& entry) {
-          return !entry.second.admitted || entry.second.channel.fault();
-        });
+        forget_broken_peers();
         if (peers_.empty()) return;
         Poller poller;
-        for (const auto& [id, peer] : peers_) peer.channel.watch(poller);
+        for (const auto& [id, peer] : peers_) peer.watch(poller);
         poller.wake_at(deadline);
         poller.wait();
-        for (auto& [id, peer] : peers_) peer.channel.receive(poller);
+        for (auto& [id, peer] : peers_) peer.receive(poller);
       }
     } catch (const std::exception&) {
       return;  // The nodes then learn of the end from their closed connections.
@@ -66,82 +60,44 @@ class HostLink final : public CoordinatorLink {
 
   void watch(Poller& poller) override {
     poller.wake_at(has_news_ || !inbox_.empty() ? Time() : coordinator_.deadline());
-    if (Clock::now() >= accept_from_) {
-      poller.watch(listener_.get());
-    } else {
-      poller.wake_at(accept_from_);
-    }
-    for (const auto& [id, peer] : peers_) peer.channel.watch(poller);
+    listener_.watch(poller);
+    for (const auto& [id, peer] : peers_) peer.watch(poller);
   }
 
   std::vector<Message> receive(const Poller& poller) override {
     for (auto& [id, peer] : peers_) {
-      for (const Message& message : peer.channel.receive(poller)) {
-        if (peer.admitted) {
-          coordinator_.receive(id, message);
-        } else if (!peer.channel.fault()) {
-          handle_join(id, peer, message);
-        }
-      }
-      if (peer.channel.fault()) coordinator_.lose(id, *peer.channel.fault());
+      for (const Message& message : peer.receive(poller)) coordinator_.receive(id, message);
+      if (peer.fault()) coordinator_.lose(id, *peer.fault());
     }
-    std::erase_if(peers_, [](const auto& entry) { return entry.second.channel.fault(); });
-    if (poller.ready(listener_.get())) accept_one();
+    forget_broken_peers();
+    for (auto& caller : listener_.receive(poller)) handle_join(caller);
     deliver();
     return std::exchange(inbox_, {});
   }
 
  private:
-  struct Peer {
-    Channel channel;
-    std::string address;
-    Hello hello;
-    bool admitted = false;
-  };
-
   bool several_nodes() const { return rendezvous_.max_nodes > 1; }
 
-  void accept_one() {
-    net::Address from;
-    FileDescriptor socket = net::accept_from(listener_, &from);
-    if (!socket) {
-      if (errno == EMFILE || errno == ENFILE) accept_from_ = Clock::now() + 100ms;
-      return;
-    }
-    const auto stranger = [](const auto& entry) { return !entry.second.admitted; };
-    if (std::ranges::count_if(peers_, stranger) >= kMostUnverified) {
-      peers_.erase(std::ranges::find_if(peers_, stranger));
-    }
-    Peer peer{Channel(std::move(socket), kTimeToJoin), from.host(),
-              Hello{.challenge = random_bytes(16)}};
-    peer.channel.send(peer.hello);
-    peers_.emplace(++last_id_, std::move(peer));
+  void forget_broken_peers() {
+    std::erase_if(peers_, [](const auto& entry) { return entry.second.fault(); });
   }
 
-  void handle_join(NodeId id, Peer& peer, const Message& message) {
-    const auto* join = std::get_if<Join>(&message);
-    if (join == nullptr) return peer.channel.fail("it is not a launcher");
-    if (const auto refusal = reason_to_refuse(id, peer, *join)) {
-      peer.channel.send(Finish{kUsageCode, *refusal});
-      peer.channel.fail(*refusal);
+  void handle_join(JoinListener::Caller& caller) {
+    const NodeId id = ++last_id_;
+    if (const auto refusal = reason_to_refuse(id, caller)) {
+      caller.channel.send(Finish{kUsageCode, *refusal});
       if (refusals_++ < kMostRefusalsTold) {
-        inbox_.emplace_back(Note{concat("turned away a node at ", peer.address, ": ", *refusal)});
+        inbox_.emplace_back(Note{concat("turned away a node at ", caller.address, ": ", *refusal)});
       }
       return;
     }
-    peer.admitted = true;
-    peer.channel.keep_alive(rendezvous_.heartbeat, rendezvous_.silence);
-    peer.channel.send(Welcome{coordinator_proof(rendezvous_.secret, *join),
-                              static_cast<int>(rendezvous_.heartbeat.count()),
-                              static_cast<int>(rendezvous_.silence.count())});
+    peers_.emplace(id, listener_.welcome(caller, rendezvous_.heartbeat, rendezvous_.silence));
   }
 
-  std::optional<std::string> reason_to_refuse(NodeId id, const Peer& peer, const Join& join) {
-    if (!same_digest(join.proof, node_proof(rendezvous_.secret, peer.hello, join))) {
-      return "the job has another ALLSTEP_SECRET";
-    }
-    if (join.run_id != rendezvous_.run_id) return "the job has another --rdzv-id";
-    return coordinator_.admit(id, join);
+  std::optional<std::string> reason_to_refuse(NodeId id, const JoinListener::Caller& caller) {
+    if (!caller.knows_secret) return "the job has another ALLSTEP_SECRET";
+    if (caller.join.run_id != rendezvous_.run_id) return "the job has another --rdzv-id";
+    return coordinator_.admit(id, caller.join);
   }
 
   void deliver() {
@@ -149,8 +105,9 @@ class HostLink final : public CoordinatorLink {
     coordinator_.decide(Clock::now());
     // In a static job the port is rank 0's from the moment that any node is told to start.
     const bool listening = several_nodes() && (worker_port_ || coordinator_.gathering());
-    if (!listening) listener_ = {};
-    if (listening && !listener_) listener_ = port_.listen(rendezvous_.local_addr);
+    if (!listening) listener_.listen_on({});
+    if (listening && !listener_.is_listening())
+      listener_.listen_on(port_.listen(rendezvous_.local_addr));
     for (auto& [id, message] : coordinator_.take_outbox()) {
       if (auto* start = std::get_if<Start>(&message); start != nullptr && serves_store_) {
         offer_store(*start);
@@ -159,10 +116,10 @@ class HostLink final : public CoordinatorLink {
         finished_ = finished_ || std::holds_alternative<Finish>(message);
         inbox_.push_back(std::move(message));
       } else if (const auto peer = peers_.find(id); peer != peers_.end()) {
-        peer->second.channel.send(message);
+        peer->second.send(message);
       }
     }
-    if (finished_) listener_ = {};
+    if (finished_) listener_.listen_on({});
   }
 
   /// A generation starts only when the last has ended on all nodes, so its store can then go.
@@ -192,9 +149,8 @@ class HostLink final : public CoordinatorLink {
   Port port_;
   std::optional<Port> worker_port_;
   Coordinator coordinator_;
-  FileDescriptor listener_;
-  Time accept_from_;
-  std::map<NodeId, Peer> peers_;
+  JoinListener listener_;
+  std::map<NodeId, Channel> peers_;
   NodeId last_id_ = kOwnNode;
   int refusals_ = 0;
   std::vector<Message> inbox_;

@@ -21,9 +21,13 @@ struct Rendezvous {
   int max_nodes = 1;
   /// Set in a static job; otherwise ranks are dealt out as nodes arrive.
   std::optional<int> node_rank;
+  /// The flags would suit node 0 of a static job too, so the first node to join decides.
+  bool may_be_static = false;
   /// Where the coordinator is. Port 0, for one node only: any free one.
   std::string host = "127.0.0.1";
   int port = 0;
+  /// Below mpirun: further addresses of that host, of which only some may be in reach.
+  Words other_addresses;
   /// Unset: whether `host` is this machine.
   std::optional<bool> is_host;
   /// What the coordinator's node is called in MASTER_ADDR, if not `host`.
@@ -38,18 +42,24 @@ struct Rendezvous {
   Duration silence = std::chrono::seconds(15);
 };
 
-/// What the one worker of a launcher is.
+struct Host {
+  std::string name;
+  /// 0: as many as -n says.
+  int workers = 0;
+};
+
+/// How a launcher starts its workers.
 enum class Layer {
-  /// The user's program, as are all the others.
   Direct,
-  /// mpirun, which starts a launcher for each rank.
+  /// Through mpirun, which starts a launcher for each rank.
   AboveMpirun,
-  /// The user's program, as one of mpirun's ranks.
+  /// It is such a launcher, and has one worker.
   BelowMpirun,
 };
 
 /// Everything that one launcher is asked to do.
 struct JobSpec {
+  /// Above mpirun: its arguments.
   Words command;
   /// What the workers inherit.
   Environment environment;
@@ -61,7 +71,7 @@ struct JobSpec {
   int min_ranks = 0;
   /// From the request to stop until SIGKILL.
   Duration grace = std::chrono::seconds(30);
-  /// The workers' deadline for each other.
+  /// The workers' deadline for each other, until they report one.
   Duration worker_timeout = std::chrono::seconds(600);
   std::vector<int> forwarded_signals;
   /// The workers are allstep's own, and explain bad input themselves.
@@ -72,9 +82,13 @@ struct JobSpec {
   LogOptions logs;
 
   Layer layer = Layer::Direct;
-  /// Below mpirun: the node's place in the job, and the only local rank that this launcher starts.
-  Start placement;
+  /// Above mpirun: that program with its settings, and where the workers go.
+  Words mpirun;
+  std::vector<Host> hosts;
+  /// Below mpirun: the place of the one worker, and why it cannot start, if that is known.
+  int rank = -1;
   int local_rank = 0;
+  std::optional<Finish> obstacle;
 };
 
 }  // namespace allstep::launcher

@@ -5,7 +5,7 @@
 namespace allstep::launcher {
 
 std::unique_ptr<CoordinatorLink> make_link(const JobSpec& job) {
-  if (job.layer == Layer::BelowMpirun) return make_rank_link(job);
+  if (job.layer == Layer::BelowMpirun) return make_remote_link(job);
   const Rendezvous& rendezvous = job.rendezvous;
   std::optional<bool> must_host = rendezvous.is_host;
   if (rendezvous.node_rank) must_host = *rendezvous.node_rank == 0;
@@ -28,7 +28,8 @@ Join make_join(const JobSpec& job) {
           .node_rank = rendezvous.node_rank.value_or(-1),
           .min_nodes = rendezvous.min_nodes,
           .max_nodes = rendezvous.max_nodes,
-          .workers = job.workers};
+          .workers = job.workers,
+          .mpi_rank = job.rank};
 }
 
 }  // namespace allstep::launcher

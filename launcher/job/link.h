@@ -14,7 +14,7 @@ class CoordinatorLink {
  public:
   virtual ~CoordinatorLink() = default;
 
-  /// Takes Exit, Idle, Leaving and MemberRequest.
+  /// Takes Exit, Idle, Leaving, Loss and MemberRequest, and below mpirun Finish.
   virtual void send(const Message& message) = 0;
   virtual void watch(Poller& poller) = 0;
   virtual std::vector<Message> receive(const Poller& poller) = 0;
@@ -25,8 +25,6 @@ std::unique_ptr<CoordinatorLink> make_link(const JobSpec& job);
 
 std::unique_ptr<CoordinatorLink> make_host_link(const JobSpec& job, Port port);
 std::unique_ptr<CoordinatorLink> make_remote_link(const JobSpec& job);
-/// For a launcher below mpirun, which has its place already and answers only for its own worker.
-std::unique_ptr<CoordinatorLink> make_rank_link(const JobSpec& job);
 
 /// How this node introduces itself, short of a challenge and a proof.
 Join make_join(const JobSpec& job);

@@ -2,8 +2,10 @@
 
 #include <csignal>
 #include <optional>
+#include <utility>
 
 #include "launcher/job/link.h"
+#include "launcher/job/mpi_workers.h"
 #include "launcher/job/workers.h"
 #include "launcher/process/supervisor.h"
 
@@ -26,7 +28,11 @@ class Node {
       supervise();
     } catch (const Error& error) {
       finish_ = Finish{exit_code_of(error), error.what()};
+      // The launcher above says it once for all ranks.
+      if (link_ && job_.layer == Layer::BelowMpirun)
+        link_->send(std::exchange(*finish_, {finish_->code}));
     }
+    Clock::set_paused(false);
     link_.reset();
     workers_.reset();
     folder_.reset();
@@ -38,8 +44,10 @@ class Node {
  private:
   void supervise() {
     link_ = make_link(job_);
-    folder_.emplace(job_.logs, job_.rendezvous.run_id, console_);
+    // Below mpirun, an error has to wait until there is somebody to tell.
+    if (job_.layer != Layer::BelowMpirun) open_log_folder();
     while (!finish_) {
+      Clock::set_paused(workers_ && workers_->is_suspended());
       Poller poller;
       parent_pipe_.watch(poller);
       console_.watch(poller);
@@ -54,6 +62,22 @@ class Node {
     }
   }
 
+  void open_log_folder() { folder_.emplace(job_.logs, job_.rendezvous.run_id, console_); }
+
+  void start_workers(const Start& start) {
+    if (workers_) throw Error("the coordinator started a generation during another");
+    // The coordinator had not yet heard that this node is leaving.
+    if (first_signal_ != 0) throw ExitError("stopped before the start", signal_code(first_signal_));
+    if (job_.obstacle) throw ExitError(job_.obstacle->report, job_.obstacle->code);
+    if (!folder_) open_log_folder();
+    if (job_.layer == Layer::AboveMpirun) {
+      workers_ = make_mpi_workers(job_, start, console_, open_files_);
+    } else {
+      workers_ = std::make_unique<Workers>(job_, start, *folder_, console_, open_files_);
+    }
+    workers_->spawn_all();
+  }
+
   void advance_workers(const Poller& poller) {
     for (const Message& news : workers_->advance(poller)) link_->send(news);
     if (!workers_->done()) return;
@@ -63,11 +87,9 @@ class Node {
 
   void handle_message(const Message& message) {
     if (const auto* start = std::get_if<Start>(&message)) {
-      if (workers_) throw Error("the coordinator started a generation during another");
-      // The coordinator had not yet heard that this node is leaving.
-      if (first_signal_ != 0)
-        throw ExitError("stopped before the start", signal_code(first_signal_));
-      workers_.emplace(job_, *start, *folder_, console_, open_files_).spawn_all();
+      start_workers(*start);
+    } else if (const auto* forward = std::get_if<Forward>(&message)) {
+      if (!control_workers(forward->signal) && workers_) workers_->forward(forward->signal);
     } else if (const auto* stop = std::get_if<Stop>(&message)) {
       if (workers_) workers_->stop(*stop);
     } else if (const auto* view = std::get_if<MemberView>(&message)) {
@@ -83,18 +105,22 @@ class Node {
     }
   }
 
+  /// Returns false for a signal that ends the job.
+  bool control_workers(int signal) {
+    if (workers_ && signal == SIGTSTP) workers_->suspend();
+    if (workers_ && signal == SIGCONT) workers_->resume();
+    if (workers_ && signal == SIGWINCH) workers_->follow_window();
+    return signal == SIGTSTP || signal == SIGCONT || signal == SIGWINCH;
+  }
+
   void handle_signals() {
     for (const int signal : parent_pipe_.signals()) {
-      if (signal == SIGTSTP) {
-        if (workers_) workers_->suspend();
-      } else if (signal == SIGCONT) {
-        if (workers_) workers_->resume();
-      } else if (signal == SIGWINCH) {
-        if (workers_) workers_->follow_window();
-      } else if (signal == SIGINT && first_signal_ != 0) {
+      // A closed terminal brings one SIGHUP from the shell and another from the kernel.
+      if (control_workers(signal) || (signal == SIGHUP && first_signal_ != 0)) continue;
+      if (signal == SIGINT && first_signal_ != 0) {
         leave_at_once(signal, "interrupted again; the workers have been killed");
       } else {
-        leave(job_.layer == Layer::BelowMpirun && signal == SIGUSR2 ? SIGTERM : signal);
+        leave(signal);
       }
     }
     if (parent_pipe_.parent_died()) leave_at_once(SIGKILL, "");
@@ -143,7 +169,7 @@ class Node {
   Console console_;
   std::unique_ptr<CoordinatorLink> link_;
   std::optional<LogFolder> folder_;
-  std::optional<Workers> workers_;
+  std::unique_ptr<WorkerSet> workers_;
   int first_signal_ = 0;
   Time flush_deadline_ = kNever;
   std::optional<Finish> finish_;

@@ -25,9 +25,13 @@ class RemoteLink final : public CoordinatorLink {
  public:
   explicit RemoteLink(const JobSpec& job)
       : rendezvous_(job.rendezvous),
-        name_(concat(rendezvous_.node_rank ? "node 0" : "the coordinator", " at ",
-                     net::name_endpoint(rendezvous_.host, rendezvous_.port))),
-        join_(make_join(job)) {
+        below_mpirun_(job.layer == Layer::BelowMpirun),
+        name_(concat(below_mpirun_           ? "the launcher"
+                     : rendezvous_.node_rank ? "node 0"
+                                             : "the coordinator",
+                     " at ", net::name_endpoint(rendezvous_.host, rendezvous_.port))),
+        join_(make_join(job)),
+        may_rejoin_(!below_mpirun_) {
     begin_search();
   }
 
@@ -83,12 +87,21 @@ class RemoteLink final : public CoordinatorLink {
       inbox_.emplace_back(Note{concat("waiting for ", name_, " (", trouble_, ')')});
       reminder_at_ = now + kReminderInterval;
     }
-    if (!channel_ && now >= retry_at_) call();
+    if (channel_ || now < retry_at_) return;
+    // The clock takes a slow name server for a suspension, but that time does count.
+    const auto began = std::chrono::steady_clock::now();
+    call();
+    const auto uncounted = (std::chrono::steady_clock::now() - began) - (Clock::now() - now);
+    give_up_at_ -= uncounted;
+    reminder_at_ -= uncounted;
   }
 
   void call() {
     try {
-      const auto addresses = net::resolve(rendezvous_.host, rendezvous_.port);
+      auto addresses = net::resolve(rendezvous_.host, rendezvous_.port);
+      for (const std::string& other : rendezvous_.other_addresses) {
+        addresses.push_back(net::resolve(other, rendezvous_.port).front());
+      }
       FileDescriptor socket = net::begin_connecting(addresses[calls_++ % addresses.size()]);
       if (!socket) throw Error(std::strerror(errno));
       channel_.emplace(std::move(socket), kHandshakeLimit);
@@ -148,7 +161,8 @@ class RemoteLink final : public CoordinatorLink {
     if (const auto* start = std::get_if<Start>(&message)) {
       busy_ = true;
       others_go_on_ = start->min_ranks > 0;
-      may_rejoin_ = start->restarts < start->max_restarts;
+      may_rejoin_ = !below_mpirun_ && start->restarts < start->max_restarts;
+      join_.launch_id = start->launch_id;
       join_.generations = start->generation + 1;
       // If this generation is cut off, that is a restart even for a coordinator that forgot it.
       join_.restarts = start->restarts + 1;
@@ -163,6 +177,7 @@ class RemoteLink final : public CoordinatorLink {
   }
 
   const Rendezvous& rendezvous_;
+  bool below_mpirun_;
   std::string name_;
   Join join_;
   std::optional<Channel> channel_;
@@ -175,7 +190,7 @@ class RemoteLink final : public CoordinatorLink {
   Time give_up_at_;
   bool busy_ = false;
   bool others_go_on_ = false;
-  bool may_rejoin_ = true;
+  bool may_rejoin_;
   bool finished_ = false;
   int leaving_ = 0;
   std::vector<Message> inbox_;

@@ -1,11 +1,13 @@
 #include "launcher/job/workers.h"
 
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 
 #include "common/host.h"
+#include "common/timeout_report.h"
 #include "common/worker_variables.h"
 #include "launcher/job/cause.h"
 #include "launcher/job/environment.h"
@@ -130,7 +132,7 @@ void Workers::spawn_one(const Start& start, int local_rank) {
         (start.joining ? "joiner" : "founder") + views_->address();
   }
   if (!job_.cpus.empty()) launch.cpus = job_.cpus[local_rank];
-  if (!job_.own_program && job_.layer != Layer::AboveMpirun) {
+  if (!job_.own_program) {
     for (auto& word : launch.command) word = replace_all(word, "${local_rank}", concat(local_rank));
   }
   worker.pid = spawn(launch);
@@ -160,7 +162,7 @@ Stream::Route Workers::route(const Worker& worker, StreamKind kind,
   const bool teed = logs.tee.has(local_rank, kind);
   const bool redirected = logs.redirects.has(local_rank, kind);
   Stream::Route route{.kind = kind,
-                      .rank = job_.layer == Layer::AboveMpirun ? -1 : worker.rank,
+                      .rank = worker.rank,
                       .shown = is_shown(worker, kind),
                       .merge_echoes = logs.merge_errors && kind == Stderr,
                       .prefix = logs.prefix.value_or(teed ? "[${role_name}${local_rank}]:" : ""),
@@ -214,6 +216,10 @@ void Workers::read_status_reports() {
     if (auto request = MemberRequest::in(report); request && views_) {
       request->rank = rank;
       news_.emplace_back(*request);
+    }
+    if (const auto timeout = reported_timeout(report)) {
+      reported_timeout_ =
+          std::max(reported_timeout_.value_or(0s), std::chrono::ceil<Duration>(*timeout));
     }
     if (report.event == StatusReport::kRecovered) worker->blame.reset();
     if (const auto blame = report.blame();
@@ -269,22 +275,17 @@ Exit Workers::record_exit(Worker& worker, int status) {
           .given_up = worker.given_up_at != kNever && signal == SIGKILL};
 }
 
-void Workers::send(Worker& worker, int signal) const {
+void Workers::send(Worker& worker, int signal) {
   if (!worker.alive) return;
   if (signal == SIGKILL && worker.stopped_since != kNever) worker.frozen = true;
   worker.signals_sent.insert(signal);
-  if (job_.layer == Layer::AboveMpirun && signal != SIGKILL) {
-    // On any other signal mpirun kills its ranks within a second. The launchers below it turn
-    // SIGUSR2 back into SIGTERM.
-    kill(worker.pid, signal == SIGUSR1 ? SIGUSR1 : SIGUSR2);
-  } else {
-    kill(-worker.pid, signal);
-  }
+  kill(-worker.pid, signal);
   // A stopped process would not hear it, and would sit out the grace period.
-  if (job_.layer != Layer::AboveMpirun || suspended_) kill(-worker.pid, SIGCONT);
+  kill(-worker.pid, SIGCONT);
 }
 
 void Workers::stop(const Stop& order) {
+  resume();
   for (Worker& worker : workers_) {
     if (worker.rank == order.hung_rank || (order.failed && worker.stopped_since != kNever)) {
       send(worker, SIGKILL);
@@ -299,6 +300,7 @@ void Workers::stop(const Stop& order) {
 }
 
 void Workers::forward(int signal) {
+  resume();
   kill_at_ = std::min(kill_at_, Clock::now() + job_.grace);
   // When a scheduler signals all nodes, another node's signal may have come here first.
   const bool already_sent = asked_ && std::exchange(stop_signal_, 0) == signal;
@@ -309,8 +311,12 @@ void Workers::ask_to_stop(int signal) {
   asked_ = true;
   signal_at_ = kNever;
   for (Worker& worker : workers_) {
-    if (worker.alive) asked_groups_[worker.pid] = signal;
-    send(worker, signal);
+    if (!worker.alive) continue;
+    // Many programs save on SIGTERM, and few on SIGHUP, which would just kill the others.
+    const auto process = signal == SIGHUP ? inspect(worker.pid) : std::nullopt;
+    const int understood = process && !process->catches(SIGHUP) ? SIGTERM : signal;
+    asked_groups_[worker.pid] = understood;
+    send(worker, understood);
   }
 }
 
@@ -324,7 +330,7 @@ void Workers::end_leftovers() {
     stop({.signal = SIGTERM, .patience_ms = static_cast<int>(kLinger.count())});
   } else if (Clock::now() >= next_sweep_) {
     // They get the grace period too: the program that saves may be the child of a shell script.
-    for (const Child& orphan : list_children()) {
+    for (const ProcessInfo& orphan : list_children()) {
       int& sent = asked_groups_[orphan.group];
       // A shell's background jobs ignore SIGINT.
       if (sent == SIGTERM || (sent != 0 && !orphan.ignores(sent))) continue;
@@ -339,7 +345,7 @@ void Workers::end_leftovers() {
 Time Workers::freeze_deadline(const Worker& worker) const {
   if (!worker.alive || worker.stopped_since == kNever || worker.frozen) return kNever;
   // Without a restart to gain, its peers get to time out first, and to say where they waited.
-  const Duration patient = job_.worker_timeout + 2s;
+  const Duration patient = reported_timeout_.value_or(job_.worker_timeout) + 2s;
   const bool can_restart = !views_ && start_.restarts < start_.max_restarts;
   return worker.stopped_since + (can_restart ? std::min(kFreezeLimit, patient) : patient);
 }
@@ -374,9 +380,23 @@ bool Workers::any_alive() const { return std::ranges::any_of(workers_, &Worker::
 void Workers::suspend() {
   suspended_ = true;
   for (const Worker& worker : workers_) {
-    // mpirun passes SIGTSTP on. The kernel would drop it for a worker, whose group is orphaned.
-    if (worker.alive) kill(-worker.pid, job_.layer == Layer::AboveMpirun ? SIGTSTP : SIGSTOP);
+    // The kernel would drop SIGTSTP for a worker, whose group is orphaned.
+    if (worker.alive) kill(-worker.pid, SIGSTOP);
   }
+}
+
+bool Workers::is_suspended() const {
+  if (suspended_) return true;
+  const auto runs = [](const Worker& worker) {
+    return worker.alive && worker.stopped_since == kNever;
+  };
+  if (!any_alive() || std::ranges::any_of(workers_, runs)) return false;
+  // Nobody waits for anybody if all ranks are stopped. A single one may just be frozen, though.
+  const auto stopped = std::ranges::count_if(workers_, &Worker::alive);
+  if (stopped > 1 && stopped == start_.world_size) return true;
+  // As after `pkill -STOP allstep`, which spares the keeper.
+  const auto launcher = inspect(getppid());
+  return launcher && launcher->stopped;
 }
 
 void Workers::resume() {

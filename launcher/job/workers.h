@@ -10,45 +10,35 @@
 #include "common/status_channel.h"
 #include "launcher/job/job_spec.h"
 #include "launcher/job/view_server.h"
+#include "launcher/job/worker_set.h"
 #include "launcher/logs/log_folder.h"
 #include "launcher/logs/stream.h"
 
 namespace allstep::launcher {
 
-/// One generation of this node's workers, with all that they start. It reaps every child of this
-/// process, which must be a subreaper.
-class Workers {
+/// The workers that this launcher starts itself, with all that they start.
+class Workers final : public WorkerSet {
  public:
   Workers(const JobSpec& job, Start start, const LogFolder& folder, Console& console,
           rlimit open_files);
-  Workers(const Workers&) = delete;
-  Workers& operator=(const Workers&) = delete;
-  /// Kills what is left, and passes on its last output.
-  ~Workers();
+  ~Workers() override;
 
-  /// Starts the workers.
-  void spawn_all();
+  void spawn_all() override;
+  void watch(Poller& poller) const override;
+  std::vector<Message> advance(const Poller& poller) override;
+  bool done() const override { return done_; }
 
-  void watch(Poller& poller) const;
-  /// Returns what the workers have asked since the last call, and then which of them have ended.
-  std::vector<Message> advance(const Poller& poller);
-  /// Whether every worker has been reported, and no descendant is left.
-  bool done() const { return done_; }
+  void stop(const Stop& order) override;
+  void forward(int signal) override;
+  void suspend() override;
+  void resume() override;
+  bool is_suspended() const override;
+  void follow_window() override;
 
-  /// Whether the job has --min-ranks, which the next three need.
-  bool are_members() const { return views_.has_value(); }
-  void publish(const MemberView& view);
-  void give_up(int rank);
-  void replace(const Replace& order);
-
-  /// Begins the grace period, unless it has begun. A later call can only hasten the signal.
-  void stop(const Stop& order);
-  /// Sends a signal of the user's now, even if one has been sent, and begins the grace period.
-  void forward(int signal);
-  /// For Ctrl-Z.
-  void suspend();
-  void resume();
-  void follow_window();
+  bool are_members() const override { return views_.has_value(); }
+  void publish(const MemberView& view) override;
+  void give_up(int rank) override;
+  void replace(const Replace& order) override;
 
  private:
   struct Worker {
@@ -72,7 +62,7 @@ class Workers {
   void read_status_reports();
   std::vector<Exit> reap();
   Exit record_exit(Worker& worker, int status);
-  void send(Worker& worker, int signal) const;
+  static void send(Worker& worker, int signal);
   void ask_to_stop(int signal);
   void end_leftovers();
   Time freeze_deadline(const Worker& worker) const;
@@ -90,6 +80,8 @@ class Workers {
   std::optional<ViewServer> views_;  ///< Set with --min-ranks.
   std::vector<Worker> workers_;
   std::vector<Message> news_;
+  /// The longest that a worker has reported.
+  std::optional<Duration> reported_timeout_;
 
   int stop_signal_ = 0;
   Time signal_at_ = kNever;

@@ -15,7 +15,7 @@ void Poller::wake_at(Time time) { deadline_ = std::min(deadline_, time); }
 
 void Poller::wait() {
   const auto now = Clock::now();
-  const auto left = std::clamp(deadline_, now, now + std::chrono::hours(1)) - now;
+  const auto left = std::clamp(deadline_, now, now + Clock::kTick) - now;
   const auto timeout = static_cast<int>(std::chrono::ceil<Duration>(left).count());
   if (poll(watched_.data(), watched_.size(), timeout) < 0 && errno != EINTR) throw_errno("poll");
   std::erase_if(watched_, [](const pollfd& entry) { return entry.revents == 0; });

@@ -111,33 +111,41 @@ bool has_children() {
   return waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
-std::vector<Child> list_children() {
-  std::vector<Child> children;
+std::optional<ProcessInfo> inspect(pid_t pid) {
+  // "pid (name) state parent group ...", where the name may hold anything; see proc_pid_stat(5).
+  const std::string status = try_read_file(concat("/proc/", pid, "/stat"), 1024).value_or("");
+  const Words fields = split(status.substr(status.rfind(')') + 1), " ");
+  if (fields.size() < 32) return std::nullopt;
+  return ProcessInfo{.pid = pid,
+                     .parent = std::stoi(fields[1]),
+                     .group = std::stoi(fields[2]),
+                     .stopped = fields[0] == "T",
+                     .ignored_signals = std::stoul(fields[30]),
+                     .caught_signals = std::stoul(fields[31])};
+}
+
+std::vector<ProcessInfo> list_children() {
+  std::vector<ProcessInfo> children;
   if (!has_children()) return children;
-  const std::string self = std::to_string(getpid());
+  const pid_t self = getpid();
   std::error_code ignored;
   // /proc/self/task/*/children would be shorter, but not every kernel has it.
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     const auto pid = to_number<pid_t>(entry.path().filename().native());
-    if (!pid) continue;
-    // "pid (name) state parent group ...", where the name may hold anything; see proc_pid_stat(5).
-    const std::string status = try_read_file(entry.path() / "stat", 1024).value_or("");
-    const Words fields = split(status.substr(status.rfind(')') + 1), " ");
-    if (fields.size() > 30 && fields[1] == self) {
-      children.push_back({*pid, std::stoi(fields[2]), std::stoul(fields[30])});
-    }
+    const auto process = pid ? inspect(*pid) : std::nullopt;
+    if (process && process->parent == self) children.push_back(*process);
   }
   return children;
 }
 
-void kill_descendants(const std::vector<Child>& spared) {
+void kill_descendants(const std::vector<ProcessInfo>& spared) {
   for (const Time deadline = Clock::now() + 10s; Clock::now() < deadline;) {
     auto children = list_children();
-    std::erase_if(children, [&](const Child& child) {
-      return std::ranges::count(spared, child.pid, &Child::pid) > 0;
+    std::erase_if(children, [&](const ProcessInfo& child) {
+      return std::ranges::count(spared, child.pid, &ProcessInfo::pid) > 0;
     });
     if (children.empty()) return;
-    for (const Child& child : children) {
+    for (const ProcessInfo& child : children) {
       // A whole group dies at once, so that it cannot fork faster than it is killed.
       if (child.group != getpgrp()) kill(-child.group, SIGKILL);
       kill(child.pid, SIGKILL);

@@ -40,21 +40,28 @@ pid_t spawn(const Launch& launch);
 /// The exit code that a shell gives for a wait status.
 int exit_code(int status);
 
-struct Child {
+struct ProcessInfo {
   pid_t pid;
+  pid_t parent;
   pid_t group;
+  bool stopped;
   /// Bit n - 1 stands for signal n.
   unsigned long ignored_signals;
+  unsigned long caught_signals;
 
   bool ignores(int signal) const { return (ignored_signals >> (signal - 1) & 1) != 0; }
+  bool catches(int signal) const { return (caught_signals >> (signal - 1) & 1) != 0; }
 };
+
+/// Nothing if the process is gone.
+std::optional<ProcessInfo> inspect(pid_t pid);
 
 /// Whether this process has children, dead ones included.
 bool has_children();
-std::vector<Child> list_children();
+std::vector<ProcessInfo> list_children();
 
 /// Kills and reaps all children but the `spared`, and the orphans that then fall to this process,
 /// which must be a subreaper. Gives up on processes that are stuck in the kernel.
-void kill_descendants(const std::vector<Child>& spared = {});
+void kill_descendants(const std::vector<ProcessInfo>& spared = {});
 
 }  // namespace allstep::launcher

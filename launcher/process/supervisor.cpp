@@ -104,7 +104,7 @@ int run_in_supervisor(const std::vector<int>& relayed,
     if (sigismember(&blocked, signal) == 1) std::signal(signal, SIG_DFL);
   }
   // Such as the tee of `exec allstep ... > >(tee log)`.
-  const std::vector<Child> inherited = list_children();
+  const std::vector<ProcessInfo> inherited = list_children();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 
   Pipe parent_pipe = make_pipe();

@@ -24,7 +24,7 @@ Channel::Channel(FileDescriptor socket, Duration handshake_limit)
     : socket_(std::move(socket)),
       silence_(handshake_limit),
       heard_at_(Clock::now()),
-      sent_at_(heard_at_) {
+      sent_at_(std::chrono::steady_clock::now()) {
   net::set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
@@ -37,7 +37,7 @@ void Channel::keep_alive(Duration heartbeat, Duration silence) {
 void Channel::send(const Message& message) {
   if (fault_) return;
   outgoing_ += encode(message);
-  sent_at_ = Clock::now();
+  sent_at_ = std::chrono::steady_clock::now();
   flush();
   if (outgoing_.size() > kMostUnsent) fail("it does not read what it is sent");
 }
@@ -52,7 +52,11 @@ void Channel::flush() {
 void Channel::watch(Poller& poller) const {
   poller.watch(socket_.get(), outgoing_.empty() ? POLLIN : POLLIN | POLLOUT);
   poller.wake_at(fault_ ? Time() : heard_at_ + silence_);
-  if (heartbeat_) poller.wake_at(sent_at_ + *heartbeat_);
+  if (heartbeat_) poller.wake_at(Clock::now() + until_heartbeat());
+}
+
+Time::duration Channel::until_heartbeat() const {
+  return sent_at_ + *heartbeat_ - std::chrono::steady_clock::now();
 }
 
 std::vector<Message> Channel::receive(const Poller& poller) {
@@ -67,7 +71,7 @@ std::vector<Message> Channel::receive(const Poller& poller) {
   if (messages.empty() && now >= heard_at_ + silence_) {
     fail(concat("it has not answered for ", in_seconds(silence_), " s"));
   }
-  if (heartbeat_ && now >= sent_at_ + *heartbeat_) send(Heartbeat{});
+  if (heartbeat_ && until_heartbeat().count() <= 0) send(Heartbeat{});
   return messages;
 }
 

@@ -28,6 +28,7 @@ class Channel {
   void fail(const std::string& why);
 
  private:
+  Time::duration until_heartbeat() const;
   void flush();
   void read_into(std::vector<Message>& messages);
 
@@ -37,7 +38,8 @@ class Channel {
   std::optional<Duration> heartbeat_;
   Duration silence_;
   Time heard_at_;
-  Time sent_at_;
+  /// In real time, since the peer's clock may run while ours stands still.
+  std::chrono::steady_clock::time_point sent_at_;
   std::optional<std::string> fault_;
 };
 

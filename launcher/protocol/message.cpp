@@ -73,7 +73,8 @@ bool valid(const Join& join) {
          within(join.max_nodes, 1, kMostNodes) && within(join.min_nodes, 1, join.max_nodes) &&
          within(join.node_rank, -1, join.max_nodes - 1) &&
          within(join.workers, 1, kMostWorkersPerNode) &&
-         within(join.generations, 0, kMostCount / 2) && within(join.restarts, 0, kMostCount);
+         within(join.generations, 0, kMostCount / 2) && within(join.restarts, 0, kMostCount) &&
+         is_name(join.launch_id);
 }
 
 bool valid(const Start& start) {
@@ -84,7 +85,8 @@ bool valid(const Start& start) {
          within(start.role_size, 1, start.world_size) &&
          within(start.first_role_rank, 0, start.role_size - 1) && is_name(start.master_addr) &&
          within(start.master_port, 1, 65535) && within(start.store_port, 0, 65535) &&
-         is_name(start.store_socket) && within(start.min_ranks, 0, kMostMembers);
+         is_name(start.store_socket) && is_name(start.launch_id) &&
+         within(start.min_ranks, 0, kMostMembers);
 }
 
 bool valid(const Exit& exit) {
@@ -102,6 +104,7 @@ bool valid(const MemberRequest& request) { return request.is_valid(); }
 bool valid(const Welcome& welcome) { return welcome.heartbeat_ms > 0 && welcome.silence_ms > 0; }
 bool valid(const Stop& stop) { return is_signal(stop.signal) && stop.patience_ms >= 0; }
 bool valid(const Leaving& leaving) { return is_signal(leaving.signal); }
+bool valid(const Forward& order) { return is_signal(order.signal); }
 bool valid(const Finish& finish) { return within(finish.code, 0, 255); }
 bool valid(const auto& /*message*/) { return true; }
 

@@ -46,13 +46,16 @@ struct Join {
   /// What the node has been through, for a coordinator that was itself started again.
   int generations = 0;
   int restarts = 0;
+  std::string launch_id;
+  /// Below mpirun: the rank of its one worker.
+  int mpi_rank = -1;
   std::string challenge;
   std::string proof;
 
   static auto fields(auto& self) {
     return std::tie(self.run_id, self.host, self.role, self.identity, self.node_rank,
                     self.min_nodes, self.max_nodes, self.workers, self.generations, self.restarts,
-                    self.challenge, self.proof);
+                    self.launch_id, self.mpi_rank, self.challenge, self.proof);
   }
 };
 
@@ -92,12 +95,14 @@ struct Start {
   int min_ranks = 0;
   /// The other nodes' workers are running already.
   bool joining = false;
+  /// See kLaunchVariable.
+  std::string launch_id;
 
   static auto fields(auto& self) {
     return std::tie(self.generation, self.restarts, self.max_restarts, self.node_rank, self.nodes,
                     self.first_rank, self.world_size, self.first_role_rank, self.role_size,
                     self.master_addr, self.master_port, self.store_port, self.store_socket,
-                    self.min_ranks, self.joining);
+                    self.min_ranks, self.joining, self.launch_id);
   }
 };
 
@@ -165,7 +170,7 @@ struct Note {
   static auto fields(auto& self) { return std::tie(self.text); }
 };
 
-/// The job is over for this node, or it is turned away.
+/// The job is over for this node, or it is turned away. From below mpirun: why it cannot start.
 struct Finish {
   int code = 0;
   std::string report;
@@ -189,9 +194,23 @@ struct Replace {
   static auto fields(auto& self) { return std::tie(self.rank, self.local_rank, self.restarts); }
 };
 
+/// To a launcher below mpirun: the one above has got this signal.
+struct Forward {
+  int signal = 0;
+
+  static auto fields(auto& self) { return std::tie(self.signal); }
+};
+
+/// Workers that were started through mpirun are out of reach, and will never be reported.
+struct Loss {
+  std::string report;
+
+  static auto fields(auto& self) { return std::tie(self.report); }
+};
+
 using Message =
     std::variant<Hello, Join, Welcome, Heartbeat, Start, Exit, Stop, Idle, Leaving, Note, Finish,
-                 Kill, Replace, detail::MemberRequest, detail::MemberView>;
+                 Kill, Replace, detail::MemberRequest, detail::MemberView, Forward, Loss>;
 
 /// A frame: the length of the rest, the message's kind, then its fields. Lengths and integers have
 /// four bytes, least significant first.

@@ -8,9 +8,11 @@
 #include "collectives/diagnosis.h"
 #include "collectives/store_gather.h"
 #include "common/deadline.h"
+#include "common/meeting_socket.h"
 #include "common/store_protocol.h"
 #include "common/store_server.h"
 #include "common/text.h"
+#include "common/timeout_report.h"
 
 namespace allstep::detail {
 namespace {
@@ -25,10 +27,21 @@ std::string describe_master(const Environment& environment) {
   return concat(environment.master_address, " port ", environment.master_port);
 }
 
+std::unique_ptr<StoreServer> serve_locally(const Environment& environment) {
+  const std::string& stem = environment.master_address;
+  const std::string name = net::unguessable_name(stem);
+  auto server = std::make_unique<StoreServer>(name, 0, environment.size);
+  // The other ranks could not tell the two apart.
+  if (net::connect_by_stem(stem, Seconds(1), /*except=*/name).open())
+    throw std::system_error(std::make_error_code(std::errc::address_in_use));
+  return server;
+}
+
 std::unique_ptr<StoreServer> serve_if_ours(const Environment& environment) {
   if (environment.rank != 0 || environment.launcher_serves_store) return nullptr;
   const std::string& address = environment.master_address;
   try {
+    if (address.starts_with('@')) return serve_locally(environment);
     return std::make_unique<StoreServer>(net::is_local(address) ? address : "",
                                          environment.master_port, environment.size);
   } catch (const std::system_error& error) {
@@ -87,8 +100,11 @@ class TcpStore final : public RemoteStore {
  private:
   void reach_server() {
     const auto connects = [&] {
-      link_ = net::Link::connect(environment_.master_address, environment_.master_port,
-                                 std::min(timeout_, Seconds(5)));
+      const std::string& address = environment_.master_address;
+      const Seconds limit = std::min(timeout_, Seconds(5));
+      link_ = address.starts_with('@') && !environment_.launcher_serves_store
+                  ? net::connect_by_stem(address, limit)
+                  : net::Link::connect(address, environment_.master_port, limit);
       return link_.open();
     };
     if (!environment_.launcher_serves_store) return await({0}, connects);
@@ -219,6 +235,7 @@ class TcpStore final : public RemoteStore {
 }  // namespace
 
 std::unique_ptr<RemoteStore> meet_at_master(const Environment& environment, Seconds timeout) {
+  report_timeout(timeout);
   return std::make_unique<TcpStore>(environment, timeout);
 }
 

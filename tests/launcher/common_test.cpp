@@ -7,6 +7,7 @@
 
 #include "common/cpus.h"
 #include "common/file.h"
+#include "common/meeting_socket.h"
 #include "common/net.h"
 #include "common/status_channel.h"
 #include "common/text.h"
@@ -94,13 +95,27 @@ TEST(LocalSockets, ServeOnlyTheirOwnUser) {
   const int status = in_child([&] {
     if (setuid(kNobody) != 0) return 1;
     StatusChannel(lookup_in({{kStatusVariable, listener.variable_for(0)}})).recovered();
-    return net::Link::connect(name, 0, Seconds(5)).open() ? 2 : 0;
+    if (net::Link::connect(name, 0, Seconds(5)).open()) return 2;
+    // To this user, the first server is a stranger's that has taken the name.
+    const net::Server own(net::unguessable_name(name), 0, 1);
+    return net::connect_by_stem(name, Seconds(5)).open() ? 0 : 3;
   });
   EXPECT_EQ(status, 0);
   EXPECT_TRUE(listener.receive().empty());
   const net::Link own = net::Link::connect(name, 0, Seconds(5));
   server.serve(Seconds(5), net::Bell(), [](auto& /*client*/) {});
   EXPECT_EQ(server.clients().size(), 1);
+}
+
+TEST(LocalSockets, AreFoundByANameThatNobodyCanTakeFirst) {
+  const std::string stem = "@allstep-" + random_token();
+  const std::string name = net::unguessable_name(stem);
+  EXPECT_NE(name, net::unguessable_name(stem));
+  const net::Server of_another_job(net::unguessable_name(stem + '0'), 0, 1);
+  EXPECT_FALSE(net::connect_by_stem(stem, Seconds(5)).open());
+  const net::Server server(name, 0, 1);
+  EXPECT_TRUE(net::connect_by_stem(stem, Seconds(5)).open());
+  EXPECT_FALSE(net::connect_by_stem(stem, Seconds(5), /*except=*/name).open());
 }
 
 TEST(LauncherStore, IsAnAddressOrAnError) {

@@ -1,8 +1,13 @@
 """Runs the launcher on shell scripts, and watches what happens."""
 
 import contextlib
+import fcntl
+import os
+import pty
+import select
 import socket
 import subprocess
+import termios
 from pathlib import Path
 
 from support.programs import ALLSTEP, TEST_BIN, poll, run, started
@@ -14,6 +19,9 @@ LONG_GRACE = ("--shutdown-timeout", 600)
 # Says "ready <pid>", then sleeps in a way that lets the shell run its traps. The sleeper says it,
 # because until its exec it has the shell's handlers and would swallow a signal.
 READY_THEN_SLEEP = 'sh -c "echo ready $$; exec sleep 600" & wait'
+
+# Knows only SIGTERM, and prints more than a pipe holds before it saves.
+SAVES_ON_SIGTERM = "trap 'seq 100000; seq 100000 >&2; touch saved$RANK; exit 75' TERM; "
 
 
 def shell(script, *flags):
@@ -39,6 +47,20 @@ def state(pid):
 
 def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def hang_up_on(start, *command):
+    """Starts two workers on a terminal, which is closed once they have said "ready"."""
+    master, terminal = pty.openpty()
+    streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
+    job = start(*command, **streams, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0))
+    os.close(terminal)
+    shown = b""
+    while shown.count(b"ready") < 2:
+        assert select.select([master], [], [], DEADLINE)[0], shown
+        shown += os.read(master, 4096)
+    os.close(master)
+    return job
 
 
 def free_port():

@@ -35,6 +35,8 @@ std::string conversation() {
       Exit{.rank = 1, .code = 137, .signal = 9, .asked = true},
       Stop{.signal = SIGTERM},
       Leaving{SIGINT},
+      Forward{SIGTSTP},
+      Loss{"gone"},
       Idle{},
       Note{"text"},
       Finish{3, "report"}};

@@ -54,6 +54,12 @@ def test_pet_variables_are_defaults():
     assert "PET_MODULE" in launch("true", env={"PET_MODULE": "yes"}, expect=2).stderr
 
 
+def test_what_torchrun_ignores_is_accepted():
+    result = launch("true", "--start-method", "fork", "--rdzv-conf", "join_timout=3,protocol=https")
+    first, second = result.stderr.splitlines()
+    assert "warning" in first and "did you mean join_timeout?" in first and "protocol" in second
+
+
 def test_one_worker_for_each_gpu():
     assert launch("echo $WORLD_SIZE", env=FAKE_GPUS).stdout == "3\n" * 3
     assert launch("echo $WORLD_SIZE").stdout == "1\n"

@@ -1,18 +1,51 @@
 """--hosts and --hostfile, on network namespaces that mpirun reaches through a stand-in for ssh."""
 
+import os
 import signal
+import time
 
 import pytest
-from launcher.helpers import LONG_GRACE, READY_THEN_SLEEP, TOOL, launch, shell, state, wait_until
+from launcher.helpers import (
+    LONG_GRACE,
+    READY_THEN_SLEEP,
+    SAVES_ON_SIGTERM,
+    TOOL,
+    hang_up_on,
+    launch,
+    parent_of,
+    shell,
+    state,
+    wait_until,
+)
 from support.namespaces import cluster
 from support.programs import ALLSTEP
 
+BOTH = ("--hosts", "host0,host1")
+SOON_LOST = ("--rdzv-conf", "keep_alive_interval=0.2,keep_alive_max_attempt=10")
+
 
 @pytest.fixture
-def start_on_hosts(start, tmp_path):
-    with cluster() as (first, _):
-        env = {"OMPI_MCA_plm_rsh_agent": str(first.remote_shell), "TMPDIR": str(tmp_path)}
-        yield lambda *command: start(*first.command(*command), env=env)
+def hosts():
+    with cluster(3) as three:
+        yield three
+
+
+@pytest.fixture
+def start_on_hosts(start, tmp_path, hosts):
+    """While the file NAME.silent exists, ssh to that host hangs. With NAME.down it fails."""
+    ssh = tmp_path / "remote-shell"
+    ssh.write_text(f"""#!/bin/sh
+        [ -e {tmp_path}/$1.down ] && {{ echo "no route to $1" >&2; exit 255; }}
+        [ -e {tmp_path}/$1.silent ] && exec sleep 600
+        exec {hosts[0].remote_shell} "$@"
+    """)
+    ssh.chmod(0o755)
+    settings = {"OMPI_MCA_plm_rsh_agent": str(ssh), "TMPDIR": str(tmp_path)}
+
+    def start_there(*command, env=None, **options):
+        return start(*hosts[0].command(*command), env=settings | (env or {}), **options)
+
+    return start_there
 
 
 def test_ranks_follow_the_hostfile_and_arguments_stay_text(start_on_hosts, tmp_path):
@@ -57,7 +90,101 @@ def test_a_signal_gives_remote_workers_time_to_save(start_on_hosts):
     job = start_on_hosts(*shell(script, "--hosts", "host0,host1", "--max-restarts", 1))
     job.pids(2)
     job.signal(signal.SIGTERM)
-    assert job.end(75).count("saved") == 2
+    assert job.end(75).splitlines()[3:] == ["saved", "saved"]
+
+
+def test_a_closed_terminal_lets_remote_workers_save(start_on_hosts, tmp_path):
+    command = shell(SAVES_ON_SIGTERM + READY_THEN_SLEEP, *BOTH, *LONG_GRACE)
+    hang_up_on(start_on_hosts, *command).end(75)
+    assert len(list(tmp_path.glob("saved*"))) == 2
+
+
+def test_a_silent_host_fails_the_job_which_restarts_when_it_is_back(
+    start_on_hosts, hosts, tmp_path
+):
+    script = "echo launch $ALLSTEP_LAUNCH_ID; [ $TORCHELASTIC_RESTART_COUNT = 1 ] && exit; "
+    script += READY_THEN_SLEEP
+    job = start_on_hosts(*shell(script, *BOTH, *SOON_LOST, *LONG_GRACE, "--max-restarts", 1))
+    workers = job.pids(2)
+    (tmp_path / "host1.down").touch()
+    with hosts[1].partitioned():
+        assert job.lines("allstep: lost host1")[0] == "(rank 1): it has not answered for 2 s"
+        job.lines("no route to host1")
+        assert not any(map(state, workers))
+    (tmp_path / "host1.down").unlink()
+    text = job.end(0)
+    assert "restart 1 of 1" in text and "trying again" in text
+    (launch_id,) = set(job.lines("launch", 4))
+    assert launch_id
+
+
+def test_a_rank_that_is_never_reported_does_not_count_as_finished(start_on_hosts):
+    script = "echo rank$RANK $$; [ $RANK = 0 ] || exec sleep 600"
+    job = start_on_hosts(*shell(script, *BOTH))
+    job.lines("rank0")
+    os.kill(parent_of(int(job.lines("rank1")[0])), signal.SIGKILL)
+    assert "allstep: lost host1 (rank 1): " in job.end(1)
+
+
+def test_a_host_that_does_not_answer_at_the_start_is_named(start_on_hosts, tmp_path):
+    (tmp_path / "host1.down").touch()
+    text = start_on_hosts(*shell("echo began", *BOTH, "--max-restarts", 1)).end(1)
+    assert "no route to host1" in text and "before it had started the ranks" in text
+    assert "began" not in text and "restart" not in text.rpartition("allstep: ")[2]
+
+    (tmp_path / "host2.silent").touch()
+    for limit in (2, 8, 32):  # Until there is time enough to find out that host0 does answer.
+        flags = ("--hosts", "host0,host2", "--rdzv-conf", f"join_timeout={limit}")
+        text = start_on_hosts(*shell("echo began", *flags)).end(1)
+        if text.endswith("no answer from host2\n"):
+            break
+    assert "allstep: waiting for hosts; " in text and "began" not in text
+    assert f"after {limit} s (--rdzv-conf join_timeout); no answer from host2" in text
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_at_any_moment_of_the_start_ends_the_job(start_on_hosts, tmp_path, number):
+    for delay in (0, 0.05, 0.2):
+        before = set(tmp_path.glob("allstep_*"))
+        job = start_on_hosts(*shell("exec sleep 600", *BOTH, *LONG_GRACE, "--max-restarts", 1))
+        # The launcher makes this folder as soon as it has taken over its signals.
+        wait_until(lambda before=before: set(tmp_path.glob("allstep_*")) - before)
+        time.sleep(delay)
+        job.signal(number)
+        job.end(128 + number)
+
+
+def test_ctrl_z_suspends_all_hosts_for_as_long_as_it_likes(start_on_hosts):
+    command = shell("echo ready $$; exec sleep 600", *BOTH, *SOON_LOST)
+    job = start_on_hosts(*command, env={"ALLSTEP_TIMEOUT": "0.01"})
+    everyone = [job.process.pid, *job.pids(2)]
+    job.signal(signal.SIGTSTP)
+    wait_until(lambda: all(state(pid) == "T" for pid in everyone))
+    time.sleep(2.2)
+    job.signal(signal.SIGCONT)
+    wait_until(lambda: all(state(pid) == "S" for pid in everyone))
+    job.signal(signal.SIGTERM)
+    assert "warning" not in job.end(143)
+
+
+def test_variables_reach_a_host_that_inherits_none(start_on_hosts, tmp_path):
+    ssh = tmp_path / "remote-shell"
+    ssh.write_text(ssh.read_text().replace("exec /", "exec env -i PATH=$PATH TMPDIR=$TMPDIR /"))
+    names = ["FI_PROVIDER", "UCX_TLS", "CUDA_MODULE_LOADING", "CUBLAS_WORKSPACE_CONFIG"]
+    names += ["CUDNN_LOGLEVEL_DBG", "MINE", "WANDB_MODE"]
+    env = dict.fromkeys([*names, "MINE_NOT"], "a b;$c")
+    flags = ("--hosts", "host1", "--forward-env", "MINE,TYPO", "--forward-env", "WANDB_*")
+    lines = start_on_hosts(*shell("env", *flags), env=env).end(0).splitlines()
+    assert {line for line in lines if "a b;$c" in line} == {f"{name}=a b;$c" for name in names}
+    assert "allstep: warning: --forward-env: TYPO is not set" in lines
+    assert not any(line.startswith("ALLSTEP_MPI_") for line in lines)
+    assert "is not NAME" in launch("true", *BOTH, "--forward-env", "A=1", expect=2).stderr
+
+
+def test_what_keeps_the_ranks_from_starting_is_said_once(start_on_hosts):
+    flags = ("-n", 2, "--virtual-local-rank", "--max-restarts", 1, *BOTH)
+    text = start_on_hosts(*shell("true", *flags), env={"CUDA_VISIBLE_DEVICES": "3"}).end(2)
+    assert text.count("\n") == 1 and "has no GPU for local rank 1" in text
 
 
 def test_nothing_outlives_a_killed_launcher_on_any_host(start_on_hosts):

@@ -2,10 +2,12 @@
 
 import contextlib
 import hmac
+import os
 import random
 import signal
 import socket
 import struct
+import time
 
 import pytest
 from launcher.helpers import (
@@ -13,6 +15,7 @@ from launcher.helpers import (
     READY_THEN_SLEEP,
     free_port,
     launch,
+    parent_of,
     shell,
     state,
     wait_until,
@@ -55,6 +58,29 @@ def test_static_nodes_start_in_any_order_and_differ_in_size(start, port):
         assert sorted(nodes[node].end(0).splitlines()) == expected
 
 
+def test_the_first_node_of_a_static_job_may_leave_out_its_rank(start, port):
+    flags = ("--nnodes", 3, "--rdzv-endpoint", f"127.0.0.1:{port}", *LOOPBACK_ONLY)
+    nodes = {0: start(*shell(PLACE, *flags))}
+    nodes |= {rank: start(*shell(PLACE, *flags, "--node-rank", rank)) for rank in (2, 1)}
+    for rank, node in nodes.items():
+        assert node.end(0) == f"place {rank}/3 {rank}/3 0\n"
+
+
+def test_nodes_that_were_suspended_together_do_not_lose_each_other(start, tmp_path, port):
+    alive = ("--rdzv-conf", "keep_alive_interval=0.2,keep_alive_max_attempt=10")
+    nodes = [start(*shell(UNTIL_END, *static(port, rank), *alive)) for rank in (0, 1)]
+    keepers = [parent_of(node.pids()[0]) for node in nodes]
+    for keeper in keepers:
+        os.kill(keeper, signal.SIGSTOP)
+    time.sleep(2.2)
+    for keeper in keepers:
+        os.kill(keeper, signal.SIGCONT)
+        time.sleep(0.1)
+    (tmp_path / "end").touch()
+    for node in nodes:
+        node.end(0)
+
+
 def test_a_failure_restarts_every_node_and_all_report_it(start, port):
     script = f"""
     attempt=$TORCHELASTIC_RESTART_COUNT; {PLACE}
@@ -95,7 +121,8 @@ def test_a_lost_node_fails_a_job_without_restarts(start, port, lost):
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_static_job_takes_a_lost_node_back(start, tmp_path, port, lost):
     def node(rank):
-        return start(*shell(UNTIL_END, *static(port, rank), "--max-restarts", 1))
+        script = "echo launch $ALLSTEP_LAUNCH_ID; " + UNTIL_END
+        return start(*shell(script, *static(port, rank), "--max-restarts", 1))
 
     nodes = [node(0), node(1)]
     for running in nodes:
@@ -103,8 +130,10 @@ def test_a_static_job_takes_a_lost_node_back(start, tmp_path, port, lost):
     nodes[lost].signal(signal.SIGKILL)
     nodes[1 - lost].lines("allstep: lost node")
     (tmp_path / "end").touch()
-    assert f"place {lost}/2 {lost}/2 1" in node(lost).end(0)
+    nodes.append(node(lost))
+    assert f"place {lost}/2 {lost}/2 1" in nodes[2].end(0)
     nodes[1 - lost].end(0)
+    assert len({launch_id for each in nodes for launch_id in each.lines("launch")}) == 1
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])

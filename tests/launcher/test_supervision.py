@@ -4,19 +4,23 @@ import os
 import resource
 import signal
 import socket
+import time
 
 import pytest
 from launcher.helpers import (
     LONG_GRACE,
     READY_THEN_SLEEP,
+    SAVES_ON_SIGTERM,
     TOOL,
     free_port,
+    hang_up_on,
     launch,
     parent_of,
     shell,
     state,
     wait_until,
 )
+from support.programs import ALLSTEP
 
 # Each worker leaves a child and a daemon in a session of its own; all say "ready <pid>".
 FAMILY = """
@@ -80,6 +84,40 @@ def test_a_worker_that_stays_stopped_is_a_failure():
     assert "allstep: rank 1 " in report and "was frozen" in report and "restart 1 of 1" in report
 
 
+def test_the_job_s_own_timeout_limits_a_freeze(start, tmp_path):
+    worker = tmp_path / "worker"
+    worker.write_text("#!/bin/sh\nkill -STOP $$\n")
+    worker.chmod(0o755)
+    (tmp_path / "job.toml").write_text('task.program = "worker"\n[distributed]\ntimeout = 0.01')
+    configured = start(ALLSTEP, "train", "job.toml", "-n", 1)
+    reported = start(*shell(f"{TOOL} timeout 0.01; kill -STOP $$"))
+    assert "was frozen" in configured.end(137) and "was frozen" in reported.end(137)
+
+
+def test_time_in_which_the_job_is_suspended_does_not_count(start, tmp_path):
+    def job(workers, *flags):
+        script = "trap '' TERM; echo ready $$; until [ -e end ]; do sleep 0.05; done"
+        running = start(*shell(script, "-n", workers, *flags), env={"ALLSTEP_TIMEOUT": "0.01"})
+        return running, running.pids(workers)
+
+    # Ctrl-Z in the grace period, SIGSTOP to all ranks, and SIGSTOP to all but the keeper.
+    stopping, _ = job(1, "--shutdown-timeout", 2.4)
+    ranks, pids = job(2)
+    named, (worker,) = job(1)
+    pids += [named.process.pid, worker]
+    stopping.signal(signal.SIGTERM)
+    stopping.lines("allstep: SIGTERM")
+    stopping.signal(signal.SIGTSTP)
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(2.6)
+    (tmp_path / "end").touch()
+    for pid in [stopping.process.pid, *pids]:
+        os.kill(pid, signal.SIGCONT)
+    for running in stopping, ranks, named:
+        running.end(0)
+
+
 @pytest.mark.parametrize("victim", ["launcher", "its process group", "keeper"])
 def test_nothing_outlives_a_killed_launcher(start, tmp_path, victim):
     (tmp_path / "tmp").mkdir()
@@ -119,11 +157,17 @@ def test_signals_are_forwarded_and_a_saved_job_is_not_restarted(start, name):
     assert text.count(f"got {name}") == 2 and text.count("ready") == 2
 
 
-def test_an_unhandled_signal_gives_its_code_and_no_report(start):
+def test_a_closed_terminal_lets_the_workers_save(start, tmp_path):
+    hang_up_on(start, *shell(SAVES_ON_SIGTERM + READY_THEN_SLEEP, "-n", 2, *LONG_GRACE)).end(75)
+    assert len(list(tmp_path.glob("saved*"))) == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_an_unhandled_signal_gives_its_code_and_no_report(start, number):
     job = start(*shell(READY_THEN_SLEEP, "-n", 2, "--max-restarts", 3))
     job.pids(2)
-    job.signal(signal.SIGTERM)
-    assert "rank" not in job.end(143)
+    job.signal(number)
+    assert "rank" not in job.end(128 + number)
 
 
 def test_the_child_of_a_wrapper_script_gets_the_grace_period(start):
@@ -178,10 +222,9 @@ def test_restarts_are_counted_and_not_spent_in_vain(code, attempts):
     assert result.stdout.split() == [str(count) for count in range(attempts)]
 
 
-@pytest.mark.parametrize("backend", ["auto", "mpi"])
-def test_a_launch_keeps_its_id_over_restarts(backend):
+def test_a_launch_keeps_its_id_over_restarts():
     script = "echo $ALLSTEP_LAUNCH_ID; [ $TORCHELASTIC_RESTART_COUNT = 1 ]"
-    env = {"ALLSTEP_BACKEND": backend, "ALLSTEP_LAUNCH_ID": "outer"}
+    env = {"ALLSTEP_LAUNCH_ID": "outer"}
     first, again = launch(script, "--max-restarts", 1, env=env).stdout.split()
     (other,) = launch(script, env=env, expect=1).stdout.split()
     assert first == again and len({first, other, "outer"}) == 3

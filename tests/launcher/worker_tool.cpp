@@ -1,10 +1,11 @@
 // What an allstep worker does with its launcher, for shell scripts:
-//   worker_tool blame RANK died|timed-out | recovered | news | store
+//   worker_tool blame RANK died|timed-out | recovered | news | timeout SECONDS | store
 
 #include <iostream>
 
 #include "common/status_channel.h"
 #include "common/text.h"
+#include "common/timeout_report.h"
 #include "common/worker_variables.h"
 
 int main(int argc, char** argv) try {
@@ -18,6 +19,8 @@ int main(int argc, char** argv) try {
     channel.recovered();
   } else if (words[0] == "news") {
     channel.send({"from-a-later-release", {{"rank", "0"}, {"reason", "timed-out"}}});
+  } else if (words[0] == "timeout") {
+    report_timeout(Seconds(std::stod(words.at(1))));
   } else {
     const auto store = launcher_store();
     std::cout << (store ? net::name_endpoint(store->host, store->port.value_or(0)) : "none")

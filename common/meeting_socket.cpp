@@ -1,0 +1,33 @@
+#include "common/meeting_socket.h"
+
+#include <fstream>
+#include <set>
+
+#include "common/host.h"
+
+namespace allstep::detail::net {
+namespace {
+
+/// Has a heading, and a line for each socket of the network namespace that ends in its name.
+constexpr const char* kSocketList = "/proc/net/unix";
+
+}  // namespace
+
+std::string unguessable_name(const std::string& name) {
+  return std::ifstream(kSocketList) ? name + '.' + random_token() : name;
+}
+
+Link connect_by_stem(const std::string& name, Seconds limit, const std::string& except) {
+  std::set<std::string> candidates{name};
+  std::ifstream list(kSocketList);
+  for (std::string word; list >> word;) {
+    if (word.starts_with(name + '.')) candidates.insert(word);
+  }
+  candidates.erase(except);
+  for (const std::string& candidate : candidates) {
+    if (Link link = Link::connect(candidate, 0, limit); link.open()) return link;
+  }
+  return {};
+}
+
+}  // namespace allstep::detail::net
