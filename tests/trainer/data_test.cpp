@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <atomic>
+#include <barrier>
 #include <cmath>
 #include <numeric>
 #include <set>
+#include <thread>
 
 #include "tests/trainer/fixtures.h"
 #include "trainer/data/prefetcher.h"
@@ -58,7 +60,7 @@ TEST_F(Idx, RefusesStreamsThatDoNotFitTheirHeader) {
                  "is cut off");
   EXPECT_REFUSED(open_idx(write("a.gz", gzipped(idx({3}, std::string(3 << 20, 0)))), ""),
                  "holds more");
-  EXPECT_REFUSED(open_idx(write("a", "<html>"), ""), "is not an IDX file");
+  EXPECT_REFUSED(open_idx(write("a", "<html>"), ""), "is not an IDX file: it is a web page");
 }
 
 TEST_F(Idx, UnpacksALargeFileOnceAndCleansUp) {
@@ -89,6 +91,16 @@ TEST_F(Idx, FindsItsFilesPlainOrCompressed) {
   EXPECT_EQ(label, 1);
   write("t10k-images-idx3-ubyte", idx({1, 1, 2}, "ab"));
   EXPECT_REFUSED(open({"data.format=idx"}), "t10k-labels-idx1-ubyte: No such file");
+}
+
+TEST_F(Idx, TakesTheFirstColumnOfQmnistsLabels) {
+  std::string labels(2 * 8 * 4, '\1');
+  labels.replace(0, 4, std::string{0, 0, 0, 2}).replace(32, 4, std::string{0, 0, 0, 1});
+  write("qmnist-train-images-idx3-ubyte.gz", gzipped(idx({2, 1, 1}, "ab")));
+  write("qmnist-train-labels-idx2-int.gz", gzipped(idx({2, 8}, labels, 0x0c)));
+  const Dataset data = open({"data.format=idx"});
+  EXPECT_EQ((Ids{data.signature.outputs, data.train.source->label(0), data.train.source->label(1)}),
+            (Ids{3, 2, 1}));
 }
 
 class Arrays : public FolderTest {
@@ -194,55 +206,117 @@ TEST_F(Arrays, AugmentationReachesEveryCropAndOnlyInTraining) {
   EXPECT_EQ(first_input(keys, 7), first_input(keys, 7));
 }
 
-class Text : public FolderTest {
+TEST_F(Arrays, APythonModelGetsTheStoredShapeOrPictures) {
+  write_labels("train_y.npy", {0});
+  const auto shape_for = [&](const std::string& type, const std::string& shape, int bytes,
+                             const std::string& key = "data.shuffle=true") {
+    write("train_x.npy", npy(type, "1, " + shape, std::string(bytes, 0)));
+    const Signature signature = open({"model.python=m.py:Net", key}).signature;
+    return Signature::load(write("model.json", signature.to_json())).input;
+  };
+  EXPECT_EQ(shape_for("<f4", "", 4), Shape{1});
+  EXPECT_EQ(shape_for("<f4", "5, 2", 40), (Shape{5, 2}));
+  EXPECT_EQ(shape_for("<f4", "1, 2, 5, 3", 120), (Shape{1, 2, 5, 3}));
+  EXPECT_EQ(shape_for("<f4", "5, 2, 3", 120, "data.mean=1,2,3"), (Shape{5, 2, 3}));
+  EXPECT_EQ(shape_for("<f4", "5, 2, 3", 120, "data.flip=true"), (Shape{3, 5, 2}));
+  EXPECT_EQ(shape_for("|u1", "5, 2, 3", 30), (Shape{3, 5, 2}));
+  EXPECT_EQ(shape_for("|u1", "5, 2", 10), (Shape{1, 5, 2}));
+
+  Doubles values(30);
+  std::iota(values.begin(), values.end(), 0);
+  write("train_x.npy", npy("<f8", "1, 5, 2, 3", raw(values)));
+  EXPECT_EQ(first_input({"model.python=m.py:Net"}), values);
+  const Doubles centred = first_input({"model.python=m.py:Net", "data.mean=auto"});
+  EXPECT_EQ((Doubles{centred[0], centred[2], centred[29]}), (Doubles{-13.5, -13.5, 13.5}));
+}
+
+class Features : public Arrays {
  protected:
-  Dataset open_text(const Path& path, const std::string& extra = "data.sequence_length=4") {
-    return open({"model.name=gpt", "data.format=text", "data.path=" + path.string(), extra});
+  static constexpr int kRows = 300;
+
+  /// A feature far from 0, a constant one, and one of a tiny scale.
+  Features() {
+    for (int row = 0; row < kRows; ++row) {
+      values.insert(values.end(), {1e9 + row % 7, 0.1, 1e-9 * std::sin(row)});
+    }
+    write("train_x.npy", npy("<f8", concat(kRows, ", 3"), raw(values)));
+    write_labels("train_y.npy", Doubles(kRows));
   }
+
+  Doubles values;
+  std::vector<std::string> automatic{"data.mean=auto", "data.std=auto", "data.validation=0.3"};
 };
 
-TEST_F(Text, EveryTokenButTheFirstIsATargetOnce) {
-  write("a.txt",
-        "\xef\xbb\xbf"
-        "abc");
-  write("b/empty.txt", "");
-  write("c.txt", "defghij");
-  write("index.dat", std::string(9, '\0'));
-  std::filesystem::create_symlink("c.txt", folder / "d.txt");
-  const Dataset data = open_text(folder);
-  std::string targets;
-  for (std::int64_t i = 0; i < data.train.size(); ++i) {
-    Ids input(4);
-    Ids target(4);
-    const std::int64_t count = data.train.source->read(i, {}, input.data(), target.data());
-    EXPECT_EQ(input[0] + 1, target[0]);
-    EXPECT_EQ(std::ranges::count(target, kNoToken), 4 - count);
-    targets.append(target.begin(), target.begin() + count);
+TEST_F(Features, AutoStandardisesTheTrainingSplitAlone) {
+  const Dataset data = open(automatic);
+  Doubles sums(3);
+  Doubles squares(3);
+  for (const std::int64_t row : *data.train.rows) {
+    Doubles input(3);
+    std::int64_t label = 0;
+    data.train.source->read(row, {}, input.data(), &label);
+    for (int i = 0; i < 3; ++i) {
+      sums[i] += input[i] / 210;
+      squares[i] += input[i] * input[i] / 210;
+    }
   }
-  EXPECT_EQ(targets, "bcdefghij");
-  EXPECT_TRUE(Signature::load(write("model.json", data.signature.to_json())).reads_bytes);
+  for (int i = 0; i < 3; ++i) {
+    EXPECT_NEAR(sums[i], 0, 1e-6);
+    EXPECT_NEAR(squares[i], i == 1 ? 0 : 1, 1e-6);
+  }
+  EXPECT_EQ(data.signature.std[1], 1);
+  EXPECT_EQ(data.fingerprint(), open({"data.validation=0.3"}).fingerprint());
+
+  values[3 * data.validation.row(0)] = 1e15;
+  write("train_x.npy", npy("<f8", concat(kRows, ", 3"), raw(values)));
+  EXPECT_EQ(open(automatic).signature.to_json(), data.signature.to_json());
 }
 
-TEST_F(Text, IdsSetTheVocabularyOrMustFitIt) {
-  write("train.npy", npy("<u2", "2, 3", raw<std::uint16_t>({1, 2, 3, 4, 500, 6})));
-  write("val.npy", npy("<u2", "2,", raw<std::uint16_t>({1, 600})));
-  const Dataset data = open_text(folder);
-  EXPECT_EQ((Ids{data.signature.outputs, data.train.size(), data.validation.size()}),
-            (Ids{601, 2, 1}));
-  EXPECT_REFUSED(open_text(folder, "model.vocabulary=500"),
-                 "train.npy: sample 1 has the token id 500");
-  EXPECT_REFUSED(open_text(folder, "data.sequence_length=1"), "has rows of 3 tokens");
-  EXPECT_REFUSED(open_text(write("short.txt", "a")), "too little text");
-  EXPECT_REFUSED(open_text(write("wide.txt",
-                                 "\xff\xfe"
-                                 "ab")),
-                 "UTF-16");
+TEST_F(Features, AutoHasTheSameBitsOnAnyNumberOfRanks) {
+  constexpr int kRanks = 5;
+  const Config config = config_with(automatic);
+  const std::string alone = open_dataset({config}).signature.to_json();
+  std::vector<std::vector<std::string>> given(kRanks);
+  std::barrier meeting(kRanks);
+  const auto run = [&](int rank) {
+    const auto pool = [&](const std::vector<std::string>& mine) {
+      given[rank] = mine;
+      meeting.arrive_and_wait();
+      std::vector<std::string> all;
+      for (const auto& theirs : given) all.insert(all.end(), theirs.begin(), theirs.end());
+      return all;
+    };
+    EXPECT_EQ(open_dataset({config, {}, rank, kRanks, pool}).signature.to_json(), alone);
+  };
+  std::vector<std::jthread> threads;
+  threads.reserve(kRanks);
+  for (int rank = 0; rank < kRanks; ++rank) threads.emplace_back(run, rank);
 }
 
-TEST_F(Text, AFolderThatHoldsItselfIsRefused) {
-  write("a/a.txt", "abc");
-  std::filesystem::create_directory_symlink("..", folder / "a/up");
-  EXPECT_REFUSED(open_text(folder), "is a link to a folder that holds it");
+TEST_F(Features, OtherInputIsScaledByWhatWasStored) {
+  const Signature trained = open(automatic).signature;
+  const Signature stored = Signature::load(write("model.json", trained.to_json()));
+  const Path file = write("new.npy", npy("<f8", "1, 3", raw<double>({1e9, 2.1, 0})));
+  const auto input_with = [&](const std::vector<std::string>& keys, const Signature& signature) {
+    Doubles input(3);
+    open_input({config_with(keys)}, signature, file, false)
+        .test.source->read(0, {}, input.data(), input.data());
+    return input;
+  };
+  const Doubles expected{(1e9 - trained.mean[0]) / trained.std[0], 2,
+                         -trained.mean[2] / trained.std[2]};
+  EXPECT_EQ(input_with(automatic, stored), expected);
+  EXPECT_EQ(input_with({}, stored), expected);
+  EXPECT_REFUSED(input_with({"data.mean=3"}, stored), R"(was trained with "auto")");
+  EXPECT_REFUSED(input_with(automatic, open().signature), "was trained without that");
+}
+
+TEST_F(Arrays, AutoIsByChannelForPictures) {
+  write("train_x.npy", npy("<f8", "2, 2, 1, 2", raw<double>({0, 2, 7, 7, 2, 0, 1, 1})));
+  write_labels("train_y.npy", {0, 1});
+  const Signature signature = open({"model.name=cnn", "data.mean=auto", "data.std=auto"}).signature;
+  EXPECT_EQ(signature.mean, (Doubles{1, 4}));
+  EXPECT_EQ(signature.std, (Doubles{1, 3}));
 }
 
 TEST(Prefetcher, KeepsTheOrderAndBoundsItsLead) {

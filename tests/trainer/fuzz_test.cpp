@@ -1,5 +1,7 @@
 #include "tests/trainer/fixtures.h"
+#include "tests/trainer/zip.h"
 #include "trainer/config/render.h"
+#include "trainer/data/npz.h"
 
 namespace allstep::trainer {
 namespace {
@@ -33,6 +35,16 @@ TEST_F(Fuzz, CompressedIdx) {
        [&](const std::string& bytes) { read_all(open_idx(write("a.gz", gzipped(bytes)), "")); });
   fuzz({gzipped(plain)}, 300,
        [&](const std::string& bytes) { read_all(open_idx(write("a.gz", bytes), "")); });
+}
+
+TEST_F(Fuzz, Npz) {
+  const std::string array = npy("|u1", "8,", "abcdefgh");
+  fuzz({npz({{"x", array}, {"y", array}}), npz({{"x", array}}, true),
+        npz({{"x", array}}, true, true)},
+       10000, [](const std::string& bytes) {
+         const Npz archive("file", Bytes(bytes));
+         for (const std::string& key : archive.keys()) read_all(archive.open(key, ""));
+       });
 }
 
 TEST_F(Fuzz, Config) {

@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include <barrier>
+#include <chrono>
 #include <thread>
 
 #include "tests/trainer/fixtures.h"
@@ -111,6 +112,37 @@ TEST_F(ImageFolder, NamesOrCountsBadFilesAndUnknownClasses) {
   write("test/dogs/1.png", png_file(5, 7));
   EXPECT_REFUSED(open_images("data.skip_bad_files=true"),
                  "is no class of the training data; the nearest is dog");
+}
+
+TEST_F(ImageFolder, CountsImagesInOtherFormats) {
+  for (const char* name : {"a/2.pgm", "a/3.PGM", "b/2.jp2"}) write(name, "P5");
+  EXPECT_REFUSED(open_images(), "leaving out 1 .jp2 file, 2 .pgm files");
+  for (const char* name : {"a/1.png", "b/1.png"}) write(name, png_file(5, 7));
+  const Dataset data = open_images();
+  EXPECT_TRUE(data.warnings.at(0).starts_with("leaving out 1 .jp2 file, 2 .pgm files"));
+  EXPECT_EQ(
+      open_input({config_with({"data.format=images"})}, data.signature, folder, false).warnings,
+      data.warnings);
+}
+
+TEST_F(ImageFolder, IsMeasuredByChannelAndNamesAFileThatChanges) {
+  for (const char* name : {"a/1.png", "b/1.png"}) {
+    const Path file = write(name, png_file(5, 7));
+    std::filesystem::last_write_time(
+        file, std::filesystem::last_write_time(file) - std::chrono::hours(1));
+  }
+  const Dataset data = open({"data.format=images", "data.resize=3", "data.mean=auto",
+                             "data.std=auto", "data.class_weights=auto"});
+  EXPECT_NEAR(data.signature.mean.at(2), 128.0 / 255, 1e-12);
+  EXPECT_EQ(data.signature.std, (std::vector<double>{1, 1, 1}));
+  EXPECT_EQ(data.signature.class_weights, (std::vector<double>{1, 1}));
+
+  write("a/1.png", png_file(50, 70));
+  std::filesystem::last_write_time(folder / "b/1.png", std::chrono::file_clock::now());
+  std::vector<float> input(27);
+  std::int64_t label = 0;
+  EXPECT_REFUSED(data.train.source->read(0, {}, input.data(), &label), "a/1.png was changed");
+  EXPECT_REFUSED(data.train.source->read(1, {}, input.data(), &label), "b/1.png was changed");
 }
 
 TEST_F(ImageFolder, IsListedOnceByAllRanksTogether) {

@@ -126,3 +126,33 @@ def test_a_small_gpt_trains_and_continues_text_like_transformers(tmp_path):
         for _ in range(64):
             text.append(model(torch.tensor([text[-8:]])).logits[0, -1].argmax().item())
         assert (row["input"], prompt + row["continuation"]) == (prompt, bytes(text).decode())
+
+
+def test_a_hub_folder_of_shards_with_nanogpts_token_files(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_embd": 8, "n_head": 2, "n_positions": 8, "vocab_size": 300}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+    model.save_pretrained(tmp_path / "hub", max_shard_size="10KB")
+    assert len(list(tmp_path.glob("hub/model-*.safetensors"))) > 1
+    ids = torch.randint(300, (9,))
+    text = tmp_path / "data/input.txt"
+    text.parent.mkdir()
+    text.write_text(TEXT)
+    for part in ("train", "val"):
+        ids.numpy().astype("u2").tofile(tmp_path / f"data/{part}.bin")
+    keys = {"model.name": "gpt", "data.format": "text", "model.init": "hub"}
+    keys |= {"model.layers": 2, "model.width": 8, "model.heads": 2, "model.context": 8}
+    job = Job(tmp_path, {**keys, "model.vocabulary": 300})
+    expected = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:]).item()
+
+    assert "is a model of 300 tokens" in job.refusal("train", f"data.path={text}", ranks=1)
+    # A head of its own must not pass for the tied one.
+    untied = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    untied["lm_head.weight"] += 1
+    save_file(untied, tmp_path / "untied.safetensors")
+    init = f"model.init={tmp_path / 'untied.safetensors'}"
+    assert "but this job's model ties them" in job.run("train", init, ranks=1, expect=2).stderr
+
+    assert "leaving out input.txt" in job.train().stderr
+    assert job.records("train")[0]["loss"] == pytest.approx(expected, abs=1e-5)
+    assert "would be read as bytes" in job.refusal("predict", "--input", text, ranks=1)

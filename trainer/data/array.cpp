@@ -118,6 +118,7 @@ void Array::read(std::int64_t first_row, std::int64_t count, Number* out) const 
       }
     }
   });
+  file_.check();
 }
 
 template <typename Number>
@@ -135,6 +136,7 @@ void Array::read_scaled(std::int64_t row, Number* out) const {
   }();
   const std::string_view bytes = file_.view().substr(header_.bytes + row * row_size_, row_size_);
   std::ranges::transform(bytes, out, [](unsigned char byte) { return kScaled[byte]; });
+  file_.check();
 }
 
 template void Array::read(std::int64_t, std::int64_t, float*) const;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "trainer/data/bytes.h"
+#include "trainer/data/unpacked.h"
 
 namespace allstep::trainer {
 
@@ -39,13 +40,14 @@ class Array {
   Array(std::string name, Bytes file, Header header);
 
   const std::string& name() const { return name_; }
+  const Bytes& file() const { return file_; }
   const Shape& shape() const { return header_.shape; }
   ElementType type() const { return header_.type; }
   std::int64_t rows() const { return header_.shape[0]; }
   Shape row_shape() const { return {shape().begin() + 1, shape().end()}; }
   std::int64_t row_size() const { return row_size_; }
 
-  /// Converts `count` rows, in C order. Number is float or double.
+  /// Converts `count` rows, in C order. Number is float or double. Throws if the file has changed.
   template <typename Number>
   void read(std::int64_t first_row, std::int64_t count, Number* out) const;
   /// The same for one row of a model's input, for which uint8 is divided by 255.
@@ -64,10 +66,7 @@ class Array {
 Array parse_npy(const std::string& name, const Bytes& file);
 Array parse_idx(const std::string& name, const Bytes& file);
 
-/// Opens an IDX file, plain or compressed. A large compressed one is unpacked once into
-/// `unpack_folder` for all ranks to map; with no such folder, into memory.
+/// Opens an IDX file, plain or compressed. The latter goes through unpack_once().
 Array open_idx(const Path& file, const Path& unpack_folder);
-/// Deletes what open_idx() unpacked.
-void remove_unpacked(const Path& unpack_folder);
 
 }  // namespace allstep::trainer

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "common/hash.h"
+#include "trainer/data/array_files.h"
 #include "trainer/data/formats.h"
-#include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {
@@ -12,11 +12,6 @@ namespace {
 constexpr std::int64_t kMaxSampleValues = 1 << 28;
 /// Inputs up to this many values are searched for NaN at the start; larger ones as they are read.
 constexpr std::int64_t kSearchedValues = 1 << 25;
-
-struct Arrays {
-  Array inputs;
-  std::optional<Array> targets;
-};
 
 template <typename Real>
 void check_finite(const Array& array, std::int64_t row, const Real* values) {
@@ -51,14 +46,27 @@ PixelView<Real> as_picture(const Array& inputs, const Real* row = nullptr) {
   return {row, shape[0], shape[1], shape[2], shape[1] * shape[2], shape[2], 1};
 }
 
+/// Whether the model gets each sample as [C, H, W].
+bool takes_pictures(const Config& config, const Array& inputs) {
+  const DataConfig& data = config.data;
+  if (config.model.convolutional() || data.channels || !data.resize.empty() || !data.crop.empty() ||
+      data.flip || data.padding > 0) {
+    return true;
+  }
+  const std::size_t dimensions = inputs.shape().size();
+  if (!config.model.python.empty()) {
+    const bool bytes = inputs.type().kind == 'u' && inputs.type().bytes == 1;
+    return bytes && (dimensions == 3 || dimensions == 4);
+  }
+  const auto statistics = std::max(std::ssize(data.mean.values), std::ssize(data.std.values));
+  return dimensions == 4 && statistics > 1 && statistics != inputs.row_size();
+}
+
 Shape input_shape(const Config& config, const Array& inputs) {
   const DataConfig& data = config.data;
-  const auto statistics = std::max(std::ssize(data.mean.values), std::ssize(data.std.values));
-  const bool per_channel =
-      inputs.shape().size() == 4 && statistics > 1 && statistics != inputs.row_size();
-  if (!config.model.convolutional() && !per_channel && !data.channels && data.resize.empty() &&
-      data.crop.empty() && !data.flip && data.padding == 0) {
-    return {inputs.row_size()};
+  if (!takes_pictures(config, inputs)) {
+    const bool flat = config.model.python.empty() || inputs.shape().size() == 1;
+    return flat ? Shape{inputs.row_size()} : inputs.row_shape();
   }
   const auto picture = as_picture<float>(inputs);
   const bool to_rgb = picture.channels == 1 && config.model.name == "resnet18";
@@ -76,7 +84,7 @@ class ArraySource : public Source {
       refuse(inputs_.name(), " has samples of the shape ", shape_text(shape),
              ", but the model takes ", shape_text(signature.input));
     }
-    if (signature.input.size() == 3) {
+    if (takes_pictures(config, inputs_)) {
       const auto picture = as_picture<float>(inputs_);
       as_stored_ = !transform_.changes_geometry() && picture.column_step == 1 &&
                    picture.channels == signature.input[0];
@@ -125,7 +133,7 @@ class ArraySource : public Source {
     Real* row = as_stored_ ? out : scratch.data();
     inputs_.read_scaled(index, row);
     check_finite(inputs_, index, row);
-    as_stored_ ? transform_.normalise(out) : transform_.apply(as_picture(inputs_, row), seed, out);
+    if (!as_stored_) transform_.apply(as_picture(inputs_, row), seed, out);
   }
 
   Array inputs_;
@@ -134,92 +142,30 @@ class ArraySource : public Source {
   bool as_stored_ = true;
 };
 
-/// Finds the files of a part by their names: train_x.npy, t10k-images-idx3-ubyte.gz.
-class Finder {
- public:
-  explicit Finder(const DataContext& context)
-      : context_(context), npy_(context.config.data.format == "npy") {}
-
-  /// Empty if the folder has no such part.
-  Path inputs_in(const Path& folder, const PartNames& part) const {
-    Path found;
-    for (const auto& entry : list_folder(folder)) {
-      const std::string name = lower_case(entry.path().filename());
-      const auto matches = [&](const std::string& word) {
-        return npy_ ? name == word + "_x.npy" : name.find(word + "-images") != std::string::npos;
-      };
-      if (is_folder(entry.path()) || std::ranges::none_of(part, matches)) continue;
-      if (found.empty()) {
-        found = entry.path();
-      } else if (!name.ends_with(".gz") || found.extension() == ".gz") {
-        refuse(short_path(folder), " holds both ", found.filename().string(), " and ",
-               entry.path().filename().string(), "; keep one data set in a folder");
-      }
-    }
-    return found;
+Arrays with_checked_shapes(const Config& config, Arrays arrays) {
+  const Array& inputs = arrays.inputs;
+  if (inputs.rows() == 0 || inputs.row_size() == 0) {
+    refuse(inputs.name(), " is empty: its shape is ", shape_text(inputs.shape()));
   }
-
-  std::string example(const std::string& part) const {
-    return npy_ ? part + "_x.npy"
-                : concat(part == "test" ? "t10k" : part, "-images-idx3-ubyte, plain or .gz");
+  if (inputs.row_size() > kMaxSampleValues) {
+    refuse(inputs.name(), " has ", counted(inputs.row_size(), "value"),
+           " per sample; the limit is ", grouped_number(kMaxSampleValues));
   }
-
-  Arrays open(const Path& inputs, bool labelled) const {
-    Arrays arrays{open_array(inputs), std::nullopt};
-    const std::string& name = arrays.inputs.name();
-    if (arrays.inputs.rows() == 0 || arrays.inputs.row_size() == 0) {
-      refuse(name, " is empty: its shape is ", shape_text(arrays.inputs.shape()));
-    }
-    if (arrays.inputs.row_size() > kMaxSampleValues) {
-      refuse(name, " has ", counted(arrays.inputs.row_size(), "value"),
-             " per sample; the limit is ", grouped_number(kMaxSampleValues));
-    }
-    if (!labelled) return arrays;
-    const Array& targets = arrays.targets.emplace(open_array(targets_beside(inputs)));
-    if (targets.rows() != arrays.inputs.rows()) {
-      refuse(name, " has ", counted(arrays.inputs.rows(), "sample"), ", but ", targets.name(),
-             " has ", grouped_number(targets.rows()));
-    }
-    const bool classes = context_.config.data.target == "class";
-    if (targets.row_size() == 0 || targets.row_size() > (classes ? 1 : kMaxOutputs)) {
-      refuse(
-          targets.name(), " has the shape ", shape_text(targets.shape()),
-          classes
-              ? R"(, but labels are [N] or [N, 1]. Take the argmax of one-hot labels, or set data.target = "value" for regression.)"
-              : ", which no model can predict");
-    }
-    return arrays;
+  if (!arrays.targets) return arrays;
+  const Array& targets = *arrays.targets;
+  if (targets.rows() != inputs.rows()) {
+    refuse(inputs.name(), " has ", counted(inputs.rows(), "sample"), ", but ", targets.name(),
+           " has ", grouped_number(targets.rows()));
   }
-
- private:
-  Array open_array(const Path& file) const {
-    return npy_ ? parse_npy(short_path(file), Bytes::map(file))
-                : open_idx(file, context_.unpack_folder);
+  const bool classes = config.data.target == "class";
+  if (targets.row_size() == 0 || targets.row_size() > (classes ? 1 : kMaxOutputs)) {
+    refuse(targets.name(), " has the shape ", shape_text(targets.shape()),
+           classes ? ", but labels are [N] or [N, 1]. Take the argmax of one-hot labels, or set "
+                     R"(data.target = "value" for regression.)"
+                   : ", which no model can predict");
   }
-
-  Path targets_beside(const Path& inputs) const {
-    using Change = std::pair<std::string_view, std::string_view>;
-    std::string name = inputs.filename();
-    for (const auto& [from, to] : {Change("x.npy", "y.npy"),
-                                   {"X.npy", "y.npy"},
-                                   {"-images", "-labels"},
-                                   {"idx3", "idx1"},
-                                   {".gz", ""}}) {
-      if (const std::size_t at = name.rfind(from); at != std::string::npos)
-        name.replace(at, from.size(), to);
-    }
-    if (inputs.filename() == name || inputs.filename() == name + ".gz") {
-      refuse("the name of ", short_path(inputs), " does not tell where its labels are; call it ",
-             example("test"));
-    }
-    const Path plain = inputs.parent_path() / name;
-    const Path packed = inputs.parent_path() / (name + ".gz");
-    return !npy_ && !is_present(plain) && is_present(packed) ? packed : plain;
-  }
-
-  const DataContext& context_;
-  bool npy_;
-};
+  return arrays;
+}
 
 std::int64_t count_classes(const Array& labels, std::vector<std::string>& warnings) {
   // A stray label such as 99999 would otherwise make a model with that many outputs.
@@ -246,40 +192,27 @@ std::int64_t count_classes(const Array& labels, std::vector<std::string>& warnin
 
 Dataset open_arrays(const DataContext& context) {
   const Config& config = context.config;
-  const Path& folder = config.data.path;
-  const Finder finder(context);
-  const Path inputs = is_folder(folder) ? finder.inputs_in(folder, kTrainNames) : Path();
-  if (inputs.empty()) {
-    refuse(config.document.origin("data.path"), ": data.path must be a folder with ",
-           finder.example("train"), ", and ", short_path(folder), " is not");
-  }
-  Arrays train = finder.open(inputs, true);
+  ArrayParts parts = find_arrays(context);
+  Arrays train = with_checked_shapes(config, std::move(parts.train));
   Dataset data{{input_shape(config, train.inputs), train.targets->row_size()}};
   if (config.data.target == "class") {
     data.signature.outputs =
         config.data.classes ? *config.data.classes : count_classes(*train.targets, data.warnings);
   }
   data.train.source = std::make_shared<ArraySource>(config, data.signature, std::move(train));
-  for (const auto& [part, names] :
-       {std::pair(&data.validation, &kValidationNames), {&data.test, &kTestNames}}) {
-    const Path file = finder.inputs_in(folder, *names);
-    if (!file.empty()) {
-      part->source = std::make_shared<ArraySource>(config, data.signature, finder.open(file, true));
-    } else if (const Path targets = folder / (names->front() + "_y.npy"); is_present(targets)) {
-      refuse(short_path(targets), " has no ", finder.example(names->front()), " beside it");
-    }
+  for (const auto& [part, arrays] :
+       {std::pair(&data.validation, &parts.validation), {&data.test, &parts.test}}) {
+    if (!*arrays) continue;
+    part->source = std::make_shared<ArraySource>(config, data.signature,
+                                                 with_checked_shapes(config, std::move(**arrays)));
   }
   return data;
 }
 
 Dataset open_arrays(const DataContext& context, const Signature& signature, const Path& path,
                     bool labelled) {
-  const Finder finder(context);
-  const Path inputs = is_folder(path) ? finder.inputs_in(path, kTestNames) : path;
-  if (inputs.empty())
-    refuse(short_path(path), " has no ", finder.example("test"), "; name the file itself");
-  return {.test = {std::make_shared<ArraySource>(context.config, signature,
-                                                 finder.open(inputs, labelled))}};
+  Arrays arrays = with_checked_shapes(context.config, find_arrays(context, path, labelled));
+  return {.test = {std::make_shared<ArraySource>(context.config, signature, std::move(arrays))}};
 }
 
 }  // namespace allstep::trainer

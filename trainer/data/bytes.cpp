@@ -4,27 +4,53 @@
 
 #include "common/checksum.h"
 #include "common/hash.h"
+#include "trainer/data/file_watch.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
 
-Bytes::Bytes(std::string content) {
-  const auto owned = std::make_shared<const std::string>(std::move(content));
-  view_ = *owned;
-  owner_ = owned;
+Bytes::Bytes(std::string content)
+    : content_(std::make_shared<const std::string>(std::move(content))) {
+  view_ = *content_;
 }
 
 Bytes Bytes::map(const Path& file) {
   const File opened = open_to_read(file);
+  auto watch = std::make_shared<const FileWatch>(opened);
   const std::size_t size = opened.size();
   // A process may hold only so many mappings, and a folder can have more files than that.
-  if (size <= 64 << 10) return Bytes(opened.read(0, size));
-  const auto mapped =
-      std::make_shared<detail::MappedFile>(opened, detail::MappedFile::Access::ReadOnly);
+  if (size <= 64 << 10) {
+    Bytes bytes(opened.read(0, size));
+    bytes.copied_file_ = std::move(watch);
+    return bytes;
+  }
   Bytes bytes;
-  bytes.owner_ = mapped;
-  bytes.view_ = mapped->bytes();
+  bytes.mapping_ = std::make_shared<const GuardedMapping>(opened);
+  bytes.mapped_file_ = std::move(watch);
+  bytes.view_ = bytes.mapping_->bytes();
   return bytes;
+}
+
+Bytes Bytes::part(std::string_view view) const {
+  Bytes bytes = *this;
+  bytes.view_ = view;
+  return bytes;
+}
+
+Bytes Bytes::made_from(const Bytes& source) const {
+  Bytes bytes = *this;
+  bytes.copied_file_ = source.copied_file_ ? source.copied_file_ : source.mapped_file_;
+  return bytes;
+}
+
+void Bytes::check() const {
+  using enum FileWatch::State;
+  if (mapping_) {
+    const FileWatch::State state = mapped_file_->state();
+    if (state == Changed || mapping_->lost()) mapped_file_->refuse_change();
+    if (state == Replaced) mapped_file_->warn();
+  }
+  if (copied_file_ && copied_file_->state() != Same) copied_file_->warn();
 }
 
 std::uint64_t fingerprint(std::string_view bytes, std::size_t budget) {

@@ -9,6 +9,9 @@
 
 namespace allstep::trainer {
 
+class FileWatch;
+class GuardedMapping;
+
 /// Read-only bytes, in memory or mapped from a file. Copies share them.
 class Bytes {
  public:
@@ -18,10 +21,21 @@ class Bytes {
   static Bytes map(const Path& file);
 
   std::string_view view() const { return view_; }
+  /// Only `view`, which lies within these.
+  Bytes part(std::string_view view) const;
+  /// The same bytes, whose check() also warns of a change to the file of `source`.
+  Bytes made_from(const Bytes& source) const;
+
+  /// For after reading. Throws an InputError if the file has changed under its mapping, and warns
+  /// if it has changed in a way that does not reach these bytes.
+  void check() const;
 
  private:
-  std::shared_ptr<const void> owner_;
   std::string_view view_;
+  std::shared_ptr<const std::string> content_;
+  std::shared_ptr<const GuardedMapping> mapping_;
+  std::shared_ptr<const FileWatch> mapped_file_;
+  std::shared_ptr<const FileWatch> copied_file_;
 };
 
 /// A hash of the size and content. Beyond `budget` bytes it reads only that many, evenly spread.

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include "common/hash.h"
 #include "trainer/data/formats.h"
+#include "trainer/data/normalisation.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
@@ -103,6 +105,13 @@ std::int64_t check_ids(const Array& ids, std::int64_t end, std::string_view noun
   return static_cast<std::int64_t>(largest);
 }
 
+std::string some_of(const std::vector<std::string>& items) {
+  constexpr std::int64_t kShown = 12;
+  if (std::ssize(items) <= kShown) return join(items);
+  return concat(join(std::span(items).first(kShown)), " and ",
+                grouped_number(std::ssize(items) - kShown), " more");
+}
+
 Dataset open_dataset(const DataContext& context) {
   const DataConfig& config = context.config.data;
   require_present(config.path, context.config.document.origin("data.path") + ": data.path");
@@ -111,6 +120,8 @@ Dataset open_dataset(const DataContext& context) {
                                            : open_arrays(context);
   if (config.validation > 0) hold_out(data, context.config);
   data.signature.class_weights = class_weights(data, context.config);
+  measure_inputs(context, data);
+  normalise_inputs(context.config, data);
   return data;
 }
 
@@ -121,7 +132,9 @@ Dataset open_input(const DataContext& context, const Signature& signature, const
   Dataset data = format == "images" ? open_images(context, signature, path, labelled)
                  : format == "text" ? open_text(context, signature, path, labelled)
                                     : open_arrays(context, signature, path, labelled);
-  if (format != "text") data.signature = signature;
+  if (format == "text") return data;
+  data.signature = signature;
+  normalise_inputs(context.config, data);
   return data;
 }
 

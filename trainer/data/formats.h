@@ -28,6 +28,9 @@ inline const PartNames kTestNames{"test", "testing", "t10k"};
 std::int64_t check_ids(const Array& ids, std::int64_t end, std::string_view noun,
                        std::string_view advice);
 
+/// "a, b, c", and of a long list how many more there are.
+std::string some_of(const std::vector<std::string>& items);
+
 /// Calls `action` with the slot's float or double pointer.
 template <typename Action>
 void with_reals(Slot slot, const Action& action) {

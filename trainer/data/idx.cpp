@@ -1,21 +1,17 @@
 #include <zlib.h>
 
-#include <functional>
+#include <memory>
 
 #include "common/hash.h"
 #include "trainer/data/array.h"
+#include "trainer/data/file_kind.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {
 
 constexpr std::string_view kGzipMagic = "\x1f\x8b";
-constexpr std::string_view kUnpackedSuffix = ".allstep-unpacked";
-constexpr std::string_view kLockName = "lock";
 constexpr std::int64_t kChunkBytes = 1 << 20;
-constexpr std::int64_t kMaxUnpackedBytes = std::int64_t{16} << 30;
-/// No deflate stream is denser than this.
-constexpr std::int64_t kBestCompression = 1032;
 
 Array::Header parse_header(const std::string& name, std::string_view bytes) {
   const auto byte = [&](std::size_t at) { return static_cast<unsigned char>(bytes[at]); };
@@ -41,7 +37,7 @@ Array::Header parse_header(const std::string& name, std::string_view bytes) {
       header.type = {'f', 8, true};
       break;
     default:
-      refuse(name, " is not an IDX file");
+      refuse_kind(name, bytes, "an IDX file");
   }
   if (std::ssize(bytes) < header.bytes) refuse(name, " is cut off within its header");
   for (std::int64_t at = 4; at < header.bytes; at += 4) {
@@ -52,8 +48,7 @@ Array::Header parse_header(const std::string& name, std::string_view bytes) {
 }
 
 /// Unpacks no more than the IDX header announces, whatever the stream holds.
-void unpack(const Path& file, std::int64_t packed_bytes,
-            const std::function<void(std::string_view)>& write) {
+void unpack(const Path& file, std::int64_t packed_bytes, const WriteBytes& write) {
   const std::string name = short_path(file);
   const std::unique_ptr<gzFile_s, decltype(&gzclose)> stream(gzopen(file.c_str(), "rbe"), gzclose);
   if (!stream) refuse("cannot open ", name);
@@ -95,35 +90,14 @@ Array open_idx(const Path& file, const Path& unpack_folder) {
   const std::string_view packed = bytes.view();
   if (!packed.starts_with(kGzipMagic)) return parse_idx(name, bytes);
 
-  if (unpack_folder.empty() || std::ssize(packed) < kChunkBytes) {
-    std::string content;
-    unpack(file, std::ssize(packed), [&](std::string_view chunk) { content += chunk; });
-    return parse_idx(name, Bytes(std::move(content)));
-  }
+  const bool shared = std::ssize(packed) >= kSharedBytes;
   // A gzip file ends with the checksum of its content, so a few blocks tell two files apart.
   const std::uint64_t identity =
-      detail::stable_hash(packed.substr(packed.size() - 8), fingerprint(packed, 0));
-  const Path unpacked = unpack_folder / concat(std::hex, identity, kUnpackedSuffix);
-  make_folder(unpack_folder);
-  File lock = open_to_append(unpack_folder / concat(kLockName, kUnpackedSuffix));
-  if (!lock.lock(std::chrono::minutes(10))) refuse("another process is still unpacking ", name);
-  if (!is_present(unpacked)) {
-    AtomicFile target = open_to_replace(unpacked);
-    unpack(file, std::ssize(packed), [&](std::string_view chunk) { target.write(chunk); });
-    target.commit();
-  }
-  return parse_idx(name, Bytes::map(unpacked));
-}
-
-void remove_unpacked(const Path& unpack_folder) {
-  if (!is_folder(unpack_folder)) return;
-  std::error_code ignored;
-  for (const auto& entry : list_folder(unpack_folder)) {
-    if (entry.path().filename().string().find(kUnpackedSuffix) != std::string::npos) {
-      std::filesystem::remove(entry.path(), ignored);
-    }
-  }
-  std::filesystem::remove(unpack_folder, ignored);
+      shared ? detail::stable_hash(packed.substr(packed.size() - 8), fingerprint(packed, 0)) : 0;
+  const Bytes content =
+      unpack_once(shared ? unpack_folder : Path(), identity, name,
+                  [&](const WriteBytes& write) { unpack(file, std::ssize(packed), write); });
+  return parse_idx(name, content.made_from(bytes));
 }
 
 }  // namespace allstep::trainer

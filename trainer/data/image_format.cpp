@@ -1,8 +1,10 @@
 // data.format = "images": a folder of JPEG and PNG files for each class.
 #include <algorithm>
+#include <chrono>
 #include <map>
 
 #include "common/hash.h"
+#include "trainer/data/file_watch.h"
 #include "trainer/data/formats.h"
 #include "trainer/data/image_listing.h"
 #include "trainer/report/files.h"
@@ -78,6 +80,7 @@ class ImageSource : public Source {
   std::int64_t read(std::int64_t index, Augmentation seed, Slot input, Slot target) const override {
     const Path file = listing_.folder / listing_.pictures[index].name;
     const Image image = load(file, {.enough = transform_.enough_pixels()});
+    check_unchanged(file, listing_.pictures[index]);
     check_size(file, image, transform_);
     const auto apply = [&]<typename Pixel>(const std::vector<Pixel>& pixels, double white) {
       const PixelView<Pixel> stored{pixels.data(),
@@ -113,6 +116,20 @@ class ImageSource : public Source {
   }
 
  private:
+  using Time = std::filesystem::file_time_type;
+
+  /// A host's own copy has another time than the listed one, but none since the job began.
+  void check_unchanged(const Path& file, const Picture& listed) const {
+    std::error_code error;
+    const Time modified = std::filesystem::last_write_time(file, error);
+    const bool written =
+        modified != listed.modified && modified >= opened_ && modified <= Time::clock::now();
+    if (written || std::filesystem::file_size(file, error) != listed.bytes)
+      refuse_changed_file(file);
+  }
+
+  /// The clock that stamps files lags by up to a tick.
+  Time opened_ = Time::clock::now() - std::chrono::milliseconds(10);
   Listing listing_;
   Transform transform_;
 };
@@ -138,6 +155,11 @@ Part checked_part(const DataContext& context, const Signature& signature, Listin
   drop_bad_files(context, transform, listing, skipped);
   if (listing.pictures.empty()) return {};
   return {std::make_shared<ImageSource>(std::move(listing), std::move(transform))};
+}
+
+/// For an error that comes before the warnings are shown. It tells of images in other formats.
+std::string last_warning(const Dataset& data) {
+  return data.warnings.empty() ? "" : " (" + data.warnings.back() + ")";
 }
 
 /// Empty if there is none.
@@ -171,7 +193,7 @@ Dataset open_images(const DataContext& context) {
   if (classes.size() < 2) {
     refuse(config.document.origin("data.path"), ": ", short_path(listing.folder),
            " must have a subfolder of JPEG or PNG files for each class, and has ",
-           classes.empty() ? "none" : "only " + classes[0]);
+           classes.empty() ? "none" : "only " + classes[0], last_warning(data));
   }
   data.signature.outputs = std::ssize(classes);
   data.signature.input = Transform::picture_shape(config.data, first_size(listing));
@@ -194,10 +216,10 @@ Dataset open_images(const DataContext& context, const Signature& signature, cons
   Dataset data{signature};
   Listing listing = labelled ? list_classes(context, path, data.signature.class_names,
                                             /*learn=*/false, data.warnings)
-                             : list_unlabelled(context, path);
+                             : list_unlabelled(context, path, data.warnings);
   if (listing.pictures.empty()) {
     refuse(short_path(path), " has no JPEG or PNG files",
-           labelled ? " in subfolders named after the classes" : "");
+           labelled ? " in subfolders named after the classes" : "", last_warning(data));
   }
   // A bad file keeps its row among the predictions, so it is left for the loader to find.
   data.test = labelled ? checked_part(context, signature, std::move(listing), data.skipped)

@@ -16,22 +16,58 @@ constexpr std::array<std::string_view, 13> kExtensions{".jpg",  ".jpeg", ".jpe",
                                                        ".bmp",  ".gif",  ".webp", ".tif",  ".tiff",
                                                        ".heic", ".avif", ".jxl"};
 
+/// Rarer formats, which may as well be masks or a camera's originals beside the pictures.
+constexpr std::array<std::string_view, 30> kOtherExtensions{
+    ".apng", ".arw",  ".cr2", ".cr3", ".dcm", ".dds", ".dib", ".dng", ".exr", ".fits",
+    ".hdr",  ".heif", ".ico", ".j2k", ".jp2", ".jpx", ".nef", ".orf", ".pam", ".pbm",
+    ".pcx",  ".pfm",  ".pgm", ".pnm", ".ppm", ".psd", ".qoi", ".raf", ".svg", ".tga"};
+
+/// How many files have each of those extensions.
+using OtherImages = std::map<std::string, std::int64_t>;
+
+void count_if_other_image(const Path& file, OtherImages& others) {
+  const std::string extension = lower_case(file.extension());
+  if (std::ranges::count(kOtherExtensions, extension) > 0) ++others[extension];
+}
+
+void warn_of(const OtherImages& others, const Path& folder, std::vector<std::string>& warnings) {
+  std::vector<std::string> counts;
+  counts.reserve(others.size());
+  for (const auto& [extension, count] : others)
+    counts.push_back(counted(count, extension + " file"));
+  if (counts.empty()) return;
+  warnings.push_back(concat("leaving out ", join(counts), " in ", short_path(folder),
+                            "; only JPEG and PNG images are read"));
+}
+
+Picture describe_picture(const Path& file, std::string name) {
+  std::error_code error;  // Reading the file reports it.
+  return {.name = std::move(name),
+          .bytes = std::filesystem::file_size(file, error),
+          .modified = std::filesystem::last_write_time(file, error)};
+}
+
 /// Collective. The pictures below each of `parts` of a folder, which the ranks share out.
 std::vector<std::vector<Picture>> list_parts(const DataContext& context, const Path& folder,
-                                             const std::vector<Path>& parts) {
+                                             const std::vector<Path>& parts, OtherImages& others) {
   std::uint64_t names = 0;
   for (const Path& part : parts) {
     names = detail::stable_hash(part.lexically_relative(folder).string() + "/", names);
   }
-  std::string mine = detail::wire::pack(names);
+  std::string listed;
+  OtherImages my_others;
   for (std::size_t part = context.rank; part < parts.size(); part += context.ranks) {
     for (const Path& file : list_files(parts[part])) {
+      count_if_other_image(file, my_others);
       if (!is_picture(file)) continue;
-      std::error_code error;  // Reading the file reports it.
-      mine += detail::wire::pack(part, file.lexically_relative(folder).string(),
-                                 std::filesystem::file_size(file, error));
+      const Picture picture = describe_picture(file, file.lexically_relative(folder));
+      listed += detail::wire::pack(part, picture.name, picture.bytes,
+                                   picture.modified.time_since_epoch().count());
     }
   }
+  std::string mine = detail::wire::pack(names, my_others.size());
+  for (const auto& [extension, count] : my_others) mine += detail::wire::pack(extension, count);
+  mine += listed;
   const std::vector<std::string> lists = context.pool({mine});
   std::vector<std::vector<Picture>> pictures(parts.size());
   for (std::size_t rank = 1; rank < lists.size(); ++rank) {
@@ -40,9 +76,17 @@ std::vector<std::vector<Picture>> list_parts(const DataContext& context, const P
            " has other subfolders on rank 0 than on rank ", rank);
   }
   for (const std::string& list : lists) {
-    for (detail::wire::Reader in(std::string_view(list).substr(sizeof names)); in.more();) {
+    using Time = std::filesystem::file_time_type;
+    detail::wire::Reader in(std::string_view(list).substr(sizeof names));
+    for (auto left = in.number<std::size_t>(); left > 0; --left) {
+      std::int64_t& count = others[in.text()];
+      count += in.number<std::int64_t>();
+    }
+    while (in.more()) {
       std::vector<Picture>& of_part = pictures.at(in.number<std::size_t>());
-      of_part.push_back({.name = in.text(), .bytes = in.number<std::uintmax_t>()});
+      of_part.push_back({.name = in.text(),
+                         .bytes = in.number<std::uintmax_t>(),
+                         .modified = Time(Time::duration(in.number<Time::rep>()))});
     }
   }
   return pictures;
@@ -59,19 +103,22 @@ Listing list_classes(const DataContext& context, const Path& folder,
                      std::vector<std::string>& warnings) {
   std::vector<Path> subfolders;
   std::int64_t loose = 0;
+  OtherImages others;
   for (const auto& entry : list_folder(folder)) {
     std::error_code error;
     if (entry.is_directory(error)) {
       subfolders.push_back(entry.path());
     } else if (is_picture(entry.path())) {
       ++loose;
+    } else {
+      count_if_other_image(entry.path(), others);
     }
   }
   std::map<std::string, std::int64_t> labels;
   for (const std::string& name : classes) labels.emplace(name, labels.size());
   Listing listing{folder};
   auto subfolder = subfolders.begin();
-  for (std::vector<Picture>& pictures : list_parts(context, folder, subfolders)) {
+  for (std::vector<Picture>& pictures : list_parts(context, folder, subfolders, others)) {
     const Path& path = *subfolder++;
     const std::string name = path.filename();
     if (pictures.empty()) {
@@ -92,12 +139,17 @@ Listing list_classes(const DataContext& context, const Path& folder,
     warnings.push_back(concat("leaving out ", counted(loose, "image"), " in ", short_path(folder),
                               " outside any class's subfolder"));
   }
+  warn_of(others, folder, warnings);
   return listing;
 }
 
-Listing list_unlabelled(const DataContext& context, const Path& path) {
-  if (!is_folder(path)) return {path.parent_path(), {{path.filename()}}};
-  return {path, std::move(list_parts(context, path, {path})[0])};
+Listing list_unlabelled(const DataContext& context, const Path& path,
+                        std::vector<std::string>& warnings) {
+  if (!is_folder(path)) return {path.parent_path(), {describe_picture(path, path.filename())}};
+  OtherImages others;
+  Listing listing{path, std::move(list_parts(context, path, {path}, others)[0])};
+  warn_of(others, path, warnings);
+  return listing;
 }
 
 }  // namespace allstep::trainer

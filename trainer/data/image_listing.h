@@ -11,7 +11,8 @@ namespace allstep::trainer {
 struct Picture {
   std::string name;  ///< Its path below the folder.
   std::int64_t label = 0;
-  std::uintmax_t bytes = 0;  ///< As the rank that listed it saw it.
+  std::uintmax_t bytes = 0;                  ///< As the rank that listed it saw it.
+  std::filesystem::file_time_type modified;  ///< Likewise.
 };
 
 struct Listing {
@@ -28,6 +29,7 @@ Listing list_classes(const DataContext& context, const Path& folder,
                      std::vector<std::string>& warnings);
 
 /// Collective. One file, or all pictures below a folder.
-Listing list_unlabelled(const DataContext& context, const Path& path);
+Listing list_unlabelled(const DataContext& context, const Path& path,
+                        std::vector<std::string>& warnings);
 
 }  // namespace allstep::trainer

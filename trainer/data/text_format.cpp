@@ -1,132 +1,38 @@
-// data.format = "text": bytes, or token ids in a .npy file.
+// data.format = "text": bytes, text through a tokenizer, or token ids.
 #include <algorithm>
-#include <set>
 
-#include "common/hash.h"
 #include "trainer/data/formats.h"
+#include "trainer/data/tokens.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {
 
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+constexpr std::int64_t kByteValues = 256;
+/// Up to this many ids are checked against a known vocabulary at the start; more as they are read.
+constexpr std::int64_t kSearchedIds = 1 << 25;
+constexpr std::string_view kMoreTokens = "; model.vocabulary sets their number";
 
-bool holds_ids(const Path& file) { return lower_case(file.extension()) == ".npy"; }
-
-/// Files of bytes laid end to end, or one array of ids.
-class Tokens {
- public:
-  explicit Tokens(const Path& path) : name_(short_path(path)) {
-    if (is_folder(path)) {
-      add_folder(path);
-    } else if (holds_ids(path)) {
-      ids_ = parse_npy(name_, Bytes::map(path));
-      if (ids_->shape().size() > 2) {
-        refuse(name_, " has the shape ", shape_text(ids_->shape()),
-               "; token ids are [N], or [N, T] with a sample in each row");
-      }
-    } else {
-      add_file(path, Bytes::map(path));
-    }
+void check_vocabulary(const std::vector<std::int64_t>& ids, std::int64_t vocabulary,
+                      const std::string& name, std::int64_t sample) {
+  for (const std::int64_t id : ids) {
+    if (id >= 0 && id < vocabulary) continue;
+    refuse(name, ": sample ", sample, " has ",
+           id < 0 ? "a token id that is negative or no whole number" : concat("the token id ", id),
+           ", but token ids go from 0 to ", vocabulary - 1, kMoreTokens);
   }
-
-  const std::string& name() const { return name_; }
-  std::int64_t size() const { return ids_ ? count_elements(ids_->shape()) : starts_.back(); }
-  /// The tokens in a row, if the file sets the samples apart; else 0.
-  std::int64_t row_size() const { return ids_ && ids_->row_size() > 1 ? ids_->row_size() : 0; }
-  const std::optional<Array>& ids() const { return ids_; }
-
-  /// Throws unless every token is below `end`. Returns how large a vocabulary they need.
-  std::int64_t check(std::int64_t end, std::string_view advice) const {
-    if (ids_) return 1 + check_ids(*ids_, end, "token id", advice);
-    if (end < 256)
-      refuse(name_, " is read as bytes, which need a model.vocabulary of at least 256");
-    return 256;
-  }
-
-  /// In an array with rows, only whole rows can be read.
-  void read(std::int64_t first, std::int64_t count, std::int64_t* out) const {
-    if (ids_) {
-      std::vector<double> values(count);
-      ids_->read(first / ids_->row_size(), count / ids_->row_size(), values.data());
-      std::ranges::transform(values, out, [](double id) { return static_cast<std::int64_t>(id); });
-      return;
-    }
-    for (auto file = std::ranges::upper_bound(starts_, first) - starts_.begin() - 1; count > 0;
-         ++file) {
-      const std::string_view piece = texts_[file].substr(first - starts_[file], count);
-      for (const unsigned char byte : piece) *out++ = byte;
-      first += std::ssize(piece);
-      count -= std::ssize(piece);
-    }
-  }
-
-  std::vector<std::string_view> lines() const {
-    std::vector<std::string_view> lines;
-    for (std::string_view text : texts_) {
-      while (!text.empty()) {
-        lines.push_back(text.substr(0, text.find_first_of("\r\n")));
-        text.remove_prefix(lines.back().size());
-        if (text.starts_with('\r')) text.remove_prefix(1);
-        if (text.starts_with('\n')) text.remove_prefix(1);
-      }
-    }
-    return lines;
-  }
-
-  std::uint64_t fingerprint() const {
-    std::uint64_t hash = ids_ ? ids_->fingerprint() : 0;
-    for (const std::string_view text : texts_) {
-      hash = detail::mix(hash, trainer::fingerprint(text, (std::size_t{64} << 20) / texts_.size()));
-    }
-    return hash;
-  }
-
- private:
-  void add_file(const Path& path, Bytes file) {
-    std::string_view text = file.view();
-    if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-      refuse(short_path(path), " is saved as UTF-16; save it as UTF-8");
-    }
-    if (text.starts_with("\x1f\x8b") || text.starts_with("PK\x03\x04")) {
-      refuse(short_path(path), " is compressed; unpack it, or save it as plain text");
-    }
-    if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-    texts_.push_back(text);
-    starts_.push_back(starts_.back() + std::ssize(text));
-    files_.push_back(std::move(file));
-  }
-
-  /// Leaves out binary files, and links to files that it has already.
-  void add_folder(const Path& folder) {
-    std::set<Path> seen;
-    for (const Path& path : list_files(folder)) {
-      std::error_code error;
-      if (!seen.insert(std::filesystem::weakly_canonical(path, error)).second) continue;
-      Bytes file = Bytes::map(path);
-      const std::string_view start = file.view().substr(0, 4096);
-      const bool utf16 = start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff");
-      if (utf16 || start.find('\0') == std::string_view::npos) add_file(path, std::move(file));
-    }
-    if (files_.empty()) refuse(name_, " has no text files and no train.npy");
-  }
-
-  std::string name_;
-  std::optional<Array> ids_;
-  std::vector<Bytes> files_;
-  std::vector<std::string_view> texts_;
-  std::vector<std::int64_t> starts_{0};
-};
+}
 
 /// Cuts the tokens into samples so that each but the first is a target exactly once.
 class Windows : public Source {
  public:
-  Windows(Tokens tokens, std::int64_t length) : tokens_(std::move(tokens)), length_(length) {
+  Windows(Tokens tokens, const Signature& signature)
+      : tokens_(std::move(tokens)), length_(signature.input[0]), vocabulary_(signature.outputs) {
     if (tokens_.size() < 2)
       refuse(tokens_.name(), " has too little text: ", counted(tokens_.size(), "token"));
-    if (tokens_.row_size() > length + 1) {
+    if (tokens_.row_size() > length_ + 1) {
       refuse(tokens_.name(), " has rows of ", tokens_.row_size(),
-             " tokens, but data.sequence_length = ", length, " allows ", length + 1);
+             " tokens, but data.sequence_length = ", length_, " allows ", length_ + 1);
     }
   }
 
@@ -141,6 +47,7 @@ class Windows : public Source {
     const std::int64_t first = index * (row > 0 ? row : length_);
     std::vector<std::int64_t> window(row > 0 ? row : std::min(length_ + 1, tokens_.size() - first));
     tokens_.read(first, std::ssize(window), window.data());
+    check_vocabulary(window, vocabulary_, tokens_.name(), index);
     const std::int64_t count = std::ssize(window) - 1;
     std::fill_n(std::copy_n(window.begin(), count, std::get<std::int64_t*>(input)), length_ - count,
                 0);
@@ -154,30 +61,37 @@ class Windows : public Source {
  private:
   Tokens tokens_;
   std::int64_t length_;
+  std::int64_t vocabulary_;
 };
 
-/// Texts to continue: the lines of a file, or the rows of an array. A long one keeps its end.
+/// Texts to continue: the lines of files, or the rows of an array. A long one keeps its end.
 class Prompts : public Source {
  public:
-  Prompts(Tokens tokens, std::int64_t length)
-      : tokens_(std::move(tokens)), lines_(tokens_.lines()), length_(length) {
+  Prompts(Tokens tokens, const Signature& signature, std::shared_ptr<const Tokenizer> tokenizer)
+      : tokens_(std::move(tokens)),
+        tokenizer_(std::move(tokenizer)),
+        length_(signature.input[0]),
+        vocabulary_(signature.outputs) {
     if (tokens_.size() == 0) refuse(tokens_.name(), " is empty");
+    for (const TextFile& file : tokens_.texts()) {
+      if (tokenizer_) require_utf8(file, file.text.view());
+      for (std::string_view text = file.text.view(); !text.empty();) {
+        text.remove_prefix(lines_.emplace_back(text.substr(0, text.find_first_of("\r\n"))).size());
+        if (text.starts_with('\r')) text.remove_prefix(1);
+        if (text.starts_with('\n')) text.remove_prefix(1);
+      }
+      file.text.check();
+    }
   }
 
   std::int64_t size() const override {
-    return tokens_.ids() ? tokens_.size() / row_size() : std::ssize(lines_);
+    return lines_.empty() ? tokens_.size() / row_size() : std::ssize(lines_);
   }
 
   std::int64_t read(std::int64_t index, Augmentation /*seed*/, Slot input,
                     Slot /*target*/) const override {
-    std::vector<std::int64_t> prompt;
-    if (tokens_.ids()) {
-      prompt.resize(row_size());
-      tokens_.read(index * row_size(), row_size(), prompt.data());
-    } else {
-      for (const unsigned char byte : lines_[index].empty() ? "\n" : lines_[index])
-        prompt.push_back(byte);
-    }
+    const std::vector<std::int64_t> prompt = lines_.empty() ? row(index) : line(index);
+    check_vocabulary(prompt, vocabulary_, tokens_.name(), index);
     const std::int64_t count = std::min(std::ssize(prompt), length_);
     std::fill_n(std::copy(prompt.end() - count, prompt.end(), std::get<std::int64_t*>(input)),
                 length_ - count, 0);
@@ -185,7 +99,7 @@ class Prompts : public Source {
   }
 
   std::optional<std::string> name(std::int64_t index) const override {
-    return tokens_.ids() ? std::nullopt : std::optional(std::string(lines_[index]));
+    return lines_.empty() ? std::nullopt : std::optional(lines_[index]);
   }
 
   std::uint64_t fingerprint() const override { return tokens_.fingerprint(); }
@@ -193,18 +107,40 @@ class Prompts : public Source {
  private:
   /// An array of one dimension is one prompt.
   std::int64_t row_size() const {
-    return tokens_.ids()->shape().size() == 1 ? tokens_.size() : tokens_.ids()->row_size();
+    const Array& ids = tokens_.ids()[0];
+    return ids.shape().size() == 1 ? tokens_.size() : ids.row_size();
+  }
+
+  std::vector<std::int64_t> row(std::int64_t index) const {
+    std::vector<std::int64_t> ids(row_size());
+    tokens_.read(index * row_size(), row_size(), ids.data());
+    return ids;
+  }
+
+  /// A model needs a token to go on from, so an empty line is its line end.
+  std::vector<std::int64_t> line(std::int64_t index) const {
+    const std::string_view text = lines_[index].empty() ? std::string_view("\n") : lines_[index];
+    if (!tokenizer_) {
+      const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
+      return {bytes, bytes + text.size()};
+    }
+    std::vector<std::int64_t> ids = std::move(tokenizer_->encode({&text, 1}).at(0));
+    if (ids.empty()) ids.push_back(0);  // Some tokenizers drop white space.
+    return ids;
   }
 
   Tokens tokens_;
-  std::vector<std::string_view> lines_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  std::vector<std::string> lines_;
   std::int64_t length_;
+  std::int64_t vocabulary_;
 };
 
 /// Such as train.txt or val.npy. Empty if there is none.
-Path part_in(const Path& folder, const PartNames& names) {
+Path part_in(const Path& folder, const PartNames& names,
+             const std::vector<std::string>& extensions) {
   if (!is_folder(folder)) return {};
-  for (const char* extension : {".npy", ".txt"}) {
+  for (const std::string& extension : extensions) {
     for (const std::string& name : names) {
       if (Path file = folder / (name + extension); is_present(file)) return file;
     }
@@ -212,43 +148,150 @@ Path part_in(const Path& folder, const PartNames& names) {
   return {};
 }
 
-constexpr std::string_view kMoreTokens = "; model.vocabulary sets their number";
+/// Where the training, validation and test text is; the last two may be empty.
+std::vector<Path> find_text_parts(const Path& path) {
+  std::vector<std::string> extensions{".npy", ".txt"};
+  if (part_in(path, kTrainNames, extensions).empty()) extensions.insert(extensions.begin(), ".bin");
+  const Path train = part_in(path, kTrainNames, extensions);
+  if (train.empty()) return {path, {}, {}};
+  return {train, part_in(path, kValidationNames, extensions),
+          part_in(path, kTestNames, extensions)};
+}
+
+void note_unused_files(const Path& folder, std::vector<Path> used,
+                       std::vector<std::string>& notes) {
+  std::erase(used, Path());
+  std::vector<Path> others;
+  for (const auto& entry : list_folder(folder)) {
+    if (std::ranges::count(used, entry.path()) == 0) others.push_back(entry.path());
+  }
+  if (others.empty()) return;
+  notes.push_back(concat("the text of ", short_path(folder), " is taken from ",
+                         name_files(used, folder), "; leaving out ", name_files(others, folder)));
+}
+
+[[noreturn]] void refuse_bytes(const Tokens& text, const std::string& reason) {
+  refuse(text.name(), " would be read as bytes, but ", reason,
+         ". Set data.tokenizer, or give token ids in a .bin or .npy file.");
+}
+
+/// By the model.json beside the weights, or else by the size of the vocabulary.
+bool are_for_tokens(const Path& weights, std::int64_t vocabulary) {
+  const Path saved = (is_folder(weights) ? weights : weights.parent_path()) / "model.json";
+  if (is_present(saved) && (is_folder(weights) || weights.stem() == saved.stem())) {
+    const Signature signature = Signature::load(saved);
+    if (signature.reads_bytes || signature.reads_tokens) return signature.reads_tokens;
+  }
+  return vocabulary != kByteValues;
+}
+
+bool are_the_jobs_own(const Path& weights, const Path& output) {
+  std::error_code error;
+  return std::filesystem::equivalent(weights, output / "model.safetensors", error) ||
+         std::filesystem::equivalent(weights / "..", output / "checkpoints", error);
+}
+
+/// Throws unless the job's model is one of bytes.
+void check_bytes_fit(const DataContext& context, const Tokens& text, Dataset& data) {
+  const Config& config = context.config;
+  const std::int64_t vocabulary = config.model.vocabulary.value_or(kByteValues);
+  if (vocabulary < kByteValues)
+    refuse(text.name(), " is read as bytes, which need a model.vocabulary of at least 256");
+  for (const Path* weights : {&config.model.init, &context.weights}) {
+    if (weights->empty() || are_the_jobs_own(*weights, config.output.dir)) continue;
+    if (!are_for_tokens(*weights, vocabulary)) continue;
+    refuse_bytes(text,
+                 concat(short_path(*weights), " is a model of ", counted(vocabulary, "token")));
+  }
+  if (vocabulary == kByteValues) return;
+  data.warnings.push_back(concat(text.name(), " is read as bytes, which use 256 of the model's ",
+                                 counted(vocabulary, "token"), "; data.tokenizer makes tokens"));
+}
+
+/// Returns how large a vocabulary the ids need, or the given one.
+std::int64_t check_token_ids(const Tokens& tokens, std::optional<std::int64_t> vocabulary) {
+  if (vocabulary && (tokens.size() > kSearchedIds || !tokens.texts().empty())) return *vocabulary;
+  const std::int64_t largest =
+      check_ids(tokens.ids()[0], vocabulary.value_or(kMaxOutputs), "token id", kMoreTokens);
+  return vocabulary.value_or(largest + 1);
+}
+
+/// For a model.json that does not say: by the training data if that is still there.
+bool was_trained_on_bytes(const Config& config, const Signature& signature) {
+  if (signature.outputs < kByteValues) return false;
+  if (!is_present(config.data.path)) return signature.outputs == kByteValues;
+  if (!config.model.init.empty() && signature.outputs != kByteValues) return false;
+  const std::string extension = lower_case(find_text_parts(config.data.path)[0].extension());
+  return extension != ".npy" && extension != ".bin";
+}
 
 }  // namespace
 
 Dataset open_text(const DataContext& context) {
   const Config& config = context.config;
-  const std::int64_t length = *config.data.sequence_length;
-  Dataset data{{{length}, config.model.vocabulary.value_or(0)}};
-  const auto open = [&](const Path& path) {
-    Tokens tokens(path);
-    const std::int64_t needed =
-        tokens.check(config.model.vocabulary.value_or(kMaxOutputs), kMoreTokens);
-    data.signature.outputs = std::max(data.signature.outputs, needed);
-    data.signature.reads_tokens = data.signature.reads_tokens || tokens.ids();
-    data.signature.reads_bytes = !data.signature.reads_tokens;
-    return Part{std::make_shared<Windows>(std::move(tokens), length)};
-  };
-  const Path train = part_in(config.data.path, kTrainNames);
-  data.train = open(train.empty() ? config.data.path : train);
-  if (train.empty()) return data;
-  if (const Path file = part_in(config.data.path, kValidationNames); !file.empty())
-    data.validation = open(file);
-  if (const Path file = part_in(config.data.path, kTestNames); !file.empty())
-    data.test = open(file);
+  Dataset data{{{*config.data.sequence_length}}};
+  Signature& signature = data.signature;
+  std::optional<std::int64_t> vocabulary = config.model.vocabulary;
+  if (context.tokenizer) {
+    vocabulary = vocabulary.value_or(context.tokenizer->size());
+    signature.tokenizer = context.tokenizer->fingerprint();
+  }
+  const std::vector<Path> paths = find_text_parts(config.data.path);
+  if (paths[0] != config.data.path) note_unused_files(config.data.path, paths, data.warnings);
+
+  std::vector<std::pair<Part*, Tokens>> parts;
+  auto path = paths.begin();
+  for (Part* part : {&data.train, &data.validation, &data.test}) {
+    if (!path->empty()) parts.emplace_back(part, Tokens(*path, config.data, data.warnings));
+    ++path;
+  }
+  const Tokens& train = parts[0].second;
+  signature.reads_bytes = train.are_bytes() && !context.tokenizer;
+  signature.reads_tokens = !signature.reads_bytes;
+  if (signature.reads_bytes) {
+    check_bytes_fit(context, train, data);
+    vocabulary = vocabulary.value_or(kByteValues);
+  }
+  for (auto& [part, tokens] : parts) {
+    if (context.tokenizer) tokens.tokenize(context);
+    if (tokens.are_bytes() && signature.reads_tokens)
+      refuse_bytes(tokens, train.name() + " holds token ids");
+
+    signature.outputs = std::max(signature.outputs, check_token_ids(tokens, vocabulary));
+  }
+  for (auto& [part, tokens] : parts) {
+    part->source = std::make_shared<Windows>(std::move(tokens), signature);
+  }
   return data;
 }
 
-Dataset open_text(const DataContext& /*context*/, const Signature& signature, const Path& path,
+Dataset open_text(const DataContext& context, const Signature& trained, const Path& path,
                   bool labelled) {
-  Tokens tokens(path);
-  tokens.check(signature.outputs, kMoreTokens);
-  Dataset data{signature};
-  if (!signature.reads_tokens && signature.outputs == 256) data.signature.reads_bytes = true;
+  const Config& config = context.config;
+  if (trained.input.size() != 1) refuse("the model in output.dir was not trained on text");
+  Dataset data{trained};
+  Signature& signature = data.signature;
+  if (!signature.reads_bytes && !signature.reads_tokens) {
+    signature.reads_bytes = was_trained_on_bytes(config, signature);
+    signature.reads_tokens = !signature.reads_bytes;
+  }
+  if (context.tokenizer) {
+    const std::string origin = config.document.origin("data.tokenizer");
+    if (signature.reads_bytes)
+      refuse(origin, ": data.tokenizer is set, but the model was trained on bytes");
+    if (signature.tokenizer != 0 && signature.tokenizer != context.tokenizer->fingerprint())
+      refuse(origin, ": data.tokenizer is not the tokenizer that the model was trained with");
+  }
+
+  Tokens tokens(path, config.data, data.warnings);
+  if (tokens.are_bytes() && signature.reads_tokens && !context.tokenizer)
+    refuse_bytes(tokens, "the model was trained on token ids");
+  check_token_ids(tokens, signature.outputs);
   if (labelled) {
-    data.test.source = std::make_shared<Windows>(std::move(tokens), signature.input[0]);
+    if (context.tokenizer) tokens.tokenize(context);
+    data.test.source = std::make_shared<Windows>(std::move(tokens), signature);
   } else {
-    data.test.source = std::make_shared<Prompts>(std::move(tokens), signature.input[0]);
+    data.test.source = std::make_shared<Prompts>(std::move(tokens), signature, context.tokenizer);
   }
   return data;
 }

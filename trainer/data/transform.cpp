@@ -110,15 +110,7 @@ Shape Transform::picture_shape(const DataConfig& config, const Shape& stored) {
 }
 
 Transform::Transform(const Config& config, Shape shape)
-    : config_(config.data), shape_(std::move(shape)) {
-  for (const auto& [key, values] :
-       {std::pair("data.mean", &config_.mean.values), {"data.std", &config_.std.values}}) {
-    const std::int64_t count = std::ssize(*values);
-    if (count <= 1 || count == shape_[0]) continue;
-    refuse(config.document.origin(key), ": ", key, " has ", count, " values, but the input has ",
-           counted(shape_[0], shape_.size() == 1 ? "feature" : "channel"));
-  }
-}
+    : config_(config.data), shape_(std::move(shape)) {}
 
 std::int64_t Transform::enough_pixels() const {
   return config_.resize.empty() ? 0 : 2 * std::ranges::max(config_.resize);
@@ -161,23 +153,11 @@ void Transform::apply(const PixelView<Pixel>& picture, Augmentation seed, Real* 
   if (const auto white = static_cast<Real>(picture.white); white != 1) {
     std::for_each_n(out, channels * area, [&](Real& value) { value /= white; });
   }
-  normalise(out);
 }
 
 template <typename Real>
-void Transform::normalise(Real* sample) const {
-  if (config_.mean.values.empty() && config_.std.values.empty()) return;
-  const auto pick = [](const std::vector<double>& values, std::int64_t c, double otherwise) {
-    return static_cast<Real>(values.empty() ? otherwise : values[values.size() == 1 ? 0 : c]);
-  };
-  const std::int64_t groups =
-      std::max(std::ssize(config_.mean.values), std::ssize(config_.std.values));
-  const std::int64_t area = count_elements(shape_) / groups;
-  for (std::int64_t c = 0; c < groups; ++c) {
-    const Real mean = pick(config_.mean.values, c, 0);
-    const Real spread = pick(config_.std.values, c, 1);
-    std::for_each_n(sample + c * area, area, [&](Real& value) { value = (value - mean) / spread; });
-  }
+void normalise(Real* values, std::int64_t count, Real mean, Real spread) {
+  std::for_each_n(values, count, [=](Real& value) { value = (value - mean) / spread; });
 }
 
 template void Transform::apply(const PixelView<std::uint8_t>&, Augmentation, float*) const;
@@ -186,7 +166,7 @@ template void Transform::apply(const PixelView<std::uint16_t>&, Augmentation, fl
 template void Transform::apply(const PixelView<std::uint16_t>&, Augmentation, double*) const;
 template void Transform::apply(const PixelView<float>&, Augmentation, float*) const;
 template void Transform::apply(const PixelView<double>&, Augmentation, double*) const;
-template void Transform::normalise(float*) const;
-template void Transform::normalise(double*) const;
+template void normalise(float*, std::int64_t, float, float);
+template void normalise(double*, std::int64_t, double, double);
 
 }  // namespace allstep::trainer

@@ -11,14 +11,13 @@ namespace allstep::trainer {
 /// The seed of a training sample's augmentation. Evaluation has none.
 using Augmentation = std::optional<std::uint64_t>;
 
-/// Turns a stored sample into a model's input: resize, crop, flip, normalise. Real is float or
-/// double.
+/// Turns a stored sample into a model's input: resize, crop, flip. Real is float or double.
 class Transform {
  public:
   /// The [channels, height, width] that the config makes of a picture.
   static Shape picture_shape(const DataConfig& config, const Shape& stored);
 
-  /// `shape` is that of the model's input. Throws if data.mean or data.std does not fit it.
+  /// `shape` is that of the model's input.
   Transform(const Config& config, Shape shape);
 
   /// Whether pictures must be stored in the model's height and width.
@@ -33,13 +32,13 @@ class Transform {
   template <typename Pixel, typename Real>
   void apply(const PixelView<Pixel>& picture, Augmentation seed, Real* out) const;
 
-  /// The last stage of apply() alone.
-  template <typename Real>
-  void normalise(Real* sample) const;
-
  private:
   DataConfig config_;
   Shape shape_;
 };
+
+/// Subtracts the mean, and divides by the spread.
+template <typename Real>
+void normalise(Real* values, std::int64_t count, Real mean, Real spread);
 
 }  // namespace allstep::trainer

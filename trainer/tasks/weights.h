@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "trainer/config/config.h"
 #include "trainer/tasks/module.h"
 
@@ -8,8 +10,12 @@ namespace allstep::trainer {
 /// What checkpoints call the model.
 inline const std::string kModelName = "model";
 
-/// The tensors of a safetensors file, or the model's in a checkpoint folder.
+/// The tensors of a safetensors file, of an index's shards, or of a folder from the hub; or the
+/// model's in a checkpoint folder.
 NamedTensors read_weights(const Path& path);
+
+/// Of whatever read_weights() takes. Differs between weights, but not between copies of them.
+std::uint64_t weights_fingerprint(const Path& path);
 
 /// Copies `weights` into the model. Throws an InputError that names `origin` if a tensor is
 /// missing, left over, or of another shape. With `keep_head` the last layer stays as it is.

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+
+#include "trainer/data/dataset.h"
+
+// Which files, or which arrays in a .npz file, are the inputs and the targets of each part.
+namespace allstep::trainer {
+
+struct Arrays {
+  Array inputs;
+  std::optional<Array> targets;
+};
+
+struct ArrayParts {
+  Arrays train;
+  std::optional<Arrays> validation;
+  std::optional<Arrays> test;
+};
+
+/// Of data.path.
+ArrayParts find_arrays(const DataContext& context);
+/// Of --input.
+Arrays find_arrays(const DataContext& context, const Path& path, bool labelled);
+
+}  // namespace allstep::trainer
