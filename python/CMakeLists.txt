@@ -8,7 +8,7 @@ find_library(ALLSTEP_TORCH_PYTHON torch_python PATHS "${LibTorch_LIBRARY_DIR}" N
 set(package "${CMAKE_CURRENT_BINARY_DIR}/allstep")
 allstep_folder_sources(binding core)
 Python_add_library(allstep_python MODULE WITH_SOABI ${binding})
-target_link_libraries(allstep_python PRIVATE allstep::runtime allstep_common "${ALLSTEP_TORCH_PYTHON}")
+target_link_libraries(allstep_python PRIVATE allstep::trainer allstep_common "${ALLSTEP_TORCH_PYTHON}")
 target_compile_definitions(allstep_python PRIVATE ALLSTEP_VERSION="${PROJECT_VERSION}")
 # Glue is called a few times a step, and compiles in half the time like this.
 target_compile_options(allstep_python PRIVATE -O0)

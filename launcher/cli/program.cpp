@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "common/file.h"
-#include "common/host.h"
 #include "launcher/process/posix.h"
 
 namespace allstep::launcher {
@@ -16,28 +15,12 @@ bool is_file(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-bool is_executable(const fs::path& path) {
-  return is_file(path) && access(path.c_str(), X_OK) == 0;
-}
-
-std::string find_python() {
-  for (const char* name : {"PYTHON_EXEC", "ALLSTEP_PYTHON"}) {
-    const auto python = environment_variable(name);
-    if (!python) continue;
-    if (const auto found = contains(*python, "/") ? python : find_on_path(*python);
-        found && is_executable(*found)) {
-      return *found;
-    }
-    throw ExitError(concat(name, '=', *python, " is not a program"), kNotFoundCode);
+std::string require_python() {
+  try {
+    return find_python();
+  } catch (const Error& error) {
+    throw ExitError(error.what(), kNotFoundCode);
   }
-  if (const auto active = environment_variable("VIRTUAL_ENV");
-      active && is_executable(*active + "/bin/python")) {
-    return *active + "/bin/python";
-  }
-  for (const char* name : {"python3", "python"}) {
-    if (const auto found = find_on_path(name)) return *found;
-  }
-  throw ExitError("found no Python on PATH; set PYTHON_EXEC to one", kNotFoundCode);
 }
 
 /// As under torchrun, everything is for Python, except what clearly is another kind of program.
@@ -70,15 +53,6 @@ std::string find_executable(const std::string& program) {
 
 }  // namespace
 
-fs::path own_executable() { return fs::read_symlink("/proc/self/exe"); }
-
-std::optional<std::string> find_on_path(const std::string& name) {
-  for (const auto& folder : split(environment_variable("PATH").value_or("/usr/bin:/bin"), ":")) {
-    if (auto path = fs::path(folder) / name; is_executable(path)) return path;
-  }
-  return std::nullopt;
-}
-
 std::optional<std::string> find_companion(const std::string& name) {
   const fs::path beside = own_executable().parent_path() / name;
   return is_executable(beside) ? beside.string() : find_on_path(name);
@@ -99,14 +73,14 @@ Words user_command(const Flags& flags) {
   const std::string program = command[0];
   if (flags.on("module")) {
     if (flags.on("no-python")) throw UsageError("--module and --no-python exclude each other");
-    command.insert(command.begin(), {find_python(), "-u", "-m"});
+    command.insert(command.begin(), {require_python(), "-u", "-m"});
   } else if (flags.on("run-path") || (!flags.on("no-python") && is_for_python(program))) {
     if (access(program.c_str(), F_OK) == 0) {
       if (program.starts_with('-')) command[0] = "./" + program;
     } else if (!contains(program, "${local_rank}")) {
       throw ExitError(concat("cannot start ", program, ": no such file"), kNotFoundCode);
     }
-    command.insert(command.begin(), {find_python(), "-u"});
+    command.insert(command.begin(), {require_python(), "-u"});
   } else {
     command[0] = find_executable(program);
   }

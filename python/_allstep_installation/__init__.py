@@ -46,6 +46,7 @@ def _expose_torch() -> None:
 def _become(name: str) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores them, and exec would pass that on.
+    os.environ["ALLSTEP_PYTHON"] = os.environ.get("ALLSTEP_PYTHON") or sys.executable
     program = PACKAGE / "bin" / name
     os.execv(program, [str(program), *sys.argv[1:]])
 
@@ -54,7 +55,6 @@ def main() -> NoReturn:
     """The `allstep` command."""
     if TORCH_COMMANDS.intersection(sys.argv[1:2]):
         _expose_torch()
-    os.environ.setdefault("ALLSTEP_PYTHON", sys.executable)
     _become("allstep")
 
 

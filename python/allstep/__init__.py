@@ -36,6 +36,7 @@ from allstep._replica import LossScaling, Replica  # noqa: E402
 from allstep._spawn import spawn  # noqa: E402
 from allstep._stop_signal import StopSignal  # noqa: E402
 from allstep._sync_batch_norm import SyncBatchNorm  # noqa: E402
+from allstep._task import InputError, Outcome, Task, TaskContext  # noqa: E402
 
 _distributed.register()
 
@@ -48,11 +49,13 @@ __all__ = [
     "DistributedSampler",
     "Error",
     "Group",
+    "InputError",
     "LossScaling",
     "Mean",
     "Metrics",
     "MismatchError",
     "Optimizer",
+    "Outcome",
     "PeerError",
     "PerSample",
     "Replica",
@@ -60,6 +63,8 @@ __all__ = [
     "StepResult",
     "StopSignal",
     "SyncBatchNorm",
+    "Task",
+    "TaskContext",
     "__version__",
     "broadcast",
     "collate",

@@ -112,4 +112,5 @@ PYBIND11_MODULE(_core, module) {
   bind_training(module);
   bind_data(module);
   bind_checkpoints(module);
+  bind_trainer(module);
 }

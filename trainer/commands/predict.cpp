@@ -30,18 +30,64 @@ bool takes(Format format, const Value& column) {
   return format == Format::Tensors || column.as<at::Tensor>().dim() == 1;
 }
 
-Cell cell_at(const Value& column, std::int64_t row) {
-  if (column.is<at::Tensor>()) {
-    const at::Tensor entry = column.as<at::Tensor>()[row];
-    if (!entry.is_floating_point()) return entry.item<std::int64_t>();
-    return entry.scalar_type() == at::kDouble ? Cell(entry.item<double>())
-                                              : Cell(entry.item<float>());
+Cell cell_of(const Value& entry) {
+  if (entry.is<at::Tensor>()) {
+    const auto& number = entry.as<at::Tensor>();
+    if (!number.is_floating_point()) return number.item<std::int64_t>();
+    return number.scalar_type() == at::kDouble ? Cell(number.item<double>())
+                                               : Cell(number.item<float>());
   }
-  const Value& entry = column.as<List>()[row];
   if (entry.is_none()) return {};
   if (entry.is<bool>()) return std::int64_t{entry.as<bool>()};
   if (entry.is<std::int64_t>()) return entry.as<std::int64_t>();
   return entry.is<double>() ? Cell(entry.as<double>()) : Cell(entry.as<std::string>());
+}
+
+/// Such as the boxes of one image.
+bool is_nested(const Value& entry) {
+  if (entry.is<at::Tensor>()) return entry.as<at::Tensor>().dim() > 0;
+  return entry.is<List>() || entry.is<Tuple>() || entry.is<Dict>();
+}
+
+std::string json_of(const Value& entry) {
+  if (!is_nested(entry)) {
+    const std::string line = json_line({""}, {cell_of(entry)});
+    const std::size_t start = line.find(':') + 2;
+    return line.substr(start, line.rfind('}') - start);
+  }
+  std::vector<std::string> parts;
+  const auto add = [&](const Value& part, const std::string& label = "") {
+    parts.push_back(label + json_of(part));
+  };
+  if (entry.is<Dict>()) {
+    for (const auto& [name, field] : entry.as<Dict>()) add(field, in_quotes(name) + ": ");
+    return concat("{", join(parts), "}");
+  }
+  if (entry.is<at::Tensor>()) {
+    std::ranges::for_each(entry.as<at::Tensor>().cpu().unbind(), add);
+  } else if (entry.is<List>()) {
+    std::ranges::for_each(entry.as<List>(), add);
+  } else {
+    std::ranges::for_each(entry.as<Tuple>(), add);
+  }
+  return concat("[", join(parts), "]");
+}
+
+Value entry_at(const Value& column, std::int64_t row) {
+  return column.is<at::Tensor>() ? Value(column.as<at::Tensor>()[row]) : column.as<List>()[row];
+}
+
+void check_column(const std::string& name, const Value& column, std::int64_t samples) {
+  const bool fits =
+      column.is<at::Tensor>()
+          ? column.as<at::Tensor>().dim() > 0 && column.as<at::Tensor>().size(0) == samples
+          : column.is<List>() && std::ssize(column.as<List>()) == samples;
+  if (!fits) {
+    refuse("the column ", in_quotes(name), " of the task's predict() must be a tensor or a list ",
+           "with an entry for each of the batch's ", counted(samples, "sample"));
+  }
+  if (name == "input")
+    refuse("the task's predict() has a column \"input\"; the trainer writes that one");
 }
 
 /// Rank 0's end: takes the columns of consecutive samples, and writes them.
@@ -93,11 +139,17 @@ class Writer {
 
   std::string next_line(const Dict& columns, std::int64_t row) {
     const std::optional<std::string> name = job_.task->name(split_, written_);
-    std::vector<Cell> cells{name ? Cell(*name) : Cell(written_)};
-    for (const auto& [key, column] : columns) cells.push_back(cell_at(column, row));
-    cells.resize(names_.size());
+    Dict line{{names_[0], name ? Value(*name) : Value(written_)}};
+    for (std::size_t i = 1; i < names_.size(); ++i)
+      line.emplace_back(names_[i],
+                        columns.empty() ? Value() : entry_at(columns[i - 1].second, row));
     ++written_;
-    return format_ == Format::Csv ? csv_line(cells) : json_line(names_, cells);
+    if (format_ == Format::JsonLines) return json_of(line) + "\n";
+    std::vector<Cell> cells;
+    cells.reserve(line.size());
+    for (const auto& [key, entry] : line)
+      cells.push_back(is_nested(entry) ? Cell(json_of(entry)) : cell_of(entry));
+    return csv_line(cells);
   }
 
   const TrainerJob& job_;
@@ -115,8 +167,9 @@ Value predict_share(const TrainerJob& job, const Share& share, Format format) {
   if (share.micro_batches.empty()) return {};
   const std::optional<Autocast> autocast = job.autocast();
   Dict columns = job.task->predict(share.micro_batches[0]);
-  std::erase_if(columns, [&](const auto& column) { return !takes(format, column.second); });
   if (share.loaded.empty()) return {};
+  for (const auto& [name, column] : columns) check_column(name, column, std::ssize(share.loaded));
+  std::erase_if(columns, [&](const auto& column) { return !takes(format, column.second); });
   return Dict{{"columns", std::move(columns)},
               {"indices", List(share.loaded.begin(), share.loaded.end())}};
 }

@@ -8,6 +8,7 @@
 
 #include "common/host.h"
 #include "trainer/commands/commands.h"
+#include "trainer/commands/python_worker.h"
 #include "trainer/config/render.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/loop/numerics.h"
@@ -41,6 +42,7 @@ void write_new_config(const Arguments& arguments) {
 Config read_config(const Arguments& arguments, bool custom_task) {
   Document document = Document::load(arguments.config);
   for (const std::string& assignment : arguments.assignments) document.set(assignment);
+  custom_task = custom_task || names_python_task(document);
   return resolve(std::move(document), custom_task);
 }
 
@@ -76,7 +78,7 @@ Group connect(const GroupOptions& options) {
 }
 
 int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
-                std::optional<Group>& group) {
+                const Interpreter* python, std::optional<Group>& group) {
   Arguments arguments;
   Config config;
   try {
@@ -87,6 +89,8 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
       return EXIT_SUCCESS;
     }
     config = read_config(arguments, /*custom_task=*/make_task != nullptr);
+    if (const auto key = key_for_python(config); key && !make_task && !python)
+      become_python_worker(config, *key, argc, argv);
   } catch (const InputError& error) {
     refuse_together(error, group);
   }
@@ -94,7 +98,7 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
   set_numerics(config);
   std::signal(SIGXFSZ, SIG_IGN);  // Past a limit on file size, a write should fail like any other.
   group = connect(group_options(config, arguments.command));
-  TrainerJob job(arguments, std::move(config), *group, make_task);
+  TrainerJob job(arguments, std::move(config), *group, make_task, python);
   if (arguments.command == Command::Train) return train(job);
   (arguments.command == Command::Check  ? check
    : arguments.command == Command::Eval ? eval
@@ -112,23 +116,29 @@ int report(const SharedError& error, const Group& group) {
   return error.exit_code();
 }
 
-}  // namespace
-
-int run_built_in(int argc, const char* const* argv) { return run_task(argc, argv, nullptr); }
-
-}  // namespace trainer
-
-int run_task(int argc, const char* const* argv, const TaskFactory& make_task) {
-  using namespace trainer;
+int run_worker(int argc, const char* const* argv, const TaskFactory& make_task,
+               const Interpreter* python) {
   std::optional<Group> group;
   try {
-    return run_command(argc, argv, make_task, group);
+    return run_command(argc, argv, make_task, python, group);
   } catch (const SharedError& error) {
     return report(error, *group);
   } catch (const std::exception& error) {
     print_error(message_of(error));
     return dynamic_cast<const InputError*>(&error) ? detail::kUsageCode : detail::kFailedCode;
   }
+}
+
+}  // namespace
+
+int run_built_in(int argc, const char* const* argv, const Interpreter* python) {
+  return run_worker(argc, argv, nullptr, python);
+}
+
+}  // namespace trainer
+
+int run_task(int argc, const char* const* argv, const TaskFactory& make_task) {
+  return trainer::run_worker(argc, argv, make_task, nullptr);
 }
 
 }  // namespace allstep

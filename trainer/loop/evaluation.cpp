@@ -94,7 +94,9 @@ Record evaluate(const TrainerJob& job, Split split, const std::function<bool()>&
   for (Feed feed(job, split); !feed.empty();) {
     const Share share = feed.next();
     tally.count(share);
-    for (const Batch& batch : share.micro_batches) tally.add(batch, forward(job, batch));
+    job.computing([&] {
+      for (const Batch& batch : share.micro_batches) tally.add(batch, forward(job, batch));
+    });
     if (enough()) break;
   }
   Record record = tally.total();

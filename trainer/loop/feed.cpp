@@ -7,12 +7,12 @@
 #include <chrono>
 
 #include "collectives/diagnosis.h"
-#include "common/cpus.h"
 #include "common/hash.h"
 #include "common/seconds.h"
 #include "runtime/data/progress.h"
 #include "runtime/values/change_tensors.h"
 #include "trainer/loop/agreement.h"
+#include "trainer/tasks/foreign.h"
 
 namespace allstep::trainer {
 namespace {
@@ -43,14 +43,13 @@ void await_copy(const Share& share, at::Device device) {
   }
 }
 
-int loader_threads(const TrainerJob& job) {
-  const DataConfig& data = job.config.data;
-  if (data.threads) return static_cast<int>(*data.threads);
-  // On a CPU the model uses all of the rank's cores, so a thread pays only for slow loading.
-  const bool on_cpu = job.group.device().is_cpu();
-  if (on_cpu && data.format != "images" && data.resize.empty()) return 0;
-  const int cores = detail::usable_cpus();
-  return std::clamp(on_cpu ? cores : cores - 1, 1, 8);
+bool is_stream(const TrainerJob& job, Split split) {
+  const auto* task = dynamic_cast<const ForeignTask*>(job.task.get());
+  return task && task->is_stream(split);
+}
+
+int threads_for(const TrainerJob& job, Split split) {
+  return is_stream(job, split) ? std::min(job.loader_threads(), 1) : job.loader_threads();
 }
 
 DistributedSampler make_sampler(const TrainerJob& job, Split split, SamplerOptions options) {
@@ -79,7 +78,7 @@ DistributedSampler Feed::training_sampler(const TrainerJob& job) {
   const std::int64_t least = job.task->collective() ? 2 : 1;
   return make_sampler(job, Split::Train,
                       {.batch_size = config.train.batch_size,
-                       .shuffle = config.data.shuffle,
+                       .shuffle = config.data.shuffle && !is_stream(job, Split::Train),
                        .seed = static_cast<std::uint64_t>(config.train.seed),
                        .min_batch = std::min(least, config.train.batch_size),
                        .costs = job.task->costs(),
@@ -99,10 +98,11 @@ Feed::Feed(const TrainerJob& job, Split split, DistributedSampler sampler, std::
       split_(split),
       sampler_(std::move(sampler)),
       order_(sampler_.progress()->dealer().order(epoch)),
+      epoch_(epoch),
       micro_batches_(micro_batches),
       seed_(detail::mix(detail::mix(job.config.train.seed, static_cast<int>(split)), epoch)),
       position_(passed),
-      prefetcher_(passed, sampler_.steps_per_epoch(), loader_threads(job),
+      prefetcher_(passed, sampler_.steps_per_epoch(), threads_for(job, split),
                   [this](std::int64_t step) { return load(step); }) {
   // So that the ranks compare their samplers.
   sampler_.progress()->list(epoch);
@@ -148,7 +148,7 @@ Share Feed::load(std::int64_t step) const {
   };
   Share share;
   for (std::int64_t part = 0; part < count; ++part) {
-    Selection selection{split_, {cut(part), cut(part + 1)}};
+    Selection selection{split_, {cut(part), cut(part + 1)}, {}, epoch_};
     for (const std::int64_t index : selection.indices)
       selection.seeds.push_back(detail::mix(seed_, index));
     Batch batch = job_.task->load(selection);

@@ -50,6 +50,7 @@ class Feed {
   Split split_;
   DistributedSampler sampler_;
   std::shared_ptr<detail::EpochOrder> order_;
+  std::int64_t epoch_;
   std::int64_t micro_batches_;
   std::uint64_t seed_;
   std::int64_t position_;

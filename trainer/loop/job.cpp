@@ -3,8 +3,12 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
+
+#include "common/cpus.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/built_in_task.h"
+#include "trainer/tasks/foreign.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
@@ -22,19 +26,22 @@ std::optional<c10::Stream> side_stream(at::Device device) {
 }  // namespace
 
 TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ranks,
-                       const TaskFactory& make_task)
+                       const TaskFactory& make_task, const Interpreter* interpreter)
     : arguments(std::move(command_line)),
       config(std::move(resolved)),
       group(ranks),
       paths{config.output.dir},
       console(group.rank() == 0 && !group.joining()),
       context{group, Settings(config.document), scalar_type(config.train.dtype), arguments.input},
+      python(interpreter),
       copy_stream(side_stream(group.device())) {
   require_same(group, compared_keys(config, arguments));
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   together(group, [&] {
     generator.set_current_seed(config.train.seed);
-    task = make_task ? make_task(context) : make_built_in_task(*this);
+    task = make_task       ? make_task(context)
+           : config.custom ? python->make_task(*this)
+                           : make_built_in_task(*this);
   });
   together(group, [&] {
     generator.set_current_seed(config.train.seed);
@@ -42,6 +49,8 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
     context.settings.reject_unread();
     convert(*model, group.device(), context.dtype);
     freeze(*model, config);
+    // Published models come in eval mode.
+    if (python) set_training(*model, true);
   });
   if (config.custom) require_same(group, compared_task_keys(config, context.settings.paths()));
   for (const std::string& warning : config.warnings) console.warn(warning);
@@ -77,6 +86,20 @@ std::optional<Autocast> TrainerJob::autocast() const {
   if (precision == "full") return std::nullopt;
   return std::optional<Autocast>(std::in_place, group.device(),
                                  precision == "bf16" ? at::kBFloat16 : at::kHalf);
+}
+
+void TrainerJob::computing(const std::function<void()>& passes) const {
+  python ? together(group, passes) : passes();
+}
+
+int TrainerJob::loader_threads() const {
+  const DataConfig& data = config.data;
+  if (data.threads) return static_cast<int>(*data.threads);
+  // On a CPU the model uses all of the rank's cores, so a thread pays only for slow loading.
+  const bool on_cpu = group.device().is_cpu();
+  if (on_cpu && data.format != "images" && data.resize.empty()) return 0;
+  const int cores = detail::usable_cpus();
+  return std::clamp(on_cpu ? cores : cores - 1, 1, 8);
 }
 
 std::string TrainerJob::describe_ranks() const {

@@ -11,12 +11,14 @@
 
 namespace allstep::trainer {
 
+class Interpreter;
+
 /// What every command works on: the config, the ranks, the task and its model.
 struct TrainerJob {
   /// Collective. Opens the data and builds the model, without model.init. With no factory, the task
-  /// is the built-in one.
+  /// is the built-in one, or else the Python one that the config names.
   TrainerJob(Arguments command_line, Config resolved, const Group& ranks,
-             const TaskFactory& make_task);
+             const TaskFactory& make_task, const Interpreter* interpreter = nullptr);
 
   /// Collective. Applies model.init, if it is set.
   void load_initial_weights() const;
@@ -25,6 +27,11 @@ struct TrainerJob {
 
   /// Covers the forward pass, under train.precision.
   std::optional<Autocast> autocast() const;
+  /// Collective. Runs forward passes. Python's tracebacks are long, so if those can raise one, the
+  /// ranks agree on it.
+  void computing(const std::function<void()>& passes) const;
+  /// data.threads, or its default.
+  int loader_threads() const;
   /// "2 ranks on cpu (shm)".
   std::string describe_ranks() const;
   /// "60,000 training and 10,000 test samples; 269,322 parameters".
@@ -36,6 +43,7 @@ struct TrainerJob {
   OutputPaths paths;
   Console console;
   TaskContext context;
+  const Interpreter* python;  ///< If the job runs in one.
   /// Brings batches to a device. One serves all passes over the data, since the allocator keeps
   /// freed memory for the stream that used it.
   std::optional<c10::Stream> copy_stream;

@@ -6,6 +6,7 @@
 
 #include "runtime/group/group_state.h"
 #include "trainer/loop/agreement.h"
+#include "trainer/tasks/mirror.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
@@ -78,7 +79,8 @@ std::vector<double> total_weights(const Share& share) {
 
 Learner::Learner(const TrainerJob& job)
     : job_(job),
-      replica_(job.group, *job.model, replica_options(job.config)),
+      replica_(job.group, for_replica(*job.model, job.group.device()), replica_options(job.config),
+               {}),
       optimizer_(make_optimizer(job, replica_)),
       tally_(job.group) {}
 
@@ -88,25 +90,25 @@ void Learner::track_in(Checkpoints& checkpoints) {
   checkpoints.track(kModelName, replica_);
   checkpoints.track("optimizer", *optimizer_);
   checkpoints.track("metrics", tally_.state());
+  track_other_state(*job_.model, checkpoints);
 }
 
 void Learner::step(const Share& share, double learning_rate) {
   optimizer_->zero_grad();
+  const std::vector<Batch>& batches = share.micro_batches;
   if (job_.config.train.accumulate > 1) {
-    replica_.begin_step(total_weights(share), static_cast<int>(share.micro_batches.size()));
-  } else if (share.micro_batches.empty()) {
-    replica_.skip();
+    replica_.begin_step(total_weights(share), std::max(static_cast<int>(batches.size()), 1));
   }
   std::vector<Outcome> outcomes;
-  for (const Batch& batch : share.micro_batches) {
-    Outcome& outcome = outcomes.emplace_back(forward(job_, batch));
-    std::vector<Term> terms;
-    terms.reserve(outcome.losses.size());
-    for (const at::Tensor& loss : outcome.losses) {
-      terms.push_back({loss, batch.weights[terms.size()]});
-    }
-    replica_.backward(terms);
-    if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
+  outcomes.reserve(batches.size());
+  // The first backward opens the step, after which the ranks have no point in common.
+  job_.computing([&] {
+    if (!batches.empty()) outcomes.push_back(forward(job_, batches[0]));
+  });
+  if (batches.empty()) replica_.skip();
+  for (const Batch& batch : batches) {
+    if (&batch != batches.data()) outcomes.push_back(forward(job_, batch));
+    backward(batch, outcomes.back());
   }
 
   if (!known_to_be_skipped()) {
@@ -117,6 +119,16 @@ void Learner::step(const Share& share, double learning_rate) {
   }
   optimizer_->set_lr(learning_rate);
   optimizer_->step();
+}
+
+void Learner::backward(const Batch& batch, const Outcome& outcome) {
+  std::vector<Term> terms;
+  terms.reserve(outcome.losses.size());
+  for (const at::Tensor& loss : outcome.losses) {
+    terms.push_back({loss, batch.weights[terms.size()]});
+  }
+  replica_.backward(terms);
+  if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
 }
 
 bool Learner::known_to_be_skipped() const {

@@ -32,6 +32,7 @@ class Learner {
   void check_finite(double loss);
 
  private:
+  void backward(const Batch& batch, const Outcome& outcome);
   bool known_to_be_skipped() const;
   void note_loss(const std::vector<Term>& terms);
   bool skips_non_finite() const;

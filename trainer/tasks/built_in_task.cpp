@@ -6,8 +6,13 @@
 #include <ATen/ops/l1_loss.h>
 #include <ATen/ops/mse_loss.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+
+#include <algorithm>
+#include <span>
 
 #include "trainer/loop/agreement.h"
+#include "trainer/tasks/foreign.h"
 #include "trainer/tasks/networks.h"
 
 namespace allstep::trainer {
@@ -48,17 +53,29 @@ class BuiltInTask : public Task {
       : job_(job),
         data_(std::move(data)),
         input_{data_.signature.input, input_type},
-        target_(std::move(target)) {}
+        target_(std::move(target)) {
+    if (const std::vector<double>& weights = signature().class_weights; !weights.empty()) {
+      class_weights_ = at::tensor(weights).to(job.group.device(), wide_type(job.context.dtype));
+    }
+  }
 
   std::shared_ptr<torch::nn::Module> build_model() override {
     const ModelConfig& model = job_.config.model;
+    if (!model.python.empty()) {
+      network_ = job_.python->make_network(job_, data_.signature);
+      return network_.module;
+    }
     const auto make = model.name == "mlp"   ? make_mlp
                       : model.name == "cnn" ? make_cnn
                       : model.name == "gpt" ? make_gpt
                                             : make_resnet18;
-    network_ = make(
-        root_, {model, data_.signature, collective() ? std::optional(job_.group) : std::nullopt});
-    return root_.module();
+    const bool collective = job_.config.train.sync_batch_norm && has_batch_norm(model);
+    const Node root;
+    network_ = {
+        root.module(),
+        make(root, {model, data_.signature, collective ? std::optional(job_.group) : std::nullopt}),
+        collective};
+    return network_.module;
   }
 
   std::int64_t size(Split split) const override { return part(split).size(); }
@@ -68,7 +85,8 @@ class BuiltInTask : public Task {
     const std::int64_t wanted = std::ssize(selection.indices);
     const Tensor inputs = input_.batch_of(wanted);
     const Tensor targets = target_.batch_of(wanted);
-    Batch batch{.weights = {0}};
+    Batch batch;
+    double count = 0;
     List lengths;
     for (std::int64_t i = 0; i < wanted; ++i) {
       const Augmentation seed =
@@ -77,7 +95,7 @@ class BuiltInTask : public Task {
       try {
         const std::int64_t length = samples.source->read(samples.row(selection.indices[i]), seed,
                                                          slot(inputs, row), slot(targets, row));
-        batch.weights[0] += static_cast<double>(length);
+        count += static_cast<double>(length);
         lengths.emplace_back(length);
       } catch (const BadFile& error) {
         if (!job_.config.data.skip_bad_files)
@@ -86,8 +104,13 @@ class BuiltInTask : public Task {
       }
     }
     const std::int64_t rows = std::ssize(lengths);
+    batch.weights = {
+        selection.split == Split::Train && class_weights_.defined()
+            ? total_class_weight({targets.const_data_ptr<std::int64_t>(), lengths.size()})
+            : count};
     batch.data = Dict{{"inputs", inputs.narrow(0, 0, rows).to(input_.dtype)},
                       {"targets", targets.narrow(0, 0, rows)},
+                      {"count", count},
                       {"lengths", std::move(lengths)}};
     return batch;
   }
@@ -96,9 +119,7 @@ class BuiltInTask : public Task {
     return part(split).source->name(part(split).row(index));
   }
 
-  bool collective() const override {
-    return job_.config.train.sync_batch_norm && has_batch_norm(job_.config.model);
-  }
+  bool collective() const override { return network_.collective; }
 
   std::string fingerprint() const override { return data_.fingerprint(); }
 
@@ -110,17 +131,39 @@ class BuiltInTask : public Task {
   static const Tensor& inputs(const Batch& batch) { return batch.data["inputs"].as<Tensor>(); }
   static const Tensor& targets(const Batch& batch) { return batch.data["targets"].as<Tensor>(); }
   const Signature& signature() const { return data_.signature; }
-  Tensor forward(const Tensor& inputs) const { return network_(inputs); }
+  const Config& config() const { return job_.config; }
+
+  /// An entry for each of the data's outputs, for each sample or token.
+  Tensor forward(const Tensor& inputs) const {
+    if (config().model.python.empty()) return network_.forward(inputs);
+    const bool text = config().data.format == "text";
+    Shape wanted(inputs.sizes().begin(), inputs.sizes().begin() + (text ? 2 : 1));
+    wanted.push_back(signature().outputs);
+    // Many models cannot take an empty batch, and only training needs them to.
+    if (wanted[0] == 0 && !is_training(*network_.module)) {
+      return at::empty(wanted, inputs.options().dtype(job_.context.dtype));
+    }
+    Tensor outputs = network_.forward(inputs);
+    if (outputs.dim() == 1 && signature().outputs == 1) outputs = outputs.unsqueeze(1);
+    // A model may know tokens that the data lacks, but bytes mean nothing to such a model.
+    if (text && !signature().reads_bytes && outputs.dim() == 3)
+      wanted[2] = std::max(wanted[2], outputs.size(2));
+    if (outputs.sizes() != at::IntArrayRef(wanted)) refuse_outputs(inputs, outputs, wanted);
+    return outputs;
+  }
+
   /// At least float32, whatever autocast or the weights' type made of it.
   Tensor full_precision(const Tensor& outputs) const {
     return outputs.to(wide_type(job_.context.dtype));
   }
 
   /// Cross-entropy and accuracy over the batch's samples or tokens.
-  Outcome score(const Tensor& logits, const Tensor& labels, double count) const {
-    const double smoothing = root_.training() ? job_.config.train.label_smoothing : 0;
-    const Tensor loss = at::cross_entropy_loss(full_precision(logits), labels, {},
-                                               at::Reduction::Mean, kNoToken, smoothing);
+  Outcome score(const Tensor& logits, const Tensor& labels, const Batch& batch) const {
+    const bool training = is_training(*network_.module);
+    const Tensor loss = at::cross_entropy_loss(
+        full_precision(logits), labels, training ? class_weights_ : Tensor(), at::Reduction::Mean,
+        kNoToken, training ? job_.config.train.label_smoothing : 0);
+    const double count = batch.data["count"].as<double>();
     const Tensor hits = logits.detach().argmax(1).eq(labels).sum(at::kDouble);
     return {{loss}, {{"accuracy", hits.div_(count), count}}};
   }
@@ -132,12 +175,30 @@ class BuiltInTask : public Task {
                                   : data_.validation;
   }
 
+  double total_class_weight(std::span<const std::int64_t> labels) const {
+    double total = 0;
+    for (const std::int64_t label : labels) total += signature().class_weights[label];
+    return total;
+  }
+
+  [[noreturn]] void refuse_outputs(const Tensor& inputs, const Tensor& outputs,
+                                   const Shape& wanted) const {
+    const DataConfig& data = config().data;
+    const char* noun = data.format == "text" ? "token" : data.target == "value" ? "value" : "class";
+    refuse(config().document.origin("model.python"), ": ", config().model.python, " gives ",
+           outputs.sizes(), " for inputs of the shape ", inputs.sizes(), ", but data of ",
+           counted(signature().outputs, noun), " needs ", shape_text(wanted), ".\n",
+           signature().reads_bytes
+               ? "The text is read as bytes; for a model of tokens, set data.tokenizer."
+               : "Set the number of its outputs in model.arguments.");
+  }
+
   const TrainerJob& job_;
   Dataset data_;
   Form input_;
   Form target_;
-  Node root_;
-  Layer network_;
+  Tensor class_weights_;
+  Network network_;
 };
 
 class Classification : public BuiltInTask {
@@ -146,7 +207,7 @@ class Classification : public BuiltInTask {
       : BuiltInTask(job, data, job.context.dtype, {{}, at::kLong}) {}
 
   Outcome compute(const Batch& batch) override {
-    return score(forward(inputs(batch)), targets(batch), batch.weights[0]);
+    return score(forward(inputs(batch)), targets(batch), batch);
   }
 
   Dict predict(const Batch& batch) override {
@@ -188,11 +249,13 @@ class Regression : public BuiltInTask {
 
 class LanguageModelling : public BuiltInTask {
  public:
-  LanguageModelling(const TrainerJob& job, const Dataset& data)
-      : BuiltInTask(job, data, at::kLong, {data.signature.input, at::kLong}) {}
+  LanguageModelling(const TrainerJob& job, const Dataset& data,
+                    std::shared_ptr<const ForeignTokenizer> tokenizer)
+      : BuiltInTask(job, data, at::kLong, {data.signature.input, at::kLong}),
+        tokenizer_(std::move(tokenizer)) {}
 
   Outcome compute(const Batch& batch) override {
-    return score(forward(inputs(batch)).flatten(0, 1), targets(batch).flatten(), batch.weights[0]);
+    return score(forward(inputs(batch)).flatten(0, 1), targets(batch).flatten(), batch);
   }
 
   Dict predict(const Batch& batch) override {
@@ -201,7 +264,8 @@ class LanguageModelling : public BuiltInTask {
     for (const Value& length : batch.data["lengths"].as<List>()) {
       const Tensor prompt = inputs(batch)[std::ssize(rows)].narrow(0, 0, length.as<std::int64_t>());
       rows.push_back(next_logits(prompt));
-      if (signature().outputs == kBytes) continuations.emplace_back(rest_of_line(prompt));
+      if (tokenizer_ || signature().reads_bytes)
+        continuations.emplace_back(rest_of_line(prompt, rows.back()));
     }
     const Tensor logits = at::stack(rows);
     const auto [probability, token] = logits.softmax(1).max(1);
@@ -212,33 +276,55 @@ class LanguageModelling : public BuiltInTask {
 
  private:
   static constexpr std::int64_t kBytes = 256;
-  static constexpr std::size_t kLongestContinuation = 64;
 
   Tensor next_logits(const Tensor& tokens) const {
     return full_precision(forward(tokens.slice(0, -signature().input[0]).unsqueeze(0))[0][-1])
         .clone();
   }
 
-  /// Takes the likeliest byte each time.
-  std::string rest_of_line(Tensor tokens) const {
+  std::string decode(const std::vector<std::int64_t>& ids) const {
+    if (tokenizer_) return tokenizer_->decode(ids);
     std::string text;
-    while (text.size() < kLongestContinuation) {
-      const Tensor next = next_logits(tokens).argmax(0, /*keepdim=*/true);
-      const auto byte = static_cast<char>(next.item<std::int64_t>());
-      if (byte == '\n' || byte == '\r') break;
-      text += byte;
+    for (const std::int64_t id : ids) text += static_cast<char>(id);
+    return text;
+  }
+
+  /// Takes the likeliest token each time.
+  std::string rest_of_line(Tensor tokens, Tensor logits) const {
+    const Tensor prompt = tokens.cpu();
+    std::vector<std::int64_t> ids(prompt.const_data_ptr<std::int64_t>(),
+                                  prompt.const_data_ptr<std::int64_t>() + prompt.numel());
+    // What a token reads as may depend on those before it.
+    const std::string begun = decode(ids);
+    const std::int64_t known = tokenizer_ ? tokenizer_->size() : kBytes;
+    std::string text;
+    for (std::int64_t added = 0; added < config().eval.continuation; ++added) {
+      if (added > 0) logits = next_logits(tokens);
+      const Tensor next = logits.slice(0, 0, known).argmax(0, /*keepdim=*/true);
+      ids.push_back(next.item<std::int64_t>());
+      if (tokenizer_ && tokenizer_->is_special(ids.back())) break;
+      const std::string whole = decode(ids);
+      text.assign(std::ranges::mismatch(begun, whole).in2, whole.end());
+      if (const auto end = text.find_first_of("\r\n"); end != std::string::npos)
+        return text.substr(0, end);
       tokens = at::cat({tokens, next});
     }
     return text;
   }
+
+  std::shared_ptr<const ForeignTokenizer> tokenizer_;
 };
 
-Dataset open_data(const TrainerJob& job) {
+Dataset open_data(const TrainerJob& job, std::shared_ptr<const Tokenizer> tokenizer) {
   const Arguments& arguments = job.arguments;
   const DataContext context{
-      job.config, arguments.command == Command::Train ? job.paths.unpacked : Path(),
-      job.group.rank(), job.group.size(),
-      [&](const std::vector<std::string>& mine) { return gather_texts(job.group, mine); }};
+      job.config,
+      arguments.command == Command::Train ? job.paths.unpacked : Path(),
+      job.group.rank(),
+      job.group.size(),
+      [&](const std::vector<std::string>& mine) { return gather_texts(job.group, mine); },
+      std::move(tokenizer),
+      arguments.weights};
   if (arguments.input.empty()) return open_dataset(context);
   const Path saved = arguments.weights.empty() ? job.paths.signature
                                                : Path(arguments.weights).replace_extension(".json");
@@ -250,13 +336,22 @@ Dataset open_data(const TrainerJob& job) {
 }  // namespace
 
 std::unique_ptr<Task> make_built_in_task(TrainerJob& job) {
-  const Dataset data = open_data(job);
+  std::shared_ptr<const ForeignTokenizer> tokenizer;
+  if (!job.config.data.tokenizer.empty())
+    together(job.group, [&] { tokenizer = job.python->open_tokenizer(job); });
+  const Dataset data = open_data(job, tokenizer);
   std::vector<std::string>& warnings = job.config.warnings;
   warnings.insert(warnings.end(), data.warnings.begin(), data.warnings.end());
   warnings.insert(warnings.end(), data.skipped.begin(), data.skipped.end());
   if (!data.skipped.empty())
     warnings.push_back("skipped " + counted(std::ssize(data.skipped), "bad file"));
   const TrainConfig& train = job.config.train;
+  // Such a sample would have a loss, but no weight by which to count it.
+  if (train.label_smoothing > 0 &&
+      std::ranges::count(job.config.data.class_weights.values, 0) > 0) {
+    refuse(job.config.document.origin("data.class_weights"),
+           ": data.class_weights must be above 0 with train.label_smoothing");
+  }
   if (job.arguments.command == Command::Train && has_batch_norm(job.config.model) &&
       !train.sync_batch_norm && train.batch_size < 2 * job.group.size() * train.accumulate) {
     warnings.emplace_back(
@@ -264,7 +359,8 @@ std::unique_ptr<Task> make_built_in_task(TrainerJob& job) {
         "train.sync_batch_norm = true");
   }
 
-  if (job.config.data.format == "text") return std::make_unique<LanguageModelling>(job, data);
+  if (job.config.data.format == "text")
+    return std::make_unique<LanguageModelling>(job, data, tokenizer);
   if (job.config.data.target == "value") return std::make_unique<Regression>(job, data);
   return std::make_unique<Classification>(job, data);
 }

@@ -14,6 +14,8 @@ NamedTensors named_tensors(const torch::nn::Module& module) {
   return tensors;
 }
 
+bool is_training(const torch::nn::Module& module) { return module.is_training(); }
+
 void set_training(torch::nn::Module& module, bool training) { module.train(training); }
 
 Node::Node() : module_(std::make_shared<torch::nn::Module>()) {}

@@ -9,13 +9,14 @@ class Module;
 }
 
 // What the trainer needs of torch::nn::Module. Its header is slow to compile, so only module.cpp
-// includes it.
+// and mirror.cpp include it.
 namespace allstep::trainer {
 
 /// A tied parameter is listed under each of its names.
 NamedTensors named_parameters(const torch::nn::Module& module);
 /// The parameters and buffers themselves, where state_dict() gives views of them.
 NamedTensors named_tensors(const torch::nn::Module& module);
+bool is_training(const torch::nn::Module& module);
 void set_training(torch::nn::Module& module, bool training);
 
 /// A place in a tree of modules that only hold tensors and give them their names. The built-in

@@ -5,6 +5,7 @@
 #include <allstep/settings.h>
 #include <allstep/value.h>
 
+#include <any>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -36,6 +37,7 @@ struct Selection {
   /// One for each sample, from train.seed, the epoch and the index. Augmentation that draws from
   /// these alone is the same on any number of ranks, and after a resume.
   std::vector<std::uint64_t> seeds;
+  std::int64_t epoch = 0;  ///< From 0 in training; else 0.
 };
 
 struct Batch {
@@ -45,6 +47,8 @@ struct Batch {
   std::vector<double> weights;
   /// The selected samples that are not in `data`, by index, and why. They are named and counted.
   std::map<std::int64_t, std::string> skipped;
+  /// Whatever else load() has for compute(). The trainer leaves it alone.
+  std::any extra;
 };
 
 /// A mean over `weight` things, to be reported.

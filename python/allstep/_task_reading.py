@@ -1,0 +1,157 @@
+"""Makes a task's batches from its data sets."""
+
+import dataclasses
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils import data
+
+from allstep import _batches, _random
+from allstep._fetching import Fetcher, Request, Share
+from allstep._task import InputError, Split, Task
+
+_END = object()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The samples of one micro-batch on one rank."""
+
+    split: Split
+    indices: Sequence[int]
+    seeds: Sequence[int]
+    epoch: int
+    fills: bool  # Whether there must be a batch, even without samples.
+
+
+@dataclass
+class Loaded:
+    batch: Any
+    samples: int
+    weights: list[float]
+    terms: list[str] | None  # The names of the weights, if they have any.
+    skipped: dict[int, str]
+
+
+class _Stream:
+    """Lets an IterableDataset be read by position, which is quick if positions rise."""
+
+    def __init__(self, dataset: Any, split: Split, seed: int) -> None:
+        self._dataset, self._split, self._seed = dataset, split, seed
+        self._epoch = 0
+        self._size = len(dataset) if isinstance(dataset, Sized) else self._count()
+        self._items: Iterator[Any] | None = None
+        self._position = 0
+
+    def _count(self) -> int:
+        print(
+            f"allstep: counting the {self._split} samples, since "
+            f"{type(self._dataset).__name__} has no __len__",
+            file=sys.stderr,
+        )
+        with _random.kept_states():
+            _random.seed_all(self._seed, 0)
+            return sum(1 for _ in self._dataset)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch, self._items = epoch, None
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        found = {}
+        if self._items is None or min(indices) < self._position:
+            self._random = _random.PrivateRandom(_random.seeded_states(self._seed, self._epoch))
+            with self._random:
+                self._items, self._position = iter(self._dataset), 0
+        with self._random:
+            for index in sorted(indices):
+                found[index] = next(
+                    itertools.islice(self._items, index - self._position, None), _END
+                )
+                self._position = index + 1
+                if found[index] is _END:
+                    raise InputError(f"the {self._split} data ends before its {self._size} samples")
+        return [found[index] for index in indices]
+
+
+def _as_numbers(weights: Any) -> tuple[list[float], list[str] | None]:
+    terms = sorted(weights) if isinstance(weights, Mapping) else None
+    if terms is not None:
+        weights = [weights[name] for name in terms]
+    elif not isinstance(weights, Sized) or getattr(weights, "ndim", 1) == 0:
+        weights = [weights]
+    numbers = [float(weight) for weight in weights]
+    if not numbers or not all(0 <= number < math.inf for number in numbers):
+        raise InputError(f"the task's weights() must be finite and not negative, not {numbers}")
+    return numbers, terms
+
+
+class SplitReader:
+    """A sample's random numbers depend on its seed alone, whichever process reads it."""
+
+    def __init__(self, task: Task, split: Split, dataset: Any, seed: int) -> None:
+        self.is_stream = isinstance(dataset, data.IterableDataset)
+        if self.is_stream:
+            dataset = _Stream(dataset, split, seed)
+        elif not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
+            raise InputError(
+                f"the task's dataset({split!r}) is a {type(dataset).__name__}, but must be "
+                "None, an IterableDataset, or something with __len__ and __getitem__"
+            )
+        self.size = len(dataset)
+        self._task, self._split, self._dataset = task, split, dataset
+        self._fetcher = Fetcher(data.DataLoader(dataset, collate_fn=self._collate))
+        self._epoch: int | None = None
+        self._empty: Loaded | None = None
+
+    def read(self, selection: Selection) -> Loaded:
+        if selection.epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(selection.epoch)
+        self._epoch = selection.epoch
+        loaded = self._fetch(selection.indices, selection.seeds)
+        if loaded.samples > 0 or not selection.fills:
+            return loaded
+        return dataclasses.replace(self._without_rows(), skipped=loaded.skipped)
+
+    def _fetch(self, indices: Sequence[int], seeds: Sequence[int]) -> Loaded:
+        if not indices:
+            return self._collate([])
+        request = Request(indices, seeds, 0, seeds[0], Share(len(indices)))
+        loaded: Loaded = next(self._fetcher.fetch([request], 0))[1]
+        loaded.skipped = {
+            indices[place]: f"{self._name(indices[place])} is None" for place in loaded.skipped
+        }
+        return loaded
+
+    def _name(self, index: int) -> str:
+        return self._task.name(self._split, index) or f"{self._split} sample {index}"
+
+    def _collate(self, samples: Any) -> Loaded:
+        skipped = {}
+        if isinstance(samples, list):  # __getitems__ may give a batch that is ready.
+            skipped = {place: "" for place, sample in enumerate(samples) if sample is None}
+            samples = [sample for sample in samples if sample is not None]
+            if not samples:
+                return Loaded(None, 0, [], None, skipped)
+        count = len(samples) if isinstance(samples, list) else _batches.count_rows(samples)
+        batch = self._task.collate(samples)
+        weights = self._task.weights(batch)
+        return Loaded(batch, count, *_as_numbers(count if weights is None else weights), skipped)
+
+    def _without_rows(self) -> Loaded:
+        if self._empty is None:
+            tried = (self._fetch([index], [0]) for index in range(self.size))
+            one = next((loaded for loaded in tried if loaded.samples > 0), None)
+            if one is None:
+                raise InputError(f"all of the {self._split} samples are None")
+            batch = _batches.without_rows(one.batch, 1)
+            self._empty = Loaded(batch, 0, [0.0] * len(one.weights), one.terms, {})
+        return self._empty

@@ -1,0 +1,191 @@
+"""A Task as the trainer's loop calls it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from allstep._task import InputError, Outcome, Split, Task
+from allstep._task_reading import Loaded, Selection, SplitReader
+from allstep._task_workers import Workers
+from allstep._trained_model import Placement, TrainedModel, explain_empty_batch, seed_beside_torch
+
+Metric = tuple[str, Tensor, float]
+# What was loaded, and its tensors on the device.
+Arrived = tuple[Loaded, list[Tensor]]
+
+
+def _change_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(batch, MutableMapping):
+        changed = copy.copy(batch)
+        for key, part in batch.items():
+            changed[key] = _change_leaves(part, change)
+        return changed
+    if isinstance(batch, list | tuple) and not hasattr(batch, "to"):
+        parts = [_change_leaves(part, change) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(
+                record, field.name, _change_leaves(getattr(batch, field.name), change)
+            )
+        return record
+    return change(batch)
+
+
+def _is_plain_tensor(leaf: Any) -> bool:
+    return type(leaf) is Tensor and leaf.layout == torch.strided
+
+
+def _as_mean(what: str, value: Any) -> Tensor:
+    if isinstance(value, int | float | np.number) and not what.startswith("loss"):
+        return torch.tensor(float(value), dtype=torch.float64)
+    if isinstance(value, Tensor) and value.numel() == 1:
+        mean = value if value.ndim == 0 else value.reshape(())
+        return mean if mean.is_floating_point() else mean.double()
+    found = (
+        f"has the shape {list(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.60}"
+    )
+    raise InputError(f"the task's compute() must give means, as tensors, but its {what} {found}")
+
+
+def _terms_of(losses: Any, loaded: Loaded) -> tuple[list[Tensor], list[Metric]]:
+    """A loss for each weight, and those that have names as metrics."""
+    weights, names = loaded.weights, []
+    if isinstance(losses, Mapping):
+        names = sorted(losses)
+        means = [_as_mean(f"loss {name!r}", losses[name]) for name in names]
+    else:
+        listed = losses if isinstance(losses, list | tuple) else [losses]
+        means = [_as_mean("loss", loss) for loss in listed]
+    if loaded.terms is not None and loaded.terms != names:
+        raise InputError(
+            f"the task's weights() are for {loaded.terms}, so compute() must give a dict of just "
+            f"those losses, not {names or 'losses without names'}"
+        )
+    if loaded.terms is None and len(weights) > 1 and names:
+        raise InputError("the task's compute() names its losses, so weights() must name them too")
+    shared = len(weights) == 1 and len(means) > 1
+    each = weights * len(means) if shared else weights
+    metrics = [it for it in zip(names, means, each, strict=False) if it[0] != "loss"]
+    return [sum(means[1:], means[0])] if shared else means, metrics
+
+
+class TaskRunner:
+    def __init__(self, task: Task, placement: Placement, workers: int) -> None:
+        self._task, self._placement = task, placement
+        self._device = placement.group.device
+        self._readers = {
+            split: SplitReader(task, split, dataset, placement.seed)
+            for split in get_args(Split)
+            if (dataset := task.dataset(split)) is not None
+        }
+        # Forked now, they have no copy of the model, and none of the job's locks.
+        self._read = Workers(self._read_here, workers).read if workers else self._read_here
+
+    def _read_here(self, selection: Selection) -> Loaded:
+        return self._readers[selection.split].read(selection)
+
+    def size(self, split: Split) -> int:
+        return self._readers[split].size if split in self._readers else 0
+
+    def is_stream(self, split: Split) -> bool:
+        return split in self._readers and self._readers[split].is_stream
+
+    def build_model(self) -> TrainedModel:
+        seed_beside_torch(self._placement.seed)
+        module = self._task.model = self._task.build_model()
+        if not isinstance(module, nn.Module):
+            raise InputError(
+                f"the task's build_model() must return an nn.Module, not {module!r:.60}"
+            )
+        self._model = TrainedModel(module, self._placement)
+        self._is_always_collective = bool(self._task.collective())
+        return self._model
+
+    def collective(self) -> bool:
+        return self._is_always_collective or self._model.collective
+
+    def costs(self) -> Tensor | None:
+        costs = self._task.costs()
+        return None if costs is None else torch.as_tensor(costs)
+
+    def load(
+        self, split: Split, indices: Sequence[int], seeds: Sequence[int], epoch: int
+    ) -> Loaded:
+        return self._read(Selection(split, indices, seeds, epoch, self.collective()))
+
+    def tensors_to_move(self, loaded: Loaded) -> list[Tensor]:
+        found: list[Tensor] = []
+
+        def note(leaf: Any) -> Any:
+            if _is_plain_tensor(leaf):
+                found.append(leaf)
+            return leaf
+
+        if self._device.type != "cpu":
+            _change_leaves(loaded.batch, note)
+        return found
+
+    def _on_device(self, loaded: Loaded, moved: list[Tensor]) -> Any:
+        if self._device.type == "cpu":
+            return loaded.batch
+        tensors = iter(moved)
+
+        def move(leaf: Any) -> Any:
+            if _is_plain_tensor(leaf):
+                return next(tensors)
+            return leaf.to(self._device) if hasattr(leaf, "to") else leaf
+
+        return _change_leaves(loaded.batch, move)
+
+    def _is_idle(self, loaded: Loaded) -> bool:
+        """SyncBatchNorm needs all ranks only in training."""
+        return not (loaded.samples or self._is_always_collective or self._model.module.training)
+
+    def compute(self, arrived: Arrived) -> tuple[list[Tensor], list[Metric]]:
+        loaded = arrived[0]
+        if self._is_idle(loaded):
+            return [torch.zeros(())] * len(loaded.weights), []
+        try:
+            result: Any = self._task.compute(self._on_device(*arrived))
+        except Exception as error:
+            if loaded.samples > 0:
+                raise
+            raise explain_empty_batch(error) from None
+        # transformers' outputs have their loss among other things.
+        outcome = (
+            result if isinstance(result, Outcome) else Outcome(getattr(result, "loss", result))
+        )
+        losses, metrics = _terms_of(outcome.losses, loaded)
+        for name, figure in outcome.metrics.items():
+            mean, weight = figure if isinstance(figure, tuple) else (figure, loaded.samples)
+            metrics.append((name, _as_mean(f"metric {name!r}", mean), float(weight)))
+        return losses, metrics
+
+    def predict(self, arrived: Arrived) -> dict[str, Any]:
+        if self._is_idle(arrived[0]):
+            return {}
+        columns = self._task.predict(self._on_device(*arrived))
+        if not isinstance(columns, Mapping):
+            raise InputError(
+                f"the task's predict() must give a dict of columns, not a {type(columns).__name__}"
+            )
+        return {str(name): [*it] if isinstance(it, tuple) else it for name, it in columns.items()}
+
+    def name(self, split: Split, index: int) -> str | None:
+        name = self._task.name(split, index)
+        return None if name is None else str(name)
+
+    def fingerprint(self) -> str | None:
+        text = self._task.fingerprint()
+        return None if text is None else str(text)
+
+    def save_with_model(self, folder: Path) -> None:
+        self._task.save_with_model(folder)

@@ -1,0 +1,172 @@
+"""A user's nn.Module as the trainer's loop handles it."""
+
+import random
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from operator import is_, methodcaller
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from allstep import _core
+from allstep._buffers import Buffers
+from allstep._module_state import ExtraState
+from allstep._state_dicts import uncompiled_name
+from allstep._sync_batch_norm import SyncBatchNorm
+from allstep._task import InputError
+from allstep._user_code import DescribedError, describe
+
+Named = list[tuple[str, Tensor]]
+
+_values_of = methodcaller("values")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the config says of any model."""
+
+    group: _core.Group
+    dtype_name: str
+    seed: int
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(torch, self.dtype_name)
+
+
+def seed_beside_torch(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def has_lazy_parts(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers())))
+
+
+def explain_empty_batch(error: Exception) -> Exception:
+    if isinstance(error, _core.Error):
+        return error
+    return DescribedError(
+        f"{describe(error)}\nThis rank had no samples, and ran the model on a batch of zero rows "
+        "for the sake of its collectives. Write flatten(1) in place of view(len(x), -1), or raise "
+        "train.batch_size."
+    )
+
+
+def _convert(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Module.to(), but a running mean moves by too little for bfloat16."""
+    norms = (layer for layer in module.modules() if isinstance(layer, _NormBase))
+    wide = {id(it) for norm in norms for it in chain(norm.parameters(False), norm.buffers(False))}
+
+    def converted(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.to(device)
+        stays_wide = dtype == torch.bfloat16 and id(tensor) in wide
+        return tensor.to(device, torch.float32 if stays_wide else dtype)
+
+    module._apply(converted)  # type: ignore[no-untyped-call]
+
+
+class TrainedModel:
+    def __init__(self, module: nn.Module, placement: Placement) -> None:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise InputError(f"the trainer takes the place of {type(module).__name__}: drop it")
+        if has_lazy_parts(module):
+            raise InputError("the model has lazy layers: run it on one batch in build_model()")
+        layers = list(module.modules())
+        if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
+            raise InputError(
+                "torch's SyncBatchNorm would see only one rank's samples: set "
+                "train.sync_batch_norm = true, or in a task use allstep.SyncBatchNorm.convert()"
+            )
+        _convert(module, placement.group.device, placement.dtype)
+        self.module = module
+        self.collective = any(isinstance(layer, SyncBatchNorm) for layer in layers)
+        self.extra_state = self._find_extra_state()
+        self._placement = placement
+        self._buffers = Buffers(module)
+        self._parameters = [*module.parameters()]
+        self._learning_norms = [
+            layer
+            for layer in layers
+            if isinstance(layer, _BatchNorm) and layer.affine and layer.weight.requires_grad
+        ]
+        self._is_training = True
+
+    def _find_extra_state(self) -> ExtraState | None:
+        extra = ExtraState(self.module)
+        if extra.is_empty() or not (state := extra.state_dict()):
+            return None
+        warnings.warn(
+            f"checkpoints hold the model's {', '.join(state)}, but model.safetensors has only "
+            "parameters and buffers",
+            stacklevel=1,
+        )
+        return extra
+
+    def tensors(self) -> tuple[Named, Named]:
+        """The parameters and buffers of the state dict, as they are now."""
+        self._tables = [
+            table
+            for layer in self.module.modules()
+            for table in (layer._parameters, layer._buffers, layer._modules)
+        ]
+        self._members = self._list_members()
+        if [*map(id, self.module.parameters())] != [*map(id, self._parameters)]:
+            raise InputError("the model has added or replaced a parameter after it was built")
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        return (
+            [(uncompiled_name(name), tensor) for name, tensor in parameters],
+            [(uncompiled_name(name), tensor) for name, tensor in self._buffers()],
+        )
+
+    # This runs at every step, so none of its loops is Python's.
+    def _list_members(self) -> list[object]:
+        return [*chain.from_iterable(map(_values_of, self._tables))]
+
+    def join_replica(self) -> None:
+        self._buffers.broadcast_constants(self._placement.group)
+
+    def set_training(self, on: bool) -> None:
+        self._is_training = on
+        self.module.train(on)
+        for layer in self._learning_norms:
+            if not layer.weight.requires_grad:
+                layer.eval()  # What model.freeze names keeps its statistics too.
+        if not on:
+            seed_beside_torch(self._placement.seed + self._placement.group.rank)
+
+    def run(self, function: Callable[[Any], Any], input: Any, stream: int) -> tuple[Any, bool]:
+        """The function's result, and whether it has replaced any of the model's tensors."""
+        if self._is_training:
+            seed_beside_torch(stream)
+        result = function(input)
+        now = self._list_members()
+        return result, len(now) != len(self._members) or not all(map(is_, now, self._members))
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        try:
+            output = self.module(inputs)
+        except Exception as error:
+            if len(inputs) > 0:
+                raise
+            raise explain_empty_batch(error) from None
+        if isinstance(output, Tensor):
+            return output
+        if isinstance(output, Mapping):
+            found = output.get("logits")
+        else:
+            first = output[0] if isinstance(output, tuple | list) and output else None
+            found = getattr(output, "logits", first)
+        if isinstance(found, Tensor):
+            return found
+        fields = f" of {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
+        raise InputError(
+            f"the model returns a {type(output).__name__}{fields}, but the trainer needs a tensor, "
+            "a tuple that starts with one, or `logits`. Take a model with a head, or write a Task."
+        )

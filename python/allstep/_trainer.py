@@ -1,0 +1,94 @@
+"""Runs the trainer's loop in this process, and makes what its config names in Python."""
+
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from allstep import _core
+from allstep._sync_batch_norm import SyncBatchNorm
+from allstep._task import Settings, Task, TaskContext
+from allstep._task_runner import TaskRunner
+from allstep._tokenizer import Tokenizer
+from allstep._trained_model import Placement, TrainedModel, has_lazy_parts, seed_beside_torch
+from allstep._user_code import Key, describe, find_member, import_place
+
+open_tokenizer = Tokenizer
+
+
+def make_network(
+    key: Key,
+    arguments: dict[str, Any],
+    placement: Placement,
+    sync_batch_norm: bool,
+    input_shape: list[int],
+    takes_tokens: bool,
+) -> TrainedModel:
+    seed_beside_torch(placement.seed)
+    place, _, name = key.value.rpartition(":")
+    make = find_member(key, import_place(key, place), name)
+    if not callable(make) or isinstance(make, nn.Module):
+        raise key.error(f"{name} must be a class or a function that makes the model")
+    try:
+        module = make(**arguments)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        raise key.error(f"{error}. Its keywords are those of [model.arguments].") from None
+    if not isinstance(module, nn.Module):
+        raise key.error(f"{name}() returns a {type(module).__name__}, which is no nn.Module")
+    if has_lazy_parts(module):
+        with torch.no_grad():
+            module.eval()(torch.zeros(2, *input_shape, dtype=torch.long if takes_tokens else None))
+    if sync_batch_norm:
+        module = SyncBatchNorm.convert(placement.group, module)
+    return TrainedModel(module, placement)
+
+
+def _find_task(key: Key) -> type[Task]:
+    place, _, name = (key.value, "", "") if key.value.endswith(".py") else key.value.rpartition(":")
+    module = import_place(key, place)
+    if name:
+        kind = find_member(key, module, name)
+    else:
+        own = {
+            member
+            for member in vars(module).values()
+            if inspect.isclass(member)
+            and member.__module__ == module.__name__
+            and issubclass(member, Task)
+        }
+        whole = [member for member in own if not inspect.isabstract(member)] or [*own]
+        if len(whole) != 1:
+            names = ", ".join(sorted(member.__name__ for member in whole))
+            found = f"the tasks {names}" if whole else "no subclass of allstep.Task"
+            raise key.error(f"{Path(place).name} defines {found}; name one as FILE.py:CLASS")
+        (kind,) = whole
+    if not inspect.isclass(kind) or not issubclass(kind, Task):
+        raise key.error(f"{name} is no subclass of allstep.Task")
+    if inspect.isabstract(kind):
+        missing = ", ".join(f"{method}()" for method in sorted(kind.__abstractmethods__))
+        raise key.error(f"{kind.__name__} lacks {missing}")
+    return kind
+
+
+def make_task(
+    key: Key, placement: Placement, table: _core.TaskSettings, input: Path | None, workers: int
+) -> TaskRunner:
+    seed_beside_torch(placement.seed)
+    context = TaskContext(placement.group, Settings(table), placement.dtype, input)
+    return TaskRunner(_find_task(key)(context), placement, workers)
+
+
+def main() -> int:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        return _core.run_trainer([*map(os.fsencode, sys.argv)], sys.modules[__name__])
+    except Exception as error:
+        print(describe(error), file=sys.stderr)
+        return 1

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <allstep/task.h>
+
+#include "trainer/data/dataset.h"
+
+// What the trainer asks of Python, to which it does not link: the package implements this.
+namespace allstep::trainer {
+
+struct TrainerJob;
+
+/// The model of a built-in task.
+struct Network {
+  std::shared_ptr<torch::nn::Module> module;
+  std::function<at::Tensor(const at::Tensor&)> forward;
+  bool collective = false;
+};
+
+class ForeignTask : public Task {
+ public:
+  /// Whether the split can only be read from its start, and so by one thread and in order.
+  virtual bool is_stream(Split split) const = 0;
+};
+
+class ForeignTokenizer : public Tokenizer {
+ public:
+  /// Such as the one that ends a text.
+  virtual bool is_special(std::int64_t id) const = 0;
+};
+
+/// All that it makes keeps a reference to the job.
+class Interpreter {
+ public:
+  virtual ~Interpreter() = default;
+
+  virtual Network make_network(const TrainerJob& job, const Signature& signature) const = 0;
+  virtual std::unique_ptr<Task> make_task(TrainerJob& job) const = 0;
+  virtual std::shared_ptr<const ForeignTokenizer> open_tokenizer(const TrainerJob& job) const = 0;
+};
+
+}  // namespace allstep::trainer
