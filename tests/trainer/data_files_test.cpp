@@ -110,7 +110,6 @@ class ChangingFile : public FolderTest {
   }
 
   static double last_of(const Array& array) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
     double value = 0;
     array.read(array.rows() - 1, 1, &value);
     return value;
@@ -129,7 +128,13 @@ TEST_F(ChangingFile, IsNamedIfItIsCutOffOrRewritten) {
   const Array rewritten = parse_npy("a.npy", Bytes::map(write_old("a.npy", filled(1))));
   EXPECT_EQ(last_of(rewritten), 1);
   write("a.npy", filled(2));
-  EXPECT_REFUSED(last_of(rewritten), "a.npy was changed");
+  const auto read_until_the_next_look = [&] {
+    for (int i = 0; i < 2000; ++i) {
+      last_of(rewritten);
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  };
+  EXPECT_REFUSED(read_until_the_next_look(), "a.npy was changed");
 }
 
 TEST_F(ChangingFile, OfTextIsNamedToo) {

@@ -146,9 +146,9 @@ def test_a_hub_folder_of_shards_with_nanogpts_token_files(tmp_path):
     expected = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:]).item()
 
     assert "is a model of 300 tokens" in job.refusal("train", f"data.path={text}", ranks=1)
-    # A head of its own must not pass for the tied one.
-    untied = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    untied["lm_head.weight"] += 1
+    # A head of its own must not pass for the tied one, under a wrapper's prefix either.
+    untied = {f"base.{name}": tensor.clone() for name, tensor in model.state_dict().items()}
+    untied["base.lm_head.weight"] += 1
     save_file(untied, tmp_path / "untied.safetensors")
     init = f"model.init={tmp_path / 'untied.safetensors'}"
     assert "but this job's model ties them" in job.run("train", init, ranks=1, expect=2).stderr

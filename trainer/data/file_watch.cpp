@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdint>
@@ -83,9 +84,14 @@ FileWatch::FileWatch(const File& file) {
 FileWatch::State FileWatch::state() const {
   const auto now = std::chrono::steady_clock::now();
   if (state_ != State::Same || now < next_look_.load()) return state_;
-  next_look_ = now + std::chrono::milliseconds(1);
   struct stat seen{};
-  if (::stat(path_.c_str(), &seen) != 0) return state_;
+  const bool present = ::stat(path_.c_str(), &seen) == 0;
+  // A look can take milliseconds on a network's file system, and must not become most of the work.
+  const auto after = std::chrono::steady_clock::now();
+  next_look_ =
+      after + std::clamp<std::chrono::steady_clock::duration>(
+                  50 * (after - now), std::chrono::milliseconds(1), std::chrono::seconds(1));
+  if (!present) return state_;
   if (seen.st_ino != opened_.st_ino || seen.st_dev != opened_.st_dev) {
     state_ = State::Replaced;
   } else if (seen.st_size != opened_.st_size || seen.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
