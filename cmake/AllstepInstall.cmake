@@ -42,6 +42,8 @@ if(TARGET allstep_runtime)
           DESTINATION ${package})
   file(GLOB configs configs/*.toml configs/*.py)
   install(FILES ${configs} DESTINATION share/allstep/configs)
+  install(FILES examples/mask_rcnn/job.toml examples/mask_rcnn/task.py
+          DESTINATION share/allstep/examples/mask_rcnn)
 endif()
 install(FILES LICENSE README.md DESTINATION share/doc/allstep)
 

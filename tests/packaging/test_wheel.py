@@ -1,6 +1,7 @@
 """A wheel, installed in an environment of its own outside the checkout."""
 
 import json
+import os
 import sys
 import sysconfig
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.programs import SOURCE, run
 from support.projects import cached, one_process_result, sibling_build, write_readme_program
+from trainer.jobs import Job, save_arrays
 
 CLEAN = {"ALLSTEP_DEVICE": "cpu", "PYTHONPATH": "", "LD_LIBRARY_PATH": ""}
 
@@ -59,3 +61,15 @@ def test_the_command_trains_the_demo_job(programs, tmp_path):
     last = [line for line in map(json.loads, lines) if line["event"] == "eval"][-1]
     assert last["samples"] == 10_000
     assert last["accuracy"] >= 0.86
+
+
+def test_the_command_trains_and_evaluates_a_python_model(programs, tmp_path):
+    save_arrays(tmp_path / "data")
+    keys = {"model.name": None, "model.python": "torch.nn:Linear", "optimizer.lr": 0.1}
+    keys |= {"model.arguments.in_features": 6, "model.arguments.out_features": 3}
+    job = Job(tmp_path, {**keys, "train.max_steps": 30, "train.device": "cpu"})
+    # The package's own Python must be found, though its environment is not active.
+    env = {**CLEAN, "PATH": os.defpath, "VIRTUAL_ENV": "", "ALLSTEP_PYTHON": ""}
+    run(programs / "allstep", "train", job.config, "-n", 2, env=env, cwd=tmp_path)
+    printed = run(programs / "allstep-train", "--command", "eval", job.config, env=env).stdout
+    assert json.loads(printed)["accuracy"] == job.records("eval")[-1]["accuracy"] > 0.6
