@@ -18,7 +18,7 @@ from typing import Any
 from report import BUILD, Target, output, print_table, print_targets, with_spread
 
 RANKS, BATCH, FEATURES, WIDTH, CLASSES = 2, 128, 784, 256, 10
-STEPS_AN_EPOCH, EPOCHS, TURNS = 50, 12, 3
+STEPS_AN_EPOCH, EPOCHS, TURNS = 50, 8, 2
 
 CONFIG = f"""
 model.python = "python_model:mlp"

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from allstep._fetching import Fetcher, Request, Share
 from allstep._task import InputError, Split, Task
 
 _END = object()
+_SECONDS_TO_WARN = 10
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,19 @@ class _Stream:
         self._position = 0
 
     def _count(self) -> int:
-        print(
-            f"allstep: counting the {self._split} samples, since "
-            f"{type(self._dataset).__name__} has no __len__",
-            file=sys.stderr,
-        )
+        count, warn_at = 0, time.monotonic() + _SECONDS_TO_WARN
         with _random.kept_states():
             _random.seed_all(self._seed, 0)
-            return sum(1 for _ in self._dataset)
+            for _ in self._dataset:
+                count += 1
+                if time.monotonic() > warn_at:
+                    warn_at = math.inf
+                    print(
+                        f"allstep: warning: still counting the {self._split} samples; give "
+                        f"{type(self._dataset).__name__} a __len__",
+                        file=sys.stderr,
+                    )
+        return count
 
     def __len__(self) -> int:
         return self._size

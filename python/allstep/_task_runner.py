@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from allstep._task import InputError, Outcome, Split, Task
 from allstep._task_reading import Loaded, Selection, SplitReader
 from allstep._task_workers import Workers
-from allstep._trained_model import Placement, TrainedModel, explain_empty_batch, seed_beside_torch
+from allstep._trained_model import Placement, TrainedModel, seed_beside_torch
 
 Metric = tuple[str, Tensor, float]
 # What was loaded, and its tensors on the device.
@@ -153,12 +153,7 @@ class TaskRunner:
         loaded = arrived[0]
         if self._is_idle(loaded):
             return [torch.zeros(())] * len(loaded.weights), []
-        try:
-            result: Any = self._task.compute(self._on_device(*arrived))
-        except Exception as error:
-            if loaded.samples > 0:
-                raise
-            raise explain_empty_batch(error) from None
+        result = self._model.call(self._task.compute, self._on_device(*arrived), loaded.samples)
         # transformers' outputs have their loss among other things.
         outcome = (
             result if isinstance(result, Outcome) else Outcome(getattr(result, "loss", result))

@@ -16,7 +16,7 @@ import torch.multiprocessing  # Has tensors travel in shared memory.
 from allstep import _core
 from allstep._task import InputError
 from allstep._task_reading import Loaded, Selection
-from allstep._user_code import DescribedError, describe
+from allstep._user_code import DescribedError, LostWorkerError, describe
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_WARN = 60
@@ -61,7 +61,7 @@ class _Worker:
             if code is None:
                 raise
             end = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited ({code})"
-            raise DescribedError(
+            raise LostWorkerError(
                 f"a loader process {end} before it had read the {samples}.\nIf memory or /dev/shm "
                 "ran out, lower data.threads; with 0 the rank itself loads."
             ) from error

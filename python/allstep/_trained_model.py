@@ -2,7 +2,8 @@
 
 import random
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from operator import is_, methodcaller
@@ -48,14 +49,20 @@ def has_lazy_parts(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers())))
 
 
-def explain_empty_batch(error: Exception) -> Exception:
-    if isinstance(error, _core.Error):
-        return error
-    return DescribedError(
-        f"{describe(error)}\nThis rank had no samples, and ran the model on a batch of zero rows "
-        "for the sake of its collectives. Write flatten(1) in place of view(len(x), -1), or raise "
-        "train.batch_size."
-    )
+@contextmanager
+def _statistics_kept_for_single_values(module: nn.Module) -> Iterator[None]:
+    """BatchNorm would refuse one value per channel. It uses its running statistics instead."""
+    with ExitStack() as undo:
+
+        def look(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if layer.training and inputs and inputs[0].numel() == layer.num_features:
+                layer.training = False
+                undo.callback(setattr, layer, "training", True)
+
+        for layer in module.modules() if module.training else ():
+            if isinstance(layer, _BatchNorm) and not isinstance(layer, SyncBatchNorm):
+                undo.enter_context(layer.register_forward_pre_hook(look))
+        yield
 
 
 def _convert(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -149,13 +156,26 @@ class TrainedModel:
         now = self._list_members()
         return result, len(now) != len(self._members) or not all(map(is_, now, self._members))
 
-    def logits(self, inputs: Tensor) -> Tensor:
+    def call(self, function: Callable[[Any], Any], batch: Any, samples: int) -> Any:
+        """Runs the model on a share, which may be smaller than any batch of one process."""
+        if samples > 1:
+            return function(batch)
+        if samples == 1:
+            with _statistics_kept_for_single_values(self.module):
+                return function(batch)
         try:
-            output = self.module(inputs)
+            return function(batch)
+        except _core.Error:
+            raise
         except Exception as error:
-            if len(inputs) > 0:
-                raise
-            raise explain_empty_batch(error) from None
+            raise DescribedError(
+                f"{describe(error)}\nThis rank had no samples, and ran the model on a batch of "
+                "zero rows for the sake of its collectives. Write flatten(1) in place of "
+                "view(len(x), -1), or raise train.batch_size."
+            ) from None
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        output = self.call(self.module, inputs, inputs.shape[0])
         if isinstance(output, Tensor):
             return output
         if isinstance(output, Mapping):

@@ -15,7 +15,7 @@ from allstep._task import Settings, Task, TaskContext
 from allstep._task_runner import TaskRunner
 from allstep._tokenizer import Tokenizer
 from allstep._trained_model import Placement, TrainedModel, has_lazy_parts, seed_beside_torch
-from allstep._user_code import Key, describe, find_member, import_place
+from allstep._user_code import Key, find_member, import_place
 
 open_tokenizer = Tokenizer
 
@@ -87,8 +87,4 @@ def make_task(
 def main() -> int:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        return _core.run_trainer([*map(os.fsencode, sys.argv)], sys.modules[__name__])
-    except Exception as error:
-        print(describe(error), file=sys.stderr)
-        return 1
+    return _core.run_trainer([*map(os.fsencode, sys.argv)], sys.modules[__name__])

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from allstep import _core
 from allstep._task import InputError
 
@@ -18,6 +20,14 @@ _PACKAGE = Path(__file__).parent
 
 class DescribedError(Exception):
     """Its message is all that is to be shown."""
+
+
+class LostWorkerError(DescribedError):
+    pass
+
+
+# What a restart may mend.
+MACHINE_FAULTS = (LostWorkerError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError)
 
 
 @dataclass(frozen=True)

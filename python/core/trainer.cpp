@@ -207,6 +207,12 @@ class PythonInterpreter : public trainer::Interpreter {
     });
   }
 
+  void throw_from_backward() const override {
+    in_python([] {
+      if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+    });
+  }
+
  private:
   py::object key(const TrainerJob& job, const std::string& name, const std::string& value) const {
     const trainer::Entry* entry = job.config.document.find(name);
@@ -225,14 +231,8 @@ int run_trainer(const std::vector<std::string>& arguments, const py::object& pac
   words.reserve(arguments.size());
   for (const std::string& word : arguments) words.push_back(word.c_str());
   const PythonInterpreter interpreter(package);
-  int code = 0;
-  {
-    const py::gil_scoped_release released;
-    code = trainer::run_built_in(static_cast<int>(words.size()), words.data(), &interpreter);
-  }
-  // Autograd leaves an exception of Python code in backward set.
-  if (PyErr_Occurred() != nullptr) throw py::error_already_set();
-  return code;
+  const py::gil_scoped_release released;
+  return trainer::run_built_in(static_cast<int>(words.size()), words.data(), &interpreter);
 }
 
 }  // namespace

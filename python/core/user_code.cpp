@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "trainer/tasks/foreign.h"
 #include "trainer/tasks/mirror.h"
 
 namespace allstep::python {
@@ -53,10 +54,10 @@ Held::Held(py::object object)
 
 void throw_for_trainer(const py::error_already_set& error) {
   const py::module_ core = py::module_::import("allstep._core");
+  const py::module_ user_code = py::module_::import("allstep._user_code");
   const py::object& exception = error.value();
   if (error.trace()) PyException_SetTraceback(exception.ptr(), error.trace().ptr());
-  const auto text = to_value(py::module_::import("allstep._user_code").attr("describe")(exception))
-                        .as<std::string>();
+  const auto text = to_value(user_code.attr("describe")(exception)).as<std::string>();
   if (error.matches(core.attr("PeerError"))) {
     const int rank = exception.attr("rank").cast<int>();
     const auto cause = std::ranges::find(kCauses, exception.attr("cause").cast<std::string>());
@@ -66,7 +67,8 @@ void throw_for_trainer(const py::error_already_set& error) {
   }
   if (error.matches(core.attr("MismatchError"))) throw MismatchError(text);
   if (error.matches(core.attr("Error"))) throw InputError(text);
-  throw std::runtime_error(text);
+  if (error.matches(user_code.attr("MACHINE_FAULTS"))) throw std::runtime_error(text);
+  throw trainer::CodeError(text);
 }
 
 py::object from_entry(const trainer::Entry& entry) { return from_literal(entry.value, entry); }

@@ -68,9 +68,12 @@ def test_an_awkward_model_equals_one_process_through_a_lost_rank_and_ctrl_c(tmp_
 
 
 def test_a_resumed_job_draws_what_it_would_have_drawn(tmp_path):
+    """Each second batch has one sample, which BatchNorm alone would refuse."""
     save_arrays(tmp_path / "data")
     keys = {"train.precision": "bf16", "train.max_steps": 4, "checkpoint.every_steps": 2}
-    job = python_job(tmp_path, "net:Drawing", {**keys, "checkpoint.keep": 9})
+    job = python_job(
+        tmp_path, "net:Drawing", {**keys, "train.batch_size": 42, "checkpoint.keep": 9}
+    )
     drawn = re.findall("^drew (.*) (.*) (.*) torch.bfloat16$", job.train(ranks=1).stdout, re.M)
     assert [len(set(column)) for column in zip(*drawn, strict=True)] == [4, 4, 4]
     for step in (3, 4):
@@ -78,10 +81,11 @@ def test_a_resumed_job_draws_what_it_would_have_drawn(tmp_path):
     assert re.findall("^drew (.*) (.*) (.*) ", job.train(ranks=1).stdout, re.M) == drawn[2:]
 
 
-def test_a_traceback_is_shown_once(tmp_path):
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_traceback_is_shown_once(tmp_path, phase):
     save_arrays(tmp_path / "data")
-    job = python_job(tmp_path, "net.py:Failing", in_features=6, out_features=3)
-    message = job.train(expect=1).stderr
+    job = python_job(tmp_path, "net.py:Failing", phase=phase)
+    message = job.refusal("train")
     assert message.count("Traceback") == message.count("KeyError:") == 1, message
     assert 'net.py", line' in message and "_trained_model" not in message
 

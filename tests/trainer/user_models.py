@@ -35,7 +35,7 @@ class Drawing(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layer = nn.LazyLinear(3)
+        self.layer = nn.Sequential(nn.LazyLinear(3), nn.BatchNorm1d(3))
         self.steps = 0
 
     def get_extra_state(self):
@@ -53,7 +53,19 @@ class Drawing(nn.Module):
 
 
 class Failing(nn.Linear):
+    def __init__(self, phase):
+        super().__init__(6, 3)
+        self.phase = phase
+
     def forward(self, x):
+        logits = super().forward(x)
+        if self.phase == "forward":
+            self.fail()
+        if os.environ["RANK"] == "1":
+            logits.register_hook(self.fail)
+        return logits
+
+    def fail(self, *_):
         raise KeyError(f"on rank {os.environ['RANK']}")
 
 

@@ -2,6 +2,8 @@
 
 #include <allstep/gather.h>
 
+#include "trainer/tasks/foreign.h"
+
 namespace allstep::trainer {
 
 void together(const Group& group, const std::function<void()>& action) {
@@ -14,6 +16,8 @@ void together(const Group& group, const std::function<void()>& action) {
     throw;
   } catch (const MismatchError&) {
     throw;
+  } catch (const CodeError& error) {
+    problem = Tuple{concat("rank ", group.rank(), ": ", error.what()), detail::kUsageCode};
   } catch (const Error& error) {
     problem = Tuple{error.what(), detail::kUsageCode};
   } catch (const std::exception& error) {

@@ -6,6 +6,7 @@
 
 #include "runtime/group/group_state.h"
 #include "trainer/loop/agreement.h"
+#include "trainer/tasks/foreign.h"
 #include "trainer/tasks/mirror.h"
 #include "trainer/tasks/weights.h"
 
@@ -65,6 +66,25 @@ ReplicaOptions replica_options(const Config& config) {
   return options;
 }
 
+/// If backward throws on one rank, all throw as the step closes. So they can agree on a traceback.
+template <typename Action>
+void sharing_failure(const TrainerJob& job, const Action& backward) {
+  if (!job.python) return backward();
+  try {
+    backward();
+  } catch (const PeerError& error) {
+    if (error.cause() == PeerError::Cause::Failed) together(job.group, [] {});
+    throw;
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception&) {
+    together(job.group, [&] {
+      job.python->throw_from_backward();
+      throw;
+    });
+  }
+}
+
 /// For each loss term.
 std::vector<double> total_weights(const Share& share) {
   std::vector<double> totals;
@@ -105,7 +125,7 @@ void Learner::step(const Share& share, double learning_rate) {
   job_.computing([&] {
     if (!batches.empty()) outcomes.push_back(forward(job_, batches[0]));
   });
-  if (batches.empty()) replica_.skip();
+  if (batches.empty()) sharing_failure(job_, [&] { replica_.skip(); });
   for (const Batch& batch : batches) {
     if (&batch != batches.data()) outcomes.push_back(forward(job_, batch));
     backward(batch, outcomes.back());
@@ -127,7 +147,7 @@ void Learner::backward(const Batch& batch, const Outcome& outcome) {
   for (const at::Tensor& loss : outcome.losses) {
     terms.push_back({loss, batch.weights[terms.size()]});
   }
-  replica_.backward(terms);
+  sharing_failure(job_, [&] { replica_.backward(terms); });
   if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
 }
 

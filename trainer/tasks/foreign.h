@@ -9,6 +9,12 @@ namespace allstep::trainer {
 
 struct TrainerJob;
 
+/// The traceback of a fault in the user's code, which a restart would meet again.
+class CodeError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 /// The model of a built-in task.
 struct Network {
   std::shared_ptr<torch::nn::Module> module;
@@ -36,6 +42,8 @@ class Interpreter {
   virtual Network make_network(const TrainerJob& job, const Signature& signature) const = 0;
   virtual std::unique_ptr<Task> make_task(TrainerJob& job) const = 0;
   virtual std::shared_ptr<const ForeignTokenizer> open_tokenizer(const TrainerJob& job) const = 0;
+  /// Throws the traceback of Python code that has failed within backward, if any has.
+  virtual void throw_from_backward() const = 0;
 };
 
 }  // namespace allstep::trainer
