@@ -48,6 +48,16 @@ Cpus cpus_near(const std::string& pci_address, Cpus cpus, const Path& sysfs) {
   return cpus;
 }
 
+std::vector<Path> control_groups(const Path& root) {
+  std::vector<Path> groups;
+  for (const auto& line : split(try_read_file(root / "proc/self/cgroup").value_or(""), "\n")) {
+    if (!line.starts_with("0::/")) continue;
+    Path group = root / "sys/fs";
+    for (const auto& name : split("cgroup" + line.substr(3), "/")) groups.push_back(group /= name);
+  }
+  return groups;
+}
+
 int cpu_quota(const Path& root) {
   const auto read = [&](const Path& path) { return try_read_file(root / path).value_or(""); };
   long long cpus = CPU_SETSIZE;
@@ -59,14 +69,8 @@ int cpu_quota(const Path& root) {
     if (quota > 0 && period > 0) cpus = std::min(cpus, (quota + period - 1) / period);
   };
   limit(read("sys/fs/cgroup/cpu/cpu.cfs_quota_us") + read("sys/fs/cgroup/cpu/cpu.cfs_period_us"));
-  for (const auto& line : split(read("proc/self/cgroup"), "\n")) {
-    if (!line.starts_with("0::/")) continue;
-    Path group = "sys/fs";
-    for (const auto& name : split("cgroup" + line.substr(3), "/")) {
-      group /= name;
-      limit(read(group / "cpu.max"));
-    }
-  }
+  for (const Path& group : control_groups(root))
+    limit(try_read_file(group / "cpu.max").value_or(""));
   return static_cast<int>(cpus);
 }
 

@@ -29,8 +29,10 @@ std::string cpu_property(int cpu, const char* name, const Path& sysfs = "/sys");
 /// Those of `cpus` on the NUMA node of a PCI device such as "0000:3B:00.0"; perhaps none.
 Cpus cpus_near(const std::string& pci_address, Cpus cpus, const Path& sysfs = "/sys");
 
-/// The tightest quota, in whole CPUs, of this process's control group and those above it.
-/// CPU_SETSIZE if there is none.
+/// The folders of this process's control group and of those above it.
+std::vector<Path> control_groups(const Path& root = "/");
+
+/// Their tightest quota, in whole CPUs. CPU_SETSIZE if there is none.
 int cpu_quota(const Path& root = "/");
 
 /// How many CPUs this process can keep busy, within its affinity and its container's quota.

@@ -1,6 +1,6 @@
 # A rank stops at its first failure, since the others would wait for it.
 allstep_ranks_test(python COMMAND "${ALLSTEP_PYTHON}" -m pytest -x "${CMAKE_CURRENT_SOURCE_DIR}/ranks"
-                   CPU 2 3 STANDIN 2 GPU 1 2 3)
+                   CPU 3 STANDIN 2 GPU 1 2 3)
 allstep_pytest(test_processes.py)
 allstep_pytest(test_spawn.py)
 allstep_pytest(test_spawned.py)

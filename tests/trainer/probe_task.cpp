@@ -7,6 +7,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 
 #include "tests/standin/standin.h"
@@ -21,8 +22,11 @@ class ProbeTask : public Task {
       : device_(context.group.device()),
         scale_(context.settings.get("scale", 1.0)),
         fails_(context.settings.get<std::int64_t>("failing_rank", -1) == context.group.rank()),
-        slow_(context.settings.get<std::int64_t>("slow_rank", -1) == context.group.rank()) {
-    context.settings.get<std::filesystem::path>("folder", {});
+        slow_(context.settings.get<std::int64_t>("slow_rank", -1) == context.group.rank()),
+        folder_(context.settings.get<std::filesystem::path>("folder", {})),
+        held_out_(context.settings.get<std::int64_t>("held_out", 0)) {
+    if (!folder_.empty() && context.group.rank() == 0 && std::filesystem::remove(folder_ / "crash"))
+      std::_Exit(1);
   }
 
   std::shared_ptr<torch::nn::Module> build_model() override {
@@ -30,9 +34,18 @@ class ProbeTask : public Task {
     return root_.module();
   }
 
-  std::int64_t size(Split split) const override { return split == Split::Validation ? 0 : 40; }
+  std::int64_t size(Split split) const override {
+    if (split != Split::Train && held_out_ > 0) return held_out_;
+    return split == Split::Validation ? 0 : 40;
+  }
 
   Batch load(const Selection& selection) const override {
+    // A test makes this folder to hold up the pass over a split, and sees when that has begun.
+    const std::filesystem::path gate = folder_ / std::to_string(static_cast<int>(selection.split));
+    if (!folder_.empty() && std::filesystem::exists(gate)) {
+      std::filesystem::create_directory(gate / "reached");
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    }
     const std::int64_t samples = std::ssize(selection.indices);
     return {at::ones({samples, 4}), {static_cast<double>(samples)}};
   }
@@ -71,6 +84,8 @@ class ProbeTask : public Task {
   double scale_;
   bool fails_;
   bool slow_;
+  std::filesystem::path folder_;
+  std::int64_t held_out_;
   trainer::Node root_;
   at::Tensor weight_;
   std::optional<standin::Counter> counter_;

@@ -49,7 +49,11 @@ def test_from_nothing_to_predictions(tmp_path):
     run(ALLSTEP, "init", "--kind", "npy", cwd=folder)
     assert "exists already" in run(ALLSTEP, "init", cwd=folder, expect=2).stderr
     resolved = run(ALLSTEP, "check", "job.toml", cwd=folder).stdout
-    assert "# 43 training, 17 test samples" in resolved and not (folder / "runs").exists()
+    assert "allstep init [CONFIG]" in run(ALLSTEP, "init", "--help").stdout
+    assert (
+        "# 39 training, 4 validation, 17 test samples" in resolved
+        and not (folder / "runs").exists()
+    )
 
     # What check prints is itself a config.
     config = tmp_path / "resolved.toml"
@@ -189,6 +193,25 @@ def test_trace_and_summary(job, sharded):
         assert names >= {"data", "forward", "backward", "optimizer"}
         # By default the optimizer sums its slice from the peers' memory, and no bucket is sent.
         assert ("bucket" in names) != sharded
+
+
+@pytest.mark.parametrize("evaluated", [True, False])
+def test_each_epoch_has_a_line_with_its_training_loss(job, tmp_path, evaluated):
+    for file in () if evaluated else (tmp_path / "data").glob("test_*"):
+        file.unlink()
+    output = job.train("train.epochs=2", "output.log_every=3").stdout
+    lines = re.findall(r"epoch (\d), step \d+: train loss ([\d.]+)(; eval on)?", output)
+    assert [(epoch, bool(rest)) for epoch, _, rest in lines] == [("1", evaluated), ("2", evaluated)]
+    for epoch, loss, _ in lines:
+        records = [r for r in job.records("train") if r["epoch"] == int(epoch)]
+        assert float(loss) == pytest.approx(
+            sum(r["loss"] * r["samples"] for r in records) / 43, rel=1e-3
+        )
+
+
+def test_a_model_too_large_for_memory_names_the_keys_to_lower(job):
+    message = job.refusal("train", "model.hidden=[1048576, 1048576]")
+    assert "too large for memory" in message and "Lower model.hidden" in message
 
 
 def test_a_terminal_gets_a_live_bar(job):

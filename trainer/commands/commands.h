@@ -12,7 +12,7 @@ void eval(TrainerJob& job);
 void predict(TrainerJob& job);
 
 /// The data of eval and predict: --input, else the test data, else the validation data.
-Split held_out_split(const TrainerJob& job);
+Split held_out_split(TrainerJob& job);
 
 /// Refuses a job without training data, or whose [eval] keys ask for what it does not have. Returns
 /// the split that training is evaluated on, if there is one.

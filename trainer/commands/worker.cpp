@@ -8,9 +8,11 @@
 
 #include "common/host.h"
 #include "trainer/commands/commands.h"
+#include "trainer/commands/provenance.h"
 #include "trainer/commands/python_worker.h"
 #include "trainer/config/render.h"
 #include "trainer/loop/agreement.h"
+#include "trainer/loop/memory.h"
 #include "trainer/loop/numerics.h"
 
 namespace allstep {
@@ -43,6 +45,12 @@ Config read_config(const Arguments& arguments, bool custom_task) {
   Document document = Document::load(arguments.config);
   for (const std::string& assignment : arguments.assignments) document.set(assignment);
   custom_task = custom_task || names_python_task(document);
+  if ((arguments.command == Command::Eval || arguments.command == Command::Predict) &&
+      !arguments.as_configured) {
+    const Path weights = arguments.weights.empty() ? output_folder_of(document) : arguments.weights;
+    if (const std::optional<TrainedJob> trained = find_trained_job(weights))
+      return resolve_as_trained(std::move(document), *trained, custom_task);
+  }
   return resolve(std::move(document), custom_task);
 }
 
@@ -77,6 +85,20 @@ Group connect(const GroupOptions& options) {
   }
 }
 
+int run_job(const Arguments& arguments, const Config& config, const Group& group,
+            const TaskFactory& make_task, const Interpreter* python) {
+  // Other people's code may map far more than it touches.
+  std::optional<MemoryCap> cap;
+  if (!make_task && !python && group.device().is_cpu()) cap.emplace(group.local_size());
+  TrainerJob job(arguments, config, group, make_task, python);
+  cap.reset();
+  if (arguments.command == Command::Train) return train(job);
+  (arguments.command == Command::Check  ? check
+   : arguments.command == Command::Eval ? eval
+                                        : predict)(job);
+  return EXIT_SUCCESS;
+}
+
 int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
                 const Interpreter* python, std::optional<Group>& group) {
   Arguments arguments;
@@ -98,12 +120,17 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
   set_numerics(config);
   std::signal(SIGXFSZ, SIG_IGN);  // Past a limit on file size, a write should fail like any other.
   group = connect(group_options(config, arguments.command));
-  TrainerJob job(arguments, std::move(config), *group, make_task, python);
-  if (arguments.command == Command::Train) return train(job);
-  (arguments.command == Command::Check  ? check
-   : arguments.command == Command::Eval ? eval
-                                        : predict)(job);
-  return EXIT_SUCCESS;
+  try {
+    return run_job(arguments, config, *group, make_task, python);
+  } catch (const SharedError& error) {
+    if (const auto text = explain_out_of_memory(error.what(), config)) throw SharedError(*text);
+    throw;
+  } catch (const PeerError&) {
+    throw;
+  } catch (const std::exception& error) {
+    if (const auto text = explain_out_of_memory(message_of(error), config)) refuse(*text);
+    throw;
+  }
 }
 
 /// The others stay until rank 0 has spoken, since the first to end would have it stopped.

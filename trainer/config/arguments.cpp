@@ -34,7 +34,12 @@ std::vector<Flag> flags() {
       {"trace", "", "Write a Chrome trace of all ranks to trace.json in output.dir", {Train}},
       {"weights",
        "FILE",
-       "A safetensors file or a checkpoint folder (default: model.safetensors in output.dir)",
+       "A safetensors file, a model's folder or a checkpoint's (default: model.safetensors in "
+       "output.dir)",
+       {Eval, Predict}},
+      {"as-configured",
+       "",
+       "Go by the config alone, not by the job that trained the weights",
        {Eval, Predict}},
       {"input",
        "PATH",
@@ -54,8 +59,13 @@ std::vector<Flag> flags() {
 
 /// With `only`, the flags of that command and no others.
 cxxopts::Options make_options(const std::string& program, std::optional<Command> only) {
-  cxxopts::Options options(program);
-  options.custom_help("CONFIG [OPTION...]").positional_help("").set_width(100);
+  // People start the launcher, which starts our own worker.
+  const bool launched = only && only != Command::Train && program == "allstep-train";
+  cxxopts::Options options(launched ? concat("allstep ", kCommands[static_cast<std::size_t>(*only)])
+                                    : program);
+  options.custom_help(only == Command::Init ? "[CONFIG] [OPTION...]" : "CONFIG [OPTION...]")
+      .positional_help("")
+      .set_width(100);
   auto add = options.add_options();
   for (const Flag& flag : flags()) {
     if (only && std::ranges::count(flag.commands, *only) == 0) continue;
@@ -65,8 +75,10 @@ cxxopts::Options make_options(const std::string& program, std::optional<Command>
       add(flag.name, flag.help, cxxopts::value<std::string>(), flag.placeholder);
     }
   }
-  add("command", concat("One of ", join(kCommands)),
-      cxxopts::value<std::string>()->default_value("train"), "NAME");
+  if (!launched) {
+    add("command", concat("One of ", join(kCommands)),
+        cxxopts::value<std::string>()->default_value("train"), "NAME");
+  }
   add("h,help", "Print this help");
   add("config", "", cxxopts::value<std::string>());
   options.parse_positional("config");
@@ -103,6 +115,7 @@ Arguments interpret(const cxxopts::ParseResult& parsed, const std::string& progr
     if (flag == "output") arguments.output = given.value();
   }
   arguments.restart = parsed["restart"].as<bool>();
+  arguments.as_configured = parsed["as-configured"].as<bool>();
   arguments.trace = parsed["trace"].as<bool>();
   if (arguments.config.empty()) {
     if (arguments.command != Command::Init) refuse("name a config file; allstep init writes one");

@@ -16,6 +16,7 @@ struct Arguments {
   std::vector<std::string> assignments;
   bool restart = false;
   bool trace = false;
+  bool as_configured = false;
   Path weights;
   Path input;
   Path output;

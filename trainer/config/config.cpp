@@ -90,13 +90,16 @@ void check_recipe(Config& config) {
   if (config.eval.goal == "auto") {
     config.eval.goal = config.eval.metric.ends_with("accuracy") ? "max" : "min";
   }
-  if (config.output.dir.empty()) {
-    const Path& file = config.document.file();
-    config.output.dir = file.parent_path() / "runs" / file.stem();
-  }
+  config.output.dir = output_folder_of(config.document);
 }
 
 }  // namespace
+
+Path output_folder_of(const Document& document) {
+  Path folder = document.file().parent_path() / "runs" / document.file().stem();
+  if (const Entry* entry = document.find("output.dir")) entry->read(folder);
+  return folder;
+}
 
 Config resolve(Document document, bool custom_task) {
   Config config;

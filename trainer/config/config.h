@@ -136,9 +136,13 @@ struct Config {
   /// The model and the data are a user's Task, not the built-in ones.
   bool custom = false;
   Document document;
+  /// For eval and predict: the fingerprint of the data that the weights were trained on, if known.
+  std::string trained_on;
   /// About keys that are set but have no effect on this job.
   std::vector<std::string> warnings;
 };
+
+Path output_folder_of(const Document& document);
 
 /// Throws an InputError about the first key that is wrong.
 Config resolve(Document document, bool custom_task);

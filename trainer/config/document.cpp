@@ -77,6 +77,14 @@ std::string_view likely_cause(std::string_view line) {
   return "";
 }
 
+/// A value for each of many features makes a long line, which has no dotted key to go deep.
+bool is_list_of_numbers(std::string_view line) {
+  const std::size_t opening = line.find('[');
+  return opening < kMaxLineBytes &&
+         line.find_first_not_of("0123456789+-.e,] \r", opening + 1) == std::string_view::npos &&
+         line.substr(0, opening).find('=') != std::string_view::npos;
+}
+
 void check_encoding(std::string_view text, const std::string& name) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     refuse(name, " is saved as UTF-16; save it as UTF-8");
@@ -85,7 +93,7 @@ void check_encoding(std::string_view text, const std::string& name) {
   int number = 0;
   for (const std::string_view line : split(text, '\n')) {
     ++number;
-    if (line.size() > kMaxLineBytes) {
+    if (line.size() > kMaxLineBytes && !is_list_of_numbers(line)) {
       refuse(name, ":", number, ": the line is longer than ", counted(kMaxLineBytes, "byte"));
     }
     std::string high_bytes(line);

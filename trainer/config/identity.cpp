@@ -55,7 +55,9 @@ std::vector<std::string> check_resumable(Config config, const Identity& saved,
   if (changed("data.path")) {
     refuse_change("data.path", config.custom ? "the task's data is" : "data.path holds");
   }
-  if (changed("model.init") && !value_in(now, "model.init").empty()) {
+  // The first release took no fingerprint of a folder.
+  if (changed("model.init") && !value_in(now, "model.init").empty() &&
+      !value_in(saved, "model.init").empty()) {
     refuse_change("model.init", "model.init is");
   }
   return notes;

@@ -28,7 +28,7 @@ constexpr std::array<Template, 5> kTemplates{{
       schedule = {name = "cosine", warmup_steps = 100})"},
     {"npy", "a folder with train_x.npy and train_y.npy, and perhaps test_x.npy and test_y.npy", R"(
       model = {name = "mlp"}
-      data = {format = "npy", path = "data"}
+      data = {format = "npy", path = "data", validation = 0.1}
       train = {epochs = 10})"},
     {"regression", "a folder with train_x.npy, and the values to predict in train_y.npy", R"(
       model = {name = "mlp"}
@@ -36,7 +36,7 @@ constexpr std::array<Template, 5> kTemplates{{
       train = {epochs = 10})"},
     {"idx", "a folder of MNIST-style files, plain or .gz", R"(
       model = {name = "cnn"}
-      data = {format = "idx", path = "data"}
+      data = {format = "idx", path = "data", validation = 0.1}
       train = {epochs = 10})"},
 }};
 

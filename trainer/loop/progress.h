@@ -6,10 +6,12 @@
 
 namespace allstep::trainer {
 
+inline constexpr const char* kProgressName = "job";
+
 /// The trainer's own part of a checkpoint. It is the same on all ranks.
 struct Progress {
   Identity identity;
-  std::string config;  ///< Resolved, for people to read.
+  std::string config;  ///< Resolved.
   std::int64_t step = 0;
   std::int64_t evaluated_step = 0;
   std::int64_t best_step = 0;
@@ -20,6 +22,12 @@ struct Progress {
   std::int64_t metrics_bytes = 0;
   bool log_due = false;  ///< Whether this step's line of metrics.jsonl is yet to be written.
   Value shares;          ///< What distributed.balance has measured, if it is on.
+  double loss_sum = 0;
+  std::int64_t loss_samples = 0;
+
+  void add_loss(double mean, std::int64_t samples);
+  /// The mean of those added since the last call.
+  double take_loss();
 
   /// Takes note of an evaluation at this step. Lower is better, and NaN never the best.
   void add_score(double score);

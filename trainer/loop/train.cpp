@@ -8,15 +8,16 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "common/host.h"
 #include "runtime/data/progress.h"
 #include "runtime/group/group_state.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"
-#include "trainer/data/array.h"
+#include "trainer/config/trained_job.h"
 #include "trainer/loop/agreement.h"
+#include "trainer/loop/beginning.h"
 #include "trainer/loop/learner.h"
+#include "trainer/loop/memory.h"
 #include "trainer/loop/progress.h"
 #include "trainer/loop/stopwatch.h"
 #include "trainer/tasks/weights.h"
@@ -25,38 +26,6 @@ namespace allstep::trainer {
 namespace {
 
 static_assert(kStoppedExitCode == detail::kSavedCode, "the launcher must know a saved job");
-
-/// A launcher starts failed workers again with the same flags, and they should resume.
-bool starts_over(const TrainerJob& job) {
-  const auto restarts = detail::environment_variable("TORCHELASTIC_RESTART_COUNT");
-  return !job.group.any(!job.arguments.restart || restarts.value_or("0") != "0");
-}
-
-Identity identify_job(const TrainerJob& job) {
-  std::string data;
-  std::string init;
-  together(job.group, [&] {
-    data = job.task->fingerprint();
-    const Path& file = job.config.model.init;
-    if (is_present(file) && !is_folder(file)) {
-      init = concat("weights with the checksum ", std::hex, fingerprint(Bytes::map(file).view()));
-    }
-  });
-  const std::vector<std::string> seen = gather_texts(job.group, {data});
-  for (std::size_t rank = 1; rank < seen.size(); ++rank) {
-    if (seen[rank] == seen[0]) continue;
-    throw SharedError(concat("the ranks see different data: ", seen[0], " on rank 0, but ",
-                             seen[rank], " on rank ", rank));
-  }
-  if (!job.config.model.init.empty() && !job.group.any(init.empty())) {
-    require_same(job.group, {{"model.init", init}});
-  }
-  // Rank 0's, since the paths in [task] may differ between hosts.
-  Identity identity = identify(job.config, data, init);
-  const Value first = broadcast(job.group, Dict(identity.begin(), identity.end()));
-  for (const auto& [key, text] : first.as<Dict>()) identity[key] = text.as<std::string>();
-  return identity;
-}
 
 struct JobCheckpoints : Checkpoints {
   using Checkpoints::Checkpoints;
@@ -95,8 +64,8 @@ class Training {
     // Its threads must not read the group while that changes.
     const auto stop_loading = c10::make_scope_exit([this] { feed_.reset(); });
     if (group_.state().connection.generation != first_generation_) follow_ranks();
-    const bool ended = loop();
-    ended ? conclude() : save_and_wait();
+    const bool ended = loop() && conclude();
+    if (!ended) save_and_wait();
     if (job_.arguments.trace) together(group_, [&] { write_trace(group_, job_.paths.trace); });
     if (const std::string summary = stopwatch_.summary(sampler_); !summary.empty()) say(summary);
     if (learner_.skipped_steps() > 0) {
@@ -118,7 +87,9 @@ class Training {
       folder_.emplace(OutputFolder::take_over(job_.config));
       folder_->open_logs(progress_.step, progress_.metrics_bytes);
     });
+    note_launches();
     unsaved_ = progress_.step > 0;
+    saved_step_ = 0;
     say(concat("going on from step ", progress_.step, " with ", job_.describe_ranks()));
   }
 
@@ -148,6 +119,14 @@ class Training {
     on_first_rank(group_, [&] {
       if (restart) folder_->clear();
     });
+    note_launches();
+    saved_step_ = progress_.step;
+  }
+
+  void note_launches() {
+    if (!group_.any(job_.arguments.restart)) return;
+    const std::vector<std::string> launches = launches_of(group_);
+    on_first_rank(group_, [&] { folder_->note(launches); });
   }
 
   void track_progress() {
@@ -161,10 +140,10 @@ class Training {
       sampler_.progress()->dealer().restore_shares(progress_.shares);
       changes_ = check_resumable(job_.config, progress_.identity, identity_);
     };
-    checkpoints_->track_value("job", {.take = take,
-                                      .restore = restore,
-                                      .mark = [this] { committed_ = progress_; },
-                                      .rewind = [this] { progress_ = committed_; }});
+    checkpoints_->track_value(kProgressName, {.take = take,
+                                              .restore = restore,
+                                              .mark = [this] { committed_ = progress_; },
+                                              .rewind = [this] { progress_ = committed_; }});
   }
 
   void resume() {
@@ -209,13 +188,15 @@ class Training {
 
   /// False if a signal stopped it.
   bool loop() {
-    for (log_if_due(); evaluate_if_due(); log_if_due()) {
+    for (;; take_step()) {
+      log_if_due();
+      // Before the evaluation, which may be long. The write goes on beside it.
+      if (schedule_.saves(progress_.step) || over()) save_step_once();
+      if (!evaluate_if_due()) return false;
       if (over()) return true;
-      if (stop_.requested()) break;
-      if (schedule_.saves(progress_.step) || progress_.best_step == progress_.step) save();
-      take_step();
+      if (stop_.requested()) return false;
+      if (progress_.best_step == progress_.step) save();
     }
-    return false;
   }
 
   void take_step() {
@@ -260,16 +241,20 @@ class Training {
     learner_.check_finite(record.figures[0].second);
     if (record.samples == 0) record.figures[0].second = NAN;
     logged_loss_ = record.figures[0].second;
+    progress_.add_loss(record.figures[0].second, record.samples);
     record.figures.emplace_back("lr", schedule_.learning_rate(progress_.step - 1));
     record.figures.emplace_back("samples_per_second", stopwatch_.lap_samples_per_second());
     log("train", record);
+    if (!watched_ && schedule_.evaluates(progress_.step)) say(heading() + training_loss());
   }
 
   void log(const char* event, Record record) {
     record.event = event;
     record.epoch = schedule_.epoch_of(progress_.step);
     record.step = progress_.step;
-    on_first_rank(group_, [&] { folder_->log(record); });
+    on_first_rank(group_, [&] {
+      if (const auto problem = folder_->log(record)) job_.console.warn(*problem);
+    });
     if (group_.state().is_elastic()) share_metrics_bytes();
   }
 
@@ -278,10 +263,23 @@ class Training {
         broadcast(group_, folder_ ? folder_->metrics_bytes() : 0).as<std::int64_t>();
   }
 
-  void log_and_say(const char* event, const Record& record) {
+  std::string heading() const {
+    return concat("epoch ", schedule_.epoch_of(progress_.step), ", step ", progress_.step, ": ");
+  }
+
+  /// Since the last time.
+  std::string training_loss() { return "train loss " + rounded_number(progress_.take_loss()); }
+
+  /// Evaluates, logs and says the result. Nothing if a signal cut it short.
+  std::optional<Record> measure(Split split, const char* event) {
+    bool stopped = false;
+    const auto enough = [&] { return stopped = stop_.requested(); };
+    const Record record = evaluate(job_, split, enough);
+    if (stopped) return std::nullopt;
     log(event, record);
-    say(concat("epoch ", schedule_.epoch_of(progress_.step), ", step ", progress_.step, ": ", event,
-               " on ", counted(record.samples, "sample"), ": ", record.figures_text()));
+    say(concat(heading(), progress_.loss_samples > 0 ? training_loss() + "; " : "", event, " on ",
+               counted(record.samples, "sample"), ": ", record.figures_text()));
+    return record;
   }
 
   /// False if a signal cut it short. The job then evaluates when it is resumed.
@@ -289,12 +287,9 @@ class Training {
     if (!watched_ || !schedule_.evaluates(progress_.step) ||
         progress_.evaluated_step == progress_.step)
       return true;
-    bool stopped = false;
-    const auto enough = [&] { return stopped = stop_.requested(); };
-    const Record record = saving_on_failure([&] { return evaluate(job_, *watched_, enough); });
-    if (stopped) return false;
-    log_and_say("eval", record);
-    const double* figure = record.find(job_.config.eval.metric);
+    const auto record = saving_on_failure([&] { return measure(*watched_, "eval"); });
+    if (!record) return false;
+    const double* figure = record->find(job_.config.eval.metric);
     progress_.add_score(!figure ? NAN : job_.config.eval.goal == "max" ? -*figure : *figure);
     unsaved_ = true;
     checkpoints_->commit(progress_.step);  // A loss in the next step need not repeat this.
@@ -305,11 +300,17 @@ class Training {
     if (!std::exchange(unsaved_, false)) return;
     const Span span(group_, "checkpoint");
     learner_.check_finite(learner_.tally().total().figures[0].second);
+    on_first_rank(group_, [&] { folder_->check_still_ours(); });
     share_metrics_bytes();
     const bool best = progress_.best_step == progress_.step;
     together(group_, [&] {
       checkpoints_->save(progress_.step, best ? std::optional(progress_.best_score) : std::nullopt);
     });
+  }
+
+  /// What else has changed since this step was saved is made again by a job that resumes.
+  void save_step_once() {
+    if (std::exchange(saved_step_, progress_.step) != progress_.step) save();
   }
 
   void save_and_wait() {
@@ -335,14 +336,19 @@ class Training {
 
   void write_model() {
     on_first_rank(group_, [&] {
+      folder_->check_still_ours();
       job_.task->save_with_model(job_.paths.folder);
+      write_file(job_.paths.trained_job,
+                 TrainedJob{progress_.config, progress_.identity["data.path"]}.to_toml());
       save_safetensors(job_.paths.model, state_dict(*job_.model));
     });
   }
 
   /// The checkpoint that marks the job as finished comes last, so a crash repeats all of this.
-  void conclude() {
+  /// False if a signal stopped it.
+  bool conclude() {
     feed_.reset();
+    save_step_once();
     if (out_of_patience()) {
       say(concat("stopping early: no better ", job_.config.eval.metric, " in ",
                  counted(progress_.evaluations_since_best, "evaluation")));
@@ -353,6 +359,7 @@ class Training {
     const auto put_back = [&] {
       if (!latest.empty()) load_weights(*job_.model, latest, job_.paths.checkpoints);
     };
+    bool stopped = false;
     try {
       if (ends_with_earlier_weights()) {
         for (const auto& [name, tensor] : state_dict(*job_.model))
@@ -362,16 +369,19 @@ class Training {
       }
       write_model();
       if (watched_ == Split::Validation && job_.task->size(Split::Test) > 0)
-        log_and_say("test", evaluate(job_, Split::Test));
+        stopped = !measure(Split::Test, "test");
     } catch (const PeerError&) {
       put_back();
       throw;
     }
     put_back();
+    if (stopped) return false;
+    on_first_rank(group_, [&] { folder_->flush(); });
     progress_.concluded_step = progress_.step;
     unsaved_ = true;
     save_and_wait();
     on_first_rank(group_, [&] { remove_unpacked(job_.paths.unpacked); });
+    return true;
   }
 
   TrainerJob& job_;
@@ -391,12 +401,14 @@ class Training {
   std::optional<Feed> feed_;
   std::optional<double> logged_loss_;
   bool unsaved_ = false;
+  std::int64_t saved_step_ = 0;
   int first_generation_ = group_.state().connection.generation;
 };
 
 }  // namespace
 
 int train(TrainerJob& job) {
+  require_room_to_train(job);
   const bool restart = starts_over(job);
   // A job that has a checkpoint no longer needs the file that it began with.
   const bool may_resume = !restart && is_present(job.paths.checkpoints);

@@ -1,6 +1,10 @@
 #include "trainer/report/output_folder.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 namespace allstep::trainer {
@@ -17,7 +21,7 @@ File claim(const Config& config, const OutputPaths& paths) {
     refuse(config.document.origin("model.init"),
            ": model.init is the file that this job would replace; ", "choose another output.dir");
   }
-  for (const Path* file : {&paths.model, &paths.signature, &paths.metrics}) {
+  for (const Path* file : {&paths.model, &paths.signature, &paths.trained_job, &paths.metrics}) {
     if (is_present(*file) && !is_present(paths.lock) && !is_present(paths.checkpoints)) {
       refuse(config.document.origin("output.dir"), ": ", short_path(*file),
              " is not from an allstep job; move it, or choose another output.dir");
@@ -67,13 +71,43 @@ OutputFolder OutputFolder::take_over(const Config& config) {
   return folder;
 }
 
-void OutputFolder::clear() const {
-  for (const Path* file : {&paths_.model, &paths_.signature, &paths_.metrics}) remove_file(*file);
+void OutputFolder::clear() {
+  for (const Path* file : {&paths_.model, &paths_.signature, &paths_.trained_job, &paths_.metrics})
+    remove_file(*file);
+  lock_.truncate(0);
   if (!is_folder(paths_.tensorboard)) return;
   for (const auto& entry : list_folder(paths_.tensorboard)) {
     const std::string name = entry.path().filename();
     if (name.starts_with("events.out.tfevents.") && name.ends_with(EventFile::kSuffix))
       remove_file(entry.path());
+  }
+}
+
+void OutputFolder::note(const std::vector<std::string>& launches) {
+  for (const std::string& launch : launches) lock_.write(launch + "\n");
+  lock_.sync();
+}
+
+bool OutputFolder::has_seen(const OutputPaths& paths, const std::vector<std::string>& launches) {
+  const std::string seen = detail::try_read_file(paths.lock, 1 << 24).value_or("");
+  return std::ranges::any_of(launches, [&](const std::string& launch) {
+    return seen.find(launch + "\n") != std::string::npos;
+  });
+}
+
+void OutputFolder::check_still_ours() const {
+  struct stat held{};
+  struct stat named{};
+  if (::fstat(lock_.descriptor(), &held) != 0 || ::stat(paths_.lock.c_str(), &named) != 0 ||
+      held.st_dev != named.st_dev || held.st_ino != named.st_ino) {
+    refuse(short_path(paths_.folder),
+           " was deleted, moved or replaced while the job ran, so it stops and writes no more");
+  }
+  for (const Path* folder : {&paths_.folder, &paths_.checkpoints}) {
+    if (::access(folder->c_str(), W_OK) == 0) continue;
+    const std::string cause = std::generic_category().message(errno);
+    refuse("cannot write to ", short_path(*folder), " any more: ", cause,
+           ".\nMend that, and the same command goes on from the last checkpoint.");
   }
 }
 
@@ -84,19 +118,41 @@ void OutputFolder::open_logs(std::int64_t done, std::int64_t metrics_bytes) {
 }
 
 void OutputFolder::cut_metrics(std::int64_t metrics_bytes) {
+  while (!unwritten_.empty() && this->metrics_bytes() > metrics_bytes) unwritten_.pop_back();
   metrics_->truncate(whole_lines(*metrics_, std::min(metrics_bytes, metrics_->size())));
 }
 
-void OutputFolder::log(const Record& record) {
+std::int64_t OutputFolder::metrics_bytes() const {
+  std::int64_t bytes = metrics_->size();
+  for (const Record& record : unwritten_) bytes += std::ssize(record.to_json()) + 1;
+  return bytes;
+}
+
+std::optional<std::string> OutputFolder::log(const Record& record) {
+  check_still_ours();
   has_lock_ = has_lock_ || lock_.lock({});
-  const std::int64_t before = metrics_->size();
+  const bool was_failing = !unwritten_.empty();
+  unwritten_.push_back(record);
   try {
-    metrics_->write(record.to_json() + "\n");
-  } catch (const InputError&) {
-    metrics_->truncate(before);  // A full disk may have taken a part of the line.
-    throw;
+    flush();
+  } catch (const InputError& error) {
+    if (!was_failing) return concat(error.what(), "; the job goes on, and tries again");
   }
-  if (events_) events_->write(record);
+  return std::nullopt;
+}
+
+void OutputFolder::flush() {
+  for (; !unwritten_.empty(); unwritten_.pop_front()) {
+    const Record& record = unwritten_.front();
+    const std::int64_t before = metrics_->size();
+    try {
+      metrics_->write(record.to_json() + "\n");
+      if (events_) events_->write(record);
+    } catch (const InputError&) {
+      metrics_->truncate(before);  // A full disk may have taken a part of the line.
+      throw;
+    }
+  }
 }
 
 }  // namespace allstep::trainer

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 
 #include "trainer/config/config.h"
@@ -12,6 +13,7 @@ struct OutputPaths {
   Path folder;
   Path model = folder / "model.safetensors";
   Path signature = folder / "model.json";
+  Path trained_job = folder / "model.job.toml";
   Path metrics = folder / "metrics.jsonl";
   Path trace = folder / "trace.json";
   Path predictions = folder / "predictions.csv";
@@ -32,14 +34,24 @@ class OutputFolder {
   static OutputFolder take_over(const Config& config);
 
   /// Deletes what an earlier job wrote, but for its checkpoints, and nothing else.
-  void clear() const;
+  void clear();
+
+  /// Records that these launches have had their --restart.
+  void note(const std::vector<std::string>& launches);
+  static bool has_seen(const OutputPaths& paths, const std::vector<std::string>& launches);
+
+  /// Refuses to go on once the folder is gone, is another of the same name, or is read-only.
+  void check_still_ours() const;
 
   /// Opens the logs as they were after `done` steps, when metrics.jsonl had `metrics_bytes`.
   void open_logs(std::int64_t done, std::int64_t metrics_bytes);
   /// Takes back the lines after the first `metrics_bytes`.
   void cut_metrics(std::int64_t metrics_bytes);
-  void log(const Record& record);
-  std::int64_t metrics_bytes() const { return metrics_->size(); }
+  /// What cannot be written is kept for the next time. Returns a warning when that begins.
+  std::optional<std::string> log(const Record& record);
+  /// Writes what was kept, or throws.
+  void flush();
+  std::int64_t metrics_bytes() const;
 
  private:
   OutputFolder(const Config& config, File lock);
@@ -50,6 +62,7 @@ class OutputFolder {
   bool has_lock_ = true;
   std::optional<File> metrics_;
   std::optional<EventFile> events_;
+  std::deque<Record> unwritten_;
 };
 
 }  // namespace allstep::trainer

@@ -83,7 +83,13 @@ void EventFile::write_event(std::int64_t step, const std::string& fields) {
       field(WallTime, Fixed64, little_endian(std::bit_cast<std::uint64_t>(wall_time()))) +
       field(Step, Varint, varint(step)) + fields;
   const std::string length = little_endian<std::uint64_t>(event.size());
-  file_.write(length + masked_checksum(length) + event + masked_checksum(event));
+  const std::int64_t before = file_.size();
+  try {
+    file_.write(length + masked_checksum(length) + event + masked_checksum(event));
+  } catch (const InputError&) {
+    file_.truncate(before);  // TensorBoard reads nothing beyond a broken record.
+    throw;
+  }
 }
 
 }  // namespace allstep::trainer

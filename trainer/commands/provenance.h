@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "trainer/config/trained_job.h"
+
+namespace allstep::trainer {
+
+/// The job that trained `weights`: a checkpoint's folder, an output folder, or the model in one.
+/// Nothing for weights from elsewhere.
+std::optional<TrainedJob> find_trained_job(const Path& weights);
+
+}  // namespace allstep::trainer

@@ -1,0 +1,115 @@
+#include "trainer/config/trained_job.h"
+
+#include <algorithm>
+#include <array>
+
+#include "trainer/config/keys.h"
+#include "trainer/report/files.h"
+
+namespace allstep::trainer {
+namespace {
+
+constexpr std::string_view kDataComment = "# Trained on: ";
+
+/// Fixed keys of [model] and [data] that have no effect on a trained model's results.
+constexpr std::array<std::string_view, 7> kOnlyForTraining{
+    "model.dropout", "model.replace_head", "model.freeze",      "data.shuffle",
+    "data.padding",  "data.flip",          "data.class_weights"};
+
+/// Taken from the trained job too, but another value is a fair wish.
+constexpr std::array<std::string_view, 4> kOnlyDefaults{"data.path", "data.format", "train.dtype",
+                                                        "train.precision"};
+
+bool binds(const Key& key) {
+  if (key.name == "train.seed") return true;  // It chooses the validation samples.
+  return key.on_resume == OnResume::Fixed &&
+         (key.section() == "model" || key.section() == "data") &&
+         std::ranges::count(kOnlyForTraining, key.name) == 0 &&
+         std::ranges::count(kOnlyDefaults, key.name) == 0;
+}
+
+bool is_task_key(const std::string& name) {
+  return name.starts_with("task.") && name != "task.program";
+}
+
+/// A task's files may have moved, and its fingerprint speaks for them.
+bool names_a_file(const Entry& entry) {
+  const auto* text = std::get_if<std::string>(&entry.value.content);
+  return text != nullptr && !text->empty() && is_present(entry.folder / *text);
+}
+
+void inherit(Document& document, const Document& trained) {
+  Config defaults;
+  const std::vector<Key> keys = keys_of(defaults);
+  for (auto [name, entry] : trained.entries()) {
+    const auto holds_it = [&name = name](const Key& key) {
+      return (name == key.name || name.starts_with(key.name + ".")) &&
+             (binds(key) || std::ranges::count(kOnlyDefaults, key.name) > 0);
+    };
+    if (!is_task_key(name) && std::ranges::none_of(keys, holds_it)) continue;
+    if (document.find(name) || std::ranges::count(document.removed(), name) > 0) continue;
+    entry.folder = document.file().parent_path();
+    document.put(entry);
+  }
+}
+
+std::string text_of(const std::optional<Literal>& value) {
+  return value ? value->to_toml() : "unset";
+}
+
+std::string text_of(const Entry* entry) { return entry ? entry->value.to_toml() : "unset"; }
+
+}  // namespace
+
+std::string TrainedJob::to_toml() const {
+  return concat("# The job that trained the model beside this file. eval and predict go by it.\n",
+                kDataComment, in_quotes(data), "\n\n", config);
+}
+
+TrainedJob TrainedJob::load(const Path& file) {
+  TrainedJob job{.config = read_file(file, 16 * Document::kMaxBytes), .file = file};
+  const std::size_t comment = job.config.find(kDataComment);
+  if (comment == std::string::npos) return job;
+  const std::size_t start = comment + kDataComment.size();
+  const std::string quoted = job.config.substr(start, job.config.find('\n', start) - start);
+  const Document line = Document::parse("data = " + quoted, file);
+  for (const auto& [name, entry] : line.entries()) entry.read(job.data);
+  return job;
+}
+
+Config resolve_as_trained(Document document, const TrainedJob& trained, bool custom_task) {
+  Document stored = Document::parse(trained.config, trained.file);
+  stored.erase("task.program");
+  if (custom_task == (stored.find("data.format") != nullptr)) {
+    refuse(document.origin("task.program"), ": the weights were trained ",
+           custom_task ? "without" : "with", " a task.program; see ", short_path(trained.file));
+  }
+  inherit(document, stored);
+  Config now = resolve(std::move(document), custom_task);
+  Config then = resolve(std::move(stored), custom_task);
+
+  const auto compare = [&](const std::string& key, const std::string& is, const std::string& was) {
+    if (is == was) return;
+    refuse(now.document.origin(key), ": ", key, " is ", is, ", but the weights were trained with ",
+           was, " (", short_path(trained.file),
+           ").\nChange it back or leave it out; --as-configured uses the config as it is.");
+  };
+  const std::vector<Key> keys = keys_of(now);
+  const std::vector<Key> trained_keys = keys_of(then);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    // Another data.format has other keys.
+    if (!binds(keys[i]) || !keys[i].scope.includes(now)) continue;
+    compare(keys[i].name, text_of(keys[i].value()), text_of(trained_keys[i].value()));
+  }
+  for (const Config* side : {&now, &then}) {
+    for (const auto& [name, entry] : side->document.entries()) {
+      const Entry* current = now.document.find(name);
+      if (!is_task_key(name) || (current && names_a_file(*current))) continue;
+      compare(name, text_of(current), text_of(then.document.find(name)));
+    }
+  }
+  now.trained_on = trained.data;
+  return now;
+}
+
+}  // namespace allstep::trainer

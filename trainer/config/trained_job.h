@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "trainer/config/config.h"
+
+namespace allstep::trainer {
+
+/// What is kept of the job that trained a model, so that it is evaluated as it was trained.
+struct TrainedJob {
+  std::string config;  ///< Resolved.
+  std::string data;    ///< The task's fingerprint.
+  Path file;           ///< Where this was found.
+
+  /// A config, with the fingerprint in a comment.
+  std::string to_toml() const;
+  static TrainedJob load(const Path& file);
+};
+
+/// Resolves `document` with the keys that it leaves out taken from `trained`, as far as they shape
+/// the model or what it is fed. Throws an InputError about such a key that contradicts it.
+Config resolve_as_trained(Document document, const TrainedJob& trained, bool custom_task);
+
+}  // namespace allstep::trainer

@@ -1,0 +1,61 @@
+#include "trainer/loop/beginning.h"
+
+#include <allstep/gather.h>
+
+#include <algorithm>
+
+#include "common/host.h"
+#include "trainer/loop/agreement.h"
+#include "trainer/tasks/weights.h"
+
+namespace allstep::trainer {
+
+Identity identify_job(const TrainerJob& job) {
+  std::string data;
+  std::string init;
+  together(job.group, [&] {
+    data = job.task->fingerprint();
+    const Path& file = job.config.model.init;
+    if (is_present(file))
+      init = concat("weights with the checksum ", std::hex, weights_fingerprint(file));
+  });
+  const std::vector<std::string> seen = gather_texts(job.group, {data});
+  for (std::size_t rank = 1; rank < seen.size(); ++rank) {
+    if (seen[rank] == seen[0]) continue;
+    throw SharedError(concat("the ranks see different data: ", seen[0], " on rank 0, but ",
+                             seen[rank], " on rank ", rank));
+  }
+  if (!job.config.model.init.empty() && !job.group.any(init.empty())) {
+    require_same(job.group, {{"model.init", init}});
+  }
+  // Rank 0's, since the paths in [task] may differ between hosts.
+  Identity identity = identify(job.config, data, init);
+  const Value first = broadcast(job.group, Dict(identity.begin(), identity.end()));
+  for (const auto& [key, text] : first.as<Dict>()) identity[key] = text.as<std::string>();
+  return identity;
+}
+
+std::vector<std::string> launches_of(const Group& group) {
+  std::vector<std::string> mine;
+  // torchrun keeps a folder for the launch, with attempt_N/RANK/error.json in it.
+  const std::string file = detail::environment_variable("TORCHELASTIC_ERROR_FILE").value_or("");
+  if (const auto name = detail::environment_variable("ALLSTEP_LAUNCH_ID")) {
+    mine.push_back(in_quotes(*name));
+  } else if (const std::size_t attempt = file.rfind("/attempt_"); attempt != std::string::npos) {
+    mine.push_back(in_quotes(file.substr(0, attempt)));
+  }
+  std::vector<std::string> all = gather_texts(group, mine);
+  std::ranges::sort(all);
+  all.erase(std::unique(all.begin(), all.end()), all.end());
+  return all;
+}
+
+bool starts_over(const TrainerJob& job) {
+  if (job.group.any(!job.arguments.restart)) return false;
+  const std::vector<std::string> launches = launches_of(job.group);
+  const auto restarts = detail::environment_variable("TORCHELASTIC_RESTART_COUNT");
+  return !job.group.any(launches.empty() ? restarts.value_or("0") != "0"
+                                         : OutputFolder::has_seen(job.paths, launches));
+}
+
+}  // namespace allstep::trainer
