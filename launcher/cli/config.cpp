@@ -92,6 +92,7 @@ ConfigPeek peek_at_config(const Words& trainer_arguments) {
   const auto timeout = overridden("distributed.timeout", trainer_arguments);
   peek.timeout = timeout ? parse_or_empty("value = " + *timeout)["value"].value<double>()
                          : config.at_path("distributed.timeout").value<double>();
+  if (names_python_file(peek.program)) peek.program.clear();
   if (!peek.program.empty()) {
     const bool in_file = !overridden("task.program", trainer_arguments);
     peek.program = find_task_program(peek.program, in_file ? path.parent_path() : ".");

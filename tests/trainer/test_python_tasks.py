@@ -1,0 +1,62 @@
+"""A Python Task in task.program."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+from trainer.jobs import Job, largest_difference, wait_for
+
+STOPPED = 75
+
+
+@pytest.fixture
+def job(tmp_path):
+    shutil.copy(Path(__file__).with_name("user_task.py"), tmp_path / "task.py")
+    keys = dict.fromkeys(("model.name", "data.format", "data.path"))
+    keys |= {"task.program": "task.py", "task.sizes.hidden": 4, "data.threads": 2}
+    keys |= {"train.dtype": "float64", "train.batch_size": 6, "optimizer.name": "sgd"}
+    return Job(tmp_path, {**keys, "output.log_every": 4})
+
+
+def test_ranks_and_workers_equal_one_process_through_a_stop(job):
+    """Rank 0 has no share of any batch."""
+    with job.start("train.max_steps=1e9", "distributed.shares=0,1,2", ranks=3) as running:
+        wait_for(lambda: running.poll() is not None or job.logged_step() >= 12, "step 12")
+        running.terminate()
+        errors = running.communicate(timeout=60)[1]
+        assert running.returncode == STOPPED, errors
+    assert "train-5 is None" in errors and "Traceback" not in errors
+    wait_for(lambda: not job.processes(), "the loader processes to end")
+    saved = max(job.out.glob("checkpoints/step-*"))
+    step = int(saved.name[5:])
+    alone = job.twin("alone", {"data.threads": 0, "task.program": "task.py:Fitting"})
+    alone.train(f"train.max_steps={step}", ranks=1)
+
+    tensors = {k: v for file in saved.glob("*.safetensors") for k, v in load_file(file).items()}
+    weights = {k[6:]: tensor for k, tensor in tensors.items() if k.startswith("model/")}
+    assert largest_difference(alone.weights(), weights) < 1e-9
+    assert (alone.out / "note.txt").read_text() == "saved"
+    for record, expected in zip(job.records()[:5], alone.records()[:5], strict=True):
+        assert record["samples"] == {"train": 22, "eval": 10}[record.pop("event")]
+        assert record["loss"] == pytest.approx(record["rows"] + record["first"])
+        assert record == pytest.approx({k: v for k, v in expected.items() if k != "event"})
+    assert len({record["size"] for record in job.records("train")}) == len(job.records("train"))
+
+    alone.run("predict", "--output", job.out / "found.jsonl", ranks=1)
+    rows = [*map(json.loads, (job.out / "found.jsonl").read_text().splitlines())]
+    assert [(row["input"], row["sum"] // 2, row["parts"]) for row in rows] == [
+        (f"test-{index}", index, {"row": [index, index]}) for index in range(10)
+    ]
+
+
+def test_a_workers_traceback_is_shown_once(job):
+    message = job.refusal("train", "task.fault=raise")
+    assert message.count("Traceback") == message.count("OSError: cannot read") == 1, message
+    assert 'task.py", line' in message
+
+
+def test_a_worker_that_ends_is_named(job):
+    message = job.run("check", "task.fault=exit", expect=1).stderr
+    assert "a loader process exited (3) before it had read the train samples [0, 1," in message
