@@ -45,8 +45,19 @@ struct RankSetup {
   std::string version;
   std::string id;  ///< Rank 0's.
   std::string problem;
+  std::string mishap;  ///< A problem that may pass.
   int member = 0;  ///< Its job-wide id.
 };
+
+void open_rendezvous(const Gpu& gpu, RankSetup& setup) {
+  try {
+    ncclUniqueId id{};
+    gpu.check(gpu.api().get_unique_id(&id), "open its rendezvous");
+    setup.id.assign(id.internal, sizeof id.internal);
+  } catch (const VendorError& error) {
+    setup.mishap = error.what();
+  }
+}
 
 std::string pack_own_setup(const Gpu& gpu, int rank) {
   RankSetup setup{host_name(), environment_variable("NCCL_HOSTID").value_or("")};
@@ -57,15 +68,12 @@ std::string pack_own_setup(const Gpu& gpu, int rank) {
     if (environment_variable("NCCL_COMM_BLOCKING") == "1") {
       throw Error("NCCL_COMM_BLOCKING=1 would make NCCL wait without a deadline; unset it");
     }
-    if (rank == 0) {
-      ncclUniqueId id{};
-      gpu.check(gpu.api().get_unique_id(&id), "open its rendezvous");
-      setup.id.assign(id.internal, sizeof id.internal);
-    }
+    if (rank == 0) open_rendezvous(gpu, setup);
   } catch (const Error& error) {
     setup.problem = error.what();
   }
-  return wire::pack(setup.host_name, setup.host, setup.gpu, setup.version, setup.id, setup.problem);
+  return wire::pack(setup.host_name, setup.host, setup.gpu, setup.version, setup.id, setup.problem,
+                    setup.mishap);
 }
 
 void require_one_version(const std::vector<RankSetup>& setups) {
@@ -115,15 +123,16 @@ ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size) {
   for (const auto& bytes :
        exchange_values(store, rank, size, "nccl/setups", pack_own_setup(gpu, rank))) {
     wire::Reader in(bytes);
-    setups.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text(),
+    setups.push_back({in.text(), in.text(), in.text(), in.text(), in.text(), in.text(), in.text(),
                       store.id_of(static_cast<int>(setups.size()))});
   }
   if (!setups[rank].problem.empty()) throw Error(setups[rank].problem);
   for (int peer = 0; peer < size; ++peer) {
-    if (setups[peer].problem.empty()) continue;
+    const std::string trouble = setups[peer].problem + setups[peer].mishap;
+    if (trouble.empty()) continue;
     throw PeerError(setups[peer].member,
                     concat("rank ", setups[peer].member, " on ", setups[peer].host_name, ": ",
-                           setups[peer].problem));
+                           trouble));
   }
   require_one_version(setups);
   require_own_gpus(setups);

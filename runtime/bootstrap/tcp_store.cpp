@@ -199,14 +199,14 @@ class TcpStore final : public RemoteStore {
 
   template <typename Answer>
   Answer receive(Answer (wire::Reader::*read)()) {
-    for (const Stopwatch stopwatch;; link_.wait(timeout_ - stopwatch.waited())) {
+    for (Deadline deadline(timeout_);; link_.wait(Seconds(0.1))) {
       wire::Reader reader(link_.inbox());
       Answer answer = (reader.*read)();
       if (reader.ok()) {
         link_.inbox().clear();
         return answer;
       }
-      if (!link_.open() || stopwatch.waited() > timeout_) lose_store();
+      if (!link_.open() || deadline.has_passed()) lose_store();
     }
   }
 

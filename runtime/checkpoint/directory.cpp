@@ -23,14 +23,6 @@ constexpr std::string_view kPrefix = "step-";
 
 constexpr const char* kLockName = ".lock";
 
-std::string folder_name(std::int64_t step) {
-  constexpr std::size_t kDigits = 9;
-  const std::string number = std::to_string(step);
-  return std::string(kPrefix)
-      .append(kDigits - std::min(number.size(), kDigits), '0')
-      .append(number);
-}
-
 bool leads_to(const fs::path& path, const FileDescriptor& file) {
   struct stat named{};
   struct stat held{};
@@ -71,6 +63,14 @@ bool is_ours(const std::string& name) {
 
 }  // namespace
 
+std::string checkpoint_name(std::int64_t step) {
+  constexpr std::size_t kDigits = 9;
+  const std::string number = std::to_string(step);
+  return std::string(kPrefix)
+      .append(kDigits - std::min(number.size(), kDigits), '0')
+      .append(number);
+}
+
 Manifest read_manifest(const fs::path& folder) {
   const fs::path path = folder / kManifestName;
   const MappedFile file(path);
@@ -89,7 +89,7 @@ Directory::Directory(const fs::path& path) {
   path_ = fs::absolute(path);
 }
 
-fs::path Directory::folder(std::int64_t step) const { return path_ / folder_name(step); }
+fs::path Directory::folder(std::int64_t step) const { return path_ / checkpoint_name(step); }
 
 fs::path Directory::partial(std::int64_t step, const std::string& token) const {
   return folder(step) += ".partial-" + token;
@@ -103,7 +103,7 @@ std::vector<Directory::Entry> Directory::entries() const {
     if (name.starts_with(kPrefix)) {
       std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
     }
-    const std::string plain = folder_name(step);
+    const std::string plain = checkpoint_name(step);
     if (step >= 0 && name.starts_with(plain) && !found.is_symlink() && found.is_directory()) {
       entries.push_back({step, name.substr(plain.size()), found.path()});
     }

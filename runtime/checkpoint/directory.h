@@ -14,6 +14,8 @@
 
 namespace allstep::detail {
 
+std::string checkpoint_name(std::int64_t step);
+
 /// Throws an Error that names the file.
 Manifest read_manifest(const std::filesystem::path& folder);
 

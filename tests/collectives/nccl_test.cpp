@@ -299,6 +299,29 @@ TEST(Nccl, RefusesToBeMadeBlocking) {
   ::unsetenv("NCCL_COMM_BLOCKING");
 }
 
+TEST(Nccl, ARendezvousThatDoesNotOpenIsNoFaultOfTheSetUp) {
+  const auto options = [](int) { return EmulatorOptions{.unique_id_error = ncclSystemError}; };
+  run_emulated_ranks(2, options, [](EmulatedRank& rank) {
+    expect_error<PeerError>([&] { rank.connect(); }, {"open its rendezvous", "caused by rank 0"});
+  });
+}
+
+TEST(Nccl, NamesSlurmsFlagWhenItHidesThePeersGpus) {
+  ::setenv("SLURM_GPUS_PER_TASK", "1", 1);
+  run_emulated_ranks(1, {}, [](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    Gate gate(stream);
+    Buffer bucket = floats(rank, stream, 4);
+    bucket.producers = {stream.get()};
+    const auto work = communicator->all_reduce(bucket, ReduceOp::Sum);
+    rank.emulator->fail_asynchronously(ncclUnhandledCudaError);
+    gate.open();
+    expect_error<Error>([&] { work->wait(); }, {"--gpus-per-task hides", "--gpus-per-node"});
+  });
+  ::unsetenv("SLURM_GPUS_PER_TASK");
+}
+
 TEST(Emulator, RejectsWhatNcclForbids) {
   Emulator api({.polls_in_progress = 1});
   ncclUniqueId id{};

@@ -17,6 +17,7 @@ allstep_pytest(test_hosts.py)
 allstep_test_program(survivor SOURCES survivor.cpp LIBRARIES allstep::runtime)
 allstep_pytest(test_survivors.py DEVICES cpu)
 allstep_pytest(test_survivors.py DEVICES standin ONLY stock)
+allstep_pytest(test_operation.py)
 allstep_pytest(test_bench.py)
 allstep_pytest(test_groups.py)
 

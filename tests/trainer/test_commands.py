@@ -51,7 +51,7 @@ def test_from_nothing_to_predictions(tmp_path):
     resolved = run(ALLSTEP, "check", "job.toml", cwd=folder).stdout
     assert "allstep init [CONFIG]" in run(ALLSTEP, "init", "--help").stdout
     assert (
-        "# 39 training, 4 validation, 17 test samples" in resolved
+        "# 39 training samples, 4 for validation, 17 for testing" in resolved
         and not (folder / "runs").exists()
     )
 

@@ -205,7 +205,8 @@ def test_a_failing_write_is_explained_and_harms_nothing(job, tmp_path):
         job.wait_for_step(12)
         resource.prlimit(job.workers()[-1], resource.RLIMIT_FSIZE, (500_000, 500_000))
         _, message = process.communicate(timeout=60)
-    assert process.returncode == 2 and message.count("File too large") == 1, message
+    warning, *_, error = (line for line in message.splitlines() if "File too large" in line)
+    assert process.returncode == 2 and "tried again" in warning and "warning" not in error, message
     assert checkpoints(job)
     assert_ends_like_an_undisturbed_job(job, beyond(job))
 

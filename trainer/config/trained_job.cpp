@@ -16,9 +16,10 @@ constexpr std::array<std::string_view, 7> kOnlyForTraining{
     "model.dropout", "model.replace_head", "model.freeze",      "data.shuffle",
     "data.padding",  "data.flip",          "data.class_weights"};
 
-/// Taken from the trained job too, but another value is a fair wish.
-constexpr std::array<std::string_view, 4> kOnlyDefaults{"data.path", "data.format", "train.dtype",
-                                                        "train.precision"};
+/// Taken from the trained job too, but another value is a fair wish. A tokenizer is compared by its
+/// content, when it is loaded.
+constexpr std::array<std::string_view, 5> kOnlyDefaults{
+    "data.path", "data.format", "data.tokenizer", "train.dtype", "train.precision"};
 
 bool binds(const Key& key) {
   if (key.name == "train.seed") return true;  // It chooses the validation samples.

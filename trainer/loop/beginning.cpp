@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "common/host.h"
+#include "common/worker_variables.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/weights.h"
 
@@ -39,7 +39,7 @@ std::vector<std::string> launches_of(const Group& group) {
   std::vector<std::string> mine;
   // torchrun keeps a folder for the launch, with attempt_N/RANK/error.json in it.
   const std::string file = detail::environment_variable("TORCHELASTIC_ERROR_FILE").value_or("");
-  if (const auto name = detail::environment_variable("ALLSTEP_LAUNCH_ID")) {
+  if (const auto name = detail::environment_variable(detail::kLaunchVariable)) {
     mine.push_back(in_quotes(*name));
   } else if (const std::size_t attempt = file.rfind("/attempt_"); attempt != std::string::npos) {
     mine.push_back(in_quotes(file.substr(0, attempt)));

@@ -108,9 +108,9 @@ std::string TrainerJob::describe_ranks() const {
 }
 
 std::string TrainerJob::describe_sizes() const {
-  std::string text = grouped_number(task->size(Split::Train)) + " training";
+  std::string text = grouped_number(task->size(Split::Train)) + " training samples";
   for (const auto& [split, name] :
-       {std::pair(Split::Validation, " validation"), {Split::Test, " test"}}) {
+       {std::pair(Split::Validation, " for validation"), {Split::Test, " for testing"}}) {
     if (task->size(split) > 0) text += ", " + grouped_number(task->size(split)) + name;
   }
   std::int64_t all = 0;
@@ -119,7 +119,7 @@ std::string TrainerJob::describe_sizes() const {
     all += parameter.numel();
     frozen += parameter.requires_grad() ? 0 : parameter.numel();
   }
-  return concat(text, " samples; ", counted(all, "parameter"),
+  return concat(text, "; ", counted(all, "parameter"),
                 frozen > 0 ? ", " + grouped_number(frozen) + " frozen" : "");
 }
 

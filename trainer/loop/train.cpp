@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "runtime/checkpoint/directory.h"
 #include "runtime/data/progress.h"
 #include "runtime/group/group_state.h"
 #include "trainer/commands/commands.h"
@@ -327,7 +328,8 @@ class Training {
     together(group_, [&] {
       checkpoints_->wait();
       const std::optional<Path> best = checkpoints_->best();
-      if (!best)
+      // Once it is deleted, the best on disk is a worse one.
+      if (!best || best->filename() != detail::checkpoint_name(progress_.best_step))
         refuse("the best checkpoint, of step ", progress_.best_step,
                ", is gone; unset eval.patience to end with the last weights");
       load_weights(*job_.model, read_weights(*best), *best);

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "common/file_kind.h"
 #include "common/text.h"
 #include "runtime/checkpoint/formats/json.h"
 
@@ -194,28 +195,14 @@ class HeaderReader final : public json::json_sax_t {
 /// What a file is, as far as its first bytes tell, and what to do about it.
 std::optional<std::string> other_kind(std::string_view file) {
   constexpr std::string_view kConvert =
-      ", and no safetensors file: load it in Python, and save its state dict with "
-      "safetensors.torch.save_file()";
+      "load it in Python, and save its state dict with safetensors.torch.save_file()";
   constexpr std::string_view kFetchAgain = ", and no safetensors file: download or copy it again";
   if (file.empty()) return concat("empty", kFetchAgain);
+  if (const auto kind = kind_of_file(file)) {
+    return concat(kind->name, ", and no safetensors file: ",
+                  remedy_for(kind->family).value_or(kConvert));
+  }
   const std::string_view start = file.substr(0, 512);
-  const std::string text =
-      lower_case(std::string(trim(start.substr(start.starts_with("\xef\xbb\xbf") ? 3 : 0))));
-  if (text.starts_with("version https://git-lfs")) {
-    return "a Git LFS pointer, and no safetensors file: run git lfs pull in its repository";
-  }
-  if (text.starts_with('<') && (contains(text, "html") || text.starts_with("<?xml"))) {
-    return "a web page, and no safetensors file: download the file itself, not the page that shows "
-           "it";
-  }
-  if (start.starts_with("PK\3\4")) return concat("a zip archive, as torch.save() writes", kConvert);
-  if (start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5) {
-    return concat("a pickle, as older releases of torch.save() wrote", kConvert);
-  }
-  if (start.starts_with("\x1f\x8b")) return "compressed with gzip: unpack it first";
-  if (start.starts_with("GGUF")) return concat("a GGUF file", kConvert);
-  if (start.starts_with("\x89HDF")) return concat("an HDF5 file", kConvert);
-  if (start.starts_with("\x93NUMPY")) return concat("a NumPy array", kConvert);
   if (start.find_first_not_of('\0') == std::string_view::npos) {
     return concat("all zeros at its start", kFetchAgain);
   }

@@ -18,6 +18,7 @@ struct EmulatorOptions {
   int gpus = Fabric::kMostRanks;
   cudaError_t driver_error = cudaSuccess;
   int nccl_version = NCCL_VERSION_CODE;
+  ncclResult_t unique_id_error = ncclSuccess;
   /// How often a call reports ncclInProgress before its work is on the stream.
   int polls_in_progress = 1;
   /// How long a kernel waits before it touches its buffer.

@@ -113,6 +113,7 @@ ncclResult_t Emulator::get_version(int* version) {
 }
 
 ncclResult_t Emulator::get_unique_id(ncclUniqueId* id) {
+  if (options_.unique_id_error != ncclSuccess) return options_.unique_id_error;
   const std::lock_guard lock(mutex_);
   *id = {};
   detail::concat("/proc/", ::getpid(), "/fd/", fabric_files_.emplace_back(Fabric::create()).get())
