@@ -27,7 +27,7 @@ function(allstep_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "DEVICE" "COMMAND;LABELS")
   set(environment "ALLSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}")
   if(arg_DEVICE)
-    list(APPEND environment ALLSTEP_TIMEOUT=120
+    list(APPEND environment ALLSTEP_TIMEOUT=120 "PYTHON_EXEC=${ALLSTEP_PYTHON}"
          "PYTHONPATH=${PROJECT_BINARY_DIR}/python:${PROJECT_SOURCE_DIR}/tests")
   endif()
   if(arg_DEVICE STREQUAL "cpu")

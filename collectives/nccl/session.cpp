@@ -46,7 +46,7 @@ struct RankSetup {
   std::string id;  ///< Rank 0's.
   std::string problem;
   std::string mishap;  ///< A problem that may pass.
-  int member = 0;  ///< Its job-wide id.
+  int member = 0;      ///< Its job-wide id.
 };
 
 void open_rendezvous(const Gpu& gpu, RankSetup& setup) {
@@ -130,9 +130,8 @@ ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size) {
   for (int peer = 0; peer < size; ++peer) {
     const std::string trouble = setups[peer].problem + setups[peer].mishap;
     if (trouble.empty()) continue;
-    throw PeerError(setups[peer].member,
-                    concat("rank ", setups[peer].member, " on ", setups[peer].host_name, ": ",
-                           trouble));
+    throw PeerError(setups[peer].member, concat("rank ", setups[peer].member, " on ",
+                                                setups[peer].host_name, ": ", trouble));
   }
   require_one_version(setups);
   require_own_gpus(setups);

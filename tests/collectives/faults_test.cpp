@@ -153,6 +153,7 @@ TEST_P(Faults, AFailureReachesPollsAndContinuationsAndTheLauncher) {
   ::setenv("ALLSTEP_STATUS", launcher.variable_for(rank()).c_str(), 1);
   open();
   ::unsetenv("ALLSTEP_STATUS");
+  launcher.receive();  // What start-up has reported.
   const WorkPtr work = rank() == 2 ? nullptr : sum();
   meet();
   if (work) {

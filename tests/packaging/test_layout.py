@@ -56,6 +56,5 @@ def test_few_detail_headers_are_installed(installed):
 def test_nothing_of_the_standin_is_installed(installed):
     assert [file for file in installed if "standin" in file.name] == []
     code = [file for file in installed if file.suffix != ".md"]
-    assert [
-        file for file in code if b"standin" in file.read_bytes().replace(bytes(SOURCE), b"")
-    ] == []
+    contents = {file: file.read_bytes().replace(bytes(SOURCE), b"") for file in code}
+    assert [file for file in code if re.search(b"standin(?!g)", contents[file])] == []

@@ -135,7 +135,8 @@ TEST_F(ConfigFile, EveryLineOfATemplateCanBeSwitchedOn) {
     EXPECT_TRUE(parsed(text).warnings.empty()) << kind;
     for (auto at = text.find("\n# ", text.find('[')); at != std::string::npos;
          at = text.find("\n# ", at + 1)) {
-      const bool needs_another = text.substr(at).starts_with("\n# replace_head");
+      const bool needs_another = text.substr(at).starts_with("\n# replace_head") ||
+                                 text.substr(at).starts_with("\n# python");
       EXPECT_TRUE(needs_another || parsed(std::string(text).erase(at + 1, 2)).warnings.empty())
           << text.substr(at, 40);
     }

@@ -63,6 +63,7 @@ class Output : public FolderTest {
 
 TEST_F(Output, ARankThatWasGivenUpNoLongerReachesTheLog) {
   OutputFolder given_up(config);
+  make_folder(folder / "checkpoints");
   given_up.open_logs(0, 0);
   given_up.log({.event = "before"});
   OutputFolder heir = OutputFolder::take_over(config);
@@ -77,6 +78,7 @@ TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
   const std::string line = R"({"event": "eval", "epoch": 1, "step": 2, "samples": 3, "loss": null})"
                            "\n";
   OutputFolder output(config);
+  make_folder(folder / "checkpoints");
   for (const auto& [saved, kept] :
        {std::pair(4, "one\n"), {6, "one\n"}, {99, "one\ntwo\n"}, {0, ""}}) {
     write("metrics.jsonl", "one\ntwo\ntor");

@@ -199,8 +199,8 @@ std::optional<std::string> other_kind(std::string_view file) {
   constexpr std::string_view kFetchAgain = ", and no safetensors file: download or copy it again";
   if (file.empty()) return concat("empty", kFetchAgain);
   if (const auto kind = kind_of_file(file)) {
-    return concat(kind->name, ", and no safetensors file: ",
-                  remedy_for(kind->family).value_or(kConvert));
+    return concat(kind->name,
+                  ", and no safetensors file: ", remedy_for(kind->family).value_or(kConvert));
   }
   const std::string_view start = file.substr(0, 512);
   if (start.find_first_not_of('\0') == std::string_view::npos) {

@@ -6,8 +6,7 @@ if(ALLSTEP_SOURCE)
   include(FetchContent)
   FetchContent_Declare(allstep SOURCE_DIR "${ALLSTEP_SOURCE}" BINARY_DIR "${ALLSTEP_BUILD}")
   # Seen from there, ccache knows the objects of the build under test.
-  set(CMAKE_CXX_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E chdir "${ALLSTEP_BUILD}"
-      "${CMAKE_COMMAND}" -E env "CCACHE_BASEDIR=${ALLSTEP_SOURCE}" ccache)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env -C "${ALLSTEP_BUILD}" "CCACHE_BASEDIR=${ALLSTEP_SOURCE}" ccache)
   FetchContent_MakeAvailable(allstep)
   unset(CMAKE_CXX_COMPILER_LAUNCHER)
 else()
