@@ -89,7 +89,7 @@ void require_utf8(const TextFile& file, std::string_view text) {
   while (!text.empty()) {
     const std::size_t length = detail::character_length(text);
     if (length == 0) {
-      refuse(file.name, ": line ", 1 + std::count(file.text.view().data(), text.data(), '\n'),
+      refuse(file.name, ": line ", 1 + std::count(file.text.view().begin(), text.begin(), '\n'),
              " is not UTF-8, which data.tokenizer needs; save the file as UTF-8");
     }
     text.remove_prefix(length);

@@ -184,8 +184,8 @@ class Normalised : public Source {
   std::vector<double> spread_;
 };
 
-const std::vector<double>& values_of_key(const Config& config, const std::string& key,
-                                         const Numbers& given, const std::vector<double>& stored) {
+std::vector<double> values_of_key(const Config& config, const std::string& key,
+                                  const Numbers& given, const std::vector<double>& stored) {
   if (given.automatic && stored.empty()) {
     refuse(config.document.origin(key), ": ", key,
            R"( is "auto", but the model was trained without that)");

@@ -275,7 +275,7 @@ class Training {
   std::optional<Record> measure(Split split, const char* event) {
     bool stopped = false;
     const auto enough = [&] { return stopped = stop_.requested(); };
-    const Record record = evaluate(job_, split, enough);
+    Record record = evaluate(job_, split, enough);
     if (stopped) return std::nullopt;
     log(event, record);
     say(concat(heading(), progress_.loss_samples > 0 ? training_loss() + "; " : "", event, " on ",
