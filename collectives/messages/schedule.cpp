@@ -12,9 +12,11 @@ namespace {
 
 /// Up to this many bytes from all peers together, latency counts for more than volume.
 constexpr std::size_t kGatherWhole = std::size_t{16} << 10;
-/// Within a host, Open MPI begins a longer message with a handshake, so two short ones are faster.
+/// Open MPI begins a longer message with a handshake. Within a host two short ones are faster than
+/// that. Between hosts it queues behind the data, and the link stands idle until both have polled.
 constexpr std::size_t kEagerWithinHost = 4000;
-/// A link would stand idle while a single step's handshakes go to and fro.
+constexpr std::size_t kEagerBetweenHosts = 65000;
+/// Enough to keep a link busy between two calls.
 constexpr std::size_t kWindowBetweenHosts = 4;
 constexpr std::size_t kWidestType = 8;
 constexpr std::size_t kCacheLine = 64;
@@ -139,16 +141,8 @@ void Schedule::gather_whole(std::size_t step) {
   if (step == 0) std::ranges::copy(buffer_, scratch_.get());
   const int filled = 1 << step;
   const std::size_t moved = std::min(filled, size_ - filled) * bytes;
-  const auto in_messages = [&](int peer, std::byte* data, const auto& post) {
-    const std::size_t most = host_of_[peer] == host_of_[rank_] ? kEagerWithinHost : moved;
-    std::size_t done = 0;
-    do {
-      (transport_.*post)(peer, tag_, {data + done, std::min(most, moved - done)});
-      done += most;
-    } while (done < moved);
-  };
-  in_messages(peer_at(filled), scratch_.get() + filled * bytes, &Transport::receive);
-  in_messages(peer_at(-filled), scratch_.get(), &Transport::send);
+  receive(peer_at(filled), {scratch_.get() + filled * bytes, moved});
+  send(peer_at(-filled), {scratch_.get(), moved});
   if (step + 1 < steps_ || bytes == 0) return;
   Sum& sum =
       in_flight_.back().sums.emplace_back(Sum{buffer_, std::vector<const std::byte*>(size_)});
@@ -186,14 +180,14 @@ void Schedule::post(Stage stage, std::size_t index) {
 void Schedule::converge(std::span<const int> ranks, int target, std::span<std::byte> piece) {
   const bool broadcasts = collective_->operation == Operation::Broadcast;
   if (target != rank_) {
-    if (!broadcasts || speaks_for_root(rank_, target)) transport_.send(target, tag_, piece);
+    if (!broadcasts || speaks_for_root(rank_, target)) send(target, piece);
     return;
   }
   Sum sum{piece, {}};
   for (const int rank : ranks) {
     const std::span slot = rank == rank_ || broadcasts ? piece : next_slot_like(piece);
     if (rank != rank_ && (!broadcasts || speaks_for_root(rank, rank_))) {
-      transport_.receive(rank, tag_, slot);
+      receive(rank, slot);
     }
     sum.sources.push_back(slot.data());
   }
@@ -207,10 +201,30 @@ void Schedule::spread(int source, std::span<const int> ranks, std::span<std::byt
         collective_->operation == Operation::Broadcast && speaks_for_root(rank, source);
     return has ? piece.first(0) : piece;
   };
-  if (source != rank_) return transport_.receive(source, tag_, needed_by(rank_));
+  if (source != rank_) return receive(source, needed_by(rank_));
   for (const int rank : ranks) {
-    if (rank != rank_) transport_.send(rank, tag_, needed_by(rank));
+    if (rank != rank_) send(rank, needed_by(rank));
   }
+}
+
+template <typename Post>
+void Schedule::in_messages(int peer, std::span<std::byte> data, Post post) {
+  const std::size_t most = host_of_[peer] != host_of_[rank_] ? kEagerBetweenHosts
+                           : whole_                          ? kEagerWithinHost
+                                                             : data.size();
+  do {
+    const std::span message = data.first(std::min(most, data.size()));
+    (transport_.*post)(peer, tag_, message);
+    data = data.subspan(message.size());
+  } while (!data.empty());
+}
+
+void Schedule::send(int peer, std::span<std::byte> data) {
+  in_messages(peer, data, &Transport::send);
+}
+
+void Schedule::receive(int peer, std::span<std::byte> data) {
+  in_messages(peer, data, &Transport::receive);
 }
 
 bool Schedule::speaks_for_root(int rank, int other) const {

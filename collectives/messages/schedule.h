@@ -51,6 +51,10 @@ class Schedule {
   void converge(std::span<const int> ranks, int target, std::span<std::byte> piece);
   /// Takes `piece` from `source` to all of `ranks`.
   void spread(int source, std::span<const int> ranks, std::span<std::byte> piece);
+  void send(int peer, std::span<std::byte> data);
+  void receive(int peer, std::span<std::byte> data);
+  template <typename Post>
+  void in_messages(int peer, std::span<std::byte> data, Post post);
   /// In a broadcast: whether a rank is the root, or stands for its host before `other`.
   bool speaks_for_root(int rank, int other) const;
 
