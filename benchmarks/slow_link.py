@@ -37,12 +37,18 @@ def targets(rate: str, times: Times) -> Iterator[Target]:
 
 
 class Network:
-    def __init__(self, build: Path, namespaces: Any, hosts: list[Any]) -> None:
-        self._build, self._namespaces, self._hosts = build, namespaces, hosts
+    def __init__(self, build: Path, namespaces: Any, hosts: list[Any], rows: int) -> None:
+        self._build, self._namespaces, self._hosts, self._rows = build, namespaces, hosts, rows
 
     def run(self, slots: tuple[int, int], turns: int, contenders: list[str]) -> Times:
         python = ("-x", f"PYTHONPATH={self._build / 'python'}", sys.executable)
-        worker = (HERE / "slow_link_worker.py", self._hosts[0].address, turns, *contenders)
+        worker = (
+            HERE / "slow_link_worker.py",
+            self._hosts[0].address,
+            turns,
+            self._rows,
+            *contenders,
+        )
         command = self._namespaces.mpirun_across(self._hosts, slots, *python, *worker)
         times: Times = json.loads(output(*command, env={}).splitlines()[-1])
         return times
@@ -64,12 +70,13 @@ def main() -> int:
     parser.add_argument("--rates", nargs="*", choices=LINKS, default=list(LINKS))
     parser.add_argument("--contenders", nargs="+", help="these alone, and no count of bytes")
     parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--rows", type=int, default=16, help="of 64 tokens, for each rank")
     options = parser.parse_args()
     sys.path.append(str(HERE.parent / "tests"))
     namespaces = import_module("support.namespaces")
     found: list[Target] = []
     with namespaces.cluster() as hosts:
-        network = Network(options.build.resolve(), namespaces, hosts)
+        network = Network(options.build.resolve(), namespaces, hosts, options.rows)
         if not options.contenders:
             ratio = network.bytes_sent((2, 2)) / network.bytes_sent((1, 1))
             found.append(Target("bytes with two ranks a host / with one", ratio, most=1.1))

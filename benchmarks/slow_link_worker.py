@@ -1,4 +1,4 @@
-"""The worker of slow_link.py: MASTER_ADDRESS TURNS CONTENDER...
+"""The worker of slow_link.py: MASTER_ADDRESS TURNS ROWS CONTENDER...
 
 A contender is alone, allstep or ddp, followed by any of -4mb, -half, -sharded and -compiled.
 """
@@ -56,14 +56,14 @@ def make_step(group: allstep.Group, contender: str, tokens: Tensor) -> Callable[
     return step
 
 
-def main(master: str, turns: int, contenders: list[str]) -> None:
+def main(master: str, turns: int, rows: int, contenders: list[str]) -> None:
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 64
     allstep.tune_allocator()
     group = allstep.Group.from_environment()
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     dist.init_process_group("gloo", f"tcp://{master}:29733", rank=group.rank, world_size=group.size)
-    tokens = torch.randint(256, (16, 64))
+    tokens = torch.randint(256, (rows, 64))
     steps = {contender: make_step(group, contender, tokens) for contender in contenders}
     times: dict[str, list[float]] = {contender: [] for contender in contenders}
     for _ in range(WARM_UP_STEPS + turns):
@@ -79,4 +79,4 @@ def main(master: str, turns: int, contenders: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
