@@ -47,8 +47,10 @@ MessageCommunicator::MessageCommunicator(std::string_view backend, std::unique_p
       backend_(backend),
       transport_(std::move(transport)),
       monitor_(std::move(monitor)),
-      schedule_(*transport_, options.hosts.empty() ? monitor_->hosts() : options.hosts,
-                options.piece_bytes),
+      schedule_(std::make_unique<Schedule>(
+          *transport_, options.hosts.empty() ? monitor_->hosts() : options.hosts,
+          options.piece_bytes)),
+      follower_(std::make_unique<Schedule>(*schedule_)),
       progress_([this] { make_progress(); }) {}
 
 void MessageCommunicator::settle() {
@@ -153,7 +155,10 @@ Schedule::Progress MessageCommunicator::drive_alone() {
   try {
     if (!current_ && !begin_next()) return Progress::None;
     const Progress progress = advance();
-    if (progress == Progress::Ended) end_current();
+    if (progress == Progress::Ended) {
+      end_current();
+      if (follower_has_begun_) begin_next();
+    }
     return progress;
   } catch (...) {
     fail(std::current_exception());
@@ -169,14 +174,29 @@ bool MessageCommunicator::begin_next() {
   }
   wait_.emplace(current_->collective, timeout());
   checked_ = Clock::now();
-  schedule_.begin(current_->collective);
+  if (std::exchange(follower_has_begun_, false)) {
+    std::swap(schedule_, follower_);
+  } else {
+    schedule_->begin(current_->collective);
+  }
   return true;
+}
+
+void MessageCommunicator::begin_follower() {
+  std::unique_lock lock(queue_mutex_);
+  if (queue_.size() < 2 || !schedule_->makes_way_for(queue_[1]->collective)) return;
+  const Collective& next = queue_[1]->collective;
+  lock.unlock();
+  follower_has_begun_ = true;
+  follower_->begin(next);
+  follower_->post_ahead();
 }
 
 Schedule::Progress MessageCommunicator::advance() {
   Progress progress = Progress::None;
   try {
-    progress = schedule_.advance();
+    progress = schedule_->advance();
+    if (progress != Progress::Ended && !follower_has_begun_) begin_follower();
   } catch (const TransportError& error) {
     monitor_->explain(*wait_, error.what());
   }
@@ -207,8 +227,12 @@ void MessageCommunicator::fail(const std::exception_ptr& failure) {
 }
 
 void MessageCommunicator::fail_pending(const std::exception_ptr& failure) {
-  if (current_) schedule_.abandon();
+  if (current_) {
+    std::pair memory(schedule_->abandon(), follower_->abandon());
+    transport_->abandon(std::make_shared<decltype(memory)>(std::move(memory)));
+  }
   current_ = nullptr;
+  follower_has_begun_ = false;
   const std::lock_guard lock(queue_mutex_);
   if (!failure_) failure_ = failure;
   for (const auto& work : std::exchange(queue_, {})) {

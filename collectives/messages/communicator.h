@@ -11,7 +11,7 @@ namespace allstep::detail::messages {
 
 struct Options {
   Seconds timeout{600};
-  /// The largest message. A rank holds a few for each peer while it reduces.
+  /// What a step moves to one peer. A rank holds a few for each peer while it reduces.
   std::size_t piece_bytes = std::size_t{512} << 10;
   /// Which ranks count as being on one host. Empty: those that are.
   std::vector<std::string> hosts;
@@ -52,6 +52,7 @@ class MessageCommunicator : public Communicator {
   Progress drive_alone();
   bool begin_next();
   Progress advance();
+  void begin_follower();
   void end_current();
   void fail(const std::exception_ptr& failure);
   void fail_pending(const std::exception_ptr& failure);
@@ -63,7 +64,9 @@ class MessageCommunicator : public Communicator {
 
   /// Taken before queue_mutex_, which start() must always find free soon.
   std::mutex drive_mutex_;
-  Schedule schedule_;
+  std::unique_ptr<Schedule> schedule_;
+  std::unique_ptr<Schedule> follower_;  ///< For the second in the queue, while the first drains.
+  bool follower_has_begun_ = false;
   std::shared_ptr<MessageWork> current_;
   std::optional<Monitor::Wait> wait_;
   Clock::time_point checked_;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <map>
+#include <utility>
 
 #include "collectives/messages/memory.h"
 #include "collectives/reduce.h"
@@ -127,11 +129,21 @@ Schedule::Progress Schedule::advance() {
   return Progress::Some;
 }
 
-void Schedule::abandon() {
-  transport_.abandon(std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
-      scratch_, collective_ != nullptr ? collective_->buffer.owner : nullptr));
-  collective_ = nullptr;
+bool Schedule::makes_way_for(const Collective& next) const {
+  if (step_ < steps_ || whole_ || relayed_ || ranks_on_.size() == 1) return false;
+  const auto* other = static_cast<const std::byte*>(next.buffer.data);
+  return std::less_equal()(other + next.buffer.bytes(), buffer_.data()) ||
+         std::less_equal()(buffer_.data() + buffer_.size(), other);
+}
+
+void Schedule::post_ahead() {
+  while (in_flight_.size() < window_ && step_ < steps_) advance();
+}
+
+std::array<std::shared_ptr<void>, 2> Schedule::abandon() {
+  const Collective* collective = std::exchange(collective_, nullptr);
   in_flight_.clear();
+  return {scratch_, collective != nullptr ? collective->buffer.owner : nullptr};
 }
 
 // Bruck's all-gather: slot i of the scratch memory gets the buffer of the rank at distance i, and

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <span>
 #include <string>
@@ -28,7 +29,14 @@ class Schedule {
   enum class Progress : std::uint8_t { None, Some, Ended };
   Progress advance();
 
-  void abandon();
+  /// Whether a large collective between hosts has posted its last message, and shares no memory
+  /// with `next`. Another Schedule may then begin that one, or else the link would stand idle.
+  bool makes_way_for(const Collective& next) const;
+  /// Posts the first steps, which wait for nothing.
+  void post_ahead();
+
+  /// Forgets the collective. Returns the memory that its messages may still use.
+  std::array<std::shared_ptr<void>, 2> abandon();
 
  private:
   /// Each rank owns a part of a large buffer, and each host has one proxy for each part. A piece of

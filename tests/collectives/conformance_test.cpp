@@ -217,7 +217,7 @@ TEST_P(Conformance, ManyInFlightMayBeAwaitedInAnyOrder) {
   for (std::uint64_t salt = 0; salt < 64; ++salt) {
     const std::uint64_t choice = detail::mix(1, salt);
     checks.push_back((this->*kStarts[salt % 4])({kTypes[choice % 8], kOps[choice % 3], salt},
-                                                choice % (salt % 5 == 0 ? 40'000 : 300)));
+                                                choice % (salt % 7 < 2 ? 40'000 : 300)));
   }
   std::rotate(checks.begin(), checks.begin() + rank() * 13 % 64, checks.end());
   if (rank() % 2 == 0) std::ranges::reverse(checks);
