@@ -21,6 +21,19 @@ def test_post_accumulate_hooks_see_the_global_gradient(group):
     twins.assert_same()
 
 
+@pytest.mark.parametrize("form", ["loss", "terms"])
+def test_a_retained_graph_serves_a_second_backward(group, form):
+    twins = Twins(group, "stock")
+    x = twins.share()
+    loss = twins.model(x)
+    arguments = (loss, len(x)) if form == "loss" else ([(loss, len(x))],)
+    twins.replica.backward(*arguments, retain_graph=True)
+    twins.replica.backward(*arguments)
+    (2 * twins.twin(batch(0, group.device))).backward()
+    ours, theirs = twins.both(lambda net: net.body.weight.grad.cpu())
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_what_the_user_kept_of_the_weights_stays_live(group, mode):
     twins = Twins(group, mode)
