@@ -20,6 +20,7 @@ MARKERS = {
     "large": "needs 5 GB of memory",
     "short": "few enough steps for the stand-in device",
     "emulated": "the NCCL backend on the emulator",
+    "several_ranks": "compares ranks with each other, so a job of one rank leaves it out",
     "gpu": "needs a GPU",
     "multi_gpu": "needs several GPUs",
 }
@@ -53,22 +54,33 @@ def need_gpus(count):
     pytest.skip(reason)
 
 
+def on_gpus():
+    return os.environ.get("ALLSTEP_DEVICE") == "cuda"
+
+
+def need_the_device():
+    """The one that ALLSTEP_DEVICE names."""
+    if on_gpus():
+        need_gpus(1)
+
+
 def sharing_a_gpu(*command):
     """A rank's command for a job on one GPU.
 
-    NCCL does not support that, but takes ranks with different host ids for two hosts.
+    NCCL does not support that, but takes ranks with different host ids for two hosts. The id is
+    the process's, since ranks are numbered anew under --min-ranks.
     """
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     settings = [f"CUDA_VISIBLE_DEVICES={first}", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"]
-    return ["env", *settings, "sh", "-c", 'NCCL_HOSTID=host$RANK exec "$@"', "sh", *command]
+    return ["env", *settings, "sh", "-c", 'NCCL_HOSTID=host$$ exec "$@"', "sh", *command]
 
 
-def launch(ranks, *command):
-    """A job on the device that ALLSTEP_DEVICE names. On "cuda" its ranks share one GPU."""
-    if os.environ.get("ALLSTEP_DEVICE") == "cuda":
-        need_gpus(1)
+def launch(ranks, *command, flags=()):
+    """A job on the device that ALLSTEP_DEVICE names. With too few GPUs its ranks share one."""
+    need_the_device()
+    if on_gpus() and int(ranks) > gpu_count():
         command = sharing_a_gpu(*command)
-    return [ALLSTEP, "run", "-n", ranks, "--no-python", *command]
+    return [ALLSTEP, "run", "-n", ranks, *flags, "--no-python", *command]
 
 
 def lack_software(reason):
@@ -111,9 +123,12 @@ def pytest_sessionfinish(session, exitstatus):
 
 
 if __name__ == "__main__":
-    # How ctest runs a suite on a GPU: python -m support.hardware RANKS COMMAND...
+    # How ctest runs a suite on GPUs: python -m support.hardware RANKS|all COMMAND...
+    ranks, *command = sys.argv[1:]
     try:
-        words = [str(word) for word in launch(*sys.argv[1:])]
+        if ranks == "all":
+            need_gpus(2)
+        words = [str(word) for word in launch(gpu_count() if ranks == "all" else ranks, *command)]
     except pytest.skip.Exception as skip:
         print(skip)
         sys.exit(ALL_SKIPPED)

@@ -1,3 +1,4 @@
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -6,6 +7,11 @@ import allstep
 import pytest
 import support.standin  # noqa: F401
 import torch
+
+
+def pytest_collection_modifyitems(items):
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        items[:] = [item for item in items if not item.get_closest_marker("several_ranks")]
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ class Remembers(nn.Linear):
         return super().forward(x)
 
 
+@pytest.mark.several_ranks
 def test_a_buffer_that_forward_resizes_is_followed_or_named(group):
     model, x = Remembers(), torch.randn(9, 2).to(group.device)
     model.register_buffer("cache", torch.zeros(group.rank), persistent=False)
@@ -60,6 +61,8 @@ class ByHand(nn.BatchNorm1d):
 def shares_of(group, rows):
     """Uneven ones, and ones that leave the first or the last rank without samples."""
     others = group.size - 1
+    if others == 0:
+        return [slice(None)] * 2
     return [
         slice(group.rank, None, group.size),
         slice(group.rank - 1, None, others) if group.rank > 0 else slice(0),
@@ -160,6 +163,7 @@ def test_a_batch_that_is_empty_on_all_ranks_leaves_the_running_statistics(group)
     assert [norm.running_mean.tolist(), norm.running_var.tolist()] == [[0] * 3, [1] * 3]
 
 
+@pytest.mark.several_ranks
 def test_two_layers_of_one_width_never_mix(cpu_group):
     for pair in (
         lambda group: [allstep.SyncBatchNorm(group, 3) for _ in range(2)],

@@ -173,9 +173,8 @@ def test_a_graphed_callable_follows_the_optimizer(group, device, sharding):
 
 
 @pytest.mark.parametrize("fault", ["extra call", "other size"])
+@pytest.mark.several_ranks
 def test_a_mismatch_among_queued_steps_is_named(group, device, fault):
-    if group.size == 1:
-        pytest.skip("needs a second rank")
     doomed = allstep.Group.from_environment(timeout=20)
     replica = allstep.Replica(
         doomed, nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9)), bucket_mb=3e-4

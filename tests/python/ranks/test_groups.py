@@ -24,13 +24,14 @@ def test_each_part_trains_as_one_process_would(group):
         torch.testing.assert_close(ours.grad.cpu(), theirs.grad.cpu(), rtol=0, atol=1e-9)
 
 
+@pytest.mark.several_ranks
 def test_errors_have_fields_with_job_wide_ranks(group):
     last = group.size - 1
     color = 0 if group.rank >= last - 1 else None
     differing, deserted = group.split(color), group.split(color)
     if color is None:
         assert differing is None
-    elif group.size > 1:
+    else:
         with pytest.raises(allstep.MismatchError) as mismatch:
             differing.barrier(label=f"of {group.rank}")
         assert list(mismatch.value.calls) == [last - 1, last]
@@ -44,6 +45,7 @@ def test_errors_have_fields_with_job_wide_ranks(group):
     group.barrier()
 
 
+@pytest.mark.several_ranks
 def test_a_signal_ends_a_wait_in_a_sub_group(group):
     def interrupt(*_):
         raise TimeoutError

@@ -226,6 +226,7 @@ def test_sound_habits_give_one_process_result(group, mode):
             raise AssertionError(f"seed {seed}: {' '.join(done)}") from error
 
 
+@pytest.mark.several_ranks
 @pytest.mark.parametrize("mode", MODES)
 def test_any_habits_give_that_or_an_error(group, mode):
     refused = 0
@@ -244,4 +245,4 @@ def test_any_habits_give_that_or_an_error(group, mode):
             refused += 1
         except Exception as error:
             raise AssertionError(f"seed {seed}: {' '.join(done)}") from error
-    assert refused > 0 or group.size == 1
+    assert refused > 0

@@ -202,9 +202,8 @@ def test_zero_rows_serve_sync_batch_norm(group, device):
     assert last.tolist() == ([] if group.rank else [group.size])
 
 
+@pytest.mark.several_ranks
 def test_ranks_that_would_repeat_samples_are_refused(group):
-    if group.size == 1:
-        pytest.skip("needs 2 GPUs")
     replica = allstep.Replica(group, nn.Linear(1, 1))
     sampler = weighted(torch.Generator().manual_seed(group.rank))
     with pytest.raises(allstep.Error, match="checksum of the DataLoader"):

@@ -188,9 +188,9 @@ def test_first_attempts_are_told_what_to_do(group):
         torch.optim.SparseAdam(model.parameters()).step()
 
 
+@pytest.mark.several_ranks
 def test_continue_in_place_of_skip_is_explained(group):
     own = allstep.Group.from_environment()
     replica = allstep.Replica(own, nn.Linear(1, 1))
-    if group.size > 1:
-        with pytest.raises(allstep.MismatchError, match="`continue`" if own.rank else "of a step"):
-            replica.skip() if own.rank else own.barrier()
+    with pytest.raises(allstep.MismatchError, match="`continue`" if own.rank else "of a step"):
+        replica.skip() if own.rank else own.barrier()

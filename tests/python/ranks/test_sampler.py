@@ -179,6 +179,7 @@ def test_evaluating_on_the_training_data_and_saving_by_epoch(group, folder):
         ("the position to seek", None, lambda sampler: sampler.seek(2)),
     ],
 )
+@pytest.mark.several_ranks
 def test_samplers_that_differ_are_named_on_all_ranks(group, named, options, change):
     def train(job):
         for share in job.sampler:
@@ -203,6 +204,7 @@ def test_samplers_that_differ_are_named_on_all_ranks(group, named, options, chan
 
 
 @pytest.mark.parametrize("reader", ["workers", "thread", "epoch"])
+@pytest.mark.several_ranks
 def test_balance_keeps_the_batches_however_far_a_rank_reads_ahead(group, reader):
     job = Job(group, batch_size=12, costs=range(SIZE), balance=True)
     for epoch in range(5):
@@ -218,6 +220,7 @@ def test_balance_keeps_the_batches_however_far_a_rank_reads_ahead(group, reader)
     assert job.sampler.shares[1] < 0.9 / group.size
 
 
+@pytest.mark.several_ranks
 def test_a_rank_that_leaves_out_a_batch_is_told_to_skip(group):
     job = Job(group)
     with pytest.raises(allstep.Error, match=r"(?s)position in the epoch.*skip\(\)"):

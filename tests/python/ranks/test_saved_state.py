@@ -60,8 +60,9 @@ def test_numpy_in_schedules_and_groups(group, folder):
 
 @pytest.mark.parametrize("content", [Box(), lambda: 0, numpy.array([None]), collections.deque([1])])
 def test_what_could_not_be_read_back_on_one_rank_is_refused_on_all(group, folder, content):
-    box = Box([0, content if group.rank == 1 else None])
-    with pytest.raises(allstep.Error, match=r'save "box" of rank 1: content/1 is a '):
+    last = group.size - 1
+    box = Box([0, content if group.rank == last else None])
+    with pytest.raises(allstep.Error, match=f'save "box" of rank {last}: content/1 is a '):
         save(group, folder, box=box)
     assert not list(folder.glob("step-*"))
 
@@ -170,7 +171,7 @@ def test_each_rank_gets_its_own_state_back(group, folder):
     assert resumed["loader"].content == group.rank + 1
     assert resumed["model"].module.own.tolist() == [group.rank + 1] * (group.rank + 1)
 
-    if alone := group.split(0 if group.rank == 0 else None):
+    if group.size > 1 and (alone := group.split(0 if group.rank == 0 else None)):
         resume(alone, folder, same=Box())
         with pytest.raises(allstep.Error, match=r'"loader" was saved for each .*content differs'):
             resume(alone, folder, loader=Box())
@@ -180,6 +181,7 @@ def test_each_rank_gets_its_own_state_back(group, folder):
         assert box.content == [{"content": rank + 1} for rank in range(group.size)]
 
 
+@pytest.mark.several_ranks
 def test_weights_and_optimizers_that_differ_are_refused_unless_declared(group, folder):
     model = nn.Linear(2, 2).to(group.device)
     optimizer = torch.optim.Adam(model.parameters())

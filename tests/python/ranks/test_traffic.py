@@ -11,6 +11,7 @@ from torch import nn
 MEBIBYTE = 1 << 20
 
 
+@pytest.mark.several_ranks
 def test_chosen_buckets_start_small_and_end_small(group):
     sizes = [MEBIBYTE // 8] * 320
     model = nn.ParameterList(torch.zeros(size // 4) for size in sizes)
@@ -22,6 +23,7 @@ def test_chosen_buckets_start_small_and_end_small(group):
     assert in_eighths[-1] <= 4
 
 
+@pytest.mark.several_ranks
 def test_nothing_waits_in_the_bucket_of_a_large_last_gradient(group):
     model = nn.ParameterList(torch.zeros(size // 4) for size in (8 * MEBIBYTE, MEBIBYTE // 2))
     buckets = allstep.Replica(group, model)._overlapping_bucket_bytes()
@@ -29,6 +31,7 @@ def test_nothing_waits_in_the_bucket_of_a_large_last_gradient(group):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.several_ranks
 def test_a_bfloat16_wire_rounds_each_share_and_their_sum(group, mode):
     twins = Twins(group, mode, wire="bfloat16")
     x = batch(0, group.device)
@@ -58,6 +61,7 @@ def test_another_wire_is_refused(group, wire):
         allstep.Replica(group, nn.Linear(2, 2), wire=wire)
 
 
+@pytest.mark.several_ranks
 def test_compiled_graphs_end_where_buckets_do(group):
     graphs = []
 
