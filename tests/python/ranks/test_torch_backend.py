@@ -1,5 +1,6 @@
 """The torch.distributed backend, against what one process computes."""
 
+import contextlib
 import copy
 import time
 from datetime import timedelta
@@ -15,18 +16,17 @@ from torch.distributed import ReduceOp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+# torch 2.14 deprecates these two names for others that 2.11 lacks.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated:FutureWarning"
+)
+
 
 @pytest.fixture(scope="module", autouse=True)
 def world(group):
     group.init_process_group()
     yield
     dist.destroy_process_group()
-
-
-@pytest.fixture
-def several(group):
-    if group.size == 1:
-        pytest.skip("needs a second device")
 
 
 @pytest.fixture(params=[False, True], ids=["blocking", "async"])
@@ -104,10 +104,10 @@ def test_gathers_and_scatters(group, device, call):
 
     flat = torch.zeros_like(rows)
     flat[rank] = rows[rank]
-    call(dist.all_gather_single, flat.view(-1), flat[rank])
+    call(dist.all_gather_into_tensor, flat.view(-1), flat[rank])
     same(flat, rows)
     given = rows * (2 * rank + 1)
-    call(dist.reduce_scatter_single, own, given.view(-1), ReduceOp.AVG)
+    call(dist.reduce_scatter_tensor, own, given.view(-1), ReduceOp.AVG)
     same((own, given), (rows[rank] * size, rows * (2 * rank + 1)))
 
     outputs = list(torch.zeros_like(rows)) if rank == last else None
@@ -151,13 +151,14 @@ def test_a_callback_may_wait_for_a_collective(group):
     assert dist.all_reduce(ones, async_op=True).get_future().then(again).wait()[0] == group.size**2
 
 
-def test_an_asynchronous_call_does_not_wait_for_peers(group, several):
+def test_an_asynchronous_call_does_not_wait_for_peers(group):
     other, one = dist.new_group(), torch.ones(1)
     if group.rank == 0:
         work = dist.all_reduce(one, group=other, async_op=True)
-        with pytest.raises(allstep.Error, match=r"timeout.*all_reduce at .*test_torch_backend.py"):
+        times_out = pytest.raises(allstep.Error, match=r"timeout.*all_reduce at .*_backend.py")
+        with times_out if group.size > 1 else contextlib.nullcontext():
             work.wait(timedelta(seconds=0.01))
-        assert not work.is_completed()
+        assert work.is_completed() == (group.size == 1)
     dist.barrier()
     work.wait() if group.rank == 0 else dist.all_reduce(one, group=other)
     assert one.item() == group.size
@@ -190,7 +191,7 @@ def test_the_rest_is_refused_by_name(group, device):
             x, ReduceOp.PRODUCT
         ),
         "has no ReduceOp.AVG for Bool": lambda: dist.all_reduce(x.bool(), ReduceOp.AVG),
-        "needs a tensor of": lambda: dist.all_gather_single(x, x.repeat(2)),
+        "needs a tensor of": lambda: dist.all_gather_into_tensor(x, x.repeat(2)),
         "needs a list of": lambda: dist.reduce_scatter(x, [x] * (group.size + 1)),
     }
     for message, action in refusals.items():
@@ -199,17 +200,25 @@ def test_the_rest_is_refused_by_name(group, device):
     dist.barrier()
 
 
-def test_a_mismatch_names_each_ranks_line(group, several):
+def test_a_mismatch_names_each_ranks_line(group):
     part = dist.new_group()
     model = DistributedDataParallel(nn.Linear(2, 2), process_group=part)
-    with pytest.raises(allstep.MismatchError) as caught:
+
+    def diverge():
         if group.rank == 0:
             model(torch.ones(2)).sum().backward()
         else:
             dist.broadcast(torch.ones(2), 0, part)
-    assert "dist.all_reduce" in caught.value.calls[0]
-    assert "dist.broadcast" in caught.value.calls[1]
-    assert all("test_torch_backend.py:" in caught.value.calls[rank] for rank in (0, 1))
+
+    if group.size == 1:
+        diverge()
+        same(model.module.weight.grad, torch.ones(2, 2))
+    else:
+        with pytest.raises(allstep.MismatchError) as caught:
+            diverge()
+        assert "dist.all_reduce" in caught.value.calls[0]
+        assert "dist.broadcast" in caught.value.calls[1]
+        assert all("test_torch_backend.py:" in caught.value.calls[rank] for rank in (0, 1))
     dist.destroy_process_group(part)
 
 
