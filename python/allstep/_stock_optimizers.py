@@ -22,6 +22,7 @@ _LONGEST_INNER_LOOP = 100
 # torch's hooks are global, and so is what they look at.
 _replicas: "list[weakref.ref[Replica]]" = []
 _stepped: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+_given_found_inf: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 def watch(replica: "Replica") -> None:
@@ -79,12 +80,15 @@ def _before_step(
             replica._local_updates = 0
         else:
             _check_local_update(optimizer, replica)
+    if not callable(kwargs.get("closure", args[1] if args[1:] else None)):
+        _guard_update(optimizer, replicas)
     replicas[0]._share_random_numbers(True)
 
     def on_own_stream(closure: Any) -> Any:
         def run() -> Any:
             replicas[0]._share_random_numbers(False)
             loss = closure()
+            _guard_update(optimizer, replicas)
             replicas[0]._share_random_numbers(True)
             return loss
 
@@ -98,8 +102,34 @@ def _before_step(
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if _is_ours(optimizer) or torch.compiler.is_compiling():
         return
+    _take_back_found_inf(optimizer)
     if replicas := _served_by(optimizer):
         replicas[0]._share_random_numbers(False)
+
+
+def _guard_update(optimizer: torch.optim.Optimizer, replicas: "list[Replica]") -> None:
+    """Keeps gradients that are not finite from the weights, on a device that may not know yet.
+
+    A fused optimizer takes the device's flag, as it would a GradScaler's. Any other has to wait.
+    """
+    if replicas[0].group.device.type == "cpu":
+        return
+    _take_back_found_inf(optimizer)
+    takes_flag = (
+        getattr(optimizer, "_step_supports_amp_scaling", False)
+        and all(group.get("fused") for group in optimizer.param_groups)
+        and not hasattr(optimizer, "found_inf")
+    )
+    answers = [replica._guard_stock_update(takes_flag) for replica in replicas]
+    if flags := [flag for flag in answers if flag is not None]:
+        vars(optimizer)["found_inf"] = functools.reduce(torch.maximum, flags)
+        _given_found_inf.add(optimizer)
+
+
+def _take_back_found_inf(optimizer: torch.optim.Optimizer) -> None:
+    if optimizer in _given_found_inf:
+        _given_found_inf.remove(optimizer)
+        vars(optimizer).pop("found_inf", None)
 
 
 def _refuse_sparse(optimizer: torch.optim.Optimizer, replica: "Replica") -> None:

@@ -106,6 +106,13 @@ void bind_replica(py::module_& module) {
              return collective(
                  [&](const Call& call) { return replica.state()->before_stock_update(call); });
            })
+      .def("_guard_stock_update",
+           [](Replica& replica, bool takes_found_inf) {
+             const at::Tensor flag = collective([&](const Call& /*call*/) {
+               return replica.state()->guard_stock_update(takes_found_inf);
+             });
+             return flag.defined() ? std::optional(flag) : std::nullopt;
+           })
       .def("_leave_out",
            [](Replica& replica, detail::LeftOut parameters) {
              replica.state()->leave_out(std::move(parameters));

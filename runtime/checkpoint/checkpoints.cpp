@@ -314,9 +314,9 @@ class Checkpoints::State {
     }
     on_all_ranks(group_, call, [&] {
       snapshot_.add(kRandomName, *random_);
+      snapshot_.finish();
       group.throw_if_failed();
     });
-    snapshot_.finish();
   }
 
   void check_shared(const fs::path& probe) const {
@@ -341,6 +341,9 @@ class Checkpoints::State {
         object.load_state(stored);
       });
     };
+    // A replica must find the job's own initial_seed(), or it takes that for a later manual_seed().
+    // Loading may also draw numbers, so the generators come both first and last.
+    load(kRandomName, *random_);
     for (const auto& [name, object] : tracked_) load(name, *object);
     load(kRandomName, *random_);
   }

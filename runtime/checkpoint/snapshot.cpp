@@ -28,6 +28,7 @@ void refuse_opaque(const std::string& key, const at::Tensor& tensor) {
 void Snapshot::start(std::int64_t step) {
   step_ = step;
   notes_.clear();
+  for (const std::size_t place : std::exchange(from_device_, {})) tensors_[place] = {};
   spare_ = {std::make_move_iterator(tensors_.begin()), std::make_move_iterator(tensors_.end())};
   tensors_.clear();
   shards_.clear();
@@ -120,6 +121,11 @@ void Snapshot::copy(const std::string& key, const at::Tensor& tensor) {
 
 void Snapshot::copy_plain(const std::string& key, const at::Tensor& tensor) {
   check_storable(key, tensor);
+  if (!tensor.is_cpu() && tensor.device() == group_.device()) {
+    from_device_.push_back(tensors_.size());
+    tensors_.emplace_back(key, tensor.detach());
+    return;
+  }
   auto spare = spare_.extract(key);
   const bool fits = spare && spare.mapped().sizes() == tensor.sizes() &&
                     spare.mapped().scalar_type() == tensor.scalar_type();
@@ -130,11 +136,16 @@ void Snapshot::copy_plain(const std::string& key, const at::Tensor& tensor) {
   }
   // The copy serves later saves too, which may not be in inference mode.
   const c10::InferenceMode ordinary(false);
-  const at::Tensor target =
-      fits ? spare.mapped()
-           : at::empty(tensor.sizes(),
-                       at::dtype(tensor.scalar_type()).pinned_memory(tensor.is_cuda()));
+  const at::Tensor target = fits ? spare.mapped() : at::empty(tensor.sizes(), tensor.scalar_type());
   tensors_.emplace_back(key, target.copy_(tensor.detach()));
+}
+
+void Snapshot::finish() {
+  spare_.clear();
+  std::vector<at::Tensor*> tensors;
+  tensors.reserve(from_device_.size());
+  for (const std::size_t place : from_device_) tensors.push_back(&tensors_[place].second);
+  pinned_.take(std::move(tensors));
 }
 
 TensorFile Snapshot::file() const {

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
+#include "runtime/checkpoint/pinned_copies.h"
 #include "runtime/checkpoint/tensor_file.h"
 
 namespace allstep::detail {
@@ -29,8 +30,8 @@ class Snapshot : public StateWriter {
   /// Takes an object's state, with names that start with "`name`/".
   void add(const std::string& name, Stateful& object);
 
-  /// Frees what is left of the copy before.
-  void finish() { spare_.clear(); }
+  /// Copies what lies on the device, and frees what is left of the copy before.
+  void finish();
 
   TensorFile file() const;
   const nlohmann::json& values() const { return values_; }
@@ -73,6 +74,8 @@ class Snapshot : public StateWriter {
   std::vector<Placement> shards_;
   std::map<std::string, std::string> notes_;  ///< How to turn stored tensors back.
   std::unordered_map<std::string, at::Tensor> spare_;
+  PinnedCopies pinned_;
+  std::vector<std::size_t> from_device_;  ///< Places in `tensors_`.
 };
 
 }  // namespace allstep::detail

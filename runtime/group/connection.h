@@ -27,6 +27,10 @@ class Ordering {
   /// Whether that stream is being captured into a graph, so that its work is recorded, not run.
   virtual bool capturing() const { return false; }
 
+  /// Whether a captured graph may exist, which would go on using the addresses that it has seen.
+  /// Finding out can take milliseconds.
+  virtual bool has_graphs() const { return false; }
+
   /// Makes the calling thread's later tensor operations see the result of `work`.
   virtual void join(Work& work) const { work.wait(); }
 };

@@ -12,15 +12,12 @@
 #include <vector>
 
 #include "runtime/kernels/kernels.h"
+#include "runtime/kernels/master_update.h"
 
 namespace allstep::detail {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-
-std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
-}
 
 void replace_all(const Tensors& targets, const Tensors& gradients, const Factor& scale) {
   if (targets.empty()) return;
@@ -47,7 +44,8 @@ class AtenKernels final : public Kernels {
     std::array<Tensors, 2> gradients;
     for (const Transfer& transfer : transfers) {
       // One odd tensor in a list would make ATen take all of them one by one.
-      if (!same_memory_order(transfer.target, transfer.gradient)) {
+      if (!same_memory_order(transfer.target, transfer.gradient) ||
+          (scale.on_device.defined() && transfer.target.itemsize() == 2)) {
         store_alone(transfer, scale);
         continue;
       }
@@ -68,41 +66,28 @@ class AtenKernels final : public Kernels {
   }
 
   // The fused operators take their divisor in float32.
-  bool divides(at::ScalarType type) const override {
-    return type == at::kFloat && !device_.is_cpu();
-  }
+  bool divides(at::ScalarType type) const override { return type != at::kDouble; }
   bool stores_quotient() const override { return true; }
 
   void update(const UpdateBatch& batch, const UpdatePass& pass) override {
     if (batch.runs.empty()) return;
-    Tensors weights;
-    Tensors gradients;
-    Tensors steps;
-    std::array<Tensors, 2> moments;
-    for (const Run& run : batch.runs) {
-      weights.push_back(run.weight);
-      gradients.push_back(run.gradient);
-      steps.push_back(run.steps);
-      for (const int kind : {0, 1}) {
-        if (run.moments.at(kind).defined()) moments.at(kind).push_back(run.moments.at(kind));
-      }
-    }
+    if (batch.runs[0].master.defined()) return update_with_masters(batch, pass);
+    const auto [weights, gradients, masters, moments, steps, divisor, found_inf] =
+        FusedArguments(batch, pass);
     const UpdateRule& rule = batch.rule;
-    const std::optional<at::Tensor> divisor = if_defined(pass.divisor);
-    const std::optional<at::Tensor> gate = if_defined(pass.gate);
     if (rule.algorithm == Algorithm::Sgd) {
       // Without dampening a first step is like any other, and torch warns of one without momentum.
       const bool first = batch.first && rule.beta1 != 0 && rule.dampening != 0;
       at::_fused_sgd_(weights, gradients, moments[0], rule.weight_decay, rule.beta1, rule.lr,
-                      rule.dampening, rule.nesterov, /*maximize=*/false, first, divisor, gate);
+                      rule.dampening, rule.nesterov, /*maximize=*/false, first, divisor, found_inf);
     } else if (rule.algorithm == Algorithm::Adam) {
       at::_fused_adam_(weights, gradients, moments[0], moments[1], {}, steps, rule.lr, rule.beta1,
                        rule.beta2, rule.weight_decay, rule.eps, /*amsgrad=*/false,
-                       /*maximize=*/false, divisor, gate);
+                       /*maximize=*/false, divisor, found_inf);
     } else {
       at::_fused_adamw_(weights, gradients, moments[0], moments[1], {}, steps, rule.lr, rule.beta1,
                         rule.beta2, rule.weight_decay, rule.eps, /*amsgrad=*/false,
-                        /*maximize=*/false, divisor, gate);
+                        /*maximize=*/false, divisor, found_inf);
     }
   }
 
@@ -111,6 +96,25 @@ class AtenKernels final : public Kernels {
 };
 
 }  // namespace
+
+FusedArguments::FusedArguments(const UpdateBatch& batch, const UpdatePass& pass) {
+  for (const Run& run : batch.runs) {
+    weights.push_back(run.weight);
+    gradients.push_back(run.gradient);
+    steps.push_back(run.steps);
+    if (run.master.defined()) masters.push_back(run.master);
+    for (const int kind : {0, 1}) {
+      if (run.moments.at(kind).defined()) moments.at(kind).push_back(run.moments.at(kind));
+    }
+  }
+  if (pass.divisor.defined()) divisor = pass.divisor.to(at::kFloat);
+  if (pass.found_inf.defined()) found_inf = pass.found_inf;
+}
+
+at::Tensor unrounded(const at::Tensor& factor, const at::Tensor& other) {
+  const bool rounds = !other.is_cpu() && other.itemsize() == 2 && other.dim() > 0;
+  return rounds ? factor.view({1}) : factor;
+}
 
 std::unique_ptr<Kernels> aten_kernels(at::Device device) {
   return std::make_unique<AtenKernels>(device);
@@ -131,7 +135,8 @@ bool same_memory_order(const at::Tensor& dense, const at::Tensor& other) {
 
 void store_alone(const Transfer& transfer, const Factor& scale) {
   const auto& [gradient, target, add, is_there] = transfer;
-  const at::Tensor scaled = scale.on_device.defined() ? gradient.mul(scale.on_device) : gradient;
+  const at::Tensor scaled =
+      scale.on_device.defined() ? gradient.mul(unrounded(scale.on_device, gradient)) : gradient;
   if (add || scale.on_host != 1 || gradient.layout() != at::kStrided) {
     (add ? target : target.zero_()).add_(scaled, scale.on_host);
   } else {

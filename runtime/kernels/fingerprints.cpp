@@ -1,10 +1,12 @@
 #include "runtime/kernels/fingerprints.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <random>
 #include <span>
 #include <utility>
 
@@ -15,7 +17,7 @@ namespace {
 
 constexpr std::int64_t kRowBytes = 1024;
 constexpr std::int64_t kSmallestPart = 64;
-/// Bounds the device's temporary memory, which is three times this.
+/// Bounds the device's temporary memory, which is five times this.
 constexpr std::int64_t kChunkBytes = std::int64_t{16} << 20;
 constexpr std::uint64_t kOdd = 0xbf58476d1ce4e5b9;
 
@@ -30,6 +32,15 @@ std::span<const std::byte> bytes_in(const at::Tensor& tensor, Window window) {
           static_cast<std::size_t>(std::min(part, all - begin))};
 }
 
+/// An odd one for each 32-bit word of a row.
+at::Tensor row_multipliers(at::Device device) {
+  const at::Tensor multipliers = at::empty({kRowBytes / 4}, at::kLong);
+  std::mt19937_64 engine;
+  std::generate_n(multipliers.data_ptr<std::int64_t>(), multipliers.numel(),
+                  [&] { return static_cast<std::int64_t>(engine() | 1); });
+  return multipliers.to(device, at::kLong, /*non_blocking=*/true);
+}
+
 at::Tensor as_tensor(std::span<const std::byte> bytes, at::Device device) {
   return at::for_blob(const_cast<std::byte*>(bytes.data()), {std::ssize(bytes)})
       .options(at::dtype(at::kByte).device(device))
@@ -42,13 +53,15 @@ at::Tensor as_tensor(std::span<const std::byte> bytes, at::Device device) {
 Fingerprints::Fingerprints(const std::vector<at::Tensor>& tensors, Window window)
     : hashes_(tensors.size()) {
   at::Tensor padding;
+  at::Tensor multipliers;
   std::vector<at::Tensor> pieces;
   std::vector<Rows> rows;
   std::int64_t gathered = 0;
   const auto send = [&] {
-    const at::Tensor words = at::cat(std::exchange(pieces, {})).view(at::kShort);
+    const at::Tensor words = at::cat(std::exchange(pieces, {})).view(at::kInt);
+    if (!multipliers.defined()) multipliers = row_multipliers(words.device());
     chunks_.push_back({std::exchange(rows, {}),
-                       Readback(words.view({-1, kRowBytes / 2}).sum(1, false, at::kInt))});
+                       Readback(words.view({-1, kRowBytes / 4}).mul(multipliers).sum(1))});
     gathered = 0;
   };
   for (std::size_t index = 0; index < tensors.size(); ++index) {
@@ -77,7 +90,7 @@ Fingerprints::Fingerprints(const std::vector<at::Tensor>& tensors, Window window
 
 const std::vector<std::uint64_t>& Fingerprints::each() {
   for (const Chunk& chunk : std::exchange(chunks_, {})) {
-    const auto* sums = chunk.sums.get().const_data_ptr<std::int32_t>();
+    const auto* sums = chunk.sums.get().const_data_ptr<std::int64_t>();
     for (const auto& [tensor, count] : chunk.rows) {
       hashes_[tensor] = hashes_[tensor] * kOdd + fingerprint(sums, count * sizeof *sums);
       sums += count;

@@ -15,8 +15,9 @@ struct Window {
 
 /// A hash of each of some tensors, which have no gaps. One whose bytes are all zero gets 0.
 ///
-/// A device adds up short rows and sends the sums, which notices any one flipped bit but is weaker
-/// than the host's hash. So compare only what was made on the same kind of device.
+/// A device sends a hash of each short row: the sum of its words times random 64-bit numbers, which
+/// misses a change with a chance of 2^-32. The host's hash is another, so compare only what was
+/// made on the same kind of device.
 class Fingerprints {
  public:
   explicit Fingerprints(const std::vector<at::Tensor>& tensors, Window window = {});

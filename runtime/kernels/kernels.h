@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 
 namespace allstep::detail {
@@ -31,6 +32,7 @@ struct Transfer {
 struct Run {
   at::Tensor gradient;
   at::Tensor weight;
+  at::Tensor master;                  ///< A half-precision weight's float32 copy, or undefined.
   std::array<at::Tensor, 2> moments;  ///< Undefined where the rule has none.
   at::Tensor steps;                   ///< One float32, which already counts this step.
 };
@@ -44,10 +46,23 @@ struct UpdateBatch {
 
 /// What is the same for all batches of an update.
 struct UpdatePass {
-  Offsets partials;    ///< The gradient is their sum.
-  Offsets weights;     ///< All get the new weight. This rank's is the first.
-  at::Tensor divisor;  ///< Of the gradient, or undefined.
-  at::Tensor gate;     ///< On a device: nothing changes if it holds 1. Or undefined.
+  Offsets partials;      ///< The gradient is their sum.
+  Offsets weights;       ///< All get the new weight. This rank's is the first.
+  at::Tensor divisor;    ///< Of the gradient, or undefined.
+  at::Tensor found_inf;  ///< On a device: nothing changes if it holds 1. Or undefined.
+};
+
+/// An update in the form that fused operators take: a list for each kind of tensor.
+struct FusedArguments {
+  FusedArguments(const UpdateBatch& batch, const UpdatePass& pass);
+
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  std::vector<at::Tensor> masters;
+  std::array<std::vector<at::Tensor>, 2> moments;
+  std::vector<at::Tensor> steps;
+  std::optional<at::Tensor> divisor;  ///< In float32.
+  std::optional<at::Tensor> found_inf;
 };
 
 /// The passes over gradients and weights that a step makes.
@@ -82,6 +97,10 @@ std::unique_ptr<Kernels> aten_kernels(at::Device device);
 
 /// Whether both tensors have their elements in the same order in memory. `dense` has no gaps.
 bool same_memory_order(const at::Tensor& dense, const at::Tensor& other);
+
+/// `factor`, which has one element, as an operand beside `other`. CUDA would round one without
+/// dimensions to the other's half type. With a dimension, the half tensor is widened instead.
+at::Tensor unrounded(const at::Tensor& factor, const at::Tensor& other);
 
 /// For a gradient that no batched or SIMD pass takes: a sparse one, or one in another order.
 void store_alone(const Transfer& transfer, const Factor& scale);

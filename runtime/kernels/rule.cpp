@@ -38,7 +38,8 @@ std::vector<const char*> moment_names(const UpdateRule& rule) {
   return {};
 }
 
-Update update_at(const UpdateRule& rule, std::int64_t step, double gradient_scale) {
+Update update_at(const UpdateRule& rule, std::int64_t step, bool new_moments,
+                 double gradient_scale) {
   Update update{.gradient_scale = gradient_scale, .step_size = rule.lr, .momentum = rule.beta1};
   if (rule.algorithm == Algorithm::AdamW) {
     update.weight_kept = 1 - rule.lr * rule.weight_decay;
@@ -46,7 +47,7 @@ Update update_at(const UpdateRule& rule, std::int64_t step, double gradient_scal
     update.coupled_decay = rule.weight_decay;
   }
   if (rule.algorithm == Algorithm::Sgd) {
-    update.gradient_share = 1 - rule.dampening;
+    update.gradient_share = new_moments ? 1 : 1 - rule.dampening;
     update.nesterov = rule.nesterov;
     return update;
   }

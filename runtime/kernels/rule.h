@@ -15,7 +15,8 @@ void check_rule(const UpdateRule& rule);
 /// The names of the tensors that the rule keeps per parameter, as torch.optim has them.
 std::vector<const char*> moment_names(const UpdateRule& rule);
 
-/// `step` counts from 1.
-Update update_at(const UpdateRule& rule, std::int64_t step, double gradient_scale);
+/// `step` counts from 1. With `new_moments`, SGD's momentum starts as the whole gradient.
+Update update_at(const UpdateRule& rule, std::int64_t step, bool new_moments,
+                 double gradient_scale);
 
 }  // namespace allstep::detail

@@ -61,8 +61,7 @@ class SimdKernels final : public Kernels {
     const double scale = pass.divisor.defined() ? 1 / pass.divisor.item<double>() : 1;
     for (const Run& run : batch.runs) {
       const auto step = static_cast<std::int64_t>(*run.steps.const_data_ptr<float>());
-      Update update = update_at(batch.rule, step, scale);
-      if (batch.first && !update.adam) update.gradient_share = 1;
+      Update update = update_at(batch.rule, step, batch.first, scale);
       update.to_peers = replace_;
       apply_update(precision_of(run.weight), update,
                    copies_of(run.gradient, pass.partials, gradients_),

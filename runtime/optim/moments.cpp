@@ -86,7 +86,7 @@ FlatState& Moments::kind(std::string_view name, const Exchange& exchange, const 
       .first->second;
 }
 
-void Moments::count_step(const std::vector<int>& parameters, const at::Tensor& gate) {
+void Moments::count_step(const std::vector<int>& parameters, const at::Tensor& found_inf) {
   if (parameters.empty()) return;
   if (all_steps_.is_cpu()) {
     auto* counts = all_steps_.data_ptr<float>();
@@ -100,7 +100,7 @@ void Moments::count_step(const std::vector<int>& parameters, const at::Tensor& g
     for (const int index : parameters) counts.push_back(steps_[index]);
   }
   at::_foreach_add_(counts, 1);
-  if (gate.defined()) at::_foreach_add_(counts, gate.squeeze(), -1);
+  if (found_inf.defined()) at::_foreach_add_(counts, found_inf.squeeze(), -1);
 }
 
 std::size_t Moments::bytes() const {

@@ -37,8 +37,8 @@ class Moments {
   FlatState& kind(std::string_view name, const Exchange& exchange, const Call& call);
   /// One float32, on the device, since only the device knows whether a step was skipped.
   const at::Tensor& steps(int parameter) const { return steps_[parameter]; }
-  /// Counts a step of each, unless `gate` is defined and holds 1.
-  void count_step(const std::vector<int>& parameters, const at::Tensor& gate);
+  /// Counts a step of each, unless `found_inf` is defined and holds 1.
+  void count_step(const std::vector<int>& parameters, const at::Tensor& found_inf);
 
   std::size_t bytes() const;
 

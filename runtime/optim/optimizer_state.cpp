@@ -9,7 +9,6 @@
 #include "common/hash.h"
 #include "common/text.h"
 #include "runtime/kernels/rule.h"
-#include "runtime/optim/master_weights.h"
 #include "runtime/values/fingerprint.h"
 
 namespace allstep::detail {
@@ -50,12 +49,17 @@ OptimizerState::OptimizerState(std::shared_ptr<ReplicaState> replica, const Grou
                        " cannot be sharded in a job with --min-ranks, where its state must outlive "
                        "any rank: leave sharding at auto"));
   }
-  // Where peers can be read, sharding is faster and `.grad` stays usable.
-  const bool suits = group_.size() > 1 && !replica_->exchange().block().peers().empty();
+  // Where peers can be read, sharding is faster and `.grad` stays usable. On a device it is faster
+  // if the weights can move into one block, which a captured graph prevents.
+  const bool suits = group_.size() > 1 &&
+                     (group_.device().is_cpu() ? !replica_->exchange().block().peers().empty()
+                                               : !group_.any(group_.state().ordering().has_graphs(),
+                                                             call.as("captured graphs")));
   sharded_ = shard.value_or(suits && obstacle.empty() && !elastic);
   group_.barrier(call.as(sharded_ ? "make a sharded optimizer" : "make an optimizer"));
   replica_->updater() = {this, sharded_, std::move(assigned)};
   replica_->lay_out({}, call);
+  replica_->exchange().place_weights(parameters_, call);
 }
 
 OptimizerState::~OptimizerState() {
@@ -189,7 +193,7 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
                             const std::vector<int>& updated, const Call& sharing) {
   Exchange& exchange = replica_->exchange();
   const UpdatePass pass{exchange.partials(), exchange.weight_copies(), exchange.divisor(),
-                        replica_->gate()};
+                        replica_->found_inf()};
   std::vector<std::vector<FlatState*>> states(groups.size());
   for (std::size_t group = 0; group < groups.size(); ++group) {
     const UpdateRule& rule = groups[group].rule;
@@ -199,21 +203,19 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
     const auto starts = [&](int index) {
       return assigned[index] == static_cast<int>(group) && !states[group][0]->has(index);
     };
-    if (pass.gate.defined() && rule.dampening != 0 && rule.beta1 != 0 &&
-        std::ranges::any_of(updated, starts) && pass.gate.item<bool>()) {
+    if (pass.found_inf.defined() && rule.dampening != 0 && rule.beta1 != 0 &&
+        std::ranges::any_of(updated, starts) && pass.found_inf.item<bool>()) {
       return;
     }
   }
-  moments_.count_step(updated, pass.gate);
+  FlatState* const masters =
+      master_weights_ ? &moments_.kind(Moments::kMaster, exchange, sharing) : nullptr;
+  moments_.count_step(updated, pass.found_inf);
   std::map<int, std::vector<int>> stages;
   for (const int index : updated) {
     stages[exchange.update_stage(exchange.layout().bucket_of(index))].push_back(index);
   }
   for (const auto& [stage, indices] : stages) {
-    std::optional<MasterUpdate> masters;
-    if (master_weights_)
-      masters.emplace(moments_.kind(Moments::kMaster, exchange, sharing), exchange, indices);
-
     std::map<std::tuple<int, at::ScalarType, bool>, UpdateBatch> batches;
     for (const int index : indices) {
       const std::vector<FlatState*>& own = states[assigned[index]];
@@ -223,15 +225,14 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
               .steps = moments_.steps(index)};
       for (std::size_t kind = 0; kind < own.size(); ++kind)
         run.moments.at(kind) = own[kind]->of(index);
+      if (masters != nullptr && run.weight.itemsize() == 2) run.master = masters->of(index);
       if (run.weight.numel() == 0) continue;
-      if (masters) masters->widen(index, run);
       UpdateBatch& batch = batches[{assigned[index], run.weight.scalar_type(), first}];
       batch.rule = groups[assigned[index]].rule;
       batch.first = first || own.empty();
       batch.runs.push_back(std::move(run));
     }
     for (const auto& [key, batch] : batches) exchange.kernels().update(batch, pass);
-    if (masters) masters->finish();
     exchange.after_stage(stage, sharing);
   }
 }

@@ -17,7 +17,11 @@ std::shared_ptr<const Layout> BucketOrder::plan(const std::vector<int>& order) c
                          ": only float64, float32, float16 and bfloat16 can be trained"));
     }
   }
-  return std::make_shared<Layout>(parameters_.shapes(), order, bucket_bytes_, group_.host().size());
+  const int ranks = group_.host().size();
+  const bool fast_link =
+      !group_.connection.device.is_cpu() && group_.connection.local_size == ranks;
+  return std::make_shared<Layout>(parameters_.shapes(), order,
+                                  Layout::Sizes{bucket_bytes_, fast_link}, ranks);
 }
 
 void BucketOrder::take(std::vector<int> order) {
@@ -60,13 +64,16 @@ void BucketOrder::include(const std::vector<int>& indices) {
   if (order != order_) take(std::move(order));
 }
 
-void BucketOrder::adapt(const std::vector<int>& arrivals, int root, const Call& call) {
+void BucketOrder::adapt(const std::vector<int>& arrivals, int root, bool sharded,
+                        const Call& call) {
   if (adapted_ || group_.host().size() == 1) return;
   std::vector<std::int64_t> agreed(order_.size());
   if (group_.host().rank() == root) {
     std::vector<int> first;
+    // Sharded weights lie in the order of the buckets, and a captured graph holds them there.
+    const bool stays = sharded && group_.ordering().has_graphs();
     for (const int index : order_) {
-      if (arrivals[index] > 0) first.push_back(index);
+      if (!stays && arrivals[index] > 0) first.push_back(index);
     }
     std::ranges::sort(first, {}, [&](int index) { return arrivals[index]; });
     std::ranges::copy(led_by(std::move(first)), agreed.begin());

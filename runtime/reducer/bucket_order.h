@@ -26,7 +26,7 @@ class BucketOrder {
   /// Gives these a bucket too. All ranks name the same ones.
   void include(const std::vector<int>& indices);
   /// Collective. Takes the order of `arrivals` on rank `root`, unless that has been done.
-  void adapt(const std::vector<int>& arrivals, int root, const Call& call);
+  void adapt(const std::vector<int>& arrivals, int root, bool sharded, const Call& call);
 
   /// Sums over a bucket round differently in another layout, so a resumed job needs the same one.
   Value save() const;

@@ -2,21 +2,27 @@
 
 #include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
+#include <ATen/record_function.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "common/text.h"
+#include "runtime/group/tensor_buffer.h"
+
 namespace allstep::detail {
 
-Buckets::Buckets(GroupState& group, Exchange& exchange, int parameters, bool check_finite,
-                 Call call)
+Buckets::Buckets(GroupState& group, Exchange& exchange, int parameters, Check check, Call call)
     : group_(group),
       exchange_(exchange),
       on_device_(!exchange.block().device().is_cpu()),
-      check_finite_(check_finite),
+      check_finite_(check != Check::None),
+      // Each rank adds a bucket and maybe a spill, and the sums are rounded.
+      headroom_(check == Check::FiniteSum ? 2 * group.host().size() + 1 : 1),
       call_(std::move(call)),
       buckets_(exchange.layout().buckets().size()),
       uses_(parameters, Unused),
@@ -115,11 +121,13 @@ void Buckets::write_all() {
 void Buckets::measure_magnitude(const at::Tensor& values) {
   if (check_finite_ && exchange_.kernels().prefers_batches() && values.numel() > 0) {
     magnitudes_.push_back(at::linalg_vector_norm(values, INFINITY));
+    if (headroom_ > 1 && values.scalar_type() == at::kHalf) magnitudes_.back().mul_(headroom_);
   }
 }
 
 void Buckets::send_next() {
   const int index = sent_;
+  RECORD_USER_SCOPE(concat("allstep::bucket ", index));
   write(index);
   join_streams();
   std::vector<at::Tensor> stale;
@@ -128,7 +136,8 @@ void Buckets::send_next() {
   }
   if (!stale.empty()) at::_foreach_zero_(stale);
   measure_magnitude(exchange_.block().bucket(index));
-  ++sent_;
+  if (++sent_ == count() && check_finite_ && on_device_)
+    exchange_.finite_flags()->write(magnitudes_);
   buckets_[index].sent = Timeline::Clock::now();
   buckets_[index].work = exchange_.send(index, call_);
 }
@@ -142,6 +151,22 @@ void Buckets::join() {
     exchange_.arrive(index);
     group_.timeline.add("bucket", buckets_[index].sent, index);
   }
+}
+
+at::Tensor Buckets::read_finite_flags(std::span<const std::uint8_t> agreed_uses) const {
+  const int ranks = group_.host().size();
+  const auto zeros = [&] {
+    return at::zeros({ranks}, at::dtype(at::kFloat).device(exchange_.block().device()));
+  };
+  if (count() == 0) return zeros();
+  at::Tensor flags = exchange_.finite_flags()->read();
+  if (std::ranges::count(agreed_uses, Spilled) == 0) return flags;
+  // A spill may have come after the last bucket left.
+  const at::Tensor carrier = zeros();
+  const FiniteFlags again(carrier, /*scattered=*/false, group_.host().rank(), ranks);
+  again.write(magnitudes_);
+  sum_unmarked(group_, carrier, call_.as("finite gradients"));
+  return again.read();
 }
 
 void Buckets::add_spills(const Group& group, std::span<const std::uint8_t> agreed_uses) {

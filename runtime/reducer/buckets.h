@@ -16,7 +16,15 @@ class Buckets {
   /// What became of a parameter in a step. The ranks agree on the highest.
   enum Use : std::uint8_t { Unused, Used, Spilled };
 
-  Buckets(GroupState& group, Exchange& exchange, int parameters, bool check_finite, Call call);
+  enum class Check : std::uint8_t {
+    None,
+    Finite,
+    /// For gradients that still have their loss scale, and so are near the limit of their type:
+    /// also that the sum over the ranks cannot overflow.
+    FiniteSum
+  };
+
+  Buckets(GroupState& group, Exchange& exchange, int parameters, Check check, Call call);
 
   int count() const { return static_cast<int>(buckets_.size()); }
   int sent() const { return sent_; }
@@ -46,6 +54,8 @@ class Buckets {
   int first_not_finite() const { return first_not_finite_; }
   /// The largest magnitudes in all that the kernels did not check.
   const std::vector<at::Tensor>& magnitudes() const { return magnitudes_; }
+  /// On a device, once after join(): FiniteFlags::read(). Collective if any rank has spilled.
+  at::Tensor read_finite_flags(std::span<const std::uint8_t> agreed_uses) const;
 
  private:
   struct Bucket {
@@ -65,6 +75,7 @@ class Buckets {
   Exchange& exchange_;
   bool on_device_;
   bool check_finite_;
+  double headroom_;  ///< How many times as large a float16 gradient must be able to get.
   Call call_;
   std::vector<Bucket> buckets_;
   int sent_ = 0;

@@ -30,7 +30,7 @@ class AllReduce final : public Exchange {
 
   void read(int parameter, const at::Tensor& whole) const override {
     whole.copy_(block().view(parameter));
-    if (divisor().defined()) whole.div_(divisor());
+    if (divisor().defined()) whole.div_(unrounded(divisor(), whole));
   }
 
   // The weights are updated where they are, so whatever has bound their address stays valid.
@@ -112,6 +112,10 @@ Exchange::Exchange(GroupState& group, Block gradients, bool sharded, Wire wire)
       own_slices_[parameter] = block_.elements(parameter, layout().slice_of(parameter, rank_));
     }
   }
+  if (const auto buckets = std::ssize(layout().buckets());
+      buckets > 0 && !block_.device().is_cpu()) {
+    finite_flags_.emplace(block_.bucket(buckets - 1), sharded_, rank_, ranks_);
+  }
 }
 
 WorkPtr Exchange::send(int bucket, const Call& call) {
@@ -176,7 +180,9 @@ void Exchange::divide_later(const at::Tensor& divisor) {
 }
 
 void Exchange::divide(int bucket) const {
-  if (divisor_.defined()) (sharded_ ? own_part(bucket) : block_.bucket(bucket)).div_(divisor_);
+  if (!divisor_.defined()) return;
+  const at::Tensor gradient = sharded_ ? own_part(bucket) : block_.bucket(bucket);
+  gradient.div_(unrounded(divisor_, gradient));
 }
 
 void Exchange::divide() {

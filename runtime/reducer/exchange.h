@@ -6,6 +6,7 @@
 
 #include "runtime/kernels/kernels.h"
 #include "runtime/reducer/block.h"
+#include "runtime/reducer/finite_flags.h"
 #include "runtime/reducer/parameters.h"
 
 namespace allstep::detail {
@@ -50,6 +51,9 @@ class Exchange {
   /// gradient, with rank `keeper` holding what all have. Returns whether this rank holds any.
   virtual bool restart(const std::vector<int>& carried, int keeper) = 0;
 
+  /// On a device, the flags that the last bucket carries. Unset if there is no bucket.
+  const std::optional<FiniteFlags>& finite_flags() const { return finite_flags_; }
+
   /// What this rank updates of a parameter, and the place of its gradient.
   Slice slice(int parameter) const;
   const at::Tensor& gradient(int parameter) const { return slices_[parameter]; }
@@ -58,7 +62,8 @@ class Exchange {
   /// Collective. The norm of the gradients of the `present` parameters, in float64.
   virtual at::Tensor norm(const std::vector<int>& present, const Call& call);
 
-  /// What clipping has left for the update to divide the gradient by, or undefined.
+  /// What clipping and loss scaling have left for the update to divide the gradient by, or
+  /// undefined.
   const at::Tensor& divisor() const { return divisor_; }
   bool can_defer_division() const;
   void divide_later(const at::Tensor& divisor);
@@ -70,6 +75,9 @@ class Exchange {
   /// Copies one to a tensor in the parameter's memory order.
   virtual void read(int parameter, const at::Tensor& whole) const = 0;
 
+  /// Collective if sharded. Moves the weights to where updates want them, before anything can bind
+  /// their addresses.
+  virtual void place_weights(const Parameters& /*parameters*/, const Call& /*call*/) {}
   /// Readies weight() for the parameters that are to be `updated`.
   virtual void before_update(const Parameters& parameters, const std::vector<int>& updated,
                              const Call& call) = 0;
@@ -110,6 +118,7 @@ class Exchange {
   std::vector<at::Tensor> own_slices_;  ///< What this rank measures, sharded or not.
   std::vector<at::Tensor> weights_;
   at::Tensor divisor_;
+  std::optional<FiniteFlags> finite_flags_;
 };
 
 /// Whether the SIMD kernels can do all the arithmetic of a step.

@@ -1,7 +1,8 @@
 #include "runtime/reducer/gradients.h"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/from_blob.h>
+
+#include "runtime/reducer/weight_block.h"
 
 namespace allstep::detail {
 namespace {
@@ -9,19 +10,6 @@ namespace {
 std::uint32_t version_of(const at::Tensor& tensor) {
   const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
   return counter.enabled() ? counter.current_version() : 0;
-}
-
-/// Moves a storage, and so all tensors on it, out of its bucket.
-void give_own_memory(c10::StorageImpl& storage) {
-  const auto old = std::make_shared<at::DataPtr>(storage.set_data_ptr({}));
-  const at::Tensor copy = at::for_blob(old->get(), {static_cast<std::int64_t>(storage.nbytes())})
-                              .options(at::dtype(at::kByte).device(old->device()))
-                              .target_device(old->device())
-                              .make_tensor()
-                              .clone();
-  // A NumPy array may still point at the old memory.
-  storage.set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
-      copy.data_ptr(), [copy, old](void* /*data*/) {}, copy.device()));
 }
 
 }  // namespace

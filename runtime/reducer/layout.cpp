@@ -8,14 +8,21 @@ namespace {
 
 constexpr std::int64_t kCacheLine = 64;
 constexpr std::size_t kMebibyte = std::size_t{1} << 20;
-constexpr std::size_t kLargestChosenBucket = 25 * kMebibyte;
 constexpr std::size_t kChosenBuckets = 16;
+
+/// The bounds of a bucket's chosen size. Only the last ones get half as large as `small`.
+struct SizeRange {
+  std::size_t small;
+  std::size_t large;
+};
+constexpr SizeRange kOrdinaryLink{kMebibyte, 25 * kMebibyte};
+constexpr SizeRange kFastLink{16 * kMebibyte, 128 * kMebibyte};
 
 /// What follows the last gradient cannot hide behind backward, so the buckets shrink towards the
 /// end. Before that they are a small part of all, and so keep a slow link busy.
-std::size_t chosen_bucket_bytes(std::size_t all, std::size_t left) {
-  const std::size_t usual = std::clamp(all / kChosenBuckets, kMebibyte, kLargestChosenBucket);
-  return std::clamp(left / 2, kMebibyte / 2, usual);
+std::size_t chosen_bucket_bytes(std::size_t all, std::size_t left, SizeRange range) {
+  const std::size_t usual = std::clamp(all / kChosenBuckets, range.small, range.large);
+  return std::clamp(left / 2, range.small / 2, usual);
 }
 
 std::int64_t round_up(std::int64_t count, std::int64_t unit) {
@@ -24,10 +31,9 @@ std::int64_t round_up(std::int64_t count, std::int64_t unit) {
 
 }  // namespace
 
-Layout::Layout(std::vector<Shape> shapes, const std::vector<int>& order, std::size_t bucket_bytes,
-               int ranks)
+Layout::Layout(std::vector<Shape> shapes, const std::vector<int>& order, Sizes sizes, int ranks)
     : shapes_(std::move(shapes)), ranks_(ranks), places_(shapes_.size()) {
-  fill_buckets(order, bucket_bytes);
+  fill_buckets(order, sizes);
   for (int index = 0; index < std::ssize(buckets_); ++index) {
     Bucket& bucket = buckets_[index];
     const auto per_line = static_cast<std::int64_t>(kCacheLine / c10::elementSize(bucket.type));
@@ -35,13 +41,15 @@ Layout::Layout(std::vector<Shape> shapes, const std::vector<int>& order, std::si
       places_[parameter] = {index, bucket.count};
       bucket.count += round_up(shapes_[parameter].count, per_line);
     }
-    bucket.count = round_up(std::max<std::int64_t>(bucket.count, 1), per_line * ranks);
+    // Each part of the last bucket has room for the FiniteFlags.
+    const std::int64_t least = index + 1 == std::ssize(buckets_) ? ranks * ranks : 1;
+    bucket.count = round_up(std::max(bucket.count, least), per_line * ranks);
     bucket.offset = bytes_;
     bytes_ += bucket.bytes();
   }
 }
 
-void Layout::fill_buckets(const std::vector<int>& order, std::size_t bucket_bytes) {
+void Layout::fill_buckets(const std::vector<int>& order, Sizes sizes) {
   struct Open {
     std::size_t bucket;
     std::size_t full_at;
@@ -52,7 +60,8 @@ void Layout::fill_buckets(const std::vector<int>& order, std::size_t bucket_byte
   };
   std::size_t all = 0;
   for (const int parameter : order) all += bytes_of(parameter);
-  if (bucket_bytes == 0 && ranks_ == 1) bucket_bytes = kLargestChosenBucket;
+  const SizeRange range = sizes.fast_link ? kFastLink : kOrdinaryLink;
+  const std::size_t bucket_bytes = sizes.given == 0 && ranks_ == 1 ? range.large : sizes.given;
   const bool chooses = bucket_bytes == 0;
 
   std::map<c10::ScalarType, Open> open;
@@ -68,9 +77,9 @@ void Layout::fill_buckets(const std::vector<int>& order, std::size_t bucket_byte
       open.erase(entry);
     }
     if (!open.contains(type)) {
-      std::size_t full_at = chooses ? chosen_bucket_bytes(all, left) : bucket_bytes;
+      std::size_t full_at = chooses ? chosen_bucket_bytes(all, left, range) : bucket_bytes;
       // A small first bucket starts the communication early.
-      if (buckets_.empty()) full_at = chooses ? kMebibyte : std::min(full_at, kMebibyte);
+      if (buckets_.empty()) full_at = sizes.given > 0 ? std::min(full_at, kMebibyte) : range.small;
       open.emplace(type, Open{buckets_.size(), full_at});
       buckets_.push_back({type});
     }

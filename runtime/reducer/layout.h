@@ -38,10 +38,15 @@ class Layout {
     std::size_t bytes() const { return count * c10::elementSize(type); }
   };
 
-  /// Places the parameters in `order`, which is the order their gradients are expected in. With
-  /// `bucket_bytes` of 0 the sizes are chosen.
-  Layout(std::vector<Shape> shapes, const std::vector<int>& order, std::size_t bucket_bytes,
-         int ranks);
+  /// How large buckets get.
+  struct Sizes {
+    std::size_t given = 0;  ///< The user's, in bytes. With 0 they are chosen for the link.
+    /// Between the GPUs of one host, a collective costs its latency up to several MiB.
+    bool fast_link = false;
+  };
+
+  /// Places the parameters in `order`, which is the order their gradients are expected in.
+  Layout(std::vector<Shape> shapes, const std::vector<int>& order, Sizes sizes, int ranks);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   std::size_t bytes() const { return bytes_; }
@@ -67,7 +72,7 @@ class Layout {
     std::int64_t begin = 0;  ///< Elements from the start of the bucket.
   };
 
-  void fill_buckets(const std::vector<int>& order, std::size_t bucket_bytes);
+  void fill_buckets(const std::vector<int>& order, Sizes sizes);
 
   std::vector<Shape> shapes_;
   int ranks_;

@@ -31,13 +31,16 @@ void Reducer::open(Settings settings, const std::vector<Held>& held, Exchange& p
   Exchange& exchange = gradients_.exchange();
   if (planned_for_ != exchange.block().shared_layout() || !exchange.overlaps()) due_after_.clear();
   keeper_ = settings.keeper;
+  outside_scale_ = {1, settings.loss_scale};
+  const Buckets::Check check = !settings.check_finite          ? Buckets::Check::None
+                               : settings.loss_scale.defined() ? Buckets::Check::FiniteSum
+                                                               : Buckets::Check::Finite;
   arrived_ = 0;
   collectives_ = 0;
-  step_.emplace(Outcome{
-      {group_, exchange, parameters_.count(), settings.check_finite, std::move(settings.call)},
-      std::vector<int>(parameters_.count()),
-      {},
-      std::vector<std::int64_t>(exchange.layout().buckets().size())});
+  step_.emplace(Outcome{{group_, exchange, parameters_.count(), check, std::move(settings.call)},
+                        std::vector<int>(parameters_.count()),
+                        {},
+                        std::vector<std::int64_t>(exchange.layout().buckets().size())});
   Buckets& buckets = step_->buckets;
 
   std::vector<int> carried;
@@ -47,15 +50,22 @@ void Reducer::open(Settings settings, const std::vector<Held>& held, Exchange& p
   std::ranges::sort(carried);
   carried.erase(std::ranges::unique(carried).begin(), carried.end());
   const bool has_partials = previous.restart(carried, keeper_);
+  if (has_partials && &previous == &exchange && settings.loss_scale.defined()) {
+    for (const int index : carried) {
+      const at::Tensor& bucket = exchange.block().bucket(index);
+      bucket.mul_(unrounded(settings.loss_scale, bucket));
+    }
+  }
 
   for (int index = 0; index < std::ssize(held); ++index) {
     const Held& own = held[index];
     if (!own.defined || !exchange.layout().has(index)) continue;
     const bool carries = own.in_bucket && has_partials;
     buckets.keep(index, carries && &previous == &exchange);
-    if (carries && &previous != &exchange) buckets.add(index, previous.block().view(index), {});
+    if (carries && &previous != &exchange)
+      buckets.add(index, previous.block().view(index), outside_scale_);
     if (own.extra.defined() && (own.is_partial || group_.host().rank() == keeper_)) {
-      buckets.add(index, own.extra, {});
+      buckets.add(index, own.extra, outside_scale_);
     }
   }
   buckets.write_all();
@@ -162,7 +172,7 @@ void Reducer::take_strays(bool from_backward) {
       step_->buckets.add(index, stray, scale_);
     } else {
       step_->claims.emplace_back(index, stray);
-      if (group_.host().rank() == keeper_) step_->buckets.add(index, stray, {});
+      if (group_.host().rank() == keeper_) step_->buckets.add(index, stray, outside_scale_);
     }
   }
   step_->buckets.write_all();

@@ -22,6 +22,8 @@ class Reducer {
  public:
   struct Settings {
     bool check_finite = false;
+    /// If defined, the buckets hold the gradients times this, until they have been summed.
+    at::Tensor loss_scale;
     int keeper = 0;  ///< The rank that contributes what all ranks have.
     Call call;       ///< Of the buckets' collectives.
   };
@@ -75,6 +77,7 @@ class Reducer {
   bool collecting_ = false;
   bool sending_ = false;
   Factor scale_;
+  Factor outside_scale_;               ///< For gradients that did not come from the scaled loss.
   std::vector<std::uint8_t> awaited_;  ///< By parameter.
   std::vector<int> missing_;           ///< By bucket.
   int arrived_ = 0;

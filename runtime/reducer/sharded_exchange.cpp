@@ -1,28 +1,16 @@
 // The two ways in which each rank updates only its part of each bucket.
 
-#include <ATen/ops/_foreach_copy.h>
-#include <c10/core/CPUAllocator.h>
-
 #include <bit>
 #include <limits>
 #include <optional>
 
 #include "runtime/reducer/exchange.h"
+#include "runtime/reducer/weight_block.h"
 
 namespace allstep::detail {
 namespace {
 
-/// Whether moving a parameter's memory would leave nobody behind: no other tensor shares it, and
-/// neither NumPy nor another process, which both make a storage's size fixed. On a device there is
-/// no telling, since graphs and cuDNN keep bare addresses.
-bool can_move(const at::Tensor& parameter) {
-  const c10::Storage& storage = parameter.storage();
-  const bool in_python = storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
-  return parameter.is_cpu() && storage.resizable() && storage.use_count() == (in_python ? 2U : 1U);
-}
-
-/// The update works in a block of weights that is laid out like the gradients. A parameter lives
-/// there if it can; any other is copied in before the update and out after it.
+/// The update works in a WeightBlock.
 class Sharded : public Exchange {
  public:
   Sharded(GroupState& group, Block gradients, Wire wire = {})
@@ -49,82 +37,47 @@ class Sharded : public Exchange {
     if (divisor().defined()) whole.div_(divisor());
   }
 
+  void place_weights(const Parameters& parameters, const Call& call) override {
+    weight_block(call).move_in(parameters);
+  }
+
+  // Whole buckets are shared, so a parameter that is not updated must be in its place too.
   void before_update(const Parameters& parameters, const std::vector<int>& /*updated*/,
                      const Call& call) override {
-    if (!block_of_weights_) make_block_of_weights(call);
-    std::vector<at::Tensor> inside;
-    std::vector<at::Tensor> outside;
-    for (int index = 0; index < parameters.count(); ++index) {
-      const at::Tensor& parameter = parameters.tensor(index);
-      if (!layout().has(index) || lives_in_block(parameter, index)) continue;
-      const at::Tensor& place = block_of_weights_->view(index);
-      if (parameter.sizes() != place.sizes()) continue;  // Replaced, and so without a gradient.
-      if (parameters.is_unchanged(index) && can_move(parameter)) {
-        move_in(parameter, index);
-      } else {
-        inside.push_back(place);
-        outside.push_back(parameter);
-      }
-    }
-    if (!inside.empty()) at::_foreach_copy_(inside, outside);
+    WeightBlock& weights = weight_block(call);
+    weights.copy_in(parameters, weights.move_in(parameters));
   }
 
   void after_update(const Parameters& parameters, const std::vector<int>& updated,
                     const Call& call) override {
     share_weights(call);
-    std::vector<at::Tensor> inside;
-    std::vector<at::Tensor> outside;
-    for (const int index : updated) {
-      if (lives_in_block(parameters.tensor(index), index)) continue;
-      inside.push_back(block_of_weights_->view(index));
-      outside.push_back(parameters.tensor(index));
-    }
-    if (!inside.empty()) at::_foreach_copy_(outside, inside);
+    weight_block(call).copy_out(parameters, updated);
     Exchange::after_update(parameters, updated, call);
-    if (block().device().is_cpu()) return;
-    // Nothing lives there, and forward can use the memory.
-    for (const int index : laid_out()) mutable_weight(index).reset();
-    block_of_weights_.reset();
   }
 
  protected:
   /// Collective. Gives all ranks each rank's part.
   virtual void share_weights(const Call& call) = 0;
 
-  const Block& block_of_weights() const { return *block_of_weights_; }
-
-  void make_block_of_weights(const Call& call) {
-    block_of_weights_.emplace(group(), block().shared_layout(), call);
-    for (const int index : laid_out()) {
-      mutable_weight(index) = block_of_weights_->elements(index, slice(index));
+  /// Collective the first time. A step may make its exchange while the activations fill the memory,
+  /// so the block comes only when it is needed.
+  WeightBlock& weight_block(const Call& call) {
+    if (weight_block_) return *weight_block_;
+    const Block& weights = weight_block_.emplace(group(), block().shared_layout(), call).block();
+    for (const Layout::Bucket& bucket : layout().buckets()) {
+      for (const int index : bucket.parameters) {
+        mutable_weight(index) = weights.elements(index, slice(index));
+      }
     }
+    return *weight_block_;
   }
 
  private:
-  std::vector<int> laid_out() const {
-    std::vector<int> indices;
-    for (const Layout::Bucket& bucket : layout().buckets()) {
-      indices.insert(indices.end(), bucket.parameters.begin(), bucket.parameters.end());
-    }
-    return indices;
-  }
-
-  bool lives_in_block(const at::Tensor& parameter, int index) const {
-    return parameter.const_data_ptr() == block_of_weights_->address(index) &&
-           parameter.strides() == layout().shape(index).strides;
-  }
-
-  void move_in(const at::Tensor& parameter, int index) const {
-    const at::Tensor place = block_of_weights_->new_view(index);
-    c10::StorageImpl& storage = *place.storage().unsafeGetStorageImpl();
-    storage.set_allocator(c10::GetCPUAllocator());
-    storage.set_resizable(true);
-    parameter.set_data(place.copy_(parameter));
-  }
-
-  std::optional<Block> block_of_weights_;
+  std::optional<WeightBlock> weight_block_;
 };
 
+/// A stage's buckets are gathered while the next stage is updated. The update's stream then waits
+/// for all of them, so whatever reads a weight next finds the new one.
 class ReduceScatter final : public Sharded {
  public:
   using Sharded::Sharded;
@@ -144,7 +97,7 @@ class ReduceScatter final : public Sharded {
     for (int bucket = static_cast<int>(gathers_.size());
          bucket < std::ssize(layout().buckets()) && update_stage(bucket) <= stage; ++bucket) {
       gathers_.push_back(
-          group().tensors().all_gather(buffer(block_of_weights().bucket(bucket)), call));
+          group().tensors().all_gather(buffer(weight_block(call).block().bucket(bucket)), call));
     }
   }
 
@@ -166,8 +119,7 @@ class InPlace final : public Sharded {
  public:
   InPlace(GroupState& group, Block gradients, const Call& call)
       : Sharded(group, std::move(gradients)) {
-    make_block_of_weights(call);
-    weight_copies_ = block_of_weights().peers();
+    weight_copies_ = weight_block(call).block().peers();
     std::swap(weight_copies_[0], weight_copies_[rank()]);
   }
 

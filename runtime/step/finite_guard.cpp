@@ -2,17 +2,17 @@
 
 #include <ATen/ops/_amp_update_scale.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/rsub.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/maximum.h>
+#include <cxxabi.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "collectives/diagnosis.h"
+#include "common/exit_codes.h"
 #include "common/text.h"
 #include "runtime/group/group_state.h"
-#include "runtime/group/tensor_buffer.h"
 
 namespace allstep::detail {
 namespace {
@@ -41,31 +41,54 @@ FiniteGuard::FiniteGuard(const Group& group, const ReplicaOptions& options)
       scaling_(options.loss_scaling),
       loss_scale_(scaling_ ? scaling_->initial : 1) {
   follow_group();
+  // An exit handler of this one object: it runs at exit(), or in __cxa_finalize(this) before that.
+  if (policy_ == NonFinite::Stop && !group_.device().is_cpu()) {
+    abi::__cxa_atexit(report_unread_steps, this, this);
+  }
+}
+
+FiniteGuard::~FiniteGuard() {
+  if (policy_ == NonFinite::Stop && !group_.device().is_cpu()) abi::__cxa_finalize(this);
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a warning does not throw.
+void FiniteGuard::report_unread_steps(void* guard) noexcept {
+  auto& self = *static_cast<FiniteGuard*>(guard);
+  if (self.unread_.empty() || std::uncaught_exceptions() > 0 || self.group_.state().is_forked()) {
+    return;
+  }
+  self.last_ranks_.clear();
+  try {
+    self.catch_up();
+  } catch (const std::exception& error) {
+    warn(concat("the last steps cannot be trusted: ", error.what()));
+    // A failure of the group has its own ways to end the job.
+    if (self.last_ranks_.empty()) return;
+    ::on_exit(
+        [](int code, void* /*unused*/) {
+          if (code == 0) std::exit(kFailedCode);  // glibc goes on with the remaining handlers.
+        },
+        nullptr);
+  }
 }
 
 void FiniteGuard::follow_group() {
   unread_.clear();
-  passed_.reset();
-  if (group_.device().is_cpu()) return;
-  own_place_ = at::zeros({group_.size()}, at::dtype(at::kFloat).device(group_.device()));
-  own_place_[group_.rank()].fill_(1);
+  found_inf_.reset();
   send_scale_to_device();
-}
-
-FiniteGuard::~FiniteGuard() {  // NOLINT(bugprone-exception-escape): a warning does not throw.
-  if (policy_ != NonFinite::Stop || std::uncaught_exceptions() > 0) return;
-  try {
-    catch_up();
-  } catch (const std::exception& error) {
-    warn(concat("the last steps cannot be trusted: ", error.what()));
-  }
 }
 
 void FiniteGuard::send_scale_to_device() {
   if (!scaling_ || group_.device().is_cpu()) return;
-  device_scale_ = at::full({}, std::min(loss_scale_, kLargestScale), own_place_.options());
+  const at::TensorOptions there = at::device(group_.device());
+  device_scale_ = at::full({}, std::min(loss_scale_, kLargestScale), there.dtype(at::kFloat));
   device_inverse_ = device_scale_.reciprocal();
-  device_finite_steps_ = at::full({}, finite_steps_, own_place_.options().dtype(at::kInt));
+  device_finite_steps_ = at::full({}, finite_steps_, there.dtype(at::kInt));
+}
+
+at::Tensor FiniteGuard::copy_of_scale() const {
+  if (device_scale_.defined()) return device_scale_.clone();
+  return scaling_ ? at::full({}, loss_scale_, at::kFloat) : at::Tensor();
 }
 
 Factor FiniteGuard::scale() const {
@@ -79,6 +102,7 @@ Factor FiniteGuard::inverse_scale() const {
 void FiniteGuard::record(const Step& step, std::vector<int> ranks, const std::string& parameter) {
   last_ranks_ = std::move(ranks);
   if (!last_ranks_.empty() && policy_ == NonFinite::Stop) {
+    unread_.clear();  // One error is enough for the steps that were queued behind this one.
     const std::vector<int> ids = group_.state().ids_of(last_ranks_);
     const std::string message = concat("step ", step.number, " at ", step.call.place(),
                                        " has a gradient that is not finite on ", name_ranks(ids),
@@ -98,41 +122,33 @@ void FiniteGuard::record(const Step& step, std::vector<int> ranks, const std::st
   }
 }
 
-void FiniteGuard::record_later(const Step& step, const std::vector<at::Tensor>& magnitudes) {
-  at::Tensor finite;
-  if (magnitudes.empty()) {
-    finite = own_place_.clone();
-  } else {
-    const at::Tensor largest = magnitudes.size() == 1 ? magnitudes[0] : at::stack(magnitudes).max();
-    finite = own_place_.mul(largest.lt(INFINITY));
-  }
-  sum_unmarked(group_.state(), finite, step.call.as("finite gradients"));
-  passed_ = finite.min();
-  unread_.emplace_back(step, finite);
+void FiniteGuard::record_later(const Step& step, const at::Tensor& not_finite) {
+  found_inf_ = not_finite.max();
+  unread_.emplace_back(step, not_finite);
   if (!scaling_ || !step.had_samples) return;
-  at::_amp_update_scale_(device_scale_, device_finite_steps_, at::rsub(passed_, 1), 2, 0.5,
+  at::_amp_update_scale_(device_scale_, device_finite_steps_, found_inf_, 2, 0.5,
                          std::min<std::int64_t>(scaling_->growth_interval, INT32_MAX));
   device_inverse_ = device_scale_.clamp_(1 / kLargestScale, kLargestScale).reciprocal();
 }
 
 void FiniteGuard::catch_up(std::size_t unread) {
   while (unread_.size() > unread) {
-    const auto [step, finite] = std::move(unread_.front());
+    const auto [step, not_finite] = std::move(unread_.front());
     unread_.pop_front();
-    const auto* flags = finite.get().const_data_ptr<float>();
+    const auto* flags = not_finite.get().const_data_ptr<float>();
     group_.state().throw_if_failed();  // An aborted sum would blame all other ranks.
     std::vector<int> ranks;
     for (int rank = 0; rank < group_.size(); ++rank) {
-      if (flags[rank] == 0) ranks.push_back(rank);
+      if (flags[rank] != 0) ranks.push_back(rank);
     }
     record(step, std::move(ranks));
   }
 }
 
-at::Tensor FiniteGuard::gate(bool sums_confirmed) const {
+at::Tensor FiniteGuard::found_inf(bool sums_confirmed) const {
   at::Tensor failed = sums_confirmed ? at::Tensor() : group_.state().failure_flag();
-  if (!passed_.defined()) return failed;
-  return failed.defined() ? failed.ge_(passed_) : at::rsub(passed_, 1);
+  if (!found_inf_.defined()) return failed;
+  return failed.defined() ? at::maximum(failed, found_inf_) : found_inf_;
 }
 
 Value FiniteGuard::save() const {
@@ -147,7 +163,7 @@ void FiniteGuard::load(const Value& saved) {
     return load(saved[std::size_t{0}]);
   }
   unread_.clear();
-  passed_.reset();
+  found_inf_.reset();
   last_ranks_.clear();
   if (scaling_ && !saved.is_none()) {
     loss_scale_ = saved["scale"].as<double>();

@@ -26,7 +26,8 @@ class FiniteGuard {
   FiniteGuard(const Group& group, const ReplicaOptions& options);
   FiniteGuard(const FiniteGuard&) = delete;
   FiniteGuard& operator=(const FiniteGuard&) = delete;
-  /// Warns of a last step that should have stopped the job.
+  /// If a step that nobody has heard of should have stopped the job, names it and makes the
+  /// process's exit code 1. So does exit() while the guard lives.
   ~FiniteGuard();
 
   bool checks() const { return policy_ != NonFinite::Ignore; }
@@ -35,17 +36,19 @@ class FiniteGuard {
   /// What the loss, and then its gradients, are multiplied by.
   Factor scale() const;
   Factor inverse_scale() const;
+  /// The present scale in float32, or undefined without loss scaling.
+  at::Tensor copy_of_scale() const;
 
   /// Takes the ranks whose gradients were not finite, and throws if that stops the job.
   void record(const Step& step, std::vector<int> ranks, const std::string& parameter = "");
-  /// Collective. The same for this rank's largest `magnitudes`, which are on the device.
-  void record_later(const Step& step, const std::vector<at::Tensor>& magnitudes);
+  /// Like record(), from a flag for each rank on the device.
+  void record_later(const Step& step, const at::Tensor& not_finite);
   /// Reads what record_later() has left on the device, but for the latest `unread` steps.
   void catch_up(std::size_t unread = 0);
 
   /// Holds 1 on the device if the last step must not be applied, or is undefined. Unless the host
   /// has seen the step's sums end well, a failure of the group counts too.
-  at::Tensor gate(bool sums_confirmed) const;
+  at::Tensor found_inf(bool sums_confirmed) const;
 
   /// As far as the host knows.
   const std::vector<int>& last_ranks() const { return last_ranks_; }
@@ -61,6 +64,7 @@ class FiniteGuard {
 
  private:
   void send_scale_to_device();
+  static void report_unread_steps(void* guard) noexcept;
 
   const Group& group_;
   NonFinite policy_;
@@ -71,8 +75,7 @@ class FiniteGuard {
   std::vector<int> last_ranks_;
 
   std::deque<std::pair<Step, Readback>> unread_;
-  at::Tensor own_place_;  ///< 1 at this rank, and 0 at the others.
-  at::Tensor passed_;
+  at::Tensor found_inf_;
   at::Tensor device_scale_;
   at::Tensor device_inverse_;
   at::Tensor device_finite_steps_;

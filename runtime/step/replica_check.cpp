@@ -118,12 +118,7 @@ void ReplicaCheck::close_step() {
 
 std::vector<std::uint64_t> ReplicaCheck::fingerprints_for(Moment moment) {
   if (moment == Moment::NextStep && before_local_pass_) return before_local_pass_->each();
-  if (moment != Moment::Save) return Fingerprints(parameters_.tensors()).each();
-  std::vector<std::uint64_t> strong;
-  for (const at::Tensor& tensor : parameters_.tensors()) {
-    strong.push_back(Fingerprints({tensor.cpu()}).each()[0]);
-  }
-  return strong;
+  return Fingerprints(parameters_.tensors()).each();
 }
 
 void ReplicaCheck::confirm(Moment moment, const Call& call) {

@@ -82,9 +82,9 @@ bool ReplicaState::guard(const Step& step, const Reducer::Outcome& outcome, cons
     guard_.record(which, verdict.not_finite, first >= 0 ? parameters_.name(first) : "");
     return verdict.not_finite.empty();
   }
-  guard_.record_later(which, outcome.buckets.magnitudes());
-  if (!guard_.skips() || step.gated) return true;
-  guard_.catch_up();  // Any other optimizer leaves a step out only if it finds no gradients.
+  guard_.record_later(which, outcome.buckets.read_finite_flags(verdict.uses));
+  if (step.gated || (guards_stock_updates_ && !guard_.skips())) return true;
+  guard_.catch_up();  // Nothing will keep the next update from using the gradients.
   return guard_.last_ranks().empty();
 }
 
@@ -99,11 +99,13 @@ void ReplicaState::commit(Step step, Reducer::Outcome outcome, const Verdict& ve
   }
   if (applies) outcome.buckets.add_spills(group_, verdict.uses);
   for (const int index : used) gradients_.publish(index);
+  if (step.loss_scale.defined() && !used.empty()) divide_gradients(step.loss_scale, used, call);
 
   if (verdict.needs_plan) reducer_->plan(outcome, labelled(call, "when buckets leave"));
   if (!verdict.with_samples.empty()) {
     const int first = verdict.with_samples[0];
-    if (applies && exchange().overlaps()) order_.adapt(outcome.arrivals, first, call);
+    if (applies && exchange().overlaps())
+      order_.adapt(outcome.arrivals, first, exchange().sharded(), call);
     if (options_.sync_buffers && group_.size() > 1) {
       sync_buffers(group_, model_.buffers(), first, step.had_samples, labelled(call, "buffers"));
     }

@@ -38,7 +38,9 @@ class ReplicaState {
   const Parameters& parameters() const { return parameters_; }
   Exchange& exchange() const { return gradients_.exchange(); }
   FiniteGuard& finite_guard() { return guard_; }
-  at::Tensor gate() const { return guard_.gate(/*sums_confirmed=*/before_update_ != nullptr); }
+  at::Tensor found_inf() const {
+    return guard_.found_inf(/*sums_confirmed=*/before_update_ != nullptr);
+  }
   RandomStreams& random() { return random_; }
   Updater& updater() { return updater_; }
   std::int64_t steps() const { return steps_; }
@@ -88,6 +90,9 @@ class ReplicaState {
   /// For an optimizer that is not allstep's. Collective if the ranks suspect their weights, unless
   /// it returns false: the gradients come from no step.
   bool before_stock_update(const Call& call);
+  /// Keeps that optimizer from applying gradients that are not finite. One that `takes_found_inf`
+  /// must be given the result, if it is defined. For any other this waits for the device.
+  at::Tensor guard_stock_update(bool takes_found_inf);
   /// Collective. Throws unless such gradients are the same on all ranks.
   void require_equal_gradients(const Call& call);
 
@@ -135,7 +140,8 @@ class ReplicaState {
 
     bool is_open = false;
     std::vector<double> totals;
-    bool gated = false;  ///< Whether all ranks have an optimizer that heeds the guard's gate.
+    bool gated = false;     ///< Whether all ranks have an optimizer that takes found_inf().
+    at::Tensor loss_scale;  ///< If the buckets keep it until they have been summed.
     OutsideGradients outside;
   };
 
@@ -176,6 +182,10 @@ class ReplicaState {
   Call labelled(const Call& call, const char* what) const;
   void warn_once(bool& warned, const std::function<std::string()>& message) const;
 
+  /// Collective if sharded. Divides the `present` gradients, or leaves that to the update.
+  void divide_gradients(const at::Tensor& divisor, const std::vector<int>& present,
+                        const Call& call);
+  bool update_can_divide() const;
   /// Collective if sharded. Puts what the user has done to `.grad` into the buckets.
   Ready settle(const Settings* update, bool after_step, const Call& call);
 
@@ -204,8 +214,9 @@ class ReplicaState {
   std::uint64_t graph_collectives_seen_ = 0;
   at::Tensor one_;
 
-  bool updated_ = false;        ///< Since the last step, by any optimizer that is known.
-  bool knows_updates_ = false;  ///< Whether there has been one.
+  bool updated_ = false;               ///< Since the last step, by any optimizer that is known.
+  bool knows_updates_ = false;         ///< Whether there has been one.
+  bool guards_stock_updates_ = false;  ///< Whether guard_stock_update() has been called.
   std::atomic<bool> plain_backward_ = false;  ///< Since the last step.
   int steps_without_gradient_ = 0;
   struct {

@@ -176,7 +176,7 @@ void ReplicaState::open(const Call& call) {
   sums[RanksWithUnusualWrites] = check_.look_for_writes().unusual;
   sums[RanksWithOutsideParameters] = outside_parameters_.needs_check(model_);
   sums[RanksThatShard] = updater_.sharded;
-  sums[RanksThatGate] = !group_.device().is_cpu() && updater_has_all();
+  sums[RanksThatGate] = !group_.device().is_cpu() && updater_has_all() && !guards_stock_updates_;
   sums[RanksThatWantBalance] = group_.state().samplers.wants_balance(sums[Weights]);
   sums = group_.state().reduce(std::move(sums), ReduceOp::Sum, labelled(call, "start of a step"));
   // The counts are equal exactly if their variance is 0.
@@ -212,7 +212,14 @@ void ReplicaState::open(const Call& call) {
     });
   }
   make_exchange(sums[RanksThatShard] == group_.size(), call);
-  reducer_->open({guard_.checks(), keeper, labelled(call, "gradients")}, held, *previous);
+  // Unscaled in a half type, the small gradients that the scale has saved would be lost after all.
+  if (std::ranges::any_of(exchange().layout().buckets(), [](const Layout::Bucket& bucket) {
+        return c10::elementSize(bucket.type) == 2;
+      })) {
+    step.loss_scale = guard_.copy_of_scale();
+  }
+  reducer_->open({guard_.checks(), step.loss_scale, keeper, labelled(call, "gradients")}, held,
+                 *previous);
   step.is_open = true;
 }
 
@@ -328,7 +335,7 @@ void ReplicaState::run_micro_batch(const std::vector<Term>& terms, bool retain_g
       losses.push_back({loss, scale.on_host * weight / step.totals[term], scale.on_device});
     }
   }
-  Factor of_gradients = guard_.inverse_scale();
+  Factor of_gradients = step.loss_scale.defined() ? Factor() : guard_.inverse_scale();
   of_gradients.on_host *= take_out_rounding(losses);
 
   // Walking the graph takes time, so it is done only now and then.

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/fmax.h>
 #include <ATen/ops/ones.h>
+#include <allstep/trace.h>
 
 #include <algorithm>
 
@@ -86,6 +87,7 @@ at::Tensor ReplicaState::clip(double max_norm, const Call& call) {
   if (!(max_norm > 0)) {
     throw Error(concat("max_norm at ", call.place(), " must be positive, not ", max_norm));
   }
+  const Span span(group_, "clip");
   const at::NoGradGuard no_grad;
   const std::vector<int> present = settle(nullptr, /*after_step=*/true, call).present;
   Exchange& way = exchange();
@@ -93,23 +95,32 @@ at::Tensor ReplicaState::clip(double max_norm, const Call& call) {
   if (!hears_of_updates()) confirm_results();
   if (present.empty()) return norm;
 
-  const bool on_cpu = group_.device().is_cpu();
-  const bool can_defer =
-      way.can_defer_division() && (way.sharded() || (!on_cpu && updater_has_all()));
   if (!one_.defined()) one_ = at::ones({}, norm.options());
   // Unlike a clamp, fmax turns NaN into 1, which keeps it out of the buckets' padding.
-  at::Tensor divisor =
-      at::empty({}, norm.options().dtype(can_defer && !on_cpu ? at::kFloat : at::kDouble));
+  const bool fused = update_can_divide() && way.kernels().stores_quotient();
+  at::Tensor divisor = at::empty({}, norm.options().dtype(fused ? at::kFloat : at::kDouble));
   at::fmax_out(divisor, norm.add(1e-6).div_(max_norm), one_);
   if (group_.state().host_computes() && divisor.item<double>() == 1) return norm;
 
+  divide_gradients(divisor, present, call);
+  return norm;
+}
+
+bool ReplicaState::update_can_divide() const {
+  const Exchange& way = exchange();
+  return way.can_defer_division() &&
+         (way.sharded() || (way.kernels().stores_quotient() && updater_has_all()));
+}
+
+void ReplicaState::divide_gradients(const at::Tensor& divisor, const std::vector<int>& present,
+                                    const Call& call) {
+  Exchange& way = exchange();
   way.divide_later(divisor);
-  if (!can_defer || !gradients_.make_lazy(present)) {
+  if (!update_can_divide() || !gradients_.make_lazy(present)) {
     way.divide();
-    if (way.sharded() && way.is_readable()) group_.barrier(call.as("clipped gradients"));
+    if (way.sharded() && way.is_readable()) group_.barrier(call.as("divided gradients"));
   }
   gradients_.refresh(present);
-  return norm;
 }
 
 ReplicaState::Ready ReplicaState::before_update(const Settings& settings, bool after_step,
@@ -145,6 +156,18 @@ bool ReplicaState::before_stock_update(const Call& call) {
   updated_ = true;
   if (mark_) mark_->updated = true;
   return true;
+}
+
+at::Tensor ReplicaState::guard_stock_update(bool takes_found_inf) {
+  if (group_.device().is_cpu() || !guard_.checks() || group_.state().ordering().capturing())
+    return {};
+  guards_stock_updates_ = true;
+  // A fused SGD cannot leave out its first step, so only a job that is about to stop relies on it.
+  if (takes_found_inf && !guard_.skips()) return found_inf();
+  guard_.catch_up();
+  if (guard_.skips() && !guard_.last_ranks().empty() && gradients_.shows_any())
+    gradients_.discard();
+  return {};
 }
 
 void ReplicaState::require_equal_gradients(const Call& call) {

@@ -1,6 +1,7 @@
 #include <allstep/gather.h>
 #include <allstep/trace.h>
 
+#include <ATen/record_function.h>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -60,7 +61,12 @@ void write_trace(const Group& group, const std::filesystem::path& file, const Ca
 }
 
 Span::Span(const Group& group, const char* name)
-    : group_(group.state()), name_(name), begin_(std::chrono::steady_clock::now()) {}
+    : group_(group.state()), name_(name), begin_(std::chrono::steady_clock::now()) {
+  auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
+  if (!callbacks) return;
+  profiled_ = std::make_unique<at::RecordFunction>(std::move(*callbacks));
+  profiled_->before(detail::concat("allstep::", name));
+}
 
 Span::~Span() { group_.timeline.add(name_, begin_); }
 

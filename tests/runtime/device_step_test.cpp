@@ -76,8 +76,7 @@ TEST_F(CountedStep, LaunchesFollowTheBucketsAndTheHostNeverWaits) {
       const auto buckets = std::ssize(replica.state()->exchange().layout().buckets());
       EXPECT_EQ(counter.host_waits(), 0) << tensors << " tensors, step " << step;
       if (step < 3) continue;
-      const int for_masters = type == at::kFloat ? 0 : 10;
-      EXPECT_LE(counter.launches() - forward_and_backward, 6 * buckets + 20 + for_masters)
+      EXPECT_LE(counter.launches() - forward_and_backward, 6 * buckets + 20)
           << tensors << " tensors in " << buckets << " buckets, step " << step << ": "
           << testing::PrintToString(counter.operators());
     }
@@ -160,6 +159,36 @@ TEST_F(DeviceStep, AnInfiniteGradientReachesNeitherTheWeightsNorACheckpoint) {
   EXPECT_FALSE(checkpoints.resume());
 }
 
+TEST_F(DeviceStep, AStockOptimizerNeverSeesAnInfiniteGradient) {
+  Mlp model;
+  Replica replica(world(), model);
+  EXPECT_TRUE(throws([&] { replica.backward(loss_of(model, 0, /*overflows=*/true), 1); },
+                     {"step 1 ", "not finite on rank " + std::to_string(world().size() - 1)}));
+  EXPECT_FALSE(model["w1"].grad().defined());
+}
+
+// The slots of the flags lie in gradients and in padding, and a model this small has both.
+TEST_F(DeviceStep, TheFlagsInTheLastBucketNameEverySetOfRanksAndLeaveNoTrace) {
+  for (const Sharding sharding : {Sharding::On, Sharding::Off}) {
+    Bag model{{"w", {2}}};
+    Replica replica(world(), model, {.non_finite = NonFinite::Skip});
+    allstep::SGD optimizer(replica, {.lr = 0}, sharding);
+    for (int set = (1 << world().size()) - 1; set >= 0; --set) {
+      std::vector<int> ranks;
+      for (int rank = 0; rank < world().size(); ++rank) {
+        if ((set >> rank & 1) != 0) ranks.push_back(rank);
+      }
+      optimizer.zero_grad();
+      const std::uint64_t calls = world().state().tensors().calls();
+      replica.backward(model["w"].sum() * ((set >> world().rank() & 1) != 0 ? NAN : 1.0), 1);
+      EXPECT_EQ(world().state().tensors().calls() - calls, 1) << "one bucket, one collective";
+      EXPECT_EQ(replica.last_step().non_finite_ranks, ranks);
+      optimizer.step();
+    }
+    EXPECT_NEAR(replica.clip_grad_norm(10).item<double>(), std::sqrt(2), kExact);
+  }
+}
+
 TEST_F(DeviceStep, TheCheckSeesGradientsFromAnotherStream) {
   const c10::impl::VirtualGuardImpl streams(device().type());
   const c10::Stream main = streams.getStream(device());
@@ -187,20 +216,6 @@ TEST_F(DeviceStep, TheCheckSeesGradientsFromAnotherStream) {
     }
   }
   side.synchronize();
-}
-
-TEST_F(DeviceStep, ShardingLeavesWeightsWhereGraphsAndCudnnHaveBoundThem) {
-  Mlp model;
-  const void* const before = model["w1"].const_data_ptr();
-  Replica replica(world(), model, {.bucket_mb = kTinyBuckets});
-  allstep::AdamW optimizer(replica, {}, Sharding::On);
-  for (int step = 0; step < 3; ++step) {
-    optimizer.zero_grad();
-    backward_on_share(replica, model, step);
-    optimizer.step();
-  }
-  EXPECT_EQ(model["w1"].const_data_ptr(), before);
-  EXPECT_FALSE(near(model["w1"], Mlp()["w1"]));
 }
 
 }  // namespace

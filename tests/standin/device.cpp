@@ -67,6 +67,8 @@ const char* allstep_standin_launch_name(std::int64_t number) {
   return device().launches.name(number);
 }
 std::int64_t allstep_standin_host_waits() { return device().host_waits; }
+std::int64_t allstep_standin_bytes_moved() { return device().bytes_moved; }
+void allstep_standin_add_graphs(int count) { device().graphs += count; }
 void allstep_standin_begin_capture() {
   device().capture.begin(allstep::standin::this_thread().stream);
 }

@@ -67,6 +67,8 @@ struct Device {
   Capture capture;
   LaunchLog launches;
   std::atomic<std::int64_t> host_waits = 0;
+  std::atomic<std::int64_t> bytes_moved = 0;
+  std::atomic<int> graphs = 0;  ///< Those that a test says are alive.
 };
 
 /// LibTorch's registries take one backend for the whole process, and use it until the very end.

@@ -55,6 +55,61 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
+/// Whether an operator replaces an argument without reading it.
+bool is_overwritten(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+  static const std::set<std::string> replacing{"aten::_foreach_copy_", "aten::_foreach_zero_",
+                                               "aten::fill_", "aten::zero_"};
+  return is_written(argument) && (argument.is_out() || replacing.contains(schema.name()));
+}
+
+std::int64_t bytes_in(const c10::IValue& value) {
+  std::int64_t bytes = 0;
+  if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) bytes += bytes_in(item);
+  } else if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    if (tensor.device().type() != kType || tensor.is_sparse() || tensor.numel() == 0) return 0;
+    bytes = std::min(tensor.nbytes(), extent_of(tensor));
+  }
+  return bytes;
+}
+
+/// What a kernel that passes over each of its arguments once would read and write.
+std::int64_t traffic_of(const c10::FunctionSchema& schema, const std::vector<c10::IValue>& given) {
+  // Fused updates write the gradients only if they divide them.
+  const std::optional<int> scale = schema.argumentIndexWithName("grad_scale");
+  const bool keeps_grads = scale && bytes_in(given[*scale]) == 0;
+  std::int64_t bytes = 0;
+  for (std::size_t index = 0; index < given.size(); ++index) {
+    const c10::Argument& argument = schema.arguments()[index];
+    const bool writes = is_written(argument) && !(keeps_grads && argument.name() == "grads");
+    bytes += bytes_in(given[index]) * (writes && !is_overwritten(schema, argument) ? 2 : 1);
+  }
+  return bytes;
+}
+
+/// CUDA computes an elementwise operator in one type, which its operands with dimensions decide. It
+/// rounds a device's operand without dimensions to that type first, where CPUs keep it wide.
+void round_scalar_operands(const c10::OperatorHandle& op, const std::vector<c10::IValue>& given,
+                           c10::IValue* on_host) {
+  if (!op.hasTag(at::Tag::pointwise)) return;
+  const auto floats_on_device = [&](std::size_t index) {
+    return given[index].isTensor() && bytes_in(given[index]) > 0 &&
+           given[index].toTensor().is_floating_point() && !op.schema().arguments()[index].is_out();
+  };
+  std::optional<at::ScalarType> type;
+  for (std::size_t index = 0; index < given.size(); ++index) {
+    if (!floats_on_device(index) || given[index].toTensor().dim() == 0) continue;
+    const at::ScalarType own = given[index].toTensor().scalar_type();
+    type = type ? c10::promoteTypes(*type, own) : own;
+  }
+  for (std::size_t index = 0; type && index < given.size(); ++index) {
+    if (floats_on_device(index) && given[index].toTensor().dim() == 0) {
+      on_host[index] = on_host[index].toTensor().to(*type);
+    }
+  }
+}
+
 /// A boxed call whose arguments are being moved to the host, and what CUDA would make of them.
 class Arguments {
  public:
@@ -180,6 +235,7 @@ at::Tensor Launch::to_device(const at::Tensor& result) {
       c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), result.scalar_type());
   if (copy.numel() == 0) return copy;
   touch(copy, /*writes=*/true);
+  device().bytes_moved += copy.nbytes();
   std::memcpy(device().memory.on_host(copy.data_ptr()), result.const_data_ptr(), extent_of(copy));
   return copy;
 }
@@ -220,9 +276,11 @@ void launch_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack,
   for (std::size_t index = 0; index < given.size(); ++index) {
     (*stack)[first + index] = arguments.on_host(given[index], schema.arguments()[index]);
   }
+  round_scalar_operands(op, given, stack->data() + first);
   const c10::DispatchKeySet keys(arguments.key());
   kernel != nullptr ? kernel->callBoxed(op, keys, stack) : op.redispatchBoxed(keys, stack);
   launch.write_back();
+  device().bytes_moved += traffic_of(schema, given);
 
   for (std::size_t index = first; const c10::Argument& result : schema.returns()) {
     const auto same = std::ranges::find_if(schema.arguments(), [&](const c10::Argument& argument) {

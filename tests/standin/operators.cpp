@@ -64,6 +64,8 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) 
   const bool queued = non_blocking && (source.is_cpu() || (pinned && target.is_contiguous()));
   if (host.is_cpu() && !queued) device().wait_for_current_stream();
   to.copy_(from);
+  device().bytes_moved +=
+      (source.is_cpu() ? 0 : source.nbytes()) + (target.is_cpu() ? 0 : target.nbytes());
   if (target.is_cpu() && queued) {
     device().pinned.withhold({static_cast<std::byte*>(target.data_ptr()), target.nbytes()},
                              launch.toucher());
@@ -120,6 +122,11 @@ bool lists_are_alike(const c10::OperatorHandle& op, const Stack& stack) {
   std::vector<Tensor> first;
   for (std::size_t index = 0; index < arguments.size(); ++index) {
     const c10::IValue& value = stack[stack.size() - arguments.size() + index];
+    // A factor on the device must have the lists' type.
+    if (value.isTensor() && arguments[index].name() == "other" && !value.toTensor().is_cpu() &&
+        !first.empty() && value.toTensor().scalar_type() != first[0].scalar_type()) {
+      return false;
+    }
     if (!value.isTensorList() || arguments[index].name() == "state_steps") continue;
     const std::vector<Tensor> list = value.toTensorVector();
     if (first.empty()) first = list;

@@ -174,6 +174,7 @@ class StandinOrdering final : public detail::StreamOrdering {
 
   detail::Stream current_stream() const override { return driver_.handle_of(this_thread().stream); }
   bool capturing() const override { return device().capture.is_on(this_thread().stream); }
+  bool has_graphs() const override { return device().graphs > 0; }
 
  private:
   Driver& driver_;

@@ -30,6 +30,8 @@ class Counter {
   /// The times that a GPU would have blocked the host.
   std::int64_t host_waits() const { return call<std::int64_t>("host_waits") - host_waits_; }
 
+  /// What those operators and copies read and wrote of the device's memory.
+  std::int64_t bytes_moved() const { return call<std::int64_t>("bytes_moved") - bytes_moved_; }
   /// The launches by operator, such as "aten::add_".
   std::map<std::string, int> operators() const {
     std::map<std::string, int> counts;
@@ -42,6 +44,17 @@ class Counter {
  private:
   std::int64_t launches_ = call<std::int64_t>("launches");
   std::int64_t host_waits_ = call<std::int64_t>("host_waits");
+  std::int64_t bytes_moved_ = call<std::int64_t>("bytes_moved");
+};
+
+/// Stands for a captured graph that could still be replayed.
+class LiveGraph {
+ public:
+  LiveGraph() { call<void>("add_graphs", 1); }
+  LiveGraph(const LiveGraph&) = delete;
+  LiveGraph& operator=(const LiveGraph&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the library is loaded by now.
+  ~LiveGraph() { call<void>("add_graphs", -1); }
 };
 
 /// A graph capture on the current stream. A host wait or an event query, by any thread, fails and

@@ -248,7 +248,7 @@ std::vector<Key> keys_of(Config& config) {
     {"distributed.wire", &distributed.wire, "Rounds gradients to this type between the ranks.",
      Noted, kAll, {}, {"exact", "float32", "bfloat16"}},
     {"distributed.shard", &distributed.shard,
-     "Split the optimizer over the ranks. Unset: on shared memory only.", Free, kAll, {}, {}, "true"},
+     "Split the optimizer over the ranks. Unset: on GPUs and shared memory.", Free, kAll, {}, {}, "true"},
     {"distributed.shares", &distributed.shares,
      "Each rank's part of a batch, in any unit. Empty: equal.", Free, kAll, kNotNegative},
     {"distributed.balance", &distributed.balance, "Give faster ranks more of each batch."},

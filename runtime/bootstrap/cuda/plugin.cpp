@@ -1,5 +1,8 @@
 #include <ATen/Context.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
 
 #include "common/text.h"
 #include "runtime/bootstrap/cuda/nccl_plugin.h"
@@ -22,6 +25,15 @@ class CudaOrdering final : public StreamOrdering {
       return status != cudaStreamCaptureStatusNone;
     }
     return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
+  }
+  // What a capture allocates lies in a private pool for as long as the graph lives.
+  bool has_graphs() const override {
+    if (c10::cuda::CUDACachingAllocator::name() != "native") return true;
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    return std::ranges::any_of(c10::cuda::CUDACachingAllocator::snapshot().segments,
+                               [](const auto& segment) {
+                                 return segment.owner_private_pool_id != c10::MempoolId_t{0, 0};
+                               });
   }
 
  private:

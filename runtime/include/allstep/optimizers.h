@@ -46,7 +46,7 @@ struct AdamWOptions {
 /// elsewhere that throws. Replica::clip_grad_norm() needs neither. The optimizer must be the
 /// replica's only one.
 enum class Sharding : std::uint8_t {
-  Auto,  ///< On if several ranks share memory and the optimizer has all trainable parameters.
+  Auto,  ///< On for several ranks on GPUs or shared memory, if it has all trainable parameters.
   On,
   Off,
 };

@@ -37,8 +37,8 @@ Model model_on(torch::nn::Module& module, at::Device device);
 
 /// What all ranks do when one of them gets a gradient that is not finite.
 ///
-/// A GPU is not waited for: allstep's optimizers hold their update back by themselves, and Stop
-/// throws up to two steps later. Skip waits unless such an optimizer has all trainable parameters.
+/// No optimizer applies such a step. If one of allstep's has all trainable parameters, it holds its
+/// update back on the GPU, and Stop throws up to two steps later. Otherwise the step waits for it.
 enum class NonFinite : std::uint8_t {
   Auto,    ///< Skip with loss scaling, else Stop.
   Stop,    ///< Throw an Error that names the rank.

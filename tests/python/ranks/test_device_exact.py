@@ -212,6 +212,24 @@ def test_dropout_resumes_bit_for_bit(group, device, folder, sharding):
     torch.testing.assert_close(train("stopped", 4), train("whole", 4), rtol=0, atol=0)
 
 
+def test_a_job_that_never_set_a_seed_goes_on_with_its_streams(group, device, folder):
+    def draws(start_of_process, steps):
+        torch.manual_seed(start_of_process)  # Each process starts with a seed of its own.
+        replica = allstep.Replica(group, perceptron())
+        drawn = []
+        with allstep.Checkpoints(group, folder) as checkpoints:
+            checkpoints.track("model", replica)
+            for step in range(checkpoints.resume() or 0, steps):
+                drawn.append((torch.rand(1).item(), torch.rand(1, device=device).item()))
+                replica.skip()
+                if step == 1:
+                    checkpoints.save(2)
+        return drawn
+
+    unbroken = draws(11, 5)
+    assert draws(12, 5) == unbroken[2:]
+
+
 def test_collectives_take_host_strided_and_boolean_tensors(group, device):
     table = torch.ones(3, 3, device=device)
     for tensor in (torch.ones(3), table[:, 1]):

@@ -1,5 +1,6 @@
 """Where a device, which the host does not wait for, could hide a fault or be disturbed."""
 
+import contextlib
 import copy
 import time
 import warnings
@@ -63,6 +64,72 @@ def test_by_default_a_nan_is_named_and_never_reaches_the_weights(group, device, 
         for _ in range(2):
             train_step(replica, optimizer, x)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("non_finite", ["stop", "skip"])
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_stock_optimizer_never_applies_a_nan(group, device, fused, closure, non_finite):
+    model = nn.Linear(3, 3)
+    replica = allstep.Replica(group, model, non_finite=non_finite)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+
+    def step(value):
+        def backward():
+            optimizer.zero_grad()
+            replica.backward(model(torch.full((2, 3), value, device=device)).mean(), 2)
+
+        optimizer.step(backward) if closure else (backward(), optimizer.step())
+
+    step(1.0)
+    step(1.0)
+    before = copy.deepcopy(model.state_dict())
+    stops = pytest.raises(allstep.Error, match=f"step 3 .* rank {group.size - 1}")
+    with stops if non_finite == "stop" else contextlib.nullcontext():
+        try:
+            step(float("nan") if is_last(group) else 1.0)
+        finally:
+            torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+        step(1.0)
+        step(1.0)
+    assert not hasattr(optimizer, "found_inf")
+
+
+def test_a_fused_stock_optimizer_is_queued_without_waiting(group, device):
+    need_streams(device)
+    replica = allstep.Replica(group, nn.Linear(3, 3))
+    optimizer = torch.optim.AdamW(replica.parameters(), fused=True)
+    x = torch.ones(2, 3, device=device)
+    for _ in range(4):
+        train_step(replica, optimizer, x)
+    devices.synchronize(device)
+    group.barrier()
+    with devices.no_host_wait(device):
+        train_step(replica, optimizer, x)
+
+
+def test_the_profiler_names_the_parts_of_a_step(group, device):
+    replica = allstep.Replica(group, nn.Linear(3, 3))
+    optimizer = allstep.AdamW(replica)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with allstep.Span(group, "mine"):
+            train_step(replica, optimizer, torch.ones(2, 3, device=device))
+        replica.clip_grad_norm(1)
+    parts = ["mine", "backward", "bucket 0", "reduce", "clip", "optimizer"]
+    assert {f"allstep::{part}" for part in parts} <= {event.name for event in profile.events()}
+
+
+def test_sharding_never_overwrites_a_tensor_that_was_taken_from_data(group, device):
+    model = nn.Linear(3, 3)
+    replica = allstep.Replica(group, model)
+    optimizer, x = allstep.SGD(replica, lr=0.1, sharding="on"), torch.ones(2, 3, device=device)
+    for _ in range(2):
+        train_step(replica, optimizer, x)
+    taken = model.weight.data
+    model.weight.data, expected = taken.clone(), taken.clone()
+    train_step(replica, optimizer, x)
+    assert taken.equal(expected)
+    assert not model.weight.equal(expected)
 
 
 def test_an_infinity_from_a_side_stream_is_seen(group, device):
@@ -142,7 +209,7 @@ def test_capturing_allsteps_own_calls_is_refused_with_what_works(group, device):
     assert replica.steps == 2
 
 
-def test_sharding_does_not_move_weights_that_a_graph_may_have_bound(group, device):
+def test_sharding_does_not_move_weights_that_other_tensors_share(group, device):
     need_streams(device)
     model = nn.Linear(3, 3)
     replica = allstep.Replica(group, model)

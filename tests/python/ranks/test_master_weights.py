@@ -64,3 +64,80 @@ def test_they_equal_a_float32_copy_through_writes_and_a_resume(group, folder, na
     torch.testing.assert_close(saved["0/master_weight"], masters[0].cpu())
     assert model[0].cpu().equal(saved["0/master_weight"].to(dtype))
     torch.testing.assert_close(model[1].detach().cpu(), masters[1].cpu())
+
+
+RULES = {
+    "Adam": {"lr": 0.01, "weight_decay": 0.1},
+    "AdamW": {"lr": 0.01, "betas": (0.8, 0.9)},
+    "SGD": {"lr": 0.1, "weight_decay": 0.1},
+    "SGD dampened": {"lr": 0.1, "momentum": 0.9, "dampening": 0.5},
+    "SGD nesterov": {"lr": 0.1, "momentum": 0.9, "nesterov": True},
+}
+
+
+def masters_of(optimizer):
+    optimizer.consolidate_state_dict(to=None)
+    return [own["master_weight"] for _, own in sorted(optimizer.state_dict()["state"].items())]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_follows_torch_over_several_launches_and_chunks(group, rule):
+    sizes = [140_000, *range(1, 120)]
+    model = nn.ParameterList([torch.randn(size).bfloat16() for size in sizes])
+    expected = [parameter.detach().float() for parameter in model]
+    name = rule.split()[0]
+    stock = getattr(torch.optim, name)(expected, **RULES[rule])
+    slopes = [(torch.rand(size) + 0.5).bfloat16() for size in sizes]
+    replica = allstep.Replica(group, model)
+    optimizer = getattr(allstep, name)(replica, sharding="off", master_weights=True, **RULES[rule])
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = torch.cat([*model]).mul(torch.cat(slopes).to(group.device)).sum()
+        replica.backward(loss, group.rank == 0)
+        optimizer.step()
+        for weights, slope in zip(expected, slopes, strict=True):
+            weights.grad = slope.float()
+        stock.step()
+    torch.testing.assert_close(masters_of(optimizer), expected)
+
+
+@pytest.mark.parametrize("sharding", ["on", "off"])
+def test_gradients_below_the_range_of_float16_are_unscaled_after_widening(group, sharding):
+    model = nn.ParameterList([torch.zeros(40, dtype=torch.float16)])
+    replica = allstep.Replica(group, model, loss_scaling=allstep.LossScaling(initial=2.0**30))
+    optimizer = allstep.SGD(replica, lr=2.0**28, sharding=sharding, master_weights=True)
+    for _ in range(2):
+        optimizer.zero_grad()
+        replica.backward(model[0].float().sum() * 2.0**-28, group.rank == 0)
+        assert replica.clip_grad_norm(1).item() == pytest.approx(40**0.5 * 2.0**-28)
+        optimizer.step()
+    assert model[0].tolist() == [-2] * 40
+
+
+@pytest.mark.parametrize("sharding", [None, "on", "off"])
+def test_float16_survives_a_scale_and_a_clip_factor_beyond_its_range(group, sharding):
+    def one_step(slope, clip, steps_added=1, **options):
+        model = nn.ParameterList([torch.zeros(16, dtype=torch.float16)])
+        replica = allstep.Replica(group, model, **options)
+        stock = torch.optim.SGD(model.parameters(), lr=1)
+        optimizer = allstep.SGD(replica, lr=1, sharding=sharding) if sharding else stock
+        for _ in range(steps_added):
+            replica.backward(model[0].float().sum() * slope, group.rank == 0)
+        replica.clip_grad_norm(clip)
+        optimizer.step()
+        return -model[0].float().mean().item()
+
+    assert one_step(2.0**14, clip=2.0**-2) == 2.0**-4
+    scaling = allstep.LossScaling(initial=2.0**25)
+    assert one_step(2.0**-14, clip=1, loss_scaling=scaling) == 2.0**-14
+    assert one_step(2.0**-15, clip=1, steps_added=2, loss_scaling=scaling) == 2.0**-14
+
+
+def test_scaled_gradients_whose_sum_would_overflow_skip_the_step(group):
+    model = nn.ParameterList([torch.zeros(4, dtype=torch.float16)])
+    replica = allstep.Replica(group, model, loss_scaling=allstep.LossScaling(initial=2.0**16))
+    optimizer = allstep.SGD(replica, lr=1, master_weights=True)
+    replica.backward(model[0].float().sum() * 1.5, 1)  # Each rank's part alone may be finite.
+    optimizer.step()
+    assert replica.skipped_steps == 1
+    assert model[0].tolist() == [0] * 4

@@ -133,6 +133,7 @@ def test_master_weights_keep_their_precision(group, device):
         optimizer.zero_grad()
         replica.backward(replica(torch.ones(1, 4).to(device, torch.bfloat16)).square().mean(), 1)
         optimizer.step()
+        optimizer.consolidate_state_dict(to=None)
         return optimizer.state_dict()
 
     first, second = make(), make()
@@ -157,6 +158,7 @@ def test_master_weights_keep_their_precision(group, device):
 def test_a_state_that_does_not_fit_changes_nothing(group, spoil, message):
     twins = twins_with(group, "auto")
     twins.train(1)
+    twins.optimizer.consolidate_state_dict(to=None)
     saved = twins.optimizer.state_dict()
     saved["param_groups"][0]["lr"] = 7.0
     spoil(saved)

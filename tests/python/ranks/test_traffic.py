@@ -12,10 +12,10 @@ MEBIBYTE = 1 << 20
 
 
 @pytest.mark.several_ranks
-def test_chosen_buckets_start_small_and_end_small(group):
+def test_chosen_buckets_start_small_and_end_small(cpu_group):
     sizes = [MEBIBYTE // 8] * 320
     model = nn.ParameterList(torch.zeros(size // 4) for size in sizes)
-    buckets = allstep.Replica(group, model)._overlapping_bucket_bytes()
+    buckets = allstep.Replica(cpu_group, model)._overlapping_bucket_bytes()
     in_eighths = [size // sizes[0] for size in buckets]
     assert in_eighths[0] == 8
     assert max(in_eighths) == 20
@@ -24,9 +24,9 @@ def test_chosen_buckets_start_small_and_end_small(group):
 
 
 @pytest.mark.several_ranks
-def test_nothing_waits_in_the_bucket_of_a_large_last_gradient(group):
+def test_nothing_waits_in_the_bucket_of_a_large_last_gradient(cpu_group):
     model = nn.ParameterList(torch.zeros(size // 4) for size in (8 * MEBIBYTE, MEBIBYTE // 2))
-    buckets = allstep.Replica(group, model)._overlapping_bucket_bytes()
+    buckets = allstep.Replica(cpu_group, model)._overlapping_bucket_bytes()
     assert [size // (MEBIBYTE // 2) for size in buckets] == [1, 16]
 
 
