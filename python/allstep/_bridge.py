@@ -1,7 +1,9 @@
 """What the adapters to Lightning, Accelerate and transformers have in common."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -51,6 +53,11 @@ def replica_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """From a mix of a Replica's options and DistributedDataParallel's."""
     kept = {name: value for name, value in options.items() if name not in _NEEDLESS}
     return {_DDP_NAMES.get(name, name): value for name, value in kept.items() if value is not None}
+
+
+def skips_overflows(scaler: torch.amp.GradScaler | None) -> bool:
+    """Whether the framework leaves out steps that are not finite, so that they are no error."""
+    return scaler is not None and scaler.is_enabled()
 
 
 class OneProcessRandom:
@@ -112,6 +119,25 @@ class _FrameworksReplica(Replica):
     """Unlike one that the user has made, it is never taken over by another adapter."""
 
 
+class _CatchUpHook:
+    """Runs before a module's state_dict(), by which any framework reads the weights to save."""
+
+    def __init__(self, bridge: "Bridge") -> None:
+        self._bridge = weakref.ref(bridge)
+
+    def __call__(self, *_: object) -> None:
+        if (bridge := self._bridge()) is not None:
+            bridge.catch_up()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch.save(model) is a save too, and its file must open without allstep.
+
+        So a copy's hook is slice(), a built-in that takes a hook's three arguments to no effect.
+        """
+        self()
+        return functools.partial, (slice,)
+
+
 class Bridge:
     """Drives a replica from a framework's loop, which tells of a micro-batch only as it comes.
 
@@ -126,6 +152,7 @@ class Bridge:
         self.replica: Replica | None = None
         self._norms: list[SyncBatchNorm] = []
         self._converted = ExitStack()
+        self._hooks = ExitStack()
         self._calls_left = 0
         self._unit = 1.0
         self._unspent = 0.0
@@ -138,6 +165,7 @@ class Bridge:
     def replicate(self, modules: Sequence[nn.Module], scales_loss: bool, **options: Any) -> None:
         """Collective. One replica has all modules, since a loss may reach any of them."""
         self.finish()
+        self.catch_up()
         if not self.random.is_detached:
             self.random.detach()
         whole = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
@@ -150,6 +178,20 @@ class Bridge:
                 options["non_finite"] = "ignore"
             self.replica = _FrameworksReplica(self.group, whole, **options)
         self._norms = [layer for layer in whole.modules() if isinstance(layer, SyncBatchNorm)]
+        self._hooks.close()
+        hook = _CatchUpHook(self)
+        layer: Any
+        for layer in whole.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # These take no hooks.
+                self._hooks.enter_context(layer.register_state_dict_pre_hook(hook))
+
+    def catch_up(self) -> None:
+        """Raises if a step was not finite, which a device tells the host only two steps later.
+
+        Every rank's device knows of all ranks, so one rank may call this alone.
+        """
+        if self.replica is not None:
+            self.replica._catch_up()
 
     def _convert_norms(self, module: nn.Module) -> None:
         for parent in list(module.modules()):
@@ -160,10 +202,14 @@ class Bridge:
 
     def release(self) -> None:
         """Leaves the modules and the default generator as one process would."""
-        self.replica, self._norms, self._calls_left = None, [], 0
-        self._converted.close()
-        if self.random.is_detached:
-            self.random.attach()
+        try:
+            self.catch_up()
+        finally:
+            self.replica, self._norms, self._calls_left = None, [], 0
+            self._hooks.close()
+            self._converted.close()
+            if self.random.is_detached:
+                self.random.attach()
 
     def backward(
         self,
@@ -218,7 +264,20 @@ class Bridge:
         self.replica.backward(loss, weight, retain_graph=retain_graph)
         self._calls_left = left
 
+    def clip_by_replica(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor | None:
+        """Collective. Returns the 2-norm, or None if the clipping is left to the framework.
+
+        That reads .grad, which no rank has whole on a device if allstep's optimizer is sharded.
+        """
+        if type(self.replica) is not Replica:  # Only the user's can have such an optimizer.
+            return None
+        trained = {id(each) for each in self.replica.module.parameters() if each.requires_grad}
+        if {id(each) for each in parameters if each.requires_grad} != trained:
+            return None
+        return self.replica.clip_grad_norm(max_norm)
+
     def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
         steps = 0 if self.replica is None else self.replica.steps
         return {"steps": steps, "random": self.random.state_dict()}
 

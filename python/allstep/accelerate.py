@@ -195,7 +195,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if self.ddp_handler and self.ddp_handler.comm_hook.value != "no":
                 raise ValueError("allstep sends gradients by itself, so it takes no comm_hook")
             options = _bridge.replica_options(options)
-            self._bridge.replicate(self._passes.trained, self.scaler is not None, **options)
+            scales_loss = _bridge.skips_overflows(self.scaler)
+            self._bridge.replicate(self._passes.trained, scales_loss, **options)
         return prepared
 
     def prepare_data_loader(
@@ -299,6 +300,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._bridge.finish()
         super().unscale_gradients(optimizer)
 
+    def clip_grad_norm_(
+        self, parameters: Any, max_norm: float, norm_type: float = 2, *args: Any, **kwargs: Any
+    ) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if norm_type == 2 and self.scaler is None:
+            self._bridge.finish()
+            if (norm := self._bridge.clip_by_replica(parameters, max_norm)) is not None:
+                return norm
+        return super().clip_grad_norm_(parameters, max_norm, norm_type, *args, **kwargs)
+
     def gather(self, tensor: Any) -> Any:
         """Collective. The ranks may have different numbers of rows."""
         return self._concatenate(tensor, lambda rows: rows)
@@ -342,6 +353,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             return torch.cat([part[: shape[0]] for part, shape in parts])
 
         return utils.recursively_apply(concatenate, tensors, error_on_other_type=True)
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        self._bridge.catch_up()
+        super().save(*args, **kwargs)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._bridge.catch_up()  # The base class deletes old checkpoints before it reads a model.
+        return super().save_state(*args, **kwargs)
+
+    def end_training(self) -> None:
+        self._bridge.catch_up()
+        super().end_training()
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         super().load_state(*args, **kwargs)

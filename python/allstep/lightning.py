@@ -115,11 +115,13 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
         super().setup(trainer)
 
     def teardown(self) -> None:
-        if self._running is not None:
+        try:
             self._note_state()  # For a save_checkpoint() after fit().
-            self._running.close()
-        self._running = None
-        super().teardown()
+        finally:
+            running, self._running = self._running, None
+            if running is not None:
+                running.close()
+            super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_running": None, "_group": None}
@@ -135,7 +137,7 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
 
     @property
     def _scales_loss(self) -> bool:
-        return getattr(self.precision_plugin, "scaler", None) is not None
+        return _bridge.skips_overflows(getattr(self.precision_plugin, "scaler", None))
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         # Lightning averages its counts of samples, whose mean need not be whole.
@@ -238,6 +240,7 @@ class _Run:
         for loop in evaluations:
             self._wrap(loop, "_evaluation_step", self._evaluation_step)
         self._wrap(trainer.precision_plugin, "convert_input", self._convert_input)
+        self._wrap(trainer.precision_plugin, "clip_grad_by_norm", self._clip_grad_by_norm)
         self._wrap(trainer._logger_connector, "epoch_end_reached", self._epoch_end_reached)
         self._wrap(trainer, "_run_sanity_check", self._run_sanity_check)
 
@@ -284,6 +287,13 @@ class _Run:
         if self.trainer.training:
             self._notice(batch)
         return convert(batch)
+
+    def _clip_grad_by_norm(
+        self, clip: Callable[[Any, float], None], optimizer: Any, clip_val: float
+    ) -> None:
+        parameters = self.trainer.precision_plugin.main_params(optimizer)
+        if self.bridge.clip_by_replica(parameters, clip_val) is None:
+            clip(optimizer, clip_val)
 
     def _evaluation_step(
         self, step: Callable[..., None], batch: Any, batch_idx: int, *others: Any

@@ -192,6 +192,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             inputs = _batches.without_rows(inputs, 1)
         super()._track_num_input_tokens(inputs)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)
+        self.accelerator._bridge.catch_up()
+        return output
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        # The base class makes a checkpoint's folder first, and reads the model only on rank 0.
+        self.accelerator._bridge.catch_up()
+        super().save_model(*args, **kwargs)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         if hasattr(optimizer, "consolidate_state_dict"):

@@ -121,6 +121,11 @@ void bind_replica(py::module_& module) {
            [](Replica& replica) {
              collective([&](const Call& call) { replica.state()->require_equal_gradients(call); });
            })
+      .def("_catch_up",
+           [](Replica& replica) {
+             const py::gil_scoped_release released;
+             replica.state()->finite_guard().catch_up();
+           })
       .def("_continue_at",
            [](Replica& replica, std::int64_t steps) { replica.state()->continue_at(steps); })
       .def("_share_random_numbers",

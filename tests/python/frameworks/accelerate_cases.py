@@ -1,13 +1,29 @@
+import io
 import itertools
 
 import accelerate
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import ProjectConfiguration
 from torch import nn
 from torch.utils.data import DataLoader
 
-from common import Stream, adamw, gpt2, mlp, pad, points, texts, tokens, weights
+from common import (
+    Stream,
+    adamw,
+    gpt2,
+    mlp,
+    names_in,
+    overflow_once,
+    pad,
+    points,
+    poison,
+    stops_at,
+    texts,
+    tokens,
+    weights,
+)
 
 
 def make_accelerator(job, **options):
@@ -155,15 +171,69 @@ def case_other_loaders(job):
     return results
 
 
-def case_half_precision(job):
-    accelerator, model = make_accelerator(job, mixed_precision="bf16"), mlp().float()
-    types = set()
+def train_in_half(job, precision):
+    accelerator, model = make_accelerator(job, mixed_precision=precision), mlp().float()
+    if accelerator.scaler:
+        overflow_once(accelerator.scaler)
+    types, skipped = set(), []
     model[0].register_forward_hook(lambda _, __, output: types.add(str(output.dtype)))
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     loader = DataLoader(points(37).float(), job.batch)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     for x in loader:
         accelerator.backward(loss_of(model, x))
+        accelerator.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
+        skipped.append(optimizer.step_was_skipped)
         optimizer.zero_grad()
-    return weights(model), sorted(types)
+    assert types == {"torch.float16" if precision == "fp16" else "torch.bfloat16"}
+    assert skipped == [precision == "fp16"] + [False] * 6
+    return weights(model)
+
+
+def case_half_precision(job):
+    return [train_in_half(job, precision) for precision in job.half_precisions]
+
+
+def case_nothing_follows_a_non_finite_step(job):
+    """The stock framework would go on, so it gives only the expected value."""
+    if job.is_stock:
+        return [["checkpoint_0"], []]
+    out = job.folder / "out"
+    (job.folder / "checkpoints/checkpoint_0").mkdir(parents=True, exist_ok=True)
+
+    def train(end):
+        project = ProjectConfiguration(job.folder, automatic_checkpoint_naming=True, total_limit=1)
+        project.iteration = 1
+        accelerator, model = make_accelerator(job, project_config=project), gpt2()
+        optimizer = poison(job, model, 1)
+        loader = DataLoader(texts(6), job.batch, collate_fn=pad)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        with stops_at(job, 1):
+            step(job, accelerator, model, optimizer, next(iter(loader)))
+            end(accelerator, model)
+
+    def on_rank_zero(save):
+        def end(accelerator, model):
+            save(model) if accelerator.is_main_process else accelerator.end_training()
+
+        return end
+
+    for end in [
+        lambda accelerator, model: accelerator.save_state(),
+        lambda accelerator, model: accelerator.save_model(model, out),
+        lambda accelerator, model: accelerator.save(model.lm_head.weight, out / "head.pt"),
+        lambda accelerator, model: accelerator.free_memory(),
+        lambda accelerator, model: accelerator.prepare(mlp()),
+        on_rank_zero(lambda model: model.transformer.save_pretrained(out)),
+        on_rank_zero(lambda model: torch.save(model.lm_head, io.BytesIO())),
+    ]:
+        train(end)
+    return [names_in(job.folder / "checkpoints"), [n for n in names_in(out) if "json" not in n]]
+
+
+def case_a_pickled_model_needs_no_allstep(job):
+    file = io.BytesIO()
+    torch.save(make_accelerator(job).prepare(mlp()), file)
+    assert b"allstep" not in file.getvalue()
+    return weights(torch.load(io.BytesIO(file.getvalue()), weights_only=False))

@@ -1,8 +1,10 @@
 """The data and models of all cases. They know nothing of allstep."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import data
@@ -19,12 +21,18 @@ class Job:
     is_stock: bool
     rank: int
     ranks: int
+    device: torch.device
     folder: Path  # The case's own.
     stock_folder: Path  # What the same case of the stock framework has left.
 
     @property
     def batch(self):
         return GLOBAL_BATCH // self.ranks
+
+    @property
+    def half_precisions(self):
+        """Accelerate and transformers have no float16 on CPUs."""
+        return ["bf16"] if self.device.type == "cpu" else ["bf16", "fp16"]
 
 
 def texts(count, seed=0):
@@ -70,7 +78,33 @@ def adamw(model):
 
 
 def weights(model):
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+
+
+def overflow_once(scaler):
+    """The first step overflows on any number of ranks, and the next ones are far from it."""
+    scaler._init_scale = 2.0**30
+    scaler.set_backoff_factor(2.0**-22)
+
+
+def poison(job, model, step):
+    """Makes one gradient of the last rank NaN. Returns an optimizer that no rank waits in."""
+    factors = iter([1.0] * (step - 1) + [float("nan") if job.rank == job.ranks - 1 else 1.0])
+    next(model.to(job.device).parameters()).register_hook(lambda grad: grad * next(factors, 1.0))
+    return torch.optim.AdamW(model.parameters(), fused=True)
+
+
+@contextlib.contextmanager
+def stops_at(job, step):
+    """Every rank must name the poisoned step."""
+    message = f"step {step} .* not finite on rank {job.ranks - 1}"
+    with pytest.raises(RuntimeError, match=message):
+        yield
+    torch.distributed.barrier()
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.glob("*"))
 
 
 class Stream(data.IterableDataset):

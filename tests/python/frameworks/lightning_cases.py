@@ -1,4 +1,5 @@
 import lightning
+import placement
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -7,7 +8,21 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from common import Stream, adamw, gpt2, mlp, pad, points, texts, tokens, weights
+from common import (
+    Stream,
+    adamw,
+    gpt2,
+    mlp,
+    names_in,
+    overflow_once,
+    pad,
+    points,
+    poison,
+    stops_at,
+    texts,
+    tokens,
+    weights,
+)
 
 
 def make_trainer(job, **options):
@@ -18,7 +33,7 @@ def make_trainer(job, **options):
 
         options["strategy"] = AllstepStrategy(split_stream=options.get("split_stream"))
     options.pop("split_stream", None)
-    return lightning.Trainer(accelerator="cpu", **options)
+    return lightning.Trainer(**placement.lightning_options(job), **options)
 
 
 class LanguageModel(lightning.LightningModule):
@@ -191,6 +206,18 @@ def case_sync_batch_norm(job):
     return weights(model), isinstance(model.net[1], nn.modules.batchnorm._BatchNorm)
 
 
+def case_a_sharded_optimizer_with_clipping(job):
+    model = Regression()
+    if not job.is_stock:
+        import allstep
+
+        replica = allstep.Replica(allstep.Group.from_process_group(), model)
+        model.make_optimizer = lambda _: allstep.AdamW(replica, lr=3e-3, eps=1e-4, sharding="on")
+    trainer = make_trainer(job, gradient_clip_val=0.1, accumulate_grad_batches=2)
+    trainer.fit(model, DataLoader(points(19), job.batch))
+    return weights(model)
+
+
 class Adversarial(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -216,16 +243,36 @@ def case_manual_optimization(job):
 
 def case_half_precision(job):
     """The first scale overflows, so steps are skipped until it has come down."""
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, backoff_factor=2.0**-12)
+    scaler = torch.amp.GradScaler(job.device.type)
+    overflow_once(scaler)
     results = []
-    for options in [
-        {"plugins": MixedPrecision("16-mixed", "cpu", scaler)},
-        {"precision": "bf16-mixed"},
-    ]:
+    for precision, its_scaler in [("16-mixed", scaler), ("bf16-mixed", None)]:
+        options = {"plugins": MixedPrecision(precision, job.device.type, its_scaler)}
         model = Regression(make_optimizer=lambda m: torch.optim.SGD(m.parameters(), 0.05)).float()
         trainer = make_trainer(
             job, max_epochs=1, gradient_clip_val=1, accumulate_grad_batches=2, **options
         )
         trainer.fit(model, DataLoader(points(37).float(), job.batch))
         results += [weights(model), sorted(model.types)]
-    return results, scaler.get_scale()
+    assert results[1::2] == [["torch.float16"], ["torch.bfloat16"]] and scaler.get_scale() == 2**8
+    return results
+
+
+def case_nothing_follows_a_non_finite_step(job):
+    """The stock framework would go on, so it gives only the expected value."""
+    if job.is_stock:
+        return ["step=1.ckpt"]
+
+    class Exports(lightning.Callback):
+        def on_train_end(self, trainer, module):
+            torch.save(module.net.state_dict(), job.folder / "exported.pt")
+
+    each_step = ModelCheckpoint(job.folder, "{step}", every_n_train_steps=1)
+    for callbacks in ([each_step], [Exports()], []):
+        model = Regression(make_optimizer=lambda model: poison(job, model, 2))
+        trainer = make_trainer(
+            job, max_steps=2, callbacks=callbacks, enable_checkpointing=each_step in callbacks
+        )
+        with stops_at(job, 2):
+            trainer.fit(model, DataLoader(points(36), job.batch))
+    return [name for name in names_in(job.folder) if not name.startswith("result")]

@@ -1,22 +1,22 @@
-"""Each adapter at 2 and 3 ranks against its stock framework on one process."""
+"""Each adapter on several ranks against its stock framework on one process."""
 
+import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support.programs import ALLSTEP, BUILD, run
+from support.hardware import launch, need_the_device
+from support.programs import run
 
 HERE = Path(__file__).parent
-ENVIRONMENT = {
-    "PYTHONPATH": str(BUILD / "python"),
-    "ALLSTEP_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "1",
-}
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+ON_CPUS = os.environ.get("ALLSTEP_DEVICE") == "cpu"
+if ON_CPUS:
+    ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""
+# The cases for each number of ranks. On two CPU ranks, transformers starts Gloo before allstep.
+JOBS = {2: "transformers", 3: ""} if ON_CPUS else {2: ""}
 CASES = [
     f"{file.stem.removesuffix('_cases')}.{name}"
     for file in sorted(HERE.glob("*_cases.py"))
@@ -26,16 +26,23 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    need_the_device()
     root = tmp_path_factory.mktemp("frameworks")
-    run(sys.executable, HERE / "job.py", root, env=ENVIRONMENT, deadline=280)
+    # transformers would spread one process over all GPUs.
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    env = {"CUDA_VISIBLE_DEVICES": first} | ENVIRONMENT
+    run(sys.executable, HERE / "job.py", root, env=env, deadline=400)
     return root
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, folder):
-    launcher = ALLSTEP, "run", "-n", request.param, "--no-python"
-    run(*launcher, sys.executable, HERE / "job.py", folder, env=ENVIRONMENT, deadline=280)
-    return request.param
+@pytest.fixture(scope="module")
+def exits(folder):
+    """How the job of each number of ranks has ended. The cases before a failure still count."""
+    command = sys.executable, HERE / "job.py", folder
+    return {
+        ranks: run(*launch(ranks, *command, part), env=ENVIRONMENT, deadline=400, expect=None)
+        for ranks, part in JOBS.items()
+    }
 
 
 def assert_same(ours, stock, tolerance, path=""):
@@ -58,13 +65,26 @@ def assert_same(ours, stock, tolerance, path=""):
         assert ours == stock, path
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_every_rank_ends_as_one_process_of_the_stock_framework(folder, ranks, case):
-    stock = torch.load(folder / "1" / case / "result-0.pt")
+@pytest.mark.parametrize(
+    ("ranks", "case"),
+    [(ranks, case) for ranks, part in JOBS.items() for case in CASES if part in case],
+)
+def test_every_rank_ends_as_one_process_of_the_stock_framework(folder, exits, ranks, case):
+    if not (folder / str(ranks) / case / f"result-{ranks - 1}.pt").exists():
+        pytest.fail("the job ended before this case did", pytrace=False)
+
+    def result(ranks, rank):
+        return torch.load(folder / str(ranks) / case / f"result-{rank}.pt", map_location="cpu")
+
     # Each rank rounds its part of a gradient to bfloat16's 8 bits.
     tolerance = 2e-3 if "half_precision" in case else 1e-6
     for rank in range(ranks):
-        assert_same(torch.load(folder / str(ranks) / case / f"result-{rank}.pt"), stock, tolerance)
+        assert_same(result(ranks, rank), result(1, 0), tolerance)
+
+
+def test_every_rank_exits_in_order(exits):
+    for job in exits.values():
+        assert job.returncode == 0, job.stderr
 
 
 def test_lightning_starts_the_ranks_itself_with_its_usual_callbacks(tmp_path):

@@ -6,7 +6,19 @@ import numpy as np
 import torch
 import transformers
 
-from common import GLOBAL_BATCH, Stream, adamw, gpt2, pad, texts, weights
+from common import (
+    GLOBAL_BATCH,
+    Stream,
+    adamw,
+    gpt2,
+    names_in,
+    overflow_once,
+    pad,
+    poison,
+    stops_at,
+    texts,
+    weights,
+)
 
 
 def trainer_class(job):
@@ -38,7 +50,7 @@ def make_trainer(job, kind=None, dropout=0.0, samples=None, model=None, optimize
         "dataloader_pin_memory": False,
         "include_num_input_tokens_seen": "non_padding",
         # With it the arguments start Gloo, and without it they take each rank for a lone process.
-        "use_cpu": job.ranks == 2,
+        "use_cpu": job.device.type == "cpu" and job.ranks == 2,
     }
     trainer = (kind or trainer_class(job))(
         model or gpt2(dropout),
@@ -104,7 +116,7 @@ def case_resume(job):
     return [whole, *(train(job, folder, **options) for folder in folders)]
 
 
-def case_a_sharded_optimizer_and_reentrant_checkpointing(job):
+def train_sharded(job, max_grad_norm):
     model = gpt2()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4)
     if not job.is_stock:
@@ -114,21 +126,50 @@ def case_a_sharded_optimizer_and_reentrant_checkpointing(job):
         optimizer = allstep.AdamW(replica, lr=3e-3, eps=1e-4, sharding="on")
     model.activation_checkpointing_enable({"use_reentrant": True})
     options = {"gradient_accumulation_steps": 2, "save_strategy": "epoch", "num_train_epochs": 1}
-    return train(job, model=model, optimizer=optimizer, **options)
+    return train(job, model=model, optimizer=optimizer, max_grad_norm=max_grad_norm, **options)
+
+
+def case_a_sharded_optimizer_and_reentrant_checkpointing(job):
+    """Without clipping, the norm is still logged."""
+    return [train_sharded(job, max_grad_norm) for max_grad_norm in (0.5, 0)]
+
+
+def train_in_half(job, precision):
+    model, types = gpt2().float(), set()
+    model.lm_head.register_forward_hook(lambda _, __, output: types.add(str(output.dtype)))
+    options = {precision: True, "use_cpu": job.device.type == "cpu", "num_train_epochs": 1}
+    trainer = make_trainer(job, model=model, optim="sgd", learning_rate=0.05, **options)
+    if scaler := trainer.accelerator.scaler:
+        overflow_once(scaler)
+    trainer.train()
+    assert types == {"torch.float16" if precision == "fp16" else "torch.bfloat16"}
+    assert precision == "bf16" or scaler.get_scale() == 2**8
+    return weights(model)
 
 
 def case_half_precision(job):
-    model, types = gpt2().float(), set()
-    model.lm_head.register_forward_hook(lambda _, __, output: types.add(str(output.dtype)))
-    options = {"bf16": True, "use_cpu": True, "optim": "sgd", "learning_rate": 0.05}
-    return train(job, model=model, num_train_epochs=1, **options)[0], sorted(types)
+    return [train_in_half(job, precision) for precision in job.half_precisions]
+
+
+def case_nothing_follows_a_non_finite_step(job):
+    """The stock framework would go on, so it gives only the expected value."""
+    if job.is_stock:
+        return ["checkpoint-1"]
+    for saving in ({"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}, {}):
+        model = gpt2()
+        with stops_at(job, 2):
+            train(job, model=model, optimizer=poison(job, model, 2), max_steps=2, **saving)
+    return names_in(job.folder / "0.0")
 
 
 def case_the_accumulation_loop_in_the_docs(job):
-    model, samples = gpt2(), texts(49)  # The last step has one sample.
+    def on_device(samples):
+        return {name: tensor.to(job.device) for name, tensor in pad(samples).items()}
+
+    model, samples = gpt2().to(job.device), texts(49)  # The last step has one sample.
     optimizer = adamw(model)
     if job.is_stock:
-        for batch in torch.utils.data.DataLoader(samples, 4 * GLOBAL_BATCH, collate_fn=pad):
+        for batch in torch.utils.data.DataLoader(samples, 4 * GLOBAL_BATCH, collate_fn=on_device):
             optimizer.zero_grad()
             model(**batch).loss.backward()
             optimizer.step()
@@ -137,7 +178,7 @@ def case_the_accumulation_loop_in_the_docs(job):
 
     group = allstep.Group.from_process_group()
     names = {"itertools": itertools, "group": group, "model": model, "optimizer": optimizer}
-    names["loader"] = allstep.DataLoader(group, samples, GLOBAL_BATCH, collate_fn=pad)
+    names["loader"] = allstep.DataLoader(group, samples, GLOBAL_BATCH, collate_fn=on_device)
     names["replica"] = allstep.Replica(group, model)
     page = (Path(__file__).parents[3] / "docs" / "migrating.md").read_text()
     (loop,) = re.findall(r"```python\n(batches = .*?)```", page, re.DOTALL)
