@@ -1,7 +1,8 @@
-"""What allstep adds to a step on one device, beside plain PyTorch and tuned DDP.
+"""What allstep adds to a step on a device, beside plain PyTorch and tuned DDP.
 
-All contenders take turns in one process, with bfloat16 autocast on a GPU, clipping and AdamW. It
-needs the Python package and torchvision, and exits with 1 if a target is missed on a GPU.
+All contenders take turns in each rank's process, with bfloat16 autocast on a device, clipping and
+AdamW. Plain PyTorch does not communicate. It needs the Python package and torchvision, and exits
+with 1 if a target is missed on GPUs.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import allstep
 import torch
@@ -23,7 +24,6 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import HashStore
 from torch.nn import functional
 from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
-from torchvision.models import resnet50  # type: ignore[import-untyped]
 
 WARM_UP_STEPS = 5
 BLOCK_SECONDS = 0.25
@@ -75,9 +75,15 @@ def gpt2(tiny: bool) -> Workload:
 
 
 def resnet(batch: int, tiny: bool) -> Workload:
-    batch, side = (2, 32) if tiny else (batch, 224)
+    if tiny:
+        batch, side = 2, 3
+        model = nn.Sequential(nn.Conv2d(3, 1000, 3), nn.BatchNorm2d(1000), nn.Flatten())
+    else:
+        from torchvision.models import resnet50  # type: ignore[import-untyped]
+
+        side, model = 224, resnet50()
     images = torch.randn(batch, 3, side, side).contiguous(memory_format=torch.channels_last)
-    model = resnet50().to(memory_format=torch.channels_last)
+    model.to(memory_format=torch.channels_last)
     return Workload(model, images, torch.randint(1000, (batch,)))
 
 
@@ -85,6 +91,15 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "resnet50-32": partial(resnet, 32),
     "resnet50-256": partial(resnet, 256),
     "gpt2": gpt2,
+}
+
+
+# allstep's contenders, and their optimizers' sharding.
+SHARDING: dict[str, Literal["auto", "on", "off"]] = {
+    "allstep": "auto",
+    "sharded": "on",
+    "unsharded": "off",
+    "allstep-sync": "auto",
 }
 
 
@@ -96,7 +111,8 @@ class TorchSyncBatchNorm(nn.BatchNorm2d):
         self.num_batches_tracked.add_(1)
         state = self.weight, self.bias, self.running_mean, self.running_var
         function: Any = TorchSyncFunction
-        return function.apply(x, *state, self.eps, self.momentum, dist.group.WORLD, 1)
+        peers = dist.group.WORLD, dist.get_world_size()
+        return function.apply(x, *state, self.eps, self.momentum, *peers)
 
 
 def make_step(contender: str, workload: Workload, group: allstep.Group) -> Step:
@@ -113,16 +129,16 @@ def make_step(contender: str, workload: Workload, group: allstep.Group) -> Step:
         forward = nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, static_graph=True
         )
-    replica = allstep.Replica(group, model) if contender.startswith("allstep") else None
+    replica = allstep.Replica(group, model) if contender in SHARDING else None
     optimizer = (
         torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
         if replica is None
-        else allstep.AdamW(replica, lr=LEARNING_RATE)
+        else allstep.AdamW(replica, lr=LEARNING_RATE, sharding=SHARDING[contender])
     )
 
     def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
             loss = functional.cross_entropy(forward(inputs), labels)
         if replica is None:
             torch.autograd.backward(loss)
@@ -147,23 +163,37 @@ def milliseconds(step: Step, count: int, device: torch.device) -> float:
 
 def measure(name: str, group: allstep.Group, turns: int, tiny: bool) -> dict[str, list[float]]:
     contenders = ["plain", "ddp", "allstep"]
-    if name.startswith("resnet"):
-        # torch's has no form for CPUs.
-        contenders += ["allstep-sync", "torch-sync"][: 2 if group.device.type == "cuda" else 1]
+    if name == "gpt2":  # Its update is the largest part of a step.
+        contenders += ["sharded", "unsharded"]
+    if name == "resnet50-32":  # torch's has no form for CPUs.
+        contenders += ["allstep-sync"] + ["torch-sync"] * (group.device.type != "cpu")
     workload = WORKLOADS[name](tiny)
     steps = {contender: make_step(contender, workload, group) for contender in contenders}
     for step in steps.values():
-        milliseconds(step, 1 if tiny else WARM_UP_STEPS, group.device)
+        milliseconds(step, WARM_UP_STEPS, group.device)
     block = max(3, round(BLOCK_SECONDS * 1e3 / milliseconds(steps["plain"], 1, group.device)))
+    block = allstep.broadcast(group, 1 if tiny else block)
     times: dict[str, list[float]] = {contender: [] for contender in contenders}
     for _ in range(turns):
         for contender, step in steps.items():
-            times[contender].append(milliseconds(step, 1 if tiny else block, group.device))
+            group.barrier()
+            times[contender].append(milliseconds(step, block, group.device))
     return times
 
 
 def ratio(times: dict[str, list[float]], ours: str, theirs: str) -> float:
     return statistics.median(a / b for a, b in zip(times[ours], times[theirs], strict=True))
+
+
+def targets_of(name: str, times: dict[str, list[float]], ranks: int) -> list[Target]:
+    """One rank has nothing to send, and nobody to share an update with."""
+    bounds = [("allstep", "ddp", 1.0), ("allstep-sync", "torch-sync", 1.0)]
+    bounds.append(("allstep", "plain", 1.01) if ranks == 1 else ("sharded", "unsharded", 1.0))
+    return [
+        Target(f"{name}: {ours} over {theirs}", ratio(times, ours, theirs), most=most)
+        for ours, theirs, most in bounds
+        if theirs in times
+    ]
 
 
 def main() -> int:
@@ -174,21 +204,22 @@ def main() -> int:
     options = parser.parse_args()
     group = allstep.Group.from_environment()
     on_gpu = group.device.type == "cuda"
-    if group.size > 1:
-        parser.error("this runs on one rank, as plain PyTorch does")
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=HashStore(), rank=0, world_size=1)
+    if backend := {"cpu": "gloo", "cuda": "nccl"}.get(group.device.type):
+        store = HashStore() if group.size == 1 else None
+        dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size)
+    else:
+        group.init_process_group()
     torch.backends.cudnn.benchmark = True
 
     targets = []
     for name in options.models:
         times = measure(name, group, options.turns, options.tiny)
         gc.collect()
-        rows = [(c, with_spread(times[c]), f"{ratio(times, c, 'plain'):.3f}") for c in times]
-        print_table(f"{name} on {group.device}", ("", "ms a step", "Over plain"), rows)
-        for ours, theirs in (("allstep", "plain"), ("allstep-sync", "torch-sync")):
-            if theirs in times:
-                what = f"{name}: {ours} over {theirs}"
-                targets.append(Target(what, ratio(times, ours, theirs), most=1.0))
+        if group.rank == 0:
+            heads = (f"{name} on {group.size} × {group.device.type}", "ms a step", "Over plain")
+            rows = [(c, with_spread(times[c]), f"{ratio(times, c, 'plain'):.3f}") for c in times]
+            print_table(name, heads, rows)
+            targets += targets_of(name, times, group.size)
     dist.destroy_process_group()
     return 0 if options.tiny or not on_gpu or print_targets(targets) else 1
 

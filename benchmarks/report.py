@@ -54,7 +54,7 @@ def print_targets(targets: Sequence[Target]) -> bool:
     rows = [
         (
             target.what,
-            f"{target.ratio:.2f}",
+            f"{target.ratio:.3f}",
             f"≥ {target.least}" if target.least else f"≤ {target.most}",
             "met" if target.met else "MISSED",
         )

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.programs import ALLSTEP, TEST_BIN, run
+from support.hardware import launch
+from support.programs import TEST_BIN, run
 from trainer.jobs import largest_difference
 
 SURVIVOR = TEST_BIN / "survivor"
@@ -12,8 +13,7 @@ TOO_FEW = 69
 
 def survive(folder, style, faults, *flags, ranks=3, **options):
     folder.mkdir(exist_ok=True)
-    command = ALLSTEP, "run", "-n", ranks, *flags, "--no-python", SURVIVOR, folder, style
-    result = run(*command, *faults, **options)
+    result = run(*launch(ranks, SURVIVOR, folder, style, *faults, flags=flags), **options)
     assert all((folder / fault).exists() for fault in faults if "throw" not in fault), result.stderr
     return result
 

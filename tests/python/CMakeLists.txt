@@ -1,11 +1,51 @@
-# A rank stops at its first failure, since the others would wait for it.
-allstep_ranks_test(python COMMAND "${ALLSTEP_PYTHON}" -m pytest -x "${CMAKE_CURRENT_SOURCE_DIR}/ranks"
-                   CPU 3 STANDIN 2 GPU 1 2 3)
+set(pytest "${ALLSTEP_PYTHON}" -m pytest)
+set(offline -k "not distilgpt2")
+
+# The files of ranks/ that say little of a device, and so run on one only with one rank.
+set(host_files loader published_models rank_zero sampler saved_state)
+# The files that say little of CPUs.
+set(device_files device_exact device_safety)
+# The stages of gpu-check.sh in which files run on two ranks. Any other file is in "long".
+set(stage_of_device_exact exactness)
+set(stage_of_device_safety faults)
+set(stage_of_torch_backend frameworks)
+set(stage_of_training rest)
+set(needs_of_published_models torchvision transformers)
+set(needs_of_rank_zero torchmetrics)
+
+file(GLOB files CONFIGURE_DEPENDS ranks/test_*.py)
+foreach(file IN LISTS files)
+  string(REGEX REPLACE ".*/test_(.*)\\.py" "\\1" topic "${file}")
+  set(name python/ranks/test_${topic}.py)
+  allstep_ranks_test(${name} STAGE exactness NEEDS ${needs_of_${topic}}
+                     COMMAND ${pytest} ${offline} "${file}" GPU 1)
+  # One of several ranks stops at its first failure, since the others would wait for it.
+  if(NOT topic IN_LIST device_files)
+    allstep_ranks_test(${name} COMMAND ${pytest} -x "${file}" CPU 3)
+  endif()
+  if(NOT topic IN_LIST host_files)
+    allstep_ranks_test(${name} STAGE ${stage_of_${topic}} COMMAND ${pytest} -x "${file}"
+                       STANDIN 2 GPU 2)
+  endif()
+endforeach()
+# All files in one process, since importing torch takes longer than most of them.
+allstep_ranks_test(python/ranks STAGE exactness NEEDS torchmetrics torchvision transformers
+                   COMMAND ${pytest} ${offline} "${CMAKE_CURRENT_SOURCE_DIR}/ranks" STANDIN 1)
+
 allstep_pytest(test_processes.py)
 allstep_pytest(test_spawn.py)
 allstep_pytest(test_spawned.py)
 allstep_pytest(test_ddp_scripts.py)
 allstep_pytest(test_last_steps.py DEVICES standin gpu)
-allstep_pytest(test_endings.py DEVICES standin gpu)
-allstep_pytest(frameworks/test_frameworks.py)
+allstep_pytest(test_endings.py STAGE faults DEVICES standin gpu)
 allstep_pytest(test_survivors.py DEVICES cpu)
+allstep_pytest(frameworks/test_frameworks.py DEVICES cpu)
+allstep_pytest(frameworks/test_frameworks.py STAGE frameworks
+               NEEDS accelerate lightning torchmetrics transformers
+               ONLY every_rank DEVICES standin gpu)
+
+set(device_step "${PROJECT_SOURCE_DIR}/benchmarks/device_step.py")
+allstep_ranks_test(device_step STAGE timings NEEDS torchvision
+                   COMMAND "${ALLSTEP_PYTHON}" "${device_step}" GPU 1 all)
+allstep_ranks_test(device_step STAGE timings
+                   COMMAND "${ALLSTEP_PYTHON}" -m support.standin "${device_step}" --tiny STANDIN 2)

@@ -3,4 +3,6 @@ allstep_test_program(runtime_test SOURCES ${sources}
                      LIBRARIES allstep::runtime nlohmann_json::nlohmann_json GTest::gtest ${CMAKE_DL_LIBS})
 target_compile_definitions(runtime_test PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
-allstep_ranks_test(runtime_test COMMAND $<TARGET_FILE:runtime_test> CPU 1 2 3 5 STANDIN 1 3 GPU 1 2 3)
+allstep_ranks_test(runtime_test STAGE exactness COMMAND $<TARGET_FILE:runtime_test>
+                   CPU 1 2 3 5 STANDIN 1 3 GPU 1 2)
+allstep_ranks_test(runtime_test COMMAND $<TARGET_FILE:runtime_test> GPU 3)

@@ -7,6 +7,8 @@ import collections
 import contextlib
 import ctypes
 import os
+import runpy
+import sys
 import types
 
 import torch
@@ -94,3 +96,9 @@ def _device_module():
 if PLUGIN:
     _library = _load()
     torch._register_device_module("standin", _device_module())
+
+if __name__ == "__main__":
+    # For a script that knows nothing of the device: python -m support.standin SCRIPT ARGUMENT...
+    del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    runpy.run_path(sys.argv[0], run_name="__main__")

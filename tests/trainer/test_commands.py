@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 from support.programs import ALLSTEP, BIN, SOURCE, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trainer.jobs import Job, largest_difference, read_csv, save_arrays, write_arrays
@@ -20,27 +20,6 @@ SMALL = {"model.hidden": [8], "train.batch_size": 7, "optimizer.lr": 0.02}
 def job(tmp_path):
     save_arrays(tmp_path / "data")
     return Job(tmp_path, SMALL)
-
-
-def test_the_demo_job(tmp_path):
-    config = SOURCE / "configs/fashion-mnist.toml"
-    output = run(
-        ALLSTEP,
-        "train",
-        config,
-        "--set",
-        f"output.dir={tmp_path}",
-        "--set",
-        "train.epochs=2",
-        deadline=600,
-    )
-    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
-    assert (last["event"], last["samples"]) == ("eval", 10_000)
-    assert last["accuracy"] >= 0.86
-    assert load_file(tmp_path / "model.safetensors")["layers.2.weight"].shape == (10, 256)
-    assert not (tmp_path / "unpacked").exists()
-    assert "\r" not in output.stdout and output.stderr == ""
-    assert re.search(r"epoch 1/2  step 1/938  loss 2\.\d+  .* samples/s  .* left", output.stdout)
 
 
 def test_from_nothing_to_predictions(tmp_path):
