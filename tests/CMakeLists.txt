@@ -106,7 +106,7 @@ function(allstep_ranks_test name)
     set(rest ${arg_UNPARSED_ARGUMENTS})
     if(ranks STREQUAL "all")
       list(APPEND rest LABELS multi-gpu)
-    elseif(ranks EQUAL 1)
+    elseif(ranks EQUAL 1 AND NOT "timings" IN_LIST rest)
       list(APPEND rest ONE_RANK)
     endif()
     allstep_test(${name}_on_${ranks}:gpu DEVICE gpu ${rest}

@@ -3,8 +3,6 @@ set(offline -k "not distilgpt2")
 
 # The files of ranks/ that say little of a device, and so run on one only with one rank.
 set(host_files loader published_models rank_zero sampler saved_state)
-# The files that say little of CPUs.
-set(device_files device_exact device_safety)
 # The stages of gpu-check.sh in which files run on two ranks. Any other file is in "long".
 set(stage_of_device_exact exactness)
 set(stage_of_device_safety faults)
@@ -20,15 +18,16 @@ foreach(file IN LISTS files)
   allstep_ranks_test(${name} STAGE exactness NEEDS ${needs_of_${topic}}
                      COMMAND ${pytest} ${offline} "${file}" GPU 1)
   # One of several ranks stops at its first failure, since the others would wait for it.
-  if(NOT topic IN_LIST device_files)
+  if(topic IN_LIST host_files)
     allstep_ranks_test(${name} COMMAND ${pytest} -x "${file}" CPU 3)
-  endif()
-  if(NOT topic IN_LIST host_files)
+  else()
     allstep_ranks_test(${name} STAGE ${stage_of_${topic}} COMMAND ${pytest} -x "${file}"
                        STANDIN 2 GPU 2)
+    list(APPEND device_files "${file}")
   endif()
 endforeach()
-# All files in one process, since importing torch takes longer than most of them.
+# The further runs of those files share a job, since importing torch takes longer than most of them.
+allstep_ranks_test(python/ranks COMMAND ${pytest} -x ${device_files} CPU 3)
 allstep_ranks_test(python/ranks STAGE exactness NEEDS torchmetrics torchvision transformers
                    COMMAND ${pytest} ${offline} "${CMAKE_CURRENT_SOURCE_DIR}/ranks" STANDIN 1)
 

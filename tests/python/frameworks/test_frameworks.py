@@ -15,8 +15,9 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREA
 ON_CPUS = os.environ.get("ALLSTEP_DEVICE") == "cpu"
 if ON_CPUS:
     ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""
-# The cases for each number of ranks. On two CPU ranks, transformers starts Gloo before allstep.
-JOBS = {2: "transformers", 3: ""} if ON_CPUS else {2: ""}
+# Parts of the names of the cases for each number of ranks. On two CPU ranks transformers starts
+# Gloo first, as it starts torch's NCCL on GPUs.
+JOBS = {2: ["gpt2", "sharded", "non_finite"], 3: [""]} if ON_CPUS else {2: [""]}
 CASES = [
     f"{file.stem.removesuffix('_cases')}.{name}"
     for file in sorted(HERE.glob("*_cases.py"))
@@ -40,8 +41,8 @@ def exits(folder):
     """How the job of each number of ranks has ended. The cases before a failure still count."""
     command = sys.executable, HERE / "job.py", folder
     return {
-        ranks: run(*launch(ranks, *command, part), env=ENVIRONMENT, deadline=400, expect=None)
-        for ranks, part in JOBS.items()
+        ranks: run(*launch(ranks, *command, *parts), env=ENVIRONMENT, deadline=400, expect=None)
+        for ranks, parts in JOBS.items()
     }
 
 
@@ -67,7 +68,7 @@ def assert_same(ours, stock, tolerance, path=""):
 
 @pytest.mark.parametrize(
     ("ranks", "case"),
-    [(ranks, case) for ranks, part in JOBS.items() for case in CASES if part in case],
+    [(ranks, case) for ranks in JOBS for case in CASES if any(p in case for p in JOBS[ranks])],
 )
 def test_every_rank_ends_as_one_process_of_the_stock_framework(folder, exits, ranks, case):
     if not (folder / str(ranks) / case / f"result-{ranks - 1}.pt").exists():
