@@ -16,7 +16,7 @@ def main() -> int:
     if here.parent not in (Path(folder).resolve() for folder in sys.path):
         sys.path.insert(0, str(here.parent))
     try:
-        from allstep import _trainer
+        from allstep._trainer.main import run
     except ImportError as error:
         print(
             f"allstep: this job needs Python, and {sys.executable} cannot import allstep: {error}\n"
@@ -24,7 +24,7 @@ def main() -> int:
             file=sys.stderr,
         )
         return USAGE_CODE
-    return _trainer.main()
+    return run()
 
 
 if __name__ == "__main__":

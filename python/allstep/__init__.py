@@ -36,7 +36,7 @@ from allstep._replica import LossScaling, Replica  # noqa: E402
 from allstep._spawn import spawn  # noqa: E402
 from allstep._stop_signal import StopSignal  # noqa: E402
 from allstep._sync_batch_norm import SyncBatchNorm  # noqa: E402
-from allstep._task import InputError, Outcome, Task, TaskContext  # noqa: E402
+from allstep._trainer.task import InputError, Outcome, Task, TaskContext  # noqa: E402
 
 _distributed.register()
 

@@ -1,6 +1,5 @@
 import copy
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
@@ -16,7 +15,6 @@ from allstep import _core
 from allstep._arguments import require_group
 
 _STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_STATISTICS = {"mean", "var", "std", "var_mean", "std_mean"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +73,7 @@ class SyncBatchNorm(_BatchNorm):
         momentum: float | None,
         eps: float,
     ) -> Tensor:
+        self._has_normalised = True
         tensors = weight, bias, running_mean, running_var, self.num_batches_tracked
         return _core.sync_batch_norm(
             self.group, self._layer_name.text, input, *tensors, momentum, eps
@@ -120,20 +119,6 @@ class SyncBatchNorm(_BatchNorm):
             )
         return module
 
-    convert_sync_batchnorm = convert
-
-
-def _names_used_by(layer: nn.Module) -> set[str]:
-    """The globals and attributes that the methods of a layer's own classes mention."""
-    return {
-        name
-        for kind in type(layer).__mro__
-        if kind not in (*_STOCK, *_BatchNorm.__mro__)
-        for method_name, method in vars(kind).items()
-        if inspect.isfunction(method) and method_name != "__init__"
-        for name in getattr(inspect.unwrap(method), "__code__", method.__code__).co_names
-    }
-
 
 def _reason_to_leave(layer: nn.Module) -> str | None:
     if isinstance(layer, SyncBatchNorm):
@@ -141,17 +126,11 @@ def _reason_to_leave(layer: nn.Module) -> str | None:
     if isinstance(layer, torch.jit.ScriptModule):
         scripted = "BatchNorm" in getattr(layer, "original_name", "")
         return "is scripted: convert the model without torch.jit" if scripted else None
-    if not isinstance(layer, _BatchNorm):
-        if "Frozen" in type(layer).__name__ or hasattr(layer, "batch_norm"):
-            return None
-        used = _names_used_by(layer)
-        by_hand = "running_mean" in layer._buffers and used & _STATISTICS
-        return "is no subclass of torch's BatchNorm" if by_hand or "batch_norm" in used else None
-    if isinstance(layer, LazyModuleMixin):
+    if not isinstance(layer, _NormBase):
+        has_statistics = "running_mean" in layer._buffers and "Frozen" not in type(layer).__name__
+        return "is no subclass of torch's BatchNorm" if has_statistics else None
+    if isinstance(layer, _BatchNorm) and isinstance(layer, LazyModuleMixin):
         return "is lazy: run it once before converting"
-    used = _names_used_by(layer)
-    if used & _STATISTICS and ("running_mean" in used or not used & {"forward", "batch_norm"}):
-        return "computes its statistics by itself"
     return None
 
 
@@ -171,8 +150,16 @@ def _synchronised_class(subclass: type[_BatchNorm]) -> type[SyncBatchNorm]:
     def forward(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
         if not self.training:
             return subclass.forward(self, *args, **kwargs)
+        self._has_normalised = False
         with _OverAllRanks(self):
-            return subclass.forward(self, *args, **kwargs)
+            result = subclass.forward(self, *args, **kwargs)
+        if not self._has_normalised:
+            warnings.warn(
+                f"{subclass.__name__}.forward() has not called batch_norm(), so any statistics "
+                "that it computes are of one rank's share",
+                stacklevel=1,
+            )
+        return result
 
     return type(f"Sync{subclass.__name__}", (subclass, SyncBatchNorm), {"forward": forward})
 
@@ -210,6 +197,7 @@ class _OverAllRanks(TorchFunctionMode):
         tensors = input, running_mean, running_var, weight, bias
         if training:
             return self._layer._normalise(*tensors, momentum, eps)
+        self._layer._has_normalised = True
         return nn.functional.batch_norm(*tensors, False, momentum, eps)
 
     def _builtin(

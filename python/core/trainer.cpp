@@ -1,4 +1,4 @@
-// What the trainer asks of Python. The other half is allstep/_trainer.py.
+// What the trainer asks of Python. The other half is allstep/_trainer/main.py.
 
 #include <cstring>
 
@@ -14,7 +14,7 @@ namespace {
 using namespace py::literals;
 using trainer::TrainerJob;
 
-/// By Split.
+/// Indexed by Split.
 constexpr std::array kSplits{"train", "validation", "test"};
 
 const char* name_of(Split split) { return kSplits.at(static_cast<std::size_t>(split)); }
@@ -22,7 +22,7 @@ const char* name_of(Split split) { return kSplits.at(static_cast<std::size_t>(sp
 struct TaskSettings {
   TrainerJob& job;
 
-  /// Asking for a table asks for all that is in it.
+  /// Asking for a table marks all of its keys as used.
   bool has(const std::string& key) const {
     bool found = job.context.settings.has(key);
     for (const auto& [name, entry] : job.config.document.entries()) {
@@ -38,15 +38,16 @@ struct TaskSettings {
     if (kind == "float") return py::cast(settings.get<double>(key));
     if (kind == "str") return from_value(settings.get<std::string>(key));
     if (kind == "path") return py::cast(settings.get<std::filesystem::path>(key));
-    if (!has(key)) settings.get<std::string>(key);  // Says that it is missing.
+    if (!has(key)) settings.get<std::string>(key);  // Throws: the key is missing.
     return from_entry(*job.config.document.find_table("task." + key));
   }
 };
 
-/// An allstep._task_runner.TaskRunner.
+/// An allstep._trainer.runner.TaskRunner.
 class PythonTask : public trainer::ForeignTask {
  public:
-  explicit PythonTask(const py::object& runner) : runner_(runner) {
+  PythonTask(const py::object& runner, InPython in_python)
+      : in_python_(std::move(in_python)), runner_(runner) {
     for (std::size_t i = 0; i < kSplits.size(); ++i) {
       sizes_[i] = runner.attr("size")(kSplits[i]).cast<std::int64_t>();
       streams_[i] = runner.attr("is_stream")(kSplits[i]).cast<bool>();
@@ -54,10 +55,10 @@ class PythonTask : public trainer::ForeignTask {
   }
 
   std::shared_ptr<torch::nn::Module> build_model() override {
-    return in_python([&] {
-      model_.emplace(runner_->attr("build_model")());
+    return in_python_([&] {
+      model_.emplace(runner_->attr("build_model")(), in_python_);
       collective_ = runner_->attr("collective")().cast<bool>();
-      return model_->mirror();
+      return model_->proxy();
     });
   }
 
@@ -66,24 +67,24 @@ class PythonTask : public trainer::ForeignTask {
   bool collective() const override { return collective_; }
 
   at::Tensor costs() const override {
-    return in_python([&] {
+    return in_python_([&] {
       return runner_->attr("costs")().cast<std::optional<at::Tensor>>().value_or(at::Tensor());
     });
   }
 
   Batch load(const Selection& selection) const override {
-    return in_python([&] {
+    return in_python_([&] {
       const py::object loaded = runner_->attr("load")(name_of(selection.split), selection.indices,
                                                       selection.seeds, selection.epoch);
       return Batch{.data = to_value(runner_->attr("tensors_to_move")(loaded)),
                    .weights = loaded.attr("weights").cast<std::vector<double>>(),
                    .skipped = loaded.attr("skipped").cast<std::map<std::int64_t, std::string>>(),
-                   .extra = Held(loaded)};
+                   .extra = SharedObject(loaded)};
     });
   }
 
   Outcome compute(const Batch& batch) override {
-    return in_python([&] {
+    return in_python_([&] {
       const py::tuple result = run("compute", batch);
       Outcome outcome{.losses = result[0].cast<std::vector<at::Tensor>>()};
       for (auto& [name, mean, weight] :
@@ -95,50 +96,52 @@ class PythonTask : public trainer::ForeignTask {
   }
 
   Dict predict(const Batch& batch) override {
-    return in_python([&] { return Dict(to_value(run("predict", batch)).as<Dict>()); });
+    return in_python_([&] { return Dict(to_value(run("predict", batch)).as<Dict>()); });
   }
 
   std::optional<std::string> name(Split split, std::int64_t index) const override {
     const Value text =
-        in_python([&] { return to_value(runner_->attr("name")(name_of(split), index)); });
+        in_python_([&] { return to_value(runner_->attr("name")(name_of(split), index)); });
     return text.is_none() ? std::nullopt : std::optional(text.as<std::string>());
   }
 
   std::string fingerprint() const override {
-    const Value text = in_python([&] { return to_value(runner_->attr("fingerprint")()); });
+    const Value text = in_python_([&] { return to_value(runner_->attr("fingerprint")()); });
     return text.is_none() ? Task::fingerprint() : text.as<std::string>();
   }
 
   void save_with_model(const std::filesystem::path& folder) const override {
-    in_python([&] { runner_->attr("save_with_model")(folder); });
+    in_python_([&] { runner_->attr("save_with_model")(folder); });
   }
 
  private:
   py::object run(const char* method, const Batch& batch) const {
     return model_->run(
         runner_->attr(method),
-        py::make_tuple(*std::any_cast<const Held&>(batch.extra), from_value(batch.data)));
+        py::make_tuple(*std::any_cast<const SharedObject&>(batch.extra), from_value(batch.data)));
   }
 
-  Held runner_;
-  std::optional<MirroredModel> model_;
+  InPython in_python_;
+  SharedObject runner_;
+  std::optional<PythonModel> model_;
   std::array<std::int64_t, kSplits.size()> sizes_{};
   std::array<bool, kSplits.size()> streams_{};
   bool collective_ = false;
 };
 
-/// An allstep._tokenizer.Tokenizer.
+/// An allstep._trainer.tokenizer.Tokenizer.
 class PythonTokenizer : public trainer::ForeignTokenizer {
  public:
-  explicit PythonTokenizer(const py::object& tokenizer)
-      : tokenizer_(tokenizer),
+  PythonTokenizer(const py::object& tokenizer, InPython in_python)
+      : in_python_(std::move(in_python)),
+        tokenizer_(tokenizer),
         size_(tokenizer.attr("size").cast<std::int64_t>()),
         fingerprint_(detail::stable_hash(tokenizer.attr("definition")().cast<std::string>())),
         special_(tokenizer.attr("special").cast<std::set<std::int64_t>>()) {}
 
   std::vector<std::vector<std::int64_t>> encode(
       std::span<const std::string_view> texts) const override {
-    return in_python([&] {
+    return in_python_([&] {
       py::list pieces;
       for (const std::string_view text : texts) pieces.append(py::bytes(text.data(), text.size()));
       std::vector<std::vector<std::int64_t>> all;
@@ -153,7 +156,7 @@ class PythonTokenizer : public trainer::ForeignTokenizer {
   }
 
   std::string decode(std::span<const std::int64_t> ids) const override {
-    return in_python([&] {
+    return in_python_([&] {
       return tokenizer_->attr("decode")(std::vector(ids.begin(), ids.end())).cast<std::string>();
     });
   }
@@ -163,52 +166,59 @@ class PythonTokenizer : public trainer::ForeignTokenizer {
   bool is_special(std::int64_t id) const override { return special_.contains(id); }
 
  private:
-  Held tokenizer_;
+  InPython in_python_;
+  SharedObject tokenizer_;
   std::int64_t size_;
   std::uint64_t fingerprint_;
   std::set<std::int64_t> special_;
 };
 
+/// Works through an allstep._trainer.main.Callbacks.
 class PythonInterpreter : public trainer::Interpreter {
  public:
-  explicit PythonInterpreter(const py::object& package) : package_(package) {}
+  explicit PythonInterpreter(const py::object& callbacks)
+      : in_python_(callbacks.attr("explain")), callbacks_(callbacks) {}
 
   trainer::Network make_network(const TrainerJob& job,
                                 const trainer::Signature& signature) const override {
-    return in_python([&] {
+    return in_python_([&] {
       const trainer::Config& config = job.config;
       const auto arguments = config.document.find_table("model.arguments");
-      const py::object made = package_->attr("make_network")(
+      const py::object made = callbacks_->attr("make_network")(
           key(job, "model.python", config.model.python),
           arguments ? from_entry(*arguments) : py::dict(), placement(job),
           config.train.sync_batch_norm, signature.input, config.data.format == "text");
-      const MirroredModel model(made);
-      const auto forward = [model, logits = Held(made.attr("logits"))](const at::Tensor& inputs) {
-        return in_python([&] { return model.run(*logits, py::cast(inputs)).cast<at::Tensor>(); });
+      const PythonModel model(made, in_python_);
+      const auto forward = [this, model,
+                            logits = SharedObject(made.attr("logits"))](const at::Tensor& inputs) {
+        return in_python_([&] { return model.run(*logits, py::cast(inputs)).cast<at::Tensor>(); });
       };
-      return trainer::Network{model.mirror(), forward, made.attr("collective").cast<bool>()};
+      return trainer::Network{model.proxy(), forward, made.attr("collective").cast<bool>()};
     });
   }
 
   std::unique_ptr<Task> make_task(TrainerJob& job) const override {
-    return in_python([&] {
+    return in_python_([&] {
       const std::filesystem::path& input = job.context.input;
-      return std::make_unique<PythonTask>(package_->attr("make_task")(
-          key(job, "task.program", job.config.program), placement(job), TaskSettings{job},
-          input.empty() ? std::nullopt : std::optional(input), job.loader_threads()));
+      return std::make_unique<PythonTask>(
+          callbacks_->attr("make_task")(
+              key(job, "task.program", job.config.program), placement(job), TaskSettings{job},
+              input.empty() ? std::nullopt : std::optional(input), job.loader_threads()),
+          in_python_);
     });
   }
 
   std::shared_ptr<const trainer::ForeignTokenizer> open_tokenizer(
       const TrainerJob& job) const override {
-    return in_python([&] {
+    return in_python_([&] {
       return std::make_shared<PythonTokenizer>(
-          package_->attr("open_tokenizer")(key(job, "data.tokenizer", job.config.data.tokenizer)));
+          callbacks_->attr("open_tokenizer")(key(job, "data.tokenizer", job.config.data.tokenizer)),
+          in_python_);
     });
   }
 
   void throw_from_backward() const override {
-    in_python([] {
+    in_python_([] {
       if (PyErr_Occurred() != nullptr) throw py::error_already_set();
     });
   }
@@ -216,21 +226,24 @@ class PythonInterpreter : public trainer::Interpreter {
  private:
   py::object key(const TrainerJob& job, const std::string& name, const std::string& value) const {
     const trainer::Entry* entry = job.config.document.find(name);
-    return package_->attr("Key")(name, from_value(value), from_value(entry->origin), entry->folder);
+    return callbacks_->attr("make_key")(name, from_value(value), from_value(entry->origin),
+                                        entry->folder);
   }
 
   py::object placement(const TrainerJob& job) const {
-    return package_->attr("Placement")(job.group, job.config.train.dtype, job.config.train.seed);
+    return callbacks_->attr("make_placement")(job.group, job.config.train.dtype,
+                                              job.config.train.seed);
   }
 
-  Held package_;
+  InPython in_python_;
+  SharedObject callbacks_;
 };
 
-int run_trainer(const std::vector<std::string>& arguments, const py::object& package) {
+int run_trainer(const std::vector<std::string>& arguments, const py::object& callbacks) {
   std::vector<const char*> words;
   words.reserve(arguments.size());
   for (const std::string& word : arguments) words.push_back(word.c_str());
-  const PythonInterpreter interpreter(package);
+  const PythonInterpreter interpreter(callbacks);
   const py::gil_scoped_release released;
   return trainer::run_built_in(static_cast<int>(words.size()), words.data(), &interpreter);
 }
@@ -241,7 +254,7 @@ void bind_trainer(py::module_& module) {
   py::class_<TaskSettings>(module, "TaskSettings")
       .def("has", &TaskSettings::has)
       .def("read", &TaskSettings::read);
-  module.def("run_trainer", run_trainer, "arguments"_a, "package"_a);
+  module.def("run_trainer", run_trainer, "arguments"_a, "callbacks"_a);
 }
 
 }  // namespace allstep::python

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "trainer/tasks/foreign.h"
-#include "trainer/tasks/mirror.h"
+#include "trainer/tasks/python_module_proxy.h"
 
 namespace allstep::python {
 namespace {
@@ -29,65 +29,65 @@ py::object from_literal(const trainer::Literal& literal, const trainer::Entry& e
       literal.content);
 }
 
-trainer::Original original_of(const Held& model) {
-  trainer::Original original{
-      .set_training = [model](bool on) { in_python([&] { model->attr("set_training")(on); }); },
-      .join_replica = [model] { in_python([&] { model->attr("join_replica")(); }); }};
-  const Held extra(model->attr("extra_state"));
-  if (extra->is_none()) return original;
-  original.save = [extra] {
-    return in_python([&] { return to_value(extra->attr("state_dict")()); });
-  };
-  original.restore = [extra](const Value& saved) {
+trainer::Callbacks callbacks_of(const SharedObject& model, const InPython& in_python) {
+  trainer::Callbacks callbacks{
+      .set_training = [=](bool on) { in_python([&] { model->attr("set_training")(on); }); },
+      .join_replica = [=] { in_python([&] { model->attr("join_replica")(); }); }};
+  const SharedObject extra(model->attr("extra_state"));
+  if (extra->is_none()) return callbacks;
+  callbacks.save = [=] { return in_python([&] { return to_value(extra->attr("state_dict")()); }); };
+  callbacks.restore = [=](const Value& saved) {
     in_python([&] { extra->attr("load_state_dict")(from_value(saved)); });
   };
-  return original;
+  return callbacks;
 }
 
 }  // namespace
 
-Held::Held(py::object object)
+SharedObject::SharedObject(py::object object)
     : object_(new py::object(std::move(object)), [](const py::object* dropped) {
         const py::gil_scoped_acquire held;
         delete dropped;
       }) {}
 
-void throw_for_trainer(const py::error_already_set& error) {
-  const py::module_ core = py::module_::import("allstep._core");
-  const py::module_ user_code = py::module_::import("allstep._user_code");
+void InPython::translate(const py::error_already_set& error) const {
   const py::object& exception = error.value();
   if (error.trace()) PyException_SetTraceback(exception.ptr(), error.trace().ptr());
-  const auto text = to_value(user_code.attr("describe")(exception)).as<std::string>();
-  if (error.matches(core.attr("PeerError"))) {
+  const py::tuple explained = (*explain_)(exception);
+  const auto kind = explained[0].cast<std::string>();
+  const auto text = to_value(explained[1]).as<std::string>();
+  if (kind == "peer") {
     const int rank = exception.attr("rank").cast<int>();
     const auto cause = std::ranges::find(kCauses, exception.attr("cause").cast<std::string>());
     throw PeerError(rank,
                     detail::replace_all(text, detail::concat(" (caused by rank ", rank, ")"), ""),
                     static_cast<PeerError::Cause>(cause - kCauses.begin()));
   }
-  if (error.matches(core.attr("MismatchError"))) throw MismatchError(text);
-  if (error.matches(core.attr("Error"))) throw InputError(text);
-  if (error.matches(user_code.attr("MACHINE_FAULTS"))) throw std::runtime_error(text);
+  if (kind == "mismatch") throw MismatchError(text);
+  if (kind == "input") throw InputError(text);
+  if (kind == "machine") throw std::runtime_error(text);
   throw trainer::CodeError(text);
 }
 
 py::object from_entry(const trainer::Entry& entry) { return from_literal(entry.value, entry); }
 
-MirroredModel::MirroredModel(const py::object& model)
-    : model_(model), run_(model.attr("run")), mirror_(trainer::make_mirror(original_of(model_))) {
-  reflect();
+PythonModel::PythonModel(const py::object& model, const InPython& in_python)
+    : model_(model),
+      run_(model.attr("run")),
+      proxy_(trainer::make_proxy(callbacks_of(model_, in_python))) {
+  refresh();
 }
 
-py::object MirroredModel::run(const py::object& function, const py::object& input) const {
+py::object PythonModel::run(const py::object& function, const py::object& input) const {
   const py::tuple result = (*run_)(function, input, trainer::peek_at_random_stream());
-  if (PyTuple_GET_ITEM(result.ptr(), 1) == Py_True) reflect();
+  if (PyTuple_GET_ITEM(result.ptr(), 1) == Py_True) refresh();
   return result[0];
 }
 
-void MirroredModel::reflect() const {
+void PythonModel::refresh() const {
   auto [parameters, buffers] =
       model_->attr("tensors")().cast<std::pair<NamedTensors, NamedTensors>>();
-  trainer::reflect(*mirror_, std::move(parameters), std::move(buffers));
+  trainer::refresh(*proxy_, std::move(parameters), std::move(buffers));
 }
 
 }  // namespace allstep::python

@@ -6,13 +6,13 @@
 #include "trainer/config/document.h"
 #include "trainer/tasks/module.h"
 
-// The trainer's loop runs without the GIL, and comes back into Python through these.
+// The trainer's loop runs without the GIL. This file is its way back into Python.
 namespace allstep::python {
 
-/// An object that any thread may copy and drop, with or without the GIL.
-class Held {
+/// A Python object that any thread may copy and drop, with or without the GIL.
+class SharedObject {
  public:
-  explicit Held(py::object object);
+  explicit SharedObject(py::object object);
 
   const py::object& operator*() const { return *object_; }
   const py::object* operator->() const { return object_.get(); }
@@ -21,40 +21,47 @@ class Held {
   std::shared_ptr<const py::object> object_;
 };
 
-/// Throws what the trainer expects: allstep's own errors as they were, and others as their
-/// traceback.
-[[noreturn]] void throw_for_trainer(const py::error_already_set& error);
+/// Runs actions with the GIL, and turns their Python exceptions into the trainer's.
+class InPython {
+ public:
+  /// `explain` is allstep._trainer.user_code.explain.
+  explicit InPython(py::object explain) : explain_(std::move(explain)) {}
 
-/// Runs `action` with the GIL.
-template <typename Action>
-auto in_python(const Action& action) {
-  const py::gil_scoped_acquire held;
-  try {
-    return action();
-  } catch (const py::error_already_set& error) {
-    throw_for_trainer(error);
+  template <typename Action>
+  auto operator()(const Action& action) const {
+    const py::gil_scoped_acquire held;
+    try {
+      return action();
+    } catch (const py::error_already_set& error) {
+      translate(error);
+    }
   }
-}
 
-/// Throws an InputError for a date.
+ private:
+  [[noreturn]] void translate(const py::error_already_set& error) const;
+
+  SharedObject explain_;
+};
+
+/// A config's value as a Python object. Throws an InputError for a date.
 py::object from_entry(const trainer::Entry& entry);
 
-/// An allstep._trained_model.TrainedModel, and its mirror.
-class MirroredModel {
+/// An allstep._trainer.model.TrainedModel, and the proxy that stands for it in the trainer.
+class PythonModel {
  public:
-  explicit MirroredModel(const py::object& model);
+  PythonModel(const py::object& model, const InPython& in_python);
 
-  const std::shared_ptr<torch::nn::Module>& mirror() const { return mirror_; }
+  const std::shared_ptr<torch::nn::Module>& proxy() const { return proxy_; }
 
-  /// Calls a `function` that runs the model. It needs the GIL.
+  /// Calls a `function` that runs the model. The caller holds the GIL.
   py::object run(const py::object& function, const py::object& input) const;
 
  private:
-  void reflect() const;
+  void refresh() const;
 
-  Held model_;
-  Held run_;
-  std::shared_ptr<torch::nn::Module> mirror_;
+  SharedObject model_;
+  SharedObject run_;
+  std::shared_ptr<torch::nn::Module> proxy_;
 };
 
 }  // namespace allstep::python

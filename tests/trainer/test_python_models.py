@@ -87,7 +87,7 @@ def test_a_traceback_is_shown_once(tmp_path, phase):
     job = python_job(tmp_path, "net.py:Failing", phase=phase)
     message = job.refusal("train")
     assert message.count("Traceback") == message.count("KeyError:") == 1, message
-    assert 'net.py", line' in message and "_trained_model" not in message
+    assert 'net.py", line' in message and "_trainer" not in message
 
 
 def test_an_output_that_does_not_fit_the_data_is_refused(tmp_path):

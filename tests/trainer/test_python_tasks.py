@@ -59,4 +59,4 @@ def test_a_workers_traceback_is_shown_once(job):
 
 def test_a_worker_that_ends_is_named(job):
     message = job.run("check", "task.fault=exit", expect=1).stderr
-    assert "a loader process exited (3) before it had read the train samples [0, 1," in message
+    assert "a loader process died before the train samples [0, 1," in message

@@ -51,11 +51,11 @@ void check(TrainerJob& job) {
   watched_split(job);
   for (const Split split : {Split::Train, Split::Validation, Split::Test}) {
     if (job.task->size(split) == 0) continue;
-    for (Feed feed(job, split); !feed.empty();) feed.next();
+    for (BatchLoader loader(job, split); !loader.empty();) loader.next();
   }
   evaluate(job, Split::Train, [] { return true; });
 
-  const Schedule schedule(job.config, Feed::training_sampler(job).steps_per_epoch());
+  const Schedule schedule(job.config, BatchLoader::training_sampler(job).steps_per_epoch());
   job.console.say(render_resolved(job.config));
   job.console.say("# " + job.describe_sizes());
   job.console.say(

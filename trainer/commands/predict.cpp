@@ -195,8 +195,8 @@ void predict(TrainerJob& job) {
 
   const Inference inference(job);
   std::int64_t predicted = 0;
-  for (Feed feed(job, split); !feed.empty();) {
-    const Share share = feed.next();
+  for (BatchLoader loader(job, split); !loader.empty();) {
+    const Share share = loader.next();
     Value mine;
     together(job.group, [&] { mine = predict_share(job, share, format); });
     const Value all = gather(job.group, mine, {.to = 0, .indices = share.loaded});

@@ -23,12 +23,12 @@ constexpr std::array<std::string_view, 8> kTaken{"event", "epoch",   "step", "sa
 
 }  // namespace
 
-void Tally::count(const Share& share) {
+void MetricMeter::count(const Share& share) {
   metrics_.add(kSamples, 0, static_cast<double>(share.loaded.size()));
   metrics_.add(kSkipped, 0, static_cast<double>(share.skipped.size()));
 }
 
-void Tally::add(const Batch& batch, const Outcome& outcome) {
+void MetricMeter::add(const Batch& batch, const Outcome& outcome) {
   for (std::size_t i = 0; i < batch.weights.size(); ++i) {
     if (batch.weights[i] > 0)
       metrics_.add(kTerm + std::to_string(i), outcome.losses[i].detach(), batch.weights[i]);
@@ -38,7 +38,7 @@ void Tally::add(const Batch& batch, const Outcome& outcome) {
   }
 }
 
-Record Tally::total() const {
+Record MetricMeter::total() const {
   Record record{.figures = {{"loss", 0}}};
   double skipped = 0;
   for (const auto& [name, mean] : metrics_.compute()) {
@@ -90,16 +90,16 @@ Inference::~Inference() {
 Record evaluate(const TrainerJob& job, Split split, const std::function<bool()>& enough) {
   const Span span(job.group, "evaluation");
   const Inference inference(job);
-  Tally tally(job.group);
-  for (Feed feed(job, split); !feed.empty();) {
-    const Share share = feed.next();
-    tally.count(share);
+  MetricMeter meter(job.group);
+  for (BatchLoader loader(job, split); !loader.empty();) {
+    const Share share = loader.next();
+    meter.count(share);
     job.computing([&] {
-      for (const Batch& batch : share.micro_batches) tally.add(batch, forward(job, batch));
+      for (const Batch& batch : share.micro_batches) meter.add(batch, forward(job, batch));
     });
     if (enough()) break;
   }
-  Record record = tally.total();
+  Record record = meter.total();
   record.event = "eval";
   return record;
 }

@@ -3,15 +3,15 @@
 #include <allstep/metrics.h>
 #include <c10/core/GradMode.h>
 
-#include "trainer/loop/feed.h"
+#include "trainer/loop/batch_loader.h"
 #include "trainer/report/record.h"
 
 namespace allstep::trainer {
 
 /// Adds up a task's losses and metrics over batches and ranks.
-class Tally {
+class MetricMeter {
  public:
-  explicit Tally(const Group& group) : metrics_(group) {}
+  explicit MetricMeter(const Group& group) : metrics_(group) {}
 
   void count(const Share& share);
   void add(const Batch& batch, const Outcome& outcome);

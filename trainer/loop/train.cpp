@@ -17,10 +17,10 @@
 #include "trainer/config/trained_job.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/loop/beginning.h"
-#include "trainer/loop/learner.h"
 #include "trainer/loop/memory.h"
 #include "trainer/loop/progress.h"
 #include "trainer/loop/stopwatch.h"
+#include "trainer/loop/train_step.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
@@ -42,9 +42,9 @@ class Training {
         group_(job.group),
         stop_(group_),
         watched_(watched_split(job)),
-        sampler_(Feed::training_sampler(job)),
+        sampler_(BatchLoader::training_sampler(job)),
         schedule_(job.config, sampler_.steps_per_epoch()),
-        learner_(job),
+        train_step_(job),
         stopwatch_(group_) {}
 
   /// `initialised` says whether model.init has been applied.
@@ -62,15 +62,15 @@ class Training {
  private:
   /// From `progress_` to the end. With --min-ranks it is called again whenever the ranks change.
   int go_on() {
-    // Its threads must not read the group while that changes.
-    const auto stop_loading = c10::make_scope_exit([this] { feed_.reset(); });
+    // The loader's threads must not read the group while that changes.
+    const auto stop_loading = c10::make_scope_exit([this] { loader_.reset(); });
     if (group_.state().connection.generation != first_generation_) follow_ranks();
     const bool ended = loop() && conclude();
     if (!ended) save_and_wait();
     if (job_.arguments.trace) together(group_, [&] { write_trace(group_, job_.paths.trace); });
     if (const std::string summary = stopwatch_.summary(sampler_); !summary.empty()) say(summary);
-    if (learner_.skipped_steps() > 0) {
-      job_.console.warn(concat("left out ", counted(learner_.skipped_steps(), "step"),
+    if (train_step_.skipped_steps() > 0) {
+      job_.console.warn(concat("left out ", counted(train_step_.skipped_steps(), "step"),
                                " whose gradient was not finite"));
     }
     say(ended ? "wrote " + short_path(job_.paths.model)
@@ -106,7 +106,7 @@ class Training {
                                              .commit_copies = false});
       // First, so that a changed key is named before it makes anything else fail.
       track_progress();
-      learner_.track_in(*checkpoints_);
+      train_step_.track_in(*checkpoints_);
       if (restart) checkpoints_->clear();
       resume();
     });
@@ -203,21 +203,21 @@ class Training {
   void take_step() {
     stopwatch_.start();
     const std::int64_t per_epoch = schedule_.steps_per_epoch();
-    if (!feed_ || feed_->empty()) {
-      feed_.emplace(job_, sampler_, progress_.step / per_epoch, progress_.step % per_epoch);
+    if (!loader_ || loader_->empty()) {
+      loader_.emplace(job_, sampler_, progress_.step / per_epoch, progress_.step % per_epoch);
     }
-    const std::int64_t samples_before = feed_->samples_passed();
+    const std::int64_t samples_before = loader_->samples_passed();
     const double learning_rate = schedule_.learning_rate(progress_.step);
-    const Share share = saving_on_failure([&] { return feed_->next(); });
-    learner_.step(share, learning_rate);
-    stopwatch_.stop(feed_->samples_passed() - samples_before, share.seconds_waited);
+    const Share share = saving_on_failure([&] { return loader_->next(); });
+    train_step_.run(share, learning_rate);
+    stopwatch_.stop(loader_->samples_passed() - samples_before, share.seconds_waited);
     ++progress_.step;
     unsaved_ = true;
     progress_.log_due = schedule_.logs(progress_.step);
     checkpoints_->commit(progress_.step);
 
     if (!job_.console.wants_status()) return;
-    const std::optional<double> loss = learner_.recent_loss();
+    const std::optional<double> loss = train_step_.recent_loss();
     job_.console.show({schedule_.epoch_of(progress_.step), schedule_.epochs(), progress_.step,
                        schedule_.steps(), loss ? loss : logged_loss_,
                        stopwatch_.samples_per_second(),
@@ -237,9 +237,9 @@ class Training {
 
   void log_if_due() {
     if (!std::exchange(progress_.log_due, false)) return;
-    Record record = learner_.tally().total();
-    learner_.tally().reset();
-    learner_.check_finite(record.figures[0].second);
+    Record record = train_step_.meter().total();
+    train_step_.meter().reset();
+    train_step_.check_finite(record.figures[0].second);
     if (record.samples == 0) record.figures[0].second = NAN;
     logged_loss_ = record.figures[0].second;
     progress_.add_loss(record.figures[0].second, record.samples);
@@ -300,7 +300,7 @@ class Training {
   void save() {
     if (!std::exchange(unsaved_, false)) return;
     const Span span(group_, "checkpoint");
-    learner_.check_finite(learner_.tally().total().figures[0].second);
+    train_step_.check_finite(train_step_.meter().total().figures[0].second);
     on_first_rank(group_, [&] { folder_->check_still_ours(); });
     share_metrics_bytes();
     const bool best = progress_.best_step == progress_.step;
@@ -349,7 +349,7 @@ class Training {
   /// The checkpoint that marks the job as finished comes last, so a crash repeats all of this.
   /// False if a signal stopped it.
   bool conclude() {
-    feed_.reset();
+    loader_.reset();
     save_step_once();
     if (out_of_patience()) {
       say(concat("stopping early: no better ", job_.config.eval.metric, " in ",
@@ -392,7 +392,7 @@ class Training {
   std::optional<Split> watched_;
   DistributedSampler sampler_;
   Schedule schedule_;
-  Learner learner_;
+  TrainStep train_step_;
   Stopwatch stopwatch_;
   Progress progress_;
   Progress committed_;
@@ -400,7 +400,7 @@ class Training {
   std::vector<std::string> changes_;    ///< From that of the job which it goes on with.
   std::optional<OutputFolder> folder_;  ///< On rank 0.
   std::optional<JobCheckpoints> checkpoints_;
-  std::optional<Feed> feed_;
+  std::optional<BatchLoader> loader_;
   std::optional<double> logged_loss_;
   bool unsaved_ = false;
   std::int64_t saved_step_ = 0;

@@ -9,7 +9,7 @@ class Module;
 }
 
 // What the trainer needs of torch::nn::Module. Its header is slow to compile, so only module.cpp
-// and mirror.cpp include it.
+// and python_module_proxy.cpp include it.
 namespace allstep::trainer {
 
 /// A tied parameter is listed under each of its names.

@@ -107,8 +107,10 @@ def test_convert_keeps_subclasses_hooks_and_sharing(group):
 
 def test_convert_says_what_it_leaves(group):
     model = nn.ModuleDict({"a": ByHand(2), "b": nn.LazyBatchNorm1d(), "c": nn.InstanceNorm1d(2)})
-    with pytest.warns(UserWarning, match=r"a \(ByHand\) computes .*\n  b \(Lazy.*converting$"):
+    with pytest.warns(UserWarning, match=r"share:\n  b \(Lazy.*converting$"):
         allstep.SyncBatchNorm.convert(group, model)
+    with pytest.warns(UserWarning, match=r"ByHand.forward\(\) has not called batch_norm"):
+        model["a"](torch.randn(3, 2))
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from torch.utils import data
 
 from allstep import _batches, _random
 from allstep._fetching import Fetcher, Request, Share
-from allstep._task import InputError, Split, Task
+from allstep._trainer.task import InputError, Split, Task
 
-_END = object()
+_CHUNK = 16  # Samples between two exchanges of the generators' states, which are slow.
 _SECONDS_TO_WARN = 10
 
 
@@ -39,53 +39,58 @@ class Loaded:
     skipped: dict[int, str]
 
 
-class _Stream:
+def _read_stream(dataset: Any, seed: int, epoch: int) -> Iterator[Any]:
+    """An IterableDataset's samples, with random numbers that nothing else draws from."""
+    private = _random.PrivateRandom(_random.seeded_states(seed, epoch))
+    with private:
+        samples = iter(dataset)
+    while True:
+        with private:
+            chunk = [*itertools.islice(samples, _CHUNK)]
+        if not chunk:
+            return
+        yield from chunk
+
+
+def _count(dataset: Any, split: Split, seed: int) -> int:
+    if isinstance(dataset, Sized):
+        return len(dataset)
+    count, warn_at = 0, time.monotonic() + _SECONDS_TO_WARN
+    for _ in _read_stream(dataset, seed, 0):
+        count += 1
+        if time.monotonic() > warn_at:
+            warn_at = math.inf
+            advice = f"give {type(dataset).__name__} a __len__"
+            print(
+                f"allstep: warning: still counting the {split} samples; {advice}", file=sys.stderr
+            )
+    return count
+
+
+class _IndexedStream:
     """Lets an IterableDataset be read by position, which is quick if positions rise."""
 
     def __init__(self, dataset: Any, split: Split, seed: int) -> None:
         self._dataset, self._split, self._seed = dataset, split, seed
-        self._epoch = 0
-        self._size = len(dataset) if isinstance(dataset, Sized) else self._count()
-        self._items: Iterator[Any] | None = None
-        self._position = 0
-
-    def _count(self) -> int:
-        count, warn_at = 0, time.monotonic() + _SECONDS_TO_WARN
-        with _random.kept_states():
-            _random.seed_all(self._seed, 0)
-            for _ in self._dataset:
-                count += 1
-                if time.monotonic() > warn_at:
-                    warn_at = math.inf
-                    print(
-                        f"allstep: warning: still counting the {self._split} samples; give "
-                        f"{type(self._dataset).__name__} a __len__",
-                        file=sys.stderr,
-                    )
-        return count
+        self._size = _count(dataset, split, seed)
 
     def __len__(self) -> int:
         return self._size
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch, self._items = epoch, None
+        self._epoch, self._position = epoch, 0
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
+        self._samples = _read_stream(self._dataset, self._seed, epoch)
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
-        found = {}
-        if self._items is None or min(indices) < self._position:
-            self._random = _random.PrivateRandom(_random.seeded_states(self._seed, self._epoch))
-            with self._random:
-                self._items, self._position = iter(self._dataset), 0
-        with self._random:
-            for index in sorted(indices):
-                found[index] = next(
-                    itertools.islice(self._items, index - self._position, None), _END
-                )
-                self._position = index + 1
-                if found[index] is _END:
-                    raise InputError(f"the {self._split} data ends before its {self._size} samples")
+        if min(indices) < self._position:
+            self.set_epoch(self._epoch)
+        positions = range(self._position, max(indices) + 1)
+        wanted, self._position = set(indices), positions.stop
+        found = {at: it for at, it in zip(positions, self._samples, strict=False) if at in wanted}
+        if len(found) < len(wanted):
+            raise InputError(f"the {self._split} data ends before its {self._size} samples")
         return [found[index] for index in indices]
 
 
@@ -107,7 +112,7 @@ class SplitReader:
     def __init__(self, task: Task, split: Split, dataset: Any, seed: int) -> None:
         self.is_stream = isinstance(dataset, data.IterableDataset)
         if self.is_stream:
-            dataset = _Stream(dataset, split, seed)
+            dataset = _IndexedStream(dataset, split, seed)
         elif not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
             raise InputError(
                 f"the task's dataset({split!r}) is a {type(dataset).__name__}, but must be "

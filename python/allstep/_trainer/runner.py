@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allstep._task import InputError, Outcome, Split, Task
-from allstep._task_reading import Loaded, Selection, SplitReader
-from allstep._task_workers import Workers
-from allstep._trained_model import Placement, TrainedModel, seed_beside_torch
+from allstep._trainer.model import Placement, TrainedModel, seed_beside_torch
+from allstep._trainer.reading import Loaded, Selection, SplitReader
+from allstep._trainer.task import InputError, Outcome, Split, Task
+from allstep._trainer.workers import Workers
 
 Metric = tuple[str, Tensor, float]
 # What was loaded, and its tensors on the device.
@@ -86,7 +86,7 @@ class TaskRunner:
             for split in get_args(Split)
             if (dataset := task.dataset(split)) is not None
         }
-        # Forked now, they have no copy of the model, and none of the job's locks.
+        # Forked now, the workers have no copy of the model, and none of the job's locks.
         self._read = Workers(self._read_here, workers).read if workers else self._read_here
 
     def _read_here(self, selection: Selection) -> Loaded:

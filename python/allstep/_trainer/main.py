@@ -3,6 +3,8 @@
 import inspect
 import os
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,11 @@ from torch import nn
 
 from allstep import _core
 from allstep._sync_batch_norm import SyncBatchNorm
-from allstep._task import Settings, Task, TaskContext
-from allstep._task_runner import TaskRunner
-from allstep._tokenizer import Tokenizer
-from allstep._trained_model import Placement, TrainedModel, has_lazy_parts, seed_beside_torch
-from allstep._user_code import Key, find_member, import_place
-
-open_tokenizer = Tokenizer
+from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts, seed_beside_torch
+from allstep._trainer.runner import TaskRunner
+from allstep._trainer.task import Settings, Task, TaskContext
+from allstep._trainer.tokenizer import Tokenizer
+from allstep._trainer.user_code import Key, explain, find_member, import_place
 
 
 def make_network(
@@ -84,7 +84,20 @@ def make_task(
     return TaskRunner(_find_task(key)(context), placement, workers)
 
 
-def main() -> int:
+@dataclass(frozen=True)
+class Callbacks:
+    """All that the trainer's loop, which is C++, calls in Python."""
+
+    make_key: Callable[..., Key]
+    make_placement: Callable[..., Placement]
+    make_network: Callable[..., TrainedModel]
+    make_task: Callable[..., TaskRunner]
+    open_tokenizer: Callable[[Key], Tokenizer]
+    explain: Callable[[BaseException], tuple[str, str]]
+
+
+def run() -> int:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    return _core.run_trainer([*map(os.fsencode, sys.argv)], sys.modules[__name__])
+    callbacks = Callbacks(Key, Placement, make_network, make_task, Tokenizer, explain)
+    return _core.run_trainer([*map(os.fsencode, sys.argv)], callbacks)

@@ -1,4 +1,4 @@
-#include "trainer/loop/feed.h"
+#include "trainer/loop/batch_loader.h"
 
 #include <allstep/trace.h>
 #include <c10/core/StreamGuard.h>
@@ -72,7 +72,7 @@ SamplerOptions in_order(const TrainConfig& train) {
 
 }  // namespace
 
-DistributedSampler Feed::training_sampler(const TrainerJob& job) {
+DistributedSampler BatchLoader::training_sampler(const TrainerJob& job) {
   const Config& config = job.config;
   // Statistics over a batch, and contrasts within it, need two samples.
   const std::int64_t least = job.task->collective() ? 2 : 1;
@@ -85,15 +85,15 @@ DistributedSampler Feed::training_sampler(const TrainerJob& job) {
                        .balance = config.distributed.balance});
 }
 
-Feed::Feed(const TrainerJob& job, const DistributedSampler& sampler, std::int64_t epoch,
-           std::int64_t passed)
-    : Feed(job, Split::Train, sampler, epoch, passed, job.config.train.accumulate) {}
+BatchLoader::BatchLoader(const TrainerJob& job, const DistributedSampler& sampler,
+                         std::int64_t epoch, std::int64_t passed)
+    : BatchLoader(job, Split::Train, sampler, epoch, passed, job.config.train.accumulate) {}
 
-Feed::Feed(const TrainerJob& job, Split split)
-    : Feed(job, split, make_sampler(job, split, in_order(job.config.train)), 0, 0, 1) {}
+BatchLoader::BatchLoader(const TrainerJob& job, Split split)
+    : BatchLoader(job, split, make_sampler(job, split, in_order(job.config.train)), 0, 0, 1) {}
 
-Feed::Feed(const TrainerJob& job, Split split, DistributedSampler sampler, std::int64_t epoch,
-           std::int64_t passed, std::int64_t micro_batches)
+BatchLoader::BatchLoader(const TrainerJob& job, Split split, DistributedSampler sampler,
+                         std::int64_t epoch, std::int64_t passed, std::int64_t micro_batches)
     : job_(job),
       split_(split),
       sampler_(std::move(sampler)),
@@ -108,7 +108,7 @@ Feed::Feed(const TrainerJob& job, Split split, DistributedSampler sampler, std::
   sampler_.progress()->list(epoch);
 }
 
-Share Feed::next() {
+Share BatchLoader::next() {
   Share share;
   ++position_;
   together(job_.group, [&] {
@@ -123,11 +123,11 @@ Share Feed::next() {
   return share;
 }
 
-std::int64_t Feed::samples_before(std::int64_t step) const {
+std::int64_t BatchLoader::samples_before(std::int64_t step) const {
   return sampler_.progress()->batching().samples_in(step);
 }
 
-std::int64_t Feed::count_micro_batches(std::int64_t step, std::int64_t own_samples) const {
+std::int64_t BatchLoader::count_micro_batches(std::int64_t step, std::int64_t own_samples) const {
   if (!job_.task->collective()) return std::min(micro_batches_, own_samples);
   // All ranks need the same number, and each micro-batch two samples among them. With uneven shares
   // only the largest is sure to have any.
@@ -139,7 +139,7 @@ std::int64_t Feed::count_micro_batches(std::int64_t step, std::int64_t own_sampl
                                   micro_batches_);
 }
 
-Share Feed::load(std::int64_t step) const {
+Share BatchLoader::load(std::int64_t step) const {
   const Span span(job_.group, "load");
   const DistributedSampler::Indices indices = sampler_.progress()->dealer().share(*order_, step);
   const std::int64_t count = count_micro_batches(step, std::ssize(indices));

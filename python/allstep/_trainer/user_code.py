@@ -13,21 +13,27 @@ from typing import Any
 import torch
 
 from allstep import _core
-from allstep._task import InputError
+from allstep._trainer.task import InputError
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 
 
 class DescribedError(Exception):
-    """Its message is all that is to be shown."""
+    """An error whose message already holds the traceback that is to be shown."""
 
 
-class LostWorkerError(DescribedError):
-    pass
+class DeadWorkerError(DescribedError):
+    """A loader process was killed, or has exited."""
 
 
-# What a restart may mend.
-MACHINE_FAULTS = (LostWorkerError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError)
+# How the trainer treats an exception, by the first entry that fits. Only "machine" is restarted.
+_KINDS: dict[str, tuple[type[BaseException], ...]] = {
+    "peer": (_core.PeerError,),
+    "mismatch": (_core.MismatchError,),
+    "input": (_core.Error,),
+    "machine": (DeadWorkerError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError),
+    "code": (BaseException,),
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Key:
 
 
 def import_place(key: Key, place: str) -> ModuleType:
-    """A file, which can import its neighbours as a script can, or a module."""
+    """Imports a module by name, or a file, which can import its neighbours as a script can."""
     if place.endswith(".py"):
         return _import_file(key, key.path(place))
     sys.path.append(str(key.folder))
@@ -96,6 +102,12 @@ def describe(error: BaseException) -> str:
     report.stack[:] = [
         frame
         for frame in report.stack
-        if Path(frame.filename).parent != _PACKAGE and not frame.filename.startswith("<frozen ")
+        if _PACKAGE not in Path(frame.filename).parents
+        and not frame.filename.startswith("<frozen ")
     ]
     return "".join(report.format()).rstrip()
+
+
+def explain(error: BaseException) -> tuple[str, str]:
+    """An exception's kind and its text, from which the binding makes the trainer's own."""
+    return next(kind for kind, types in _KINDS.items() if isinstance(error, types)), describe(error)

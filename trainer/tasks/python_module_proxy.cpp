@@ -1,4 +1,4 @@
-#include "trainer/tasks/mirror.h"
+#include "trainer/tasks/python_module_proxy.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/nn/module.h>
@@ -9,18 +9,18 @@
 namespace allstep::trainer {
 namespace {
 
-class Mirror : public torch::nn::Module {
+class PythonModuleProxy : public torch::nn::Module {
  public:
-  explicit Mirror(Original original) : original_(std::move(original)) {}
+  explicit PythonModuleProxy(Callbacks callbacks) : callbacks_(std::move(callbacks)) {}
 
-  const Original& original() const { return original_; }
+  const Callbacks& callbacks() const { return callbacks_; }
 
   void train(bool on) override {
     Module::train(on);
-    original_.set_training(on);
+    callbacks_.set_training(on);
   }
 
-  void reflect(NamedTensors parameters, NamedTensors buffers) {
+  void refresh(NamedTensors parameters, NamedTensors buffers) {
     all_parameters_ = std::move(parameters);
     all_buffers_ = std::move(buffers);
 
@@ -35,7 +35,7 @@ class Mirror : public torch::nn::Module {
   }
 
   detail::Model for_replica() {
-    original_.join_replica();
+    callbacks_.join_replica();
     return {.parameters = all_parameters_, .buffers = [this] { return all_buffers_; }};
   }
 
@@ -52,19 +52,19 @@ class Mirror : public torch::nn::Module {
     return *owner;
   }
 
-  Original original_;
+  Callbacks callbacks_;
   NamedTensors all_parameters_;
   NamedTensors all_buffers_;
 };
 
 }  // namespace
 
-std::shared_ptr<torch::nn::Module> make_mirror(Original original) {
-  return std::make_shared<Mirror>(std::move(original));
+std::shared_ptr<torch::nn::Module> make_proxy(Callbacks callbacks) {
+  return std::make_shared<PythonModuleProxy>(std::move(callbacks));
 }
 
-void reflect(torch::nn::Module& mirror, NamedTensors parameters, NamedTensors buffers) {
-  dynamic_cast<Mirror&>(mirror).reflect(std::move(parameters), std::move(buffers));
+void refresh(torch::nn::Module& proxy, NamedTensors parameters, NamedTensors buffers) {
+  dynamic_cast<PythonModuleProxy&>(proxy).refresh(std::move(parameters), std::move(buffers));
 }
 
 std::uint32_t peek_at_random_stream() {
@@ -74,14 +74,14 @@ std::uint32_t peek_at_random_stream() {
 }
 
 detail::Model for_replica(torch::nn::Module& module, at::Device device) {
-  auto* mirror = dynamic_cast<Mirror*>(&module);
-  return mirror ? mirror->for_replica() : detail::model_on(module, device);
+  auto* proxy = dynamic_cast<PythonModuleProxy*>(&module);
+  return proxy ? proxy->for_replica() : detail::model_on(module, device);
 }
 
 void track_other_state(const torch::nn::Module& module, Checkpoints& checkpoints) {
-  const auto* mirror = dynamic_cast<const Mirror*>(&module);
-  if (!mirror || !mirror->original().save) return;
-  checkpoints.track("extra_state", mirror->original().save, mirror->original().restore);
+  const auto* proxy = dynamic_cast<const PythonModuleProxy*>(&module);
+  if (!proxy || !proxy->callbacks().save) return;
+  checkpoints.track("extra_state", proxy->callbacks().save, proxy->callbacks().restore);
 }
 
 }  // namespace allstep::trainer

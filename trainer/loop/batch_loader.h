@@ -15,19 +15,19 @@ struct Share {
   std::vector<std::int64_t> loaded;  ///< The indices of their samples.
   std::map<std::int64_t, std::string> skipped;
   std::optional<c10::Event> copied;
-  double seconds_waited = 0;  ///< For it to be loaded.
+  double seconds_waited = 0;  ///< How long the loop waited for this share.
 };
 
 /// One pass over a split: loads this rank's shares ahead of time, and brings them to the device.
-class Feed {
+class BatchLoader {
  public:
   /// An epoch of training, counted from 0, without its first `passed` steps.
-  Feed(const TrainerJob& job, const DistributedSampler& sampler, std::int64_t epoch,
-       std::int64_t passed);
+  BatchLoader(const TrainerJob& job, const DistributedSampler& sampler, std::int64_t epoch,
+              std::int64_t passed);
   /// A split in order, in steps of one micro-batch.
-  Feed(const TrainerJob& job, Split split);
+  BatchLoader(const TrainerJob& job, Split split);
 
-  /// One serves all epochs, since it keeps the ranks' measured shares.
+  /// One sampler serves all epochs, since it keeps the ranks' measured shares.
   static DistributedSampler training_sampler(const TrainerJob& job);
 
   bool empty() const { return position_ == sampler_.steps_per_epoch(); }
@@ -39,8 +39,8 @@ class Feed {
   Share next();
 
  private:
-  Feed(const TrainerJob& job, Split split, DistributedSampler sampler, std::int64_t epoch,
-       std::int64_t passed, std::int64_t micro_batches);
+  BatchLoader(const TrainerJob& job, Split split, DistributedSampler sampler, std::int64_t epoch,
+              std::int64_t passed, std::int64_t micro_batches);
 
   std::int64_t samples_before(std::int64_t step) const;
   std::int64_t count_micro_batches(std::int64_t step, std::int64_t own_samples) const;

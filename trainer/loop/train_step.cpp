@@ -1,4 +1,4 @@
-#include "trainer/loop/learner.h"
+#include "trainer/loop/train_step.h"
 
 #include <allstep/optimizers.h>
 
@@ -7,7 +7,7 @@
 #include "runtime/group/group_state.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/foreign.h"
-#include "trainer/tasks/mirror.h"
+#include "trainer/tasks/python_module_proxy.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
@@ -59,7 +59,7 @@ ReplicaOptions replica_options(const Config& config) {
   if (config.distributed.wire == "float32") options.wire = at::kFloat;
   if (config.distributed.wire == "bfloat16") options.wire = at::kBFloat16;
   options.seed = config.train.seed;
-  // Also where the job should stop: the learner then stops it with one message.
+  // Also if the job should stop on such a step: TrainStep then stops it with one message.
   options.non_finite = NonFinite::Skip;
   if (config.train.precision == "fp16") options.loss_scaling = LossScaling();
   options.verify_replicas = config.distributed.verify_replicas;
@@ -85,7 +85,7 @@ void sharing_failure(const TrainerJob& job, const Action& backward) {
   }
 }
 
-/// For each loss term.
+/// The sum of each loss term's weights over the micro-batches.
 std::vector<double> total_weights(const Share& share) {
   std::vector<double> totals;
   for (const Batch& batch : share.micro_batches) {
@@ -97,23 +97,23 @@ std::vector<double> total_weights(const Share& share) {
 
 }  // namespace
 
-Learner::Learner(const TrainerJob& job)
+TrainStep::TrainStep(const TrainerJob& job)
     : job_(job),
       replica_(job.group, for_replica(*job.model, job.group.device()), replica_options(job.config),
                {}),
       optimizer_(make_optimizer(job, replica_)),
-      tally_(job.group) {}
+      meter_(job.group) {}
 
-Learner::~Learner() = default;
+TrainStep::~TrainStep() = default;
 
-void Learner::track_in(Checkpoints& checkpoints) {
+void TrainStep::track_in(Checkpoints& checkpoints) {
   checkpoints.track(kModelName, replica_);
   checkpoints.track("optimizer", *optimizer_);
-  checkpoints.track("metrics", tally_.state());
+  checkpoints.track("metrics", meter_.state());
   track_other_state(*job_.model, checkpoints);
 }
 
-void Learner::step(const Share& share, double learning_rate) {
+void TrainStep::run(const Share& share, double learning_rate) {
   optimizer_->zero_grad();
   const std::vector<Batch>& batches = share.micro_batches;
   if (job_.config.train.accumulate > 1) {
@@ -132,16 +132,16 @@ void Learner::step(const Share& share, double learning_rate) {
   }
 
   if (!known_to_be_skipped()) {
-    tally_.count(share);
+    meter_.count(share);
     for (std::size_t i = 0; i < outcomes.size(); ++i)
-      tally_.add(share.micro_batches[i], outcomes[i]);
+      meter_.add(share.micro_batches[i], outcomes[i]);
     if (const auto& limit = job_.config.train.clip_norm) replica_.clip_grad_norm(*limit);
   }
   optimizer_->set_lr(learning_rate);
   optimizer_->step();
 }
 
-void Learner::backward(const Batch& batch, const Outcome& outcome) {
+void TrainStep::backward(const Batch& batch, const Outcome& outcome) {
   std::vector<Term> terms;
   terms.reserve(outcome.losses.size());
   for (const at::Tensor& loss : outcome.losses) {
@@ -151,7 +151,7 @@ void Learner::backward(const Batch& batch, const Outcome& outcome) {
   if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
 }
 
-bool Learner::known_to_be_skipped() const {
+bool TrainStep::known_to_be_skipped() const {
   if (!job_.group.device().is_cpu()) return false;  // Asking would wait for the device.
   const std::vector<int>& ranks = replica_.last_step().non_finite_ranks;
   if (ranks.empty()) return false;
@@ -159,7 +159,7 @@ bool Learner::known_to_be_skipped() const {
   return true;
 }
 
-void Learner::note_loss(const std::vector<Term>& terms) {
+void TrainStep::note_loss(const std::vector<Term>& terms) {
   constexpr std::int64_t kWindow = 20;
   double loss = 0;
   for (const Term& term : terms) loss += term.weight > 0 ? term.loss.item<double>() : 0;
@@ -169,18 +169,18 @@ void Learner::note_loss(const std::vector<Term>& terms) {
       std::lerp(recent_loss_.value_or(loss), loss, 1 / static_cast<double>(losses_seen_));
 }
 
-void Learner::check_finite(double loss) {
+void TrainStep::check_finite(double loss) {
   skipped_steps_ = replica_.skipped_steps();
   if (skips_non_finite()) return;
   if (skipped_steps_ > 0) diverged("the gradient of " + counted(skipped_steps_, "recent step"));
   if (!std::isfinite(loss)) diverged("the loss");
 }
 
-bool Learner::skips_non_finite() const {
+bool TrainStep::skips_non_finite() const {
   return job_.config.train.non_finite == "skip" || job_.config.train.precision == "fp16";
 }
 
-void Learner::diverged(const std::string& what) const {
+void TrainStep::diverged(const std::string& what) const {
   throw SharedError(
       concat("at step ", replica_.steps(), ", ", what, " is not finite.\n",
              R"(Lower optimizer.lr, set train.clip_norm, or set train.non_finite = "skip".)"));

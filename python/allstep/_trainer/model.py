@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from operator import is_, methodcaller
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,17 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from allstep import _core
 from allstep._buffers import Buffers
 from allstep._module_state import ExtraState
+from allstep._parameters import Parameters
 from allstep._state_dicts import uncompiled_name
 from allstep._sync_batch_norm import SyncBatchNorm
-from allstep._task import InputError
-from allstep._user_code import DescribedError, describe
+from allstep._trainer.task import InputError
+from allstep._trainer.user_code import DescribedError, describe
 
 Named = list[tuple[str, Tensor]]
 
-_values_of = methodcaller("values")
+
+def _are_the_same(one: Named, other: Named) -> bool:
+    return len(one) == len(other) and all(a[1] is b[1] for a, b in zip(one, other, strict=True))
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ class TrainedModel:
         self.extra_state = self._find_extra_state()
         self._placement = placement
         self._buffers = Buffers(module)
-        self._parameters = [*module.parameters()]
+        self._parameters = Parameters(module)
+        self._first_parameters = self._parameters.named
         self._learning_norms = [
             layer
             for layer in layers
@@ -118,23 +121,11 @@ class TrainedModel:
 
     def tensors(self) -> tuple[Named, Named]:
         """The parameters and buffers of the state dict, as they are now."""
-        self._tables = [
-            table
-            for layer in self.module.modules()
-            for table in (layer._parameters, layer._buffers, layer._modules)
-        ]
-        self._members = self._list_members()
-        if [*map(id, self.module.parameters())] != [*map(id, self._parameters)]:
-            raise InputError("the model has added or replaced a parameter after it was built")
-        parameters = self.module.named_parameters(remove_duplicate=False)
+        self._listed_buffers = self._buffers()
         return (
-            [(uncompiled_name(name), tensor) for name, tensor in parameters],
-            [(uncompiled_name(name), tensor) for name, tensor in self._buffers()],
+            [(uncompiled_name(name), tensor) for name, tensor in self._first_parameters],
+            [(uncompiled_name(name), tensor) for name, tensor in self._listed_buffers],
         )
-
-    # This runs at every step, so none of its loops is Python's.
-    def _list_members(self) -> list[object]:
-        return [*chain.from_iterable(map(_values_of, self._tables))]
 
     def join_replica(self) -> None:
         self._buffers.broadcast_constants(self._placement.group)
@@ -149,12 +140,14 @@ class TrainedModel:
             seed_beside_torch(self._placement.seed + self._placement.group.rank)
 
     def run(self, function: Callable[[Any], Any], input: Any, stream: int) -> tuple[Any, bool]:
-        """The function's result, and whether it has replaced any of the model's tensors."""
+        """The function's result, and whether it has replaced any of the model's buffers."""
         if self._is_training:
             seed_beside_torch(stream)
         result = function(input)
-        now = self._list_members()
-        return result, len(now) != len(self._members) or not all(map(is_, now, self._members))
+        changed = self._parameters()
+        if changed is not None and not _are_the_same(changed, self._first_parameters):
+            raise InputError("the model has added or replaced a parameter after it was built")
+        return result, not _are_the_same(self._buffers(), self._listed_buffers)
 
     def call(self, function: Callable[[Any], Any], batch: Any, samples: int) -> Any:
         """Runs the model on a share, which may be smaller than any batch of one process."""

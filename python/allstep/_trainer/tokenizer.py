@@ -5,7 +5,7 @@ import sys
 from array import array
 from typing import Any
 
-from allstep._user_code import Key
+from allstep._trainer.user_code import Key
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 

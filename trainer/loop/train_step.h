@@ -7,20 +7,20 @@
 
 namespace allstep::trainer {
 
-/// The replica and its optimizer, set up by the config's recipe.
-class Learner {
+/// Runs training steps. Owns the replica and its optimizer, which are set up as the config says.
+class TrainStep {
  public:
   /// Collective.
-  explicit Learner(const TrainerJob& job);
-  ~Learner();
+  explicit TrainStep(const TrainerJob& job);
+  ~TrainStep();
 
   void track_in(Checkpoints& checkpoints);
 
   /// Collective. One step on all ranks' shares.
-  void step(const Share& share, double learning_rate);
+  void run(const Share& share, double learning_rate);
 
-  /// Of the steps since its last reset.
-  Tally& tally() { return tally_; }
+  /// The metrics of the steps since the meter was last reset.
+  MetricMeter& meter() { return meter_; }
   /// A moving mean of rank 0's losses, if reading them needs no wait for a device.
   std::optional<double> recent_loss() const { return recent_loss_; }
   /// Steps of this process that were left out for a gradient that was not finite, as of the last
@@ -41,7 +41,7 @@ class Learner {
   const TrainerJob& job_;
   Replica replica_;
   std::unique_ptr<Optimizer> optimizer_;
-  Tally tally_;
+  MetricMeter meter_;
   std::optional<double> recent_loss_;
   std::int64_t losses_seen_ = 0;
   std::int64_t skipped_steps_ = 0;

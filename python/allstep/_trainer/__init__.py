@@ -1,0 +1,1 @@
+"""The Python half of the trainer: the models, tasks and tokenizers that a config names."""

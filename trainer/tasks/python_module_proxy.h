@@ -1,0 +1,34 @@
+#pragma once
+
+#include <allstep/checkpoints.h>
+#include <allstep/replica.h>
+
+#include "trainer/tasks/module.h"
+
+// The trainer sees a Python model through a proxy: a torch::nn::Module that holds the same tensors
+// under the same names.
+namespace allstep::trainer {
+
+/// What a proxy calls in the Python model.
+struct Callbacks {
+  std::function<void(bool)> set_training;
+  /// Collective. Called before a replica is made of the model.
+  std::function<void()> join_replica;
+  /// Empty unless the model has state beside its parameters and buffers.
+  std::function<Value()> save;
+  std::function<void(const Value&)> restore;
+};
+
+std::shared_ptr<torch::nn::Module> make_proxy(Callbacks callbacks);
+
+/// Gives a proxy its tensors, at first and whenever the model has replaced a buffer.
+void refresh(torch::nn::Module& proxy, NamedTensors parameters, NamedTensors buffers);
+
+/// The next number of the CPU's generator, which is left where it is.
+std::uint32_t peek_at_random_stream();
+
+// The next two functions take any module, whether it is a proxy or not.
+detail::Model for_replica(torch::nn::Module& module, at::Device device);
+void track_other_state(const torch::nn::Module& module, Checkpoints& checkpoints);
+
+}  // namespace allstep::trainer
