@@ -34,6 +34,9 @@ endif()
 foreach(folder IN LISTS allstep_folders)
   add_subdirectory(${folder})
 endforeach()
+if(TARGET allstep_runtime)
+  add_subdirectory(benchmarks/collectives) # allstep-bench is installed, unlike the other benchmarks.
+endif()
 include(AllstepInstall)
 
 if(ALLSTEP_BUILD_TESTS)

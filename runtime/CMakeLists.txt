@@ -1,5 +1,5 @@
-allstep_folder_sources(sources
-  bootstrap checkpoint checkpoint/formats data group kernels nn optim reducer step tools values)
+allstep_folder_sources(sources api base bootstrap checkpoint checkpoint/formats comm context data
+  elastic kernels nn objects optim reducer replica)
 allstep_library(runtime ${sources})
 target_link_libraries(allstep_runtime
   PUBLIC allstep::collectives LibTorch::cpu
@@ -8,7 +8,6 @@ target_link_libraries(allstep_runtime
 set_source_files_properties(kernels/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_subdirectory(bootstrap/cuda)
-add_subdirectory(tools/bench)
 
 # The runtime loads these by name, so nothing else would have them built along with it.
 foreach(plugin allstep_cuda allstep_mpi)

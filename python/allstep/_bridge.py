@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from allstep import _core, _random, _stock_optimizers
-from allstep._reader import sum_over_ranks
 from allstep._replica import Replica
 from allstep._sync_batch_norm import SyncBatchNorm
 
@@ -153,9 +152,6 @@ class Bridge:
         self._norms: list[SyncBatchNorm] = []
         self._converted = ExitStack()
         self._hooks = ExitStack()
-        self._calls_left = 0
-        self._unit = 1.0
-        self._unspent = 0.0
 
     @property
     def shares_statistics(self) -> bool:
@@ -205,7 +201,7 @@ class Bridge:
         try:
             self.catch_up()
         finally:
-            self.replica, self._norms, self._calls_left = None, [], 0
+            self.replica, self._norms = None, []
             self._hooks.close()
             self._converted.close()
             if self.random.is_detached:
@@ -232,37 +228,13 @@ class Bridge:
                 "backward() needs a model with trainable parameters from prepare(), which "
                 "free_memory() undoes"
             )
-        if to_come == 0 and self._calls_left == 0:
-            return self.replica.backward(loss, weight, retain_graph=retain_graph)
-
-        # A replica wants a step's weights in advance. So each rank declares 1, spends a part of it
-        # on each micro-batch, and the rest on a constant. A power of two rounds nothing.
-        if total is None:
-            (total,) = sum_over_ranks(self.group, [weight], "a micro-batch's weight")
-        if self._calls_left == 0:
-            self.replica.begin_step(1.0, to_come + 2)
-            self._calls_left, self._unspent = to_come + 2, 1.0
-            self._unit = 2.0 ** (self.group.size * (to_come + 1)).bit_length()
-        part = weight / total * self.group.size / self._unit if weight > 0 and total > 0 else weight
-        self._unspent -= part
-        if to_come == 0 or self._calls_left == 2:
-            self._spend_the_rest(keep=1)
-        self._call(loss * self._unit, part, retain_graph)
+        totals = None if total is None else [float(total)]
+        self.replica._backward([(loss, float(weight))], retain_graph, to_come == 0, totals)
 
     def finish(self) -> None:
         """Collective. Sums the gradients so far, although more micro-batches were to come."""
-        self._spend_the_rest(keep=0)
-
-    def _spend_the_rest(self, keep: int) -> None:
-        while self._calls_left > keep:
-            rest, self._unspent = self._unspent, 0.0
-            self._call(torch.zeros(()), rest, False)
-
-    def _call(self, loss: Tensor, weight: float, retain_graph: bool) -> None:
-        assert self.replica is not None
-        left, self._calls_left = self._calls_left - 1, 0  # An exception ends the step.
-        self.replica.backward(loss, weight, retain_graph=retain_graph)
-        self._calls_left = left
+        if self.replica is not None:
+            self.replica._finish_step()
 
     def clip_by_replica(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor | None:
         """Collective. Returns the 2-norm, or None if the clipping is left to the framework.

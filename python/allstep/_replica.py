@@ -45,9 +45,6 @@ class Replica(_core.Replica):
     wrapped: go on calling it as always. Calls and attributes that the replica lacks go to it.
     """
 
-    _local_updates = 0
-    _has_inner_loop = False
-
     def __init__(
         self,
         group: _core.Group,

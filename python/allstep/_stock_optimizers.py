@@ -1,8 +1,6 @@
 """Watches torch.optim's optimizers step on the parameters of replicas."""
 
 import functools
-import gc
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,7 +15,6 @@ if TYPE_CHECKING:
     from allstep._replica import Replica
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_LONGEST_INNER_LOOP = 100
 
 # torch's hooks are global, and so is what they look at.
 _replicas: "list[weakref.ref[Replica]]" = []
@@ -76,10 +73,7 @@ def _before_step(
         return None
     for replica in replicas:
         _refuse_sparse(optimizer, replica)
-        if replica._before_stock_update():
-            replica._local_updates = 0
-        else:
-            _check_local_update(optimizer, replica)
+        replica._before_stock_update()
     if not callable(kwargs.get("closure", args[1] if args[1:] else None)):
         _guard_update(optimizer, replicas)
     replicas[0]._share_random_numbers(True)
@@ -142,30 +136,3 @@ def _refuse_sparse(optimizer: torch.optim.Optimizer, replica: "Replica") -> None
                 f"SparseAdam needs a sparse gradient of {name}, but the replica sums the ranks' "
                 "sparse gradients into a dense one: use Adam, AdamW or Adagrad"
             )
-
-
-def _check_local_update(optimizer: torch.optim.Optimizer, replica: "Replica") -> None:
-    """The gradients come from no step: a forgotten replica.backward(), or an inner loop."""
-    replica._local_updates += 1
-    if replica.steps == 0 and replica._local_updates == 1:
-        replica._has_inner_loop = _has_another_optimizer(optimizer, replica)
-    if replica.steps == 0 and not replica._has_inner_loop:
-        replica._require_equal_gradients()
-    elif replica._local_updates == _LONGEST_INNER_LOOP:
-        warnings.warn(
-            f"allstep: {_LONGEST_INNER_LOOP} updates in a row have used this rank's own gradients, "
-            "so the replicas drift apart: call the replica's backward(), not the loss's",
-            stacklevel=4,
-        )
-
-
-def _has_another_optimizer(optimizer: torch.optim.Optimizer, replica: "Replica") -> bool:
-    """Meta-learning's outer optimizer has yet to step, so only a search can find it."""
-    return any(
-        issubclass(type(other), torch.optim.Optimizer)
-        and other is not optimizer
-        and hasattr(other, "param_groups")
-        and other.param_groups is not optimizer.param_groups
-        and any(map(replica._parameters.has, _tensors_of(other)))
-        for other in gc.get_objects()
-    )

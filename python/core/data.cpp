@@ -4,10 +4,11 @@
 #include <allstep/sampler.h>
 
 #include "python/core/convert.h"
+#include "runtime/comm/comm.h"
 #include "runtime/data/progress.h"
-#include "runtime/group/group_state.h"
 #include "runtime/nn/batch_norm.h"
-#include "runtime/step/buffer_sync.h"
+#include "runtime/objects/shared_settings.h"
+#include "runtime/replica/buffer_sync.h"
 
 namespace allstep::python {
 namespace {
@@ -106,10 +107,10 @@ void bind_data(py::module_& module) {
   bind_metrics(module);
   module.def("declare_setting", [](const Group& group, const std::string& topic,
                                    const py::dict& values, const std::string& remedy) {
-    group.state().settings.declare(topic, to_value(values).as<Dict>(), remedy);
+    detail::SharedSettings::of(group.state()).declare(topic, to_value(values).as<Dict>(), remedy);
   });
   module.def("forget_setting", [](const Group& group, const std::string& topic) {
-    group.state().settings.forget(topic);
+    detail::SharedSettings::of(group.state()).forget(topic);
   });
   module.def("sync_batch_norm", batch_norm);
   module.def("name_new_layer", detail::name_new_layer);

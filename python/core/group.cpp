@@ -14,7 +14,8 @@
 #include "python/core/convert.h"
 #include "runtime/bootstrap/environment.h"
 #include "runtime/bootstrap/foreign_groups.h"
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
+#include "runtime/objects/run_on_all.h"
 
 namespace allstep::python {
 namespace {
@@ -113,8 +114,8 @@ Group join(const std::string& backend, const std::string& device, std::optional<
 Group part_of(const Group& whole, const std::string& name, const std::vector<int>& ranks,
               std::optional<double> timeout) {
   const py::gil_scoped_release released;
-  const detail::GroupState& state = whole.state();
-  Group part(detail::connect_part(state.connection, name, state.ids_of(ranks),
+  const detail::Comm& state = whole.state();
+  Group part(detail::connect_part(state.connection, name, state.global_ranks(ranks),
                                   std::optional<detail::Seconds>(timeout)));
   part.state().set_interrupt_check(check_signals);
   return part;
@@ -123,16 +124,13 @@ Group part_of(const Group& whole, const std::string& name, const std::vector<int
 /// Collective. Throws on the ranks without a `failure`, if some other rank has one.
 void share_failure(const Group& group, const std::optional<std::string>& failure,
                    const Call& call) {
-  const std::vector<Value> all = gather_each(group, failure ? Value(*failure) : Value(), call);
+  const auto first = detail::first_failure(group, failure ? Value(*failure) : Value(), call);
   if (failure) return;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    if (all[rank].is_none()) continue;
-    const int id = group.state().id_of(rank);
-    group.state().blame(id);
-    throw PeerError(id, detail::concat("at ", call.place(), ", rank ", id, " has failed with ",
-                                       all[rank].as<std::string>()));
-  }
-  group.state().withdraw_blame();
+  if (!first) return group.state().withdraw_blame();
+  group.state().blame(first->global_rank);
+  throw PeerError(first->global_rank,
+                  detail::concat("at ", call.place(), ", rank ", first->global_rank,
+                                 " has failed with ", first->problem.as<std::string>()));
 }
 
 void all_reduce(const Group& group, const at::Tensor& tensor, const std::string& name,

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "common/text.h"
-#include "runtime/group/group_state.h"
-#include "runtime/group/tensor_buffer.h"
+#include "runtime/comm/comm.h"
+#include "runtime/comm/tensor_buffer.h"
 
 namespace allstep::python::transfers {
 namespace {

@@ -16,7 +16,7 @@
 #include "common/deadline.h"
 #include "common/text.h"
 #include "python/core/convert.h"
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 
 namespace allstep::python {
 namespace {
@@ -126,7 +126,7 @@ void TorchWork::complete_on(c10::Stream stream) {
     }
   }
   const c10::StreamGuard guard(stream);
-  const detail::GroupState& group = transfer_.group.state();
+  const detail::Comm& group = transfer_.group.state();
   for (const detail::WorkPtr& part : transfer_.parts) group.ordering().join(*part);
   // A device goes on after an abort. What the program reads then must not look like a result.
   if (const at::Tensor failed = group.failure_flag(at::kBool); failed.defined()) {

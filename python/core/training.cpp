@@ -5,7 +5,7 @@
 
 #include "python/core/convert.h"
 #include "runtime/optim/optimizer_state.h"
-#include "runtime/step/replica_state.h"
+#include "runtime/replica/replica_state.h"
 
 namespace allstep::python {
 namespace {
@@ -70,7 +70,7 @@ void bind_replica(py::module_& module) {
       .def(py::init(&make_replica))
       .def("_overlapping_bucket_bytes",
            [](const Replica& replica) {
-             const detail::Exchange& exchange = replica.state()->exchange();
+             const detail::Exchange& exchange = replica.state()->reducer.exchange();
              std::vector<std::size_t> sizes;
              if (replica.group().size() == 1 || !exchange.overlaps()) return sizes;
              for (const auto& bucket : exchange.layout().buckets()) sizes.push_back(bucket.bytes());
@@ -81,16 +81,23 @@ void bind_replica(py::module_& module) {
           [](Replica& replica, const std::vector<double>& weights, int micro_batches) {
             collective([&](const Call& call) { replica.begin_step(weights, micro_batches, call); });
           })
-      .def("_backward",
-           [](Replica& replica,
-              const std::vector<std::pair<std::optional<at::Tensor>, double>>& pairs,
-              bool retain_graph) {
-             std::vector<Term> terms;
-             terms.reserve(pairs.size());
-             for (const auto& [loss, weight] : pairs)
-               terms.push_back({loss.value_or(at::Tensor()), weight});
-             collective(
-                 [&](const Call& call) { replica.state()->backward(terms, retain_graph, call); });
+      .def(
+          "_backward",
+          [](Replica& replica,
+             const std::vector<std::pair<std::optional<at::Tensor>, double>>& pairs,
+             bool retain_graph, bool last, const std::optional<std::vector<double>>& totals) {
+            std::vector<Term> terms;
+            terms.reserve(pairs.size());
+            for (const auto& [loss, weight] : pairs)
+              terms.push_back({loss.value_or(at::Tensor()), weight});
+            collective([&](const Call& call) {
+              replica.state()->backward({std::move(terms), retain_graph, last, totals}, call);
+            });
+          },
+          "terms"_a, "retain_graph"_a, "last"_a = true, "totals"_a = py::none())
+      .def("_finish_step",
+           [](Replica& replica) {
+             collective([&](const Call& call) { replica.state()->finish_step(call); });
            })
       .def(
           "skip",
@@ -103,34 +110,29 @@ void bind_replica(py::module_& module) {
            })
       .def("_before_stock_update",
            [](Replica& replica) {
-             return collective(
-                 [&](const Call& call) { return replica.state()->before_stock_update(call); });
+             collective([&](const Call& call) { replica.state()->update.begin_stock(call); });
            })
       .def("_guard_stock_update",
            [](Replica& replica, bool takes_found_inf) {
              const at::Tensor flag = collective([&](const Call& /*call*/) {
-               return replica.state()->guard_stock_update(takes_found_inf);
+               return replica.state()->update.guard_stock(takes_found_inf);
              });
              return flag.defined() ? std::optional(flag) : std::nullopt;
            })
       .def("_leave_out",
            [](Replica& replica, detail::LeftOut parameters) {
-             replica.state()->leave_out(std::move(parameters));
-           })
-      .def("_require_equal_gradients",
-           [](Replica& replica) {
-             collective([&](const Call& call) { replica.state()->require_equal_gradients(call); });
+             replica.state()->model.leave_out(std::move(parameters));
            })
       .def("_catch_up",
            [](Replica& replica) {
              const py::gil_scoped_release released;
-             replica.state()->finite_guard().catch_up();
+             replica.state()->scaler.catch_up();
            })
       .def("_continue_at",
            [](Replica& replica, std::int64_t steps) { replica.state()->continue_at(steps); })
       .def("_share_random_numbers",
            [](Replica& replica, bool share) {
-             detail::RandomStreams& random = replica.state()->random();
+             detail::RngStreams& random = replica.state()->rng;
              share ? random.share() : random.stop_sharing();
            })
       .def_property_readonly("group", &Replica::group, py::return_value_policy::copy)

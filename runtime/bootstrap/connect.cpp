@@ -19,7 +19,7 @@
 #include "runtime/bootstrap/request.h"
 #include "runtime/bootstrap/roster.h"
 #include "runtime/bootstrap/tcp_store.h"
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 
 namespace allstep::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "collectives/store.h"
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 
 namespace allstep::detail {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/seconds.h"
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 
 // Connections for the groups that another framework forms, by its own rules.
 namespace allstep::detail {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/bootstrap/environment.h"
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 
 namespace allstep::detail {
 

@@ -228,7 +228,7 @@ class TcpStore final : public RemoteStore {
   std::unique_ptr<StoreServer> server_;
   bool started_ = false;
   std::shared_ptr<const Alarm> alarm_;
-  mutable std::mutex mutex_;  ///< Held from a request to its answer.
+  mutable std::mutex mutex_;  ///< GradState from a request to its answer.
   net::Link link_;
 };
 

@@ -7,7 +7,7 @@
 
 #include "collectives/diagnosis.h"
 #include "common/text.h"
-#include "runtime/checkpoint/agreement.h"
+#include "runtime/objects/run_on_all.h"
 
 namespace allstep::detail {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 std::string open_checkpoint(const Group& group, const Path& folder, std::optional<Stored>& stored,
                             const Call& call) {
   std::string damage;
-  on_all_ranks(group, call, [&] {
+  run_on_all(group, call, [&] {
     try {
       stored.emplace(folder, group.rank(), group.size());
     } catch (const NewerFormat&) {
@@ -37,8 +37,8 @@ std::optional<std::int64_t> resume_latest(const Group& group, const Directory& d
                                           const std::function<void(Stored&)>& restore,
                                           const Call& call) {
   List steps;
-  on_rank_zero(group, call,
-               [&] { std::ranges::copy(directory.steps(), std::back_inserter(steps)); });
+  run_on_rank_zero(group, call,
+                   [&] { std::ranges::copy(directory.steps(), std::back_inserter(steps)); });
   steps = broadcast(group, steps, 0, call).as<List>();
 
   std::vector<std::string> problems;
@@ -52,7 +52,7 @@ std::optional<std::int64_t> resume_latest(const Group& group, const Directory& d
     }
     restore(*stored);
     // Left in place, the damaged ones would count among the latest, and push sound ones out.
-    on_rank_zero(group, call, [&] {
+    run_on_rank_zero(group, call, [&] {
       for (std::size_t index = 0; index < problems.size(); ++index) {
         warn(concat("a checkpoint is damaged, so the job resumes from step ", stored->step(), ": ",
                     problems[index]));

@@ -7,10 +7,10 @@
 #include <algorithm>
 
 #include "common/text.h"
+#include "runtime/base/tensor_parts.h"
+#include "runtime/base/value_json.h"
 #include "runtime/checkpoint/formats/json.h"
 #include "runtime/checkpoint/keys.h"
-#include "runtime/values/tensor_parts.h"
-#include "runtime/values/value_json.h"
 
 namespace allstep::detail {
 

@@ -12,12 +12,12 @@
 #include <exception>
 
 #include "common/text.h"
+#include "runtime/base/tensor_parts.h"
+#include "runtime/base/value_json.h"
 #include "runtime/checkpoint/directory.h"
 #include "runtime/checkpoint/formats/json.h"
 #include "runtime/checkpoint/keys.h"
 #include "runtime/checkpoint/tensor_file.h"
-#include "runtime/values/tensor_parts.h"
-#include "runtime/values/value_json.h"
 
 namespace allstep {
 namespace detail {

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "common/seconds.h"
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 
 namespace allstep::detail {
 namespace {
@@ -40,7 +40,7 @@ double Balancer::take_speed() {
   return total.seconds > 0 ? total.weight / total.seconds : 0;
 }
 
-void Balancer::review(GroupState& group, Balancer* balancer, const std::vector<Dealer*>& dealers,
+void Balancer::review(Comm& group, Balancer* balancer, const std::vector<Dealer*>& dealers,
                       const Call& call) {
   const int ranks = group.host().size();
   const auto slot_of = [&](const Dealer* dealer) {

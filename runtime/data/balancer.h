@@ -11,7 +11,7 @@
 
 namespace allstep::detail {
 
-struct GroupState;
+struct Comm;
 
 /// Measures this rank's speed, and now and then has all ranks move their samplers' shares towards
 /// their speeds. A speed is the weight of a rank's steps over the time that it did not wait.
@@ -25,7 +25,7 @@ class Balancer {
   bool note_step(double own_weight);
 
   /// Collective. `balancer` is null on a rank that has nothing to balance.
-  static void review(GroupState& group, Balancer* balancer, const std::vector<Dealer*>& dealers,
+  static void review(Comm& group, Balancer* balancer, const std::vector<Dealer*>& dealers,
                      const Call& call);
 
  private:

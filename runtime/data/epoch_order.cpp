@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "common/prefetch.h"
-#include "runtime/step/random.h"
+#include "runtime/base/generators.h"
 
 namespace allstep::detail {
 namespace {

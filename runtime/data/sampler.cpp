@@ -5,8 +5,9 @@
 #include <numeric>
 
 #include "common/text.h"
+#include "runtime/comm/comm.h"
 #include "runtime/data/progress.h"
-#include "runtime/group/group_state.h"
+#include "runtime/data/samplers_in_use.h"
 
 namespace allstep {
 namespace {
@@ -70,7 +71,7 @@ void check_epoch(std::int64_t epoch) {
 
 DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
                                        const SamplerOptions& options) {
-  detail::GroupState& state = group.state();
+  detail::Comm& state = group.state();
   const int first_generation = state.is_elastic() ? 1 : 0;
   // The shares are then for the ranks that the job was started with, by their ids.
   const bool by_id = state.connection.generation > first_generation || state.is_joining() ||
@@ -80,7 +81,7 @@ DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
   progress_ = std::make_shared<detail::SamplerProgress>(checked_batching(size, options),
                                                         state.host().members(), by_id,
                                                         /*in_group=*/true);
-  state.samplers.add(progress_, group.device());
+  detail::SamplersInUse::of(state).add(progress_, group.device());
 }
 
 DistributedSampler::DistributedSampler(int rank, int ranks, std::int64_t size,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/text.h"
+#include "runtime/comm/comm.h"
 #include "runtime/data/balancer.h"
 #include "runtime/data/progress.h"
 
@@ -17,6 +18,15 @@ constexpr const char* kSamplerRemedy =
     "uses up an epoch there, unless set_epoch() follows.";
 
 }  // namespace
+
+SamplersInUse& SamplersInUse::of(Comm& group) {
+  return group.attachments.get<SamplersInUse>(group);
+}
+
+SamplersInUse::SamplersInUse(Comm& group) : settings_(SharedSettings::of(group)) {
+  settings_.declare_for_results = [this] { declare_for_evaluation(); };
+  group.profiler.on_wait = [this](bool waiting) { waiting ? begin_wait() : end_wait(); };
+}
 
 void SamplersInUse::add(std::shared_ptr<SamplerProgress> progress, c10::Device device) {
   const std::lock_guard lock(mutex_);
@@ -82,7 +92,7 @@ bool SamplersInUse::wants_balance(double own_weight) {
   return balancer_ && balancer_->note_step(own_weight);
 }
 
-void SamplersInUse::balance(GroupState& group, const Call& call) {
+void SamplersInUse::balance(Comm& group, const Call& call) {
   const auto samplers = all();
   std::vector<Dealer*> dealers;
   for (const auto& sampler : samplers) {

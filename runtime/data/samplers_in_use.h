@@ -10,19 +10,20 @@
 #include <vector>
 
 #include "collectives/members.h"
-#include "runtime/group/shared_settings.h"
+#include "runtime/objects/shared_settings.h"
 
 namespace allstep::detail {
 
 class Balancer;
 class SamplerProgress;
-struct GroupState;
+struct Comm;
 
 /// A group's samplers. It tells them of steps, and declares those that were just used as settings
 /// that the ranks share. Only balance() is collective.
 class SamplersInUse {
  public:
-  explicit SamplersInUse(SharedSettings& settings) : settings_(settings) {}
+  static SamplersInUse& of(Comm& group);
+  explicit SamplersInUse(Comm& group);
 
   void add(std::shared_ptr<SamplerProgress> progress, c10::Device device);
   /// Call it when ranks have left or joined. Shares that are asked for later are for these.
@@ -35,7 +36,7 @@ class SamplersInUse {
 
   /// A step opens, with this weight on this rank. If it returns true on any rank, all balance().
   bool wants_balance(double own_weight);
-  void balance(GroupState& group, const Call& call);
+  void balance(Comm& group, const Call& call);
   /// Keeps a wait for peers out of this rank's measured speed.
   void begin_wait();
   void end_wait();

@@ -134,7 +134,7 @@ bool same_memory_order(const at::Tensor& dense, const at::Tensor& other) {
 }
 
 void store_alone(const Transfer& transfer, const Factor& scale) {
-  const auto& [gradient, target, add, is_there] = transfer;
+  const auto& [gradient, target, add] = transfer;
   const at::Tensor scaled =
       scale.on_device.defined() ? gradient.mul(unrounded(scale.on_device, gradient)) : gradient;
   if (add || scale.on_host != 1 || gradient.layout() != at::kStrided) {

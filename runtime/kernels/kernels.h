@@ -25,7 +25,6 @@ struct Transfer {
   at::Tensor gradient;
   at::Tensor target;
   bool add = false;
-  bool is_there = false;  ///< The gradient is the target under another address.
 };
 
 /// Elements of one parameter, as one-dimensional tensors.

@@ -9,7 +9,7 @@
 
 namespace allstep::detail {
 
-/// An optimizer's step, less what depends on a parameter's count of steps. See Update.
+/// An optimizer's step, less what depends on a parameter's count of steps. See UpdateCoefficients.
 struct MasterRule {
   double coupled_decay;
   double weight_kept;

@@ -37,7 +37,7 @@ void update_with_masters(const UpdateBatch& batch, const UpdatePass& pass) {
                                     .findSchemaOrThrow("allstep::master_update_", "")
                                     .typed<decltype(master_update_by<launch_on_cpu>)>();
   // Only the device knows the count of steps. After endlessly many, Adam's corrections are 1.
-  const Update update = update_at(batch.rule, INT64_MAX, batch.first, 1);
+  const UpdateCoefficients update = update_at(batch.rule, INT64_MAX, batch.first, 1);
   const MasterRule rule{
       update.coupled_decay,  update.weight_kept,          update.step_size, update.momentum,
       update.gradient_share, update.nesterov ? 1.0 : 0.0, update.beta2,     update.eps};

@@ -38,9 +38,10 @@ std::vector<const char*> moment_names(const UpdateRule& rule) {
   return {};
 }
 
-Update update_at(const UpdateRule& rule, std::int64_t step, bool new_moments,
-                 double gradient_scale) {
-  Update update{.gradient_scale = gradient_scale, .step_size = rule.lr, .momentum = rule.beta1};
+UpdateCoefficients update_at(const UpdateRule& rule, std::int64_t step, bool new_moments,
+                             double gradient_scale) {
+  UpdateCoefficients update{
+      .gradient_scale = gradient_scale, .step_size = rule.lr, .momentum = rule.beta1};
   if (rule.algorithm == Algorithm::AdamW) {
     update.weight_kept = 1 - rule.lr * rule.weight_decay;
   } else {

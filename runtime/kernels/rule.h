@@ -16,7 +16,7 @@ void check_rule(const UpdateRule& rule);
 std::vector<const char*> moment_names(const UpdateRule& rule);
 
 /// `step` counts from 1. With `new_moments`, SGD's momentum starts as the whole gradient.
-Update update_at(const UpdateRule& rule, std::int64_t step, bool new_moments,
-                 double gradient_scale);
+UpdateCoefficients update_at(const UpdateRule& rule, std::int64_t step, bool new_moments,
+                             double gradient_scale);
 
 }  // namespace allstep::detail

@@ -73,7 +73,7 @@ HWY_INLINE bool store_vectors(D d, const T* source, double scale, Write write, T
       __builtin_prefetch(source + at + kAhead<T>, 0, 2);
       auto value = hn::Mul(hn::LoadU(d, source + at), factor);
       if (write == Write::Add) value = hn::Add(value, hn::LoadU(d, target + at));
-      if (write != Write::Nothing) put(d, value, write, target + at);
+      put(d, value, write, target + at);
       marks = hn::Or(marks, hn::Mul(value, hn::Zero(d)));  // NaN unless the value is finite.
     }
   }
@@ -118,7 +118,7 @@ double square_as(Copies sources, void* to, std::size_t count) {
 }
 
 template <bool kAdam, class D, class List, typename T = hn::TFromD<D>>
-HWY_INLINE std::size_t update_vectors(D d, const Update update, const List gradients,
+HWY_INLINE std::size_t update_vectors(D d, const UpdateCoefficients update, const List gradients,
                                       const List weights, T* first, T* second, std::size_t index,
                                       std::size_t count) {
   const auto scale = constant(d, update.gradient_scale);
@@ -158,8 +158,8 @@ HWY_INLINE std::size_t update_vectors(D d, const Update update, const List gradi
 }
 
 template <bool kAdam, typename T>
-void update_with(const Update& update, Copies gradients, Copies weights, T* first, T* second,
-                 std::size_t count) {
+void update_with(const UpdateCoefficients& update, Copies gradients, Copies weights, T* first,
+                 T* second, std::size_t count) {
   std::size_t index = 0;
   if (gradients.size() == 2 && weights.size() == 2) {
     // With a known number of pointers they stay in registers.
@@ -173,8 +173,8 @@ void update_with(const Update& update, Copies gradients, Copies weights, T* firs
 }
 
 template <typename T>
-void update_as(const Update& update, Copies gradients, Copies weights, void* first, void* second,
-               std::size_t count) {
+void update_as(const UpdateCoefficients& update, Copies gradients, Copies weights, void* first,
+               void* second, std::size_t count) {
   (update.adam ? update_with<true, T> : update_with<false, T>)(update, gradients, weights,
                                                                static_cast<T*>(first),
                                                                static_cast<T*>(second), count);
@@ -191,8 +191,8 @@ double square_any(Precision precision, Copies sources, void* target, std::size_t
                                                                                  count);
 }
 
-void update_any(Precision precision, const Update& update, Copies gradients, Copies weights,
-                void* first, void* second, std::size_t count) {
+void update_any(Precision precision, const UpdateCoefficients& update, Copies gradients,
+                Copies weights, void* first, void* second, std::size_t count) {
   (precision == Precision::Single ? update_as<float> : update_as<double>)(update, gradients,
                                                                           weights, first, second,
                                                                           count);
@@ -248,8 +248,8 @@ double sum_and_square(Precision precision, Copies sources, void* target, std::si
   return HWY_DYNAMIC_DISPATCH(square_any)(precision, sources, target, count);
 }
 
-void apply_update(Precision precision, const Update& update, Copies gradients, Copies weights,
-                  void* first_moment, void* second_moment, std::size_t count) {
+void apply_update(Precision precision, const UpdateCoefficients& update, Copies gradients,
+                  Copies weights, void* first_moment, void* second_moment, std::size_t count) {
 #ifdef __SSE__
   // The moments of a weight without gradient decay to subnormal numbers and stay there, which makes
   // the pass three times slower on Intel cores.

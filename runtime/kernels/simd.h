@@ -14,7 +14,7 @@ using Copies = std::span<std::byte* const>;
 
 /// How results are written. To stream is to replace without reading the old values into the cache,
 /// and needs a target that is aligned to a cache line.
-enum class Write : std::uint8_t { Replace, Stream, Add, Nothing };
+enum class Write : std::uint8_t { Replace, Stream, Add };
 
 /// What suits a model of so many bytes: streaming, if it would not stay in the cache anyway.
 constexpr Write replacing(std::size_t model_bytes) {
@@ -29,7 +29,7 @@ bool store_scaled(Precision precision, const void* source, double scale, Write w
 double sum_and_square(Precision precision, Copies sources, void* target, std::size_t count);
 
 /// One optimizer step of one parameter, with all that is the same for its elements worked out.
-struct Update {
+struct UpdateCoefficients {
   bool adam = false;
   double gradient_scale = 1;
   double coupled_decay = 0;  ///< Adds this much of the weight to the gradient.
@@ -46,8 +46,8 @@ struct Update {
 
 /// Sums the gradients, updates weights[0] and the moments, and writes the result to all weights.
 /// The moments that the algorithm does not use are null.
-void apply_update(Precision precision, const Update& update, Copies gradients, Copies weights,
-                  void* first_moment, void* second_moment, std::size_t count);
+void apply_update(Precision precision, const UpdateCoefficients& update, Copies gradients,
+                  Copies weights, void* first_moment, void* second_moment, std::size_t count);
 
 /// A hash that is the same on every processor, and 0 for bytes that are all zero.
 std::uint64_t fingerprint(const void* data, std::size_t bytes);

@@ -32,13 +32,13 @@ class SimdKernels final : public Kernels {
 
   Check store(std::span<const Transfer> transfers, const Factor& scale) override {
     bool finite = true;
-    for (const auto& [gradient, target, add, is_there] : transfers) {
+    for (const auto& [gradient, target, add] : transfers) {
       at::Tensor source = gradient;
       if (!same_memory_order(target, gradient)) {
         source = target.new_empty_strided(target.sizes(), target.strides());
         store_alone({gradient, source}, {});
       }
-      const Write write = is_there ? Write::Nothing : add ? Write::Add : replace_;
+      const Write write = add ? Write::Add : replace_;
       finite &= store_scaled(precision_of(target), source.const_data_ptr(), scale.on_host, write,
                              target.data_ptr(), target.numel());
     }
@@ -61,7 +61,7 @@ class SimdKernels final : public Kernels {
     const double scale = pass.divisor.defined() ? 1 / pass.divisor.item<double>() : 1;
     for (const Run& run : batch.runs) {
       const auto step = static_cast<std::int64_t>(*run.steps.const_data_ptr<float>());
-      Update update = update_at(batch.rule, step, batch.first, scale);
+      UpdateCoefficients update = update_at(batch.rule, step, batch.first, scale);
       update.to_peers = replace_;
       apply_update(precision_of(run.weight), update,
                    copies_of(run.gradient, pass.partials, gradients_),

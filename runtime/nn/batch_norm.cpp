@@ -21,9 +21,9 @@
 #include <vector>
 
 #include "common/text.h"
-#include "runtime/group/group_state.h"
-#include "runtime/nn/graph_collectives.h"
-#include "runtime/reducer/autograd.h"
+#include "runtime/context/autograd.h"
+#include "runtime/context/graph_collectives.h"
+#include "runtime/context/training_context.h"
 
 namespace allstep::detail {
 namespace {
@@ -262,11 +262,12 @@ at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const No
 }
 
 std::string name_new_layer(const Group& group) {
-  return concat("number ", ++group.state().batch_norms_made);
+  return concat("number ", ++TrainingContext::of(group.state()).batch_norms_made);
 }
 
 std::string name_layer_of_replica(const Group& group, const std::string& path) {
-  return concat(path, path.empty() ? "" : " ", "of replica ", group.state().replicas_made + 1);
+  return concat(path, path.empty() ? "" : " ", "of replica ",
+                TrainingContext::of(group.state()).replicas_made + 1);
 }
 
 }  // namespace allstep::detail

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "common/text.h"
-#include "runtime/checkpoint/model_state.h"
+#include "runtime/replica/model_state.h"
 
 namespace allstep::detail {
 namespace {

@@ -8,8 +8,9 @@
 
 #include "common/hash.h"
 #include "common/text.h"
+#include "runtime/base/fingerprint.h"
 #include "runtime/kernels/rule.h"
-#include "runtime/values/fingerprint.h"
+#include "runtime/objects/shared_settings.h"
 
 namespace allstep::detail {
 namespace {
@@ -30,13 +31,13 @@ std::array<std::pair<const char*, double>, 8> options_of(const UpdateRule& rule)
 OptimizerState::OptimizerState(std::shared_ptr<ReplicaState> replica, const Groups& groups,
                                std::optional<bool> shard, const Call& call)
     : replica_(std::move(replica)),
-      group_(replica_->group()),
-      parameters_(replica_->parameters()),
+      group_(replica_->group),
+      parameters_(replica_->model.parameters()),
       master_weights_(groups.at(0).rule.master_weights),
       moments_(group_, parameters_, master_weights_),
-      replica_steps_seen_(replica_->steps() == 0 ? 0 : -1) {
+      replica_steps_seen_(replica_->steps == 0 ? 0 : -1) {
   replica_->require_between_steps("making an optimizer", call);
-  replica_->follow_model(call);
+  replica_->sync_model(call);
   std::vector<int> assigned = assign(groups, call);
   std::string obstacle = missing_parameter(assigned);
   if (obstacle.empty()) obstacle = overlap();
@@ -51,19 +52,20 @@ OptimizerState::OptimizerState(std::shared_ptr<ReplicaState> replica, const Grou
   }
   // Where peers can be read, sharding is faster and `.grad` stays usable. On a device it is faster
   // if the weights can move into one block, which a captured graph prevents.
-  const bool suits = group_.size() > 1 &&
-                     (group_.device().is_cpu() ? !replica_->exchange().block().peers().empty()
-                                               : !group_.any(group_.state().ordering().has_graphs(),
-                                                             call.as("captured graphs")));
+  const bool suits =
+      group_.size() > 1 &&
+      (group_.device().is_cpu()
+           ? !replica_->reducer.exchange().block().peers().empty()
+           : !group_.any(group_.state().ordering().has_graphs(), call.as("captured graphs")));
   sharded_ = shard.value_or(suits && obstacle.empty() && !elastic);
   group_.barrier(call.as(sharded_ ? "make a sharded optimizer" : "make an optimizer"));
-  replica_->updater() = {this, sharded_, std::move(assigned)};
+  replica_->update.optimizer() = {this, sharded_, std::move(assigned)};
   replica_->lay_out({}, call);
-  replica_->exchange().place_weights(parameters_, call);
+  replica_->reducer.exchange().place_weights(parameters_, call);
 }
 
 OptimizerState::~OptimizerState() {
-  if (replica_->updater().identity == this) replica_->updater() = {};
+  if (replica_->update.optimizer().identity == this) replica_->update.optimizer() = {};
 }
 
 std::vector<int> OptimizerState::assign(const Groups& groups, const Call& call) {
@@ -119,8 +121,8 @@ std::string OptimizerState::overlap() const {
 }
 
 void OptimizerState::require_current(const Call& call) const {
-  const ReplicaState::Updater& latest = replica_->updater();
-  if (latest.identity == this || (!sharded_ && !replica_->exchange().sharded())) return;
+  const Update::Optimizer& latest = replica_->update.optimizer();
+  if (latest.identity == this || (!sharded_ && !replica_->reducer.exchange().sharded())) return;
   throw Error(concat("the optimizer at ", call.place(),
                      " was replaced by a later one of the same replica: to use both, turn their "
                      "sharding off"));
@@ -128,9 +130,8 @@ void OptimizerState::require_current(const Call& call) const {
 
 // Ranks that differ in these would each update their slice in another way, and all end up with the
 // same patchwork.
-ReplicaState::Settings OptimizerState::settings_of(const Groups& groups,
-                                                   const std::vector<int>& assigned,
-                                                   const Call& call) const {
+Update::Settings OptimizerState::settings_of(const Groups& groups, const std::vector<int>& assigned,
+                                             const Call& call) const {
   if (!sharded_) return {};
   std::uint64_t digest = loaded_.value_or(0);
   for (const int group : assigned) digest = mix(digest, group);
@@ -166,11 +167,10 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
   const at::NoGradGuard no_grad;
   require_current(call);
   const std::vector<int> assigned = assign(groups, call);
-  if (replica_->updater().identity == this) replica_->updater().groups = assigned;
-  const bool after_step =
-      std::exchange(replica_steps_seen_, replica_->steps()) != replica_->steps();
+  if (replica_->update.optimizer().identity == this) replica_->update.optimizer().groups = assigned;
+  const bool after_step = std::exchange(replica_steps_seen_, replica_->steps) != replica_->steps;
   const auto [present, weights_were_written] =
-      replica_->before_update(settings_of(groups, assigned, call), after_step, call);
+      replica_->update.begin(settings_of(groups, assigned, call), after_step, call);
   if (const std::string obstacle = weights_were_written ? overlap() : ""; !obstacle.empty()) {
     throw Error(concat("the optimizer at ", call.place(), " cannot stay sharded: ", obstacle,
                        ". Turn its sharding off"));
@@ -178,7 +178,7 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
   std::vector<int> updated = present;
   std::erase_if(updated, [&](int index) { return assigned[index] < 0; });
 
-  Exchange& exchange = replica_->exchange();
+  Exchange& exchange = replica_->reducer.exchange();
   if (updated != present && exchange.kernels().stores_quotient()) exchange.divide();
   consolidated_.reset();
   moments_.follow(exchange, call);
@@ -186,14 +186,14 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
   const Call sharing = call.as("new weights");
   update(groups, assigned, updated, sharing);
   exchange.after_update(parameters_, updated, sharing);
-  replica_->after_update();
+  replica_->update.end();
 }
 
 void OptimizerState::update(const Groups& groups, const std::vector<int>& assigned,
                             const std::vector<int>& updated, const Call& sharing) {
-  Exchange& exchange = replica_->exchange();
+  Exchange& exchange = replica_->reducer.exchange();
   const UpdatePass pass{exchange.partials(), exchange.weight_copies(), exchange.divisor(),
-                        replica_->found_inf()};
+                        replica_->update.found_inf()};
   std::vector<std::vector<FlatState*>> states(groups.size());
   for (std::size_t group = 0; group < groups.size(); ++group) {
     const UpdateRule& rule = groups[group].rule;
@@ -240,24 +240,24 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
 void OptimizerState::save(StateWriter& writer) {
   const Call call = Call();
   require_current(call);
-  replica_->finite_guard().catch_up();
-  moments_.follow(replica_->exchange(), call);
-  moments_.save(replica_->exchange(), writer);
+  replica_->scaler.catch_up();
+  moments_.follow(replica_->reducer.exchange(), call);
+  moments_.save(replica_->reducer.exchange(), writer);
 }
 
 void OptimizerState::load(const StateReader& reader) {
   require_current({});
-  if (!reader.is_in_memory()) replica_->follow_model({});
+  if (!reader.is_in_memory()) replica_->sync_model({});
   replica_->lay_out(moments_.saved_parameters(reader), {});
   consolidated_.reset();
   loaded_.reset();
-  moments_.load(replica_->exchange(), reader);
+  moments_.load(replica_->reducer.exchange(), reader);
 }
 
 WholeState OptimizerState::read_whole(const Call& call) const {
   if (consolidated_) return copy_of(*consolidated_);
   if (!moments_.is_readable()) {
-    throw Error(concat("at ", call.place(), ", rank ", group_.state().id_of(group_.rank()),
+    throw Error(concat("at ", call.place(), ", rank ", group_.state().global_rank(group_.rank()),
                        " has only its slice of the sharded optimizer's state: call "
                        "optimizer.consolidate_state_dict(to=",
                        group_.rank(),

@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "runtime/optim/moments.h"
-#include "runtime/step/replica_state.h"
+#include "runtime/replica/replica_state.h"
 
 namespace allstep::detail {
 
@@ -43,12 +43,12 @@ class OptimizerState {
  private:
   /// The group of each of the replica's parameters, or -1.
   std::vector<int> assign(const Groups& groups, const Call& call);
-  /// These say why the optimizer cannot be sharded, or "".
+  /// Each of these two says why the optimizer cannot be sharded, or returns "".
   std::string missing_parameter(const std::vector<int>& assigned) const;
   std::string overlap() const;
   void require_current(const Call& call) const;
-  ReplicaState::Settings settings_of(const Groups& groups, const std::vector<int>& assigned,
-                                     const Call& call) const;
+  Update::Settings settings_of(const Groups& groups, const std::vector<int>& assigned,
+                               const Call& call) const;
   void update(const Groups& groups, const std::vector<int>& assigned,
               const std::vector<int>& updated, const Call& sharing);
 

@@ -9,8 +9,8 @@
 #include <sstream>
 
 #include "common/text.h"
-#include "runtime/nn/stock_optimizer.h"
 #include "runtime/optim/optimizer_state.h"
+#include "runtime/optim/stock_optimizer.h"
 
 namespace allstep {
 namespace detail {
@@ -82,7 +82,7 @@ struct SchedulerAccess : torch::optim::LRScheduler {
 }  // namespace
 
 Optimizer::Groups Optimizer::whole(const Replica& replica, const detail::Hyperparameters& options) {
-  return {{replica.state()->current_parameters(), options}};
+  return {{replica.state()->model.current_parameters(), options}};
 }
 
 Optimizer::Optimizer(Replica& replica, const Groups& groups, Sharding sharding, const Call& call)

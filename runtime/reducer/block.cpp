@@ -6,7 +6,7 @@
 namespace allstep::detail {
 namespace {
 
-Allocation allocate(GroupState& group, std::size_t bytes, const Call& call) {
+Allocation allocate(Comm& group, std::size_t bytes, const Call& call) {
   if (group.connection.device.is_cpu()) return group.tensors().allocate(bytes, call);
   const at::Tensor memory = at::zeros({static_cast<std::int64_t>(bytes)},
                                       at::dtype(at::kByte).device(group.connection.device));
@@ -16,7 +16,7 @@ Allocation allocate(GroupState& group, std::size_t bytes, const Call& call) {
 
 }  // namespace
 
-Block::Block(GroupState& group, std::shared_ptr<const Layout> layout, const Call& call)
+Block::Block(Comm& group, std::shared_ptr<const Layout> layout, const Call& call)
     : layout_(std::move(layout)),
       device_(group.connection.device),
       memory_(allocate(group, layout_->bytes(), call)) {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 #include "runtime/reducer/layout.h"
 
 namespace allstep::detail {
@@ -17,7 +17,7 @@ namespace allstep::detail {
 class Block {
  public:
   /// Collective.
-  Block(GroupState& group, std::shared_ptr<const Layout> layout, const Call& call);
+  Block(Comm& group, std::shared_ptr<const Layout> layout, const Call& call);
 
   const Layout& layout() const { return *layout_; }
   const std::shared_ptr<const Layout>& shared_layout() const { return layout_; }

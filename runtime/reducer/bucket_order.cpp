@@ -6,7 +6,7 @@
 
 namespace allstep::detail {
 
-BucketOrder::BucketOrder(GroupState& group, const Parameters& parameters, std::size_t bucket_bytes)
+BucketOrder::BucketOrder(Comm& group, const Parameters& parameters, std::size_t bucket_bytes)
     : group_(group), parameters_(parameters), bucket_bytes_(bucket_bytes) {}
 
 std::shared_ptr<const Layout> BucketOrder::plan(const std::vector<int>& order) const {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 #include "runtime/reducer/parameters.h"
 
 namespace allstep::detail {
@@ -14,7 +14,7 @@ namespace allstep::detail {
 /// arrive. Unfreezing or adding a parameter starts that over. Freezing one changes nothing.
 class BucketOrder {
  public:
-  BucketOrder(GroupState& group, const Parameters& parameters, std::size_t bucket_bytes);
+  BucketOrder(Comm& group, const Parameters& parameters, std::size_t bucket_bytes);
 
   /// The same pointer for as long as nothing changes.
   const std::shared_ptr<const Layout>& layout() const { return layout_; }
@@ -38,7 +38,7 @@ class BucketOrder {
   std::shared_ptr<const Layout> plan(const std::vector<int>& order) const;
   void take(std::vector<int> order);
 
-  GroupState& group_;
+  Comm& group_;
   const Parameters& parameters_;
   std::size_t bucket_bytes_;
   std::vector<int> order_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 #include <ATen/record_function.h>
@@ -12,11 +13,11 @@
 #include <cmath>
 
 #include "common/text.h"
-#include "runtime/group/tensor_buffer.h"
+#include "runtime/comm/tensor_buffer.h"
 
 namespace allstep::detail {
 
-Buckets::Buckets(GroupState& group, Exchange& exchange, int parameters, Check check, Call call)
+Buckets::Buckets(Comm& group, Exchange& exchange, int parameters, Check check, Call call)
     : group_(group),
       exchange_(exchange),
       on_device_(!exchange.block().device().is_cpu()),
@@ -90,12 +91,6 @@ void Buckets::add(int parameter, const at::Tensor& gradient, const Factor& scale
   if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
 }
 
-void Buckets::add_in_place(int parameter) {
-  keep(parameter, /*in_place=*/true);
-  const at::Tensor& view = exchange_.block().view(parameter);
-  if (check_finite_) store(parameter, {view, view, /*add=*/false, /*is_there=*/true}, {});
-}
-
 void Buckets::write(int index) {
   Bucket& bucket = buckets_[index];
   if (bucket.pending.empty()) return;
@@ -149,8 +144,13 @@ void Buckets::join() {
     if (!work) continue;
     group_.join(work);
     exchange_.arrive(index);
-    group_.timeline.add("bucket", buckets_[index].sent, index);
+    group_.profiler.timeline.add("bucket", buckets_[index].sent, index);
   }
+}
+
+bool Buckets::are_finite_on_host() const {
+  return first_not_finite_ < 0 &&
+         (magnitudes_.empty() || std::isfinite(at::stack(magnitudes_).max().item<double>()));
 }
 
 at::Tensor Buckets::read_finite_flags(std::span<const std::uint8_t> agreed_uses) const {

@@ -24,7 +24,7 @@ class Buckets {
     FiniteSum
   };
 
-  Buckets(GroupState& group, Exchange& exchange, int parameters, Check check, Call call);
+  Buckets(Comm& group, Exchange& exchange, int parameters, Check check, Call call);
 
   int count() const { return static_cast<int>(buckets_.size()); }
   int sent() const { return sent_; }
@@ -34,10 +34,6 @@ class Buckets {
   void keep(int parameter, bool in_place);
   /// Adds to a parameter's partial. After its bucket has left, the gradient is put aside.
   void add(int parameter, const at::Tensor& gradient, const Factor& scale);
-  /// Whether a parameter's place holds nothing of this step.
-  bool is_free(int parameter) const { return contents_[parameter] == Content::Stale; }
-  /// Takes a gradient that was computed in its place, which was free.
-  void add_in_place(int parameter);
   /// Writes what add() has collected for a bucket, or for all.
   void write(int bucket);
   void write_all();
@@ -52,8 +48,8 @@ class Buckets {
   const std::vector<std::uint8_t>& uses() const { return uses_; }
   /// The first parameter that the kernels found not to be finite, or -1.
   int first_not_finite() const { return first_not_finite_; }
-  /// The largest magnitudes in all that the kernels did not check.
-  const std::vector<at::Tensor>& magnitudes() const { return magnitudes_; }
+  /// On CPUs: whether all of this rank's gradients were finite.
+  bool are_finite_on_host() const;
   /// On a device, once after join(): FiniteFlags::read(). Collective if any rank has spilled.
   at::Tensor read_finite_flags(std::span<const std::uint8_t> agreed_uses) const;
 
@@ -71,7 +67,7 @@ class Buckets {
   /// Makes the calling thread's stream wait for all others that have had a part in the step.
   void join_streams();
 
-  GroupState& group_;
+  Comm& group_;
   Exchange& exchange_;
   bool on_device_;
   bool check_finite_;
@@ -86,7 +82,8 @@ class Buckets {
   std::map<int, at::Tensor> spills_;
   std::vector<c10::Stream> streams_;
   int first_not_finite_ = -1;
-  std::vector<at::Tensor> magnitudes_;
+  std::vector<at::Tensor>
+      magnitudes_;  ///< The largest in each piece that the kernels did not check.
 };
 
 }  // namespace allstep::detail

@@ -8,7 +8,7 @@
 #include <array>
 
 #include "common/text.h"
-#include "runtime/group/tensor_buffer.h"
+#include "runtime/comm/tensor_buffer.h"
 
 namespace allstep::detail {
 namespace {
@@ -17,15 +17,15 @@ constexpr std::array<std::ptrdiff_t, 1> kOwnCopy{0};
 
 class AllReduce final : public Exchange {
  public:
-  AllReduce(GroupState& group, Block gradients, Wire wire)
+  AllReduce(Comm& group, Block gradients, Wire wire)
       : Exchange(group, std::move(gradients), /*sharded=*/false, std::move(wire)) {}
 
-  bool restart(const std::vector<int>& carried, int keeper) override {
-    if (rank() == keeper) {
+  bool restart(const std::vector<int>& carried, int source_rank) override {
+    if (rank() == source_rank) {
       for (const int bucket : carried) divide(bucket);
     }
     forget_divisor();
-    return rank() == keeper;
+    return rank() == source_rank;
   }
 
   void read(int parameter, const at::Tensor& whole) const override {
@@ -58,8 +58,7 @@ class AllReduce final : public Exchange {
   }
 };
 
-Wire make_wire(const GroupState& group, const Block& gradients,
-               std::optional<at::ScalarType> type) {
+Wire make_wire(const Comm& group, const Block& gradients, std::optional<at::ScalarType> type) {
   Wire wire;
   if (!type) return wire;
   if (type != at::kBFloat16 && type != at::kFloat) {
@@ -79,13 +78,13 @@ Wire make_wire(const GroupState& group, const Block& gradients,
 
 }  // namespace
 
-bool suits_simd(const GroupState& group, const Layout& layout) {
+bool suits_simd(const Comm& group, const Layout& layout) {
   return group.host_computes() && std::ranges::all_of(layout.buckets(), [](const auto& bucket) {
            return bucket.type == at::kFloat || bucket.type == at::kDouble;
          });
 }
 
-std::shared_ptr<Exchange> Exchange::make(GroupState& group, std::shared_ptr<const Layout> layout,
+std::shared_ptr<Exchange> Exchange::make(Comm& group, std::shared_ptr<const Layout> layout,
                                          bool sharded, std::optional<at::ScalarType> wire,
                                          const Call& call) {
   Block gradients(group, std::move(layout), call);
@@ -94,7 +93,7 @@ std::shared_ptr<Exchange> Exchange::make(GroupState& group, std::shared_ptr<cons
   return std::make_shared<AllReduce>(group, std::move(gradients), std::move(narrow));
 }
 
-Exchange::Exchange(GroupState& group, Block gradients, bool sharded, Wire wire)
+Exchange::Exchange(Comm& group, Block gradients, bool sharded, Wire wire)
     : group_(group),
       rank_(group.host().rank()),
       ranks_(group.host().size()),

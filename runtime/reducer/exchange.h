@@ -27,11 +27,11 @@ using Wire = std::vector<at::Tensor>;
 class Exchange {
  public:
   /// Collective.
-  static std::shared_ptr<Exchange> make(GroupState& group, std::shared_ptr<const Layout> layout,
+  static std::shared_ptr<Exchange> make(Comm& group, std::shared_ptr<const Layout> layout,
                                         bool sharded, std::optional<at::ScalarType> wire,
                                         const Call& call);
 
-  Exchange(GroupState& group, Block gradients, bool sharded, Wire wire = {});
+  Exchange(Comm& group, Block gradients, bool sharded, Wire wire = {});
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
   virtual ~Exchange() = default;
@@ -48,8 +48,8 @@ class Exchange {
   /// Once that has been joined.
   void arrive(int bucket) const;
   /// Starts the next step. What the `carried` buckets hold becomes partials that add up to the last
-  /// gradient, with rank `keeper` holding what all have. Returns whether this rank holds any.
-  virtual bool restart(const std::vector<int>& carried, int keeper) = 0;
+  /// gradient, with rank `source_rank` holding what all have. Returns whether this rank holds any.
+  virtual bool restart(const std::vector<int>& carried, int source_rank) = 0;
 
   /// On a device, the flags that the last bucket carries. Unset if there is no bucket.
   const std::optional<FiniteFlags>& finite_flags() const { return finite_flags_; }
@@ -96,7 +96,7 @@ class Exchange {
   /// Collective. Starts on a bucket, or on its copy in the wire's type.
   virtual WorkPtr reduce(const Buffer& bucket, const Call& call) = 0;
 
-  GroupState& group() const { return group_; }
+  Comm& group() const { return group_; }
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
   Buffer buffer(const at::Tensor& bucket) const;
@@ -107,7 +107,7 @@ class Exchange {
   at::Tensor& mutable_weight(int parameter) { return weights_[parameter]; }
 
  private:
-  GroupState& group_;  ///< A gradient that the user keeps may outlive it, so read() does without.
+  Comm& group_;  ///< A gradient that the user keeps may outlive it, so read() does without.
   int rank_;
   int ranks_;
   bool sharded_;
@@ -122,9 +122,9 @@ class Exchange {
 };
 
 /// Whether the SIMD kernels can do all the arithmetic of a step.
-bool suits_simd(const GroupState& group, const Layout& layout);
+bool suits_simd(const Comm& group, const Layout& layout);
 
-std::shared_ptr<Exchange> make_sharded_exchange(GroupState& group, Block gradients, Wire wire,
+std::shared_ptr<Exchange> make_sharded_exchange(Comm& group, Block gradients, Wire wire,
                                                 const Call& call);
 
 }  // namespace allstep::detail

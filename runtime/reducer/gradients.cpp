@@ -14,8 +14,9 @@ std::uint32_t version_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-Gradients::Gradients(GroupState& group, const Parameters& parameters, LazyGradient::Raise raise)
-    : group_(group), parameters_(parameters), raise_(raise) {}
+Gradients::Gradients(const TrainingContext& context, const Parameters& parameters,
+                     LazyGradient::Raise raise)
+    : context_(context), parameters_(parameters), raise_(raise) {}
 
 void Gradients::set_exchange(std::shared_ptr<Exchange> exchange) {
   slots_.resize(parameters_.count());
@@ -48,7 +49,7 @@ bool Gradients::shows_any() const {
 }
 
 bool Gradients::intercept(int index, const at::Tensor& gradient) {
-  const Source source = group_.backwards_running > 0 ? Source::OtherReplica : Source::Unknown;
+  const Source source = context_.backwards_running > 0 ? Source::OtherReplica : Source::Unknown;
   const auto lazy = shown_lazy(index);
   const bool is_first = lazy ? !lazy->edits().extra.defined() : !grad(index).defined();
   const bool taken = lazy && !at::GradMode::is_enabled() && lazy->add(gradient);
@@ -70,33 +71,33 @@ void Gradients::release(int index) {
   }
 }
 
-std::vector<Held> Gradients::inspect() {
+std::vector<GradState> Gradients::inspect() {
   slots_.resize(parameters_.count());
-  std::vector<Held> all(parameters_.count());
+  std::vector<GradState> all(parameters_.count());
   for (int index = 0; index < parameters_.count(); ++index) {
     Slot& slot = slots_[index];
     slot.withdrawn.reset();
     release(index);
     const at::Tensor& shown = grad(index);
     if (!shown.defined()) continue;
-    Held& held = all[index];
-    held.defined = true;
+    GradState& state = all[index];
+    state.defined = true;
     if (shows_view(index)) {
-      held.in_bucket = true;
-      held.untouched = version_of(shown) == slot.version;
-      if (slot.outside != Source::None) held.claim = shown;
+      state.in_bucket = true;
+      state.untouched = version_of(shown) == slot.version;
+      if (slot.outside != Source::None) state.external_grad = shown;
       continue;
     }
     if (const auto lazy = shown_lazy(index)) {
       LazyGradient::Edits edits = lazy->edits();
-      held.in_bucket = held.untouched = !edits.overwritten;
-      held.extra = std::move(edits.extra);
+      state.in_bucket = state.untouched = !edits.overwritten;
+      state.extra = std::move(edits.extra);
     } else {
       // Another parameter's gradient is about to change, and this one must not.
-      held.extra = LazyGradient::of(shown) ? shown.clone() : shown.detach();
+      state.extra = LazyGradient::of(shown) ? shown.clone() : shown.detach();
     }
-    held.is_partial = held.extra.defined() && slot.outside == Source::OtherReplica;
-    if (!held.is_partial) held.claim = held.extra;
+    state.is_partial = state.extra.defined() && slot.outside == Source::OtherReplica;
+    if (!state.is_partial) state.external_grad = state.extra;
   }
   return all;
 }
@@ -138,16 +139,16 @@ void Gradients::publish(int index) {
   slot.version = version_of(grad(index));
 }
 
-void Gradients::adopt(int index, const Held& held) {
+void Gradients::adopt(int index, const GradState& state) {
   const at::Tensor& view = exchange_->block().view(index);
-  if (!held.in_bucket && !(held.extra.defined() && !exchange_->sharded())) view.zero_();
-  if (held.extra.defined() && exchange_->sharded()) {
+  if (!state.in_bucket && !(state.extra.defined() && !exchange_->sharded())) view.zero_();
+  if (state.extra.defined() && exchange_->sharded()) {
     const at::Tensor ordered = view.new_empty_strided(view.sizes(), view.strides());
-    store_alone({held.extra, ordered}, {});
+    store_alone({state.extra, ordered}, {});
     const Slice own = exchange_->slice(index);
     exchange_->gradient(index).add_(ordered.as_strided({own.count}, {1}, own.begin));
-  } else if (held.extra.defined()) {
-    store_alone({held.extra, view, held.in_bucket}, {});
+  } else if (state.extra.defined()) {
+    store_alone({state.extra, view, state.in_bucket}, {});
   }
   publish(index);
 }

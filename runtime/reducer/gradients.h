@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/context/training_context.h"
 #include "runtime/reducer/exchange.h"
 #include "runtime/reducer/lazy_gradient.h"
 #include "runtime/reducer/parameters.h"
@@ -10,23 +11,25 @@
 namespace allstep::detail {
 
 /// What one `.grad` amounts to, and who wrote it.
-struct Held {
+struct GradState {
   bool defined = false;
   bool in_bucket = false;   ///< It includes what the last step left.
-  bool untouched = false;   ///< And nothing has been seen to write that.
+  bool untouched = false;   ///< Nothing has been seen to write to what the last step left.
   at::Tensor extra;         ///< What it holds besides, or undefined.
   bool is_partial = false;  ///< Another replica's backward left `extra`, so the ranks' add up.
-  at::Tensor claim;  ///< What came from outside and counts once, so that all ranks must have it.
+  /// A gradient that the user set. It is not summed, so it must be equal on all ranks.
+  at::Tensor external_grad;
 };
 
 /// What each parameter's `.grad` shows of the buckets, and what others have done to it since.
 class Gradients {
  public:
-  Gradients(GroupState& group, const Parameters& parameters, LazyGradient::Raise raise);
+  Gradients(const TrainingContext& context, const Parameters& parameters,
+            LazyGradient::Raise raise);
 
   Exchange& exchange() const { return *exchange_; }
   const std::shared_ptr<Exchange>& shared_exchange() const { return exchange_; }
-  /// What `.grad` still shows of the one before becomes a tensor of its own, if it can.
+  /// What `.grad` still shows of the last exchange becomes a tensor of its own, if it can.
   void set_exchange(std::shared_ptr<Exchange> exchange);
 
   /// Hears of a gradient from a backward that is not this replica's. Returns whether it took it.
@@ -34,7 +37,7 @@ class Gradients {
 
   /// For each parameter. A tensor that has left `.grad`, but that the user keeps, gets memory of
   /// its own, which must happen before peers can start on their buckets.
-  std::vector<Held> inspect();
+  std::vector<GradState> inspect();
   /// Whether some `.grad` is still what publish() made it.
   bool shows_any() const;
 
@@ -44,10 +47,11 @@ class Gradients {
   void abandon(int index);
   void publish(int index);
   /// Puts edits into the bucket. If sharded, all ranks must do so, and then meet.
-  void adopt(int index, const Held& held);
-  /// Makes these show a division that is yet to be done. False if the user holds one that cannot.
+  void adopt(int index, const GradState& state);
+  /// Replaces each `.grad` with a lazy tensor that applies the exchange's divisor when it is read.
+  /// False if the user holds on to one, which then cannot be replaced.
   bool make_lazy(const std::vector<int>& indices);
-  /// After their buckets have changed.
+  /// Makes lazy gradients forget what they have read, after their buckets have changed.
   void refresh(const std::vector<int>& indices);
   void discard();
 
@@ -68,7 +72,7 @@ class Gradients {
   void show_lazy(int index);
   void release(int index);
 
-  GroupState& group_;
+  const TrainingContext& context_;
   const Parameters& parameters_;
   LazyGradient::Raise raise_;
   std::shared_ptr<Exchange> exchange_;

@@ -109,6 +109,11 @@ Slice Layout::slice_of(int parameter, int rank) const {
   return {boundary(rank), boundary(rank + 1) - boundary(rank)};
 }
 
+bool Layout::has_half_buckets() const {
+  return std::ranges::any_of(
+      buckets_, [](const Bucket& bucket) { return c10::elementSize(bucket.type) == 2; });
+}
+
 bool Layout::groups_like(const Layout& other) const {
   return std::ranges::equal(places_, other.places_, {}, &Place::bucket, &Place::bucket);
 }

@@ -63,6 +63,7 @@ class Layout {
   /// What falls in a rank's part of the parameter's bucket.
   Slice slice_of(int parameter, int rank) const;
 
+  bool has_half_buckets() const;
   /// Whether both have the same parameters in each bucket, in whatever order.
   bool groups_like(const Layout& other) const;
 

@@ -4,15 +4,47 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace allstep::detail {
 
-Reducer::Reducer(GroupState& group, const Parameters& parameters, Gradients& gradients,
-                 std::function<void()> on_plain_gradient)
+namespace {
+
+std::size_t bucket_bytes_of(const ReplicaOptions& options) {
+  if (!(options.bucket_mb >= 0)) throw Error("bucket_mb must be a positive number");
+  return static_cast<std::size_t>(std::ceil(std::min(options.bucket_mb, 1e9) * (1 << 20)));
+}
+
+}  // namespace
+
+Reducer::Reducer(Comm& group, const Parameters& parameters, const ReplicaOptions& options,
+                 LazyGradient::Raise raise, std::function<void()> on_plain_gradient,
+                 const Call& call)
     : group_(group),
       parameters_(parameters),
-      gradients_(gradients),
-      on_plain_gradient_(std::move(on_plain_gradient)) {}
+      context_(TrainingContext::of(group)),
+      wire_(options.wire),
+      order_(group, parameters, bucket_bytes_of(options)),
+      gradients_(context_, parameters, raise),
+      on_plain_gradient_(std::move(on_plain_gradient)) {
+  order_.follow_parameters(call);
+  rebuild(/*sharded=*/false, call);
+  // An accumulator keeps the stream on which it was made, so a device's is left to forward.
+  if (group.connection.device.is_cpu()) watch_parameters();
+}
+
+void Reducer::rebuild(bool sharded, const Call& call) {
+  const std::shared_ptr<Exchange>& now = gradients_.shared_exchange();
+  if (now && now->block().shared_layout() == order_.layout() && now->sharded() == sharded) return;
+  gradients_.set_exchange(nullptr);  // Frees the old buckets before there are new ones.
+  gradients_.set_exchange(Exchange::make(group_, order_.layout(), sharded, wire_, call));
+}
+
+void Reducer::abandon() {
+  const std::lock_guard lock(mutex_);
+  step_.reset();
+  due_after_.clear();
+}
 
 void Reducer::watch_parameters() {
   hooks_.resize(parameters_.count());
@@ -26,11 +58,13 @@ void Reducer::watch_parameters() {
   }
 }
 
-void Reducer::open(Settings settings, const std::vector<Held>& held, Exchange& previous) {
+void Reducer::open(Settings settings, const std::vector<GradState>& grads, const Call& call) {
   const at::NoGradGuard no_grad;
+  const std::shared_ptr<Exchange> previous = gradients_.shared_exchange();
+  rebuild(settings.sharded, call);
   Exchange& exchange = gradients_.exchange();
   if (planned_for_ != exchange.block().shared_layout() || !exchange.overlaps()) due_after_.clear();
-  keeper_ = settings.keeper;
+  source_rank_ = settings.source_rank;
   outside_scale_ = {1, settings.loss_scale};
   const Buckets::Check check = !settings.check_finite          ? Buckets::Check::None
                                : settings.loss_scale.defined() ? Buckets::Check::FiniteSum
@@ -41,30 +75,35 @@ void Reducer::open(Settings settings, const std::vector<Held>& held, Exchange& p
                         std::vector<int>(parameters_.count()),
                         {},
                         std::vector<std::int64_t>(exchange.layout().buckets().size())});
+  carry_over(grads, *previous);
+}
+
+void Reducer::carry_over(const std::vector<GradState>& grads, Exchange& previous) {
+  const Exchange& exchange = gradients_.exchange();
   Buckets& buckets = step_->buckets;
 
   std::vector<int> carried;
-  for (int index = 0; index < std::ssize(held); ++index) {
-    if (held[index].in_bucket) carried.push_back(previous.layout().bucket_of(index));
+  for (int index = 0; index < std::ssize(grads); ++index) {
+    if (grads[index].in_bucket) carried.push_back(previous.layout().bucket_of(index));
   }
   std::ranges::sort(carried);
   carried.erase(std::ranges::unique(carried).begin(), carried.end());
-  const bool has_partials = previous.restart(carried, keeper_);
-  if (has_partials && &previous == &exchange && settings.loss_scale.defined()) {
+  const bool has_partials = previous.restart(carried, source_rank_);
+  if (has_partials && &previous == &exchange && outside_scale_.on_device.defined()) {
     for (const int index : carried) {
       const at::Tensor& bucket = exchange.block().bucket(index);
-      bucket.mul_(unrounded(settings.loss_scale, bucket));
+      bucket.mul_(unrounded(outside_scale_.on_device, bucket));
     }
   }
 
-  for (int index = 0; index < std::ssize(held); ++index) {
-    const Held& own = held[index];
+  for (int index = 0; index < std::ssize(grads); ++index) {
+    const GradState& own = grads[index];
     if (!own.defined || !exchange.layout().has(index)) continue;
     const bool carries = own.in_bucket && has_partials;
     buckets.keep(index, carries && &previous == &exchange);
     if (carries && &previous != &exchange)
       buckets.add(index, previous.block().view(index), outside_scale_);
-    if (own.extra.defined() && (own.is_partial || group_.host().rank() == keeper_)) {
+    if (own.extra.defined() && (own.is_partial || group_.host().rank() == source_rank_)) {
       buckets.add(index, own.extra, outside_scale_);
     }
   }
@@ -73,7 +112,7 @@ void Reducer::open(Settings settings, const std::vector<Held>& held, Exchange& p
 
 void Reducer::collect(const std::function<void()>& backward, const Factor& scale, bool may_send) {
   watch_parameters();
-  take_strays(/*from_backward=*/false);
+  take_stray_gradients(/*from_backward=*/false);
   const Layout& layout = gradients_.exchange().layout();
   awaited_.assign(parameters_.count(), 0);
   missing_.assign(layout.buckets().size(), 0);
@@ -85,38 +124,20 @@ void Reducer::collect(const std::function<void()>& backward, const Factor& scale
   scale_ = scale;
   sending_ = may_send && gradients_.exchange().overlaps();
 
-  auto outer = std::exchange(group_.before_graph_collective, [this] { send_what_is_due(); });
+  auto outer = std::exchange(context_.before_graph_collective, [this] { send_what_is_due(); });
   const auto set_collecting = [&](bool collecting) {
     const std::lock_guard lock(mutex_);
     collecting_ = collecting;
-    group_.backwards_running += collecting ? 1 : -1;
+    context_.backwards_running += collecting ? 1 : -1;
   };
   set_collecting(true);
   const auto stop = c10::make_scope_exit([&] {
     set_collecting(false);
-    group_.before_graph_collective = std::move(outer);
+    context_.before_graph_collective = std::move(outer);
   });
   const auto resume = c10::make_scope_exit(suspend_post_accumulate_hooks(parameters_.tensors()));
-  {
-    lending_ = begin_loans(scale);
-    const auto reclaim = c10::make_scope_exit([&] {
-      if (std::exchange(lending_, false)) loans_->end();
-    });
-    const Lending lending(lending_ ? &*loans_ : nullptr);
-    backward();
-  }
-  take_strays(/*from_backward=*/true);
-}
-
-bool Reducer::begin_loans(const Factor& scale) {
-  if (loans_for_.lock() != gradients_.shared_exchange()) {
-    loans_for_ = gradients_.shared_exchange();
-    loans_.reset();
-    if (!gradients_.exchange().overlaps()) loans_.emplace(gradients_.exchange().block());
-  }
-  if (!loans_ || loans_->empty() || scale.on_host != 1 || scale.on_device.defined()) return false;
-  loans_->begin([this](int index) { return step_->buckets.is_free(index); });
-  return true;
+  backward();
+  take_stray_gradients(/*from_backward=*/true);
 }
 
 bool Reducer::offer(int index, const at::Tensor& gradient) {
@@ -126,7 +147,7 @@ bool Reducer::offer(int index, const at::Tensor& gradient) {
     return true;
   }
   if (!gradient.defined()) return false;
-  if (group_.backwards_running == 0) on_plain_gradient_();
+  if (context_.backwards_running == 0) on_plain_gradient_();
   return gradients_.intercept(index, gradient);
 }
 
@@ -136,12 +157,7 @@ void Reducer::receive(int index, const at::Tensor& gradient) {
   const int bucket = gradients_.exchange().layout().bucket_of(index);
   step_->arrivals[index] = ++arrived_;
   step_->full_after[bucket] = collectives_;
-  if (gradient.defined() && lending_ && loans_->is_in_place(index, gradient)) {
-    buckets.add_in_place(index);
-  } else if (gradient.defined()) {
-    if (lending_) loans_->reclaim(index);
-    buckets.add(index, gradient, scale_);
-  }
+  if (gradient.defined()) buckets.add(index, gradient, scale_);
   if (std::exchange(awaited_[index], 0) != 0 && --missing_[bucket] == 0) buckets.write(bucket);
   while (sending_ && buckets.sent() < buckets.count() && missing_[buckets.sent()] == 0) {
     buckets.send_next();
@@ -160,7 +176,7 @@ void Reducer::send_what_is_due() {
   ++collectives_;
 }
 
-void Reducer::take_strays(bool from_backward) {
+void Reducer::take_stray_gradients(bool from_backward) {
   const at::NoGradGuard no_grad;
   for (int index = 0; index < parameters_.count(); ++index) {
     at::Tensor& grad = parameters_.tensor(index).mutable_grad();
@@ -171,8 +187,8 @@ void Reducer::take_strays(bool from_backward) {
       step_->arrivals[index] = ++arrived_;
       step_->buckets.add(index, stray, scale_);
     } else {
-      step_->claims.emplace_back(index, stray);
-      if (group_.host().rank() == keeper_) step_->buckets.add(index, stray, outside_scale_);
+      step_->external_grads.emplace_back(index, stray);
+      if (group_.host().rank() == source_rank_) step_->buckets.add(index, stray, outside_scale_);
     }
   }
   step_->buckets.write_all();
@@ -180,7 +196,7 @@ void Reducer::take_strays(bool from_backward) {
 
 Reducer::Outcome Reducer::finish() {
   watch_parameters();  // Also on a rank that has run no backward.
-  take_strays(/*from_backward=*/false);
+  take_stray_gradients(/*from_backward=*/false);
   const at::NoGradGuard no_grad;
   Outcome outcome = std::move(*step_);
   step_.reset();

@@ -4,50 +4,60 @@
 #include <mutex>
 #include <optional>
 
-#include "runtime/reducer/autograd.h"
+#include <allstep/replica.h>
+#include "runtime/context/autograd.h"
+#include "runtime/reducer/bucket_order.h"
 #include "runtime/reducer/buckets.h"
 #include "runtime/reducer/gradients.h"
-#include "runtime/reducer/loans.h"
 
 namespace allstep::detail {
 
-/// A gradient from outside that counts once, under its parameter's index.
-using Claims = std::vector<std::pair<int, at::Tensor>>;
+/// Gradients that the user set, each with its parameter's index. They count once.
+using ExternalGrads = std::vector<std::pair<int, at::Tensor>>;
 
-/// Takes gradients from backward into their buckets, and decides when each bucket leaves.
+/// Takes gradients from backward into their buckets, sums those over the ranks, and shows the
+/// result in `.grad`. A step is open(), collect() for each micro-batch, and finish().
 ///
 /// All ranks make the same calls, even if their graphs differ. So where the model has collectives
 /// of its own, a bucket does not leave when it is full, but before an agreed one of them.
 class Reducer {
  public:
   struct Settings {
+    bool sharded = false;
     bool check_finite = false;
     /// If defined, the buckets hold the gradients times this, until they have been summed.
     at::Tensor loss_scale;
-    int keeper = 0;  ///< The rank that contributes what all ranks have.
-    Call call;       ///< Of the buckets' collectives.
+    int source_rank = 0;  ///< The rank that contributes what all ranks have.
+    Call call;            ///< Of the buckets' collectives.
   };
 
   /// What this rank knows when its buckets have been reduced.
   struct Outcome {
     Buckets buckets;
-    std::vector<int> arrivals;  ///< When each parameter's gradient last came, from 1.
-    Claims claims;              ///< Made within the step.
+    std::vector<int> arrivals;     ///< When each parameter's gradient last came, from 1.
+    ExternalGrads external_grads;  ///< Those that were set within the step.
     /// After how many of the model's collectives each bucket was full, if any was later than
     /// planned.
     std::vector<std::int64_t> full_after;
   };
 
-  /// `on_plain_gradient` hears of each backward that reaches a parameter and is no replica's.
-  Reducer(GroupState& group, const Parameters& parameters, Gradients& gradients,
-          std::function<void()> on_plain_gradient);
+  /// Collective. `on_plain_gradient` hears of each backward that reaches a parameter and is no
+  /// replica's.
+  Reducer(Comm& group, const Parameters& parameters, const ReplicaOptions& options,
+          LazyGradient::Raise raise, std::function<void()> on_plain_gradient, const Call& call);
 
-  /// Puts hooks on the parameters' accumulators, where there are none or autograd has made new
-  /// ones.
-  void watch_parameters();
+  BucketOrder& order() { return order_; }
+  const BucketOrder& order() const { return order_; }
+  Gradients& gradients() { return gradients_; }
+  Exchange& exchange() const { return gradients_.exchange(); }
 
-  /// Starts a step from what `.grad` held, of which `previous` has what was in buckets.
-  void open(Settings settings, const std::vector<Held>& held, Exchange& previous);
+  /// Collective. Makes new buckets if the order or the sharding has changed.
+  void rebuild(bool sharded, const Call& call);
+  /// Drops the open step and its collectives, whose connection has failed.
+  void abandon();
+
+  /// Collective. Starts a step from what `.grad` held.
+  void open(Settings settings, const std::vector<GradState>& grads, const Call& call);
   /// Runs `backward`, whose gradients count `scale` times. With `may_send`, full buckets leave
   /// meanwhile, so it must be the step's last.
   void collect(const std::function<void()>& backward, const Factor& scale, bool may_send);
@@ -58,21 +68,26 @@ class Reducer {
   void plan(const Outcome& outcome, const Call& call);
 
  private:
+  /// Puts hooks on the parameters' accumulators, where there are none or autograd has made new
+  /// ones.
+  void watch_parameters();
+  void carry_over(const std::vector<GradState>& grads, Exchange& previous);
   bool offer(int index, const at::Tensor& gradient);
   void receive(int index, const at::Tensor& gradient);
-  /// Where buckets stay until the update, and gradients go into them as they are.
-  bool begin_loans(const Factor& scale);
   void send_what_is_due();
   /// Takes what has got into `.grad` within the step, past the hooks or from outside.
-  void take_strays(bool from_backward);
+  void take_stray_gradients(bool from_backward);
 
-  GroupState& group_;
+  Comm& group_;
   const Parameters& parameters_;
-  Gradients& gradients_;
+  TrainingContext& context_;
+  std::optional<at::ScalarType> wire_;
+  BucketOrder order_;
+  Gradients gradients_;
   std::function<void()> on_plain_gradient_;
 
   std::mutex mutex_;  ///< Autograd calls from threads of its own.
-  int keeper_ = 0;
+  int source_rank_ = 0;
   std::optional<Outcome> step_;
   bool collecting_ = false;
   bool sending_ = false;
@@ -84,10 +99,6 @@ class Reducer {
   std::int64_t collectives_ = 0;  ///< The model's, in this step's backward.
   std::vector<std::int64_t> due_after_;
   std::shared_ptr<const Layout> planned_for_;
-  std::optional<Loans> loans_;
-  std::weak_ptr<Exchange> loans_for_;
-  bool lending_ = false;
-
   std::vector<std::unique_ptr<GradientHook>> hooks_;
 };
 

@@ -13,10 +13,10 @@ namespace {
 /// The update works in a WeightBlock.
 class Sharded : public Exchange {
  public:
-  Sharded(GroupState& group, Block gradients, Wire wire = {})
+  Sharded(Comm& group, Block gradients, Wire wire = {})
       : Exchange(group, std::move(gradients), /*sharded=*/true, std::move(wire)) {}
 
-  bool restart(const std::vector<int>& carried, int /*keeper*/) override {
+  bool restart(const std::vector<int>& carried, int /*source_rank*/) override {
     for (const int bucket : carried) {
       divide(bucket);
       const at::Tensor& all = block().bucket(bucket);
@@ -117,16 +117,15 @@ class ReduceScatter final : public Sharded {
 /// Partials stay where they are. One pass sums them, updates, and writes every rank's weights.
 class InPlace final : public Sharded {
  public:
-  InPlace(GroupState& group, Block gradients, const Call& call)
-      : Sharded(group, std::move(gradients)) {
+  InPlace(Comm& group, Block gradients, const Call& call) : Sharded(group, std::move(gradients)) {
     weight_copies_ = weight_block(call).block().peers();
     std::swap(weight_copies_[0], weight_copies_[rank()]);
   }
 
   bool overlaps() const override { return false; }
 
-  bool restart(const std::vector<int>& carried, int keeper) override {
-    return !std::exchange(summed_, false) || Sharded::restart(carried, keeper);
+  bool restart(const std::vector<int>& carried, int source_rank) override {
+    return !std::exchange(summed_, false) || Sharded::restart(carried, source_rank);
   }
 
   // Peers are about to write this rank's weights, so it must have finished reading them.
@@ -164,7 +163,7 @@ class InPlace final : public Sharded {
 
 }  // namespace
 
-std::shared_ptr<Exchange> make_sharded_exchange(GroupState& group, Block gradients, Wire wire,
+std::shared_ptr<Exchange> make_sharded_exchange(Comm& group, Block gradients, Wire wire,
                                                 const Call& call) {
   if (wire.empty() && suits_simd(group, gradients.layout()) && !gradients.peers().empty()) {
     return std::make_shared<InPlace>(group, std::move(gradients), call);

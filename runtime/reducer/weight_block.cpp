@@ -24,7 +24,7 @@ bool shares_memory(const at::Tensor& parameter) {
 
 }  // namespace
 
-WeightBlock::WeightBlock(GroupState& group, std::shared_ptr<const Layout> layout, const Call& call)
+WeightBlock::WeightBlock(Comm& group, std::shared_ptr<const Layout> layout, const Call& call)
     : group_(group), block_(group, std::move(layout), call) {}
 
 bool WeightBlock::holds(const at::Tensor& parameter, int index) const {

@@ -15,7 +15,7 @@ namespace allstep::detail {
 class WeightBlock {
  public:
   /// Collective.
-  WeightBlock(GroupState& group, std::shared_ptr<const Layout> layout, const Call& call);
+  WeightBlock(Comm& group, std::shared_ptr<const Layout> layout, const Call& call);
 
   const Block& block() const { return block_; }
 
@@ -30,7 +30,7 @@ class WeightBlock {
   bool can_move(const at::Tensor& parameter);
   void move(const at::Tensor& parameter, int index);
 
-  GroupState& group_;
+  Comm& group_;
   Block block_;
   /// By parameter: the storage that it was given, which the user may have taken from `.data`.
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;

@@ -2,7 +2,7 @@
 
 #include "collectives/messages/tcp.h"
 #include "collectives/shm/communicator.h"
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 #include "tests/collectives/emulator/emulated_rank.h"
 #include "tests/integration/regression.h"
 

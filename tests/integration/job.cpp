@@ -14,8 +14,9 @@
 #include "common/text.h"
 #include "runtime/bootstrap/cores.h"
 #include "runtime/bootstrap/environment.h"
+#include "runtime/bootstrap/foreign_groups.h"
 #include "runtime/bootstrap/plugins.h"
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 #include "tests/integration/regression.h"
 
 namespace allstep::test {
@@ -167,8 +168,9 @@ Json desert_sub_group(int deserter) {
 
 /// One rank dies, with a code that the launcher accepts, while the others are in a collective.
 Json survive(int victim) {
-  const Group group = Group::from_environment();
-  detail::GroupState& state = group.state();
+  const Group whole = Group::from_environment();
+  Group group = whole;
+  detail::Comm& state = whole.state();
   const int id = group.rank();
   const auto own_id = [&] {
     return at::full({}, id, at::dtype(at::kFloat).device(group.device()));
@@ -195,14 +197,12 @@ Json survive(int victim) {
     report["died"] = error.cause() == PeerError::Cause::Died;
     std::vector<int> living = state.host().members().ids();
     std::erase(living, error.rank());
-    state.reconnect(living);
+    group = Group(detail::connect_part(state.connection, "survivors", living, std::nullopt));
   }
   const at::Tensor sum = own_id();
   group.all_reduce(sum);
   report.update(describe(group));
-  report.update({{"id", state.id_of(group.rank())},
-                 {"generation", state.connection.generation},
-                 {"sum", sum.item<int>()}});
+  report.update({{"id", group.state().global_rank(group.rank())}, {"sum", sum.item<int>()}});
   return report;
 }
 

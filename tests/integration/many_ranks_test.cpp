@@ -19,7 +19,7 @@
 #include "collectives/reduce.h"
 #include "common/file_descriptor.h"
 #include "common/text.h"
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 
 namespace allstep {
 namespace {

@@ -16,7 +16,7 @@
 
 #include "common/exit_codes.h"
 #include "common/text.h"
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 
 namespace allstep::test {
 namespace {
@@ -38,7 +38,7 @@ class Member {
                                : detail::Regrouped{.first_joiner = group_.size()};
       try {
         step_ = state_.reduce<std::int64_t>({step_}, ReduceOp::Max, {})[0];
-        state_.caught_up();
+        state_.membership().caught_up();
         report(now);
         if (now.too_few) return detail::kTooFewRanksCode;
         if (train()) return 0;
@@ -85,7 +85,7 @@ class Member {
       sum_ids(group_);
       ++step_;
       std::this_thread::sleep_for(20ms);
-      if (group_.any(state_.joiner_waits())) return false;
+      if (group_.any(state_.membership().joiner_waits())) return false;
     }
     return true;
   }
@@ -109,8 +109,8 @@ class Member {
   }
 
   Group group_ = Group::from_environment();
-  detail::GroupState& state_ = group_.state();
-  int id_ = state_.id_of(group_.rank());
+  detail::Comm& state_ = group_.state();
+  int id_ = state_.global_rank(group_.rank());
   std::optional<Group> half_;
   std::int64_t step_ = 0;
 };

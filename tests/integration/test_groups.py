@@ -48,7 +48,7 @@ def test_survivors_go_on_over_a_new_connection(backend, victim):
     assert [record["id"] for record in records] == survivors
     for record in records:
         assert (record["blamed"], record["died"]) == (victim, True)
-        assert (record["backend"], record["size"], record["generation"]) == (backend, 2, 1)
+        assert (record["backend"], record["size"]) == (backend, 2)
         assert record["sum"] == sum(survivors)
     if backend == "nccl":
         # The device went on for those who had queued the sum before they learnt of the death.

@@ -43,27 +43,6 @@ def test_one_copy_for_each_host_crosses_the_link(hosts):
     assert bytes_sent((1, 3)) < 1.1 * one_each
 
 
-def test_a_model_compiled_whole_draws_one_warning_that_names_the_remedy(hosts, tmp_path):
-    script = tmp_path / "job.py"
-    script.write_text("""if True:
-        import allstep, torch
-        group = allstep.Group.from_environment()
-        for whole in False, True:
-            model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(6)))
-            replica = allstep.Replica(group, model)
-            compiler = (lambda **how: torch.compile(model, **how)) if whole else replica.compile
-            forward = compiler(backend="aot_eager")
-            for _ in range(4):
-                replica.backward(forward(torch.ones(2, 512)).mean(), 2)
-    """)
-    for host in hosts:
-        host.limit_sending("500mbit")
-    python = ("-x", f"PYTHONPATH={BUILD / 'python'}", sys.executable, script)
-    errors = run(*mpirun_across(hosts, (1, 1), *python)).stderr
-    assert errors.count("torch.compile delivers") == 1
-    assert "delivers 6 MiB of gradients" in errors and "replica.compile()" in errors
-
-
 def test_device_ranks_without_mpi_never_wait_for_their_device(hosts):
     plugin = BUILD / "tests" / "lib" / "liballstep_standin.so"
 

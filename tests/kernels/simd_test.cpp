@@ -136,7 +136,7 @@ TEST_P(Simd, SumsAndSquares) {
 }
 
 template <typename T>
-void expect_updated(std::size_t count, int ranks, const Update& update) {
+void expect_updated(std::size_t count, int ranks, const UpdateCoefficients& update) {
   const OnRanks<T> gradients(ranks, count, 1);
   const OnRanks<T> weights(ranks, count, 5);
   const Numbers<T> first(count, 10);
@@ -169,26 +169,27 @@ void expect_updated(std::size_t count, int ranks, const Update& update) {
 
 TEST_P(Simd, UpdatesAsSgdAndAdamDo) {
   const std::array updates{
-      Update{.step_size = 0.1},
-      Update{.gradient_scale = 0.5,
-             .coupled_decay = 0.1,
-             .step_size = 0.1,
-             .momentum = 0.9,
-             .gradient_share = 0.8},
-      Update{.step_size = 0.1, .momentum = 0.9, .nesterov = true, .to_peers = Write::Stream},
-      Update{.adam = true,
-             .gradient_scale = 0.5,
-             .weight_kept = 0.99,
-             .step_size = 0.1,
-             .momentum = 0.9,
-             .gradient_share = 0.1,
-             .beta2 = 0.95,
-             .inverse_root_correction = 1.5,
-             .eps = 1e-3,
-             .to_peers = Write::Stream}};
+      UpdateCoefficients{.step_size = 0.1},
+      UpdateCoefficients{.gradient_scale = 0.5,
+                         .coupled_decay = 0.1,
+                         .step_size = 0.1,
+                         .momentum = 0.9,
+                         .gradient_share = 0.8},
+      UpdateCoefficients{
+          .step_size = 0.1, .momentum = 0.9, .nesterov = true, .to_peers = Write::Stream},
+      UpdateCoefficients{.adam = true,
+                         .gradient_scale = 0.5,
+                         .weight_kept = 0.99,
+                         .step_size = 0.1,
+                         .momentum = 0.9,
+                         .gradient_share = 0.1,
+                         .beta2 = 0.95,
+                         .inverse_root_correction = 1.5,
+                         .eps = 1e-3,
+                         .to_peers = Write::Stream}};
   for (const std::size_t count : kCounts) {
     for (const int ranks : {1, 2, 3}) {
-      for (const Update& update : updates) {
+      for (const UpdateCoefficients& update : updates) {
         SCOPED_TRACE(testing::Message() << count << " elements, " << ranks << " ranks, update "
                                         << &update - updates.data());
         expect_updated<float>(count, ranks, update);

@@ -38,3 +38,10 @@ def test_the_exit_code_is_not_zero_whatever_becomes_of_the_replica(fate):
 def test_a_finite_job_ends_in_silence():
     result = run(*launch(2, sys.executable, "-c", SCRIPT, "1", "leaked"), expect=0, deadline=90)
     assert "allstep:" not in result.stderr
+
+
+def test_a_short_job_that_forgot_the_replicas_backward_fails_too():
+    script = SCRIPT.replace("allstep.SGD(replica)", "torch.optim.SGD(replica.parameters())")
+    script = script.replace("replica.backward(", "(").replace(".sum(), 1)", ".sum()).backward()")
+    result = run(*launch(2, sys.executable, "-c", script, "2", "kept"), expect=1, deadline=90)
+    assert "call the replica's backward(), not the loss's" in result.stderr

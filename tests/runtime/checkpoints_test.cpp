@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "collectives/shm/communicator.h"
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 #include "tests/collectives/folder_store.h"
 #include "tests/runtime/harness.h"
 

@@ -2,7 +2,7 @@
 
 #include "runtime/checkpoint/pinned_copies.h"
 #include "runtime/kernels/fingerprints.h"
-#include "runtime/step/replica_state.h"
+#include "runtime/replica/replica_state.h"
 #include "tests/runtime/harness.h"
 #include "tests/standin/standin.h"
 

@@ -4,7 +4,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "runtime/step/replica_state.h"
+#include "runtime/replica/replica_state.h"
 #include "tests/runtime/harness.h"
 #include "tests/standin/standin.h"
 
@@ -73,7 +73,7 @@ TEST_F(CountedStep, LaunchesFollowTheBucketsAndTheHostNeverWaits) {
       replica.backward(loss_of(parameters), 1);
       replica.clip_grad_norm(0.01);
       optimizer.step();
-      const auto buckets = std::ssize(replica.state()->exchange().layout().buckets());
+      const auto buckets = std::ssize(replica.state()->reducer.exchange().layout().buckets());
       EXPECT_EQ(counter.host_waits(), 0) << tensors << " tensors, step " << step;
       if (step < 3) continue;
       EXPECT_LE(counter.launches() - forward_and_backward, 6 * buckets + 20)

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "common/text.h"
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 #include "tests/runtime/harness.h"
 #include "tests/standin/standin.h"
 
@@ -66,7 +66,7 @@ TEST(Split, NestsAndOutlivesItsParent) {
   const Ids expected =
       ranks_where([](int rank) { return rank > 0 && (rank - 1) / 2 == (world().rank() - 1) / 2; });
   EXPECT_EQ(members_of(inner), expected);
-  EXPECT_EQ(inner.state().id_of(inner.rank()), world().rank());
+  EXPECT_EQ(inner.state().global_rank(inner.rank()), world().rank());
 }
 
 template <typename Norm>
@@ -157,13 +157,6 @@ TEST(Split, AMismatchListsJobWideRanksAndTheGroupGoesOnOverANewConnection) {
     }
     EXPECT_THROW(part->state().throw_if_failed(), allstep::MismatchError);
   }
-
-  const Ids reversed(ids.rbegin(), ids.rend());
-  part->state().reconnect(reversed);
-  EXPECT_EQ(part->state().connection.generation, 1);
-  EXPECT_EQ(members_of(*part), reversed);
-  EXPECT_EQ(members_of(part->split(0).value()), reversed);
-  EXPECT_TRUE(throws([&] { part->state().reconnect({0}); }, {"cannot be in a group of rank 0"}));
 }
 
 TEST(GroupTensors, BroadcastFillsOverlappingTensorsOrSaysWhyNot) {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 
 namespace testing_allstep {
 namespace {

@@ -12,7 +12,8 @@
 #include <random>
 #include <thread>
 
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
+#include "runtime/data/samplers_in_use.h"
 #include "tests/runtime/harness.h"
 
 namespace testing_allstep {
@@ -129,9 +130,9 @@ TEST(Shares, FollowTheRanksInMidEpoch) {
   if (group.size() == 1 || group.rank() == 0) return;
   std::vector<int> ids(group.size() - 1);
   std::iota(ids.begin(), ids.end(), 1);
-  group.state().reconnect(ids);
+  allstep::detail::SamplersInUse::of(group.state()).follow({group.rank() - 1, ids});
   shares.erase(shares.begin());
-  const DistributedSampler fewer(group.rank(), group.size(), 60,
+  const DistributedSampler fewer(group.rank() - 1, group.size() - 1, 60,
                                  {.batch_size = 20, .shares = shares});
   EXPECT_EQ(*++pass, fewer.epoch(0)[1]);
 }

@@ -9,7 +9,7 @@
 
 #include <thread>
 
-#include "runtime/group/connection.h"
+#include "runtime/comm/connection.h"
 #include "tests/runtime/harness.h"
 
 namespace testing_allstep {

@@ -1,6 +1,6 @@
 // Where a job is in its data, and what ranks must agree on.
 
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 #include "tests/runtime/harness.h"
 
 namespace testing_allstep {

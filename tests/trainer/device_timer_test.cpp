@@ -1,4 +1,4 @@
-#include "runtime/tools/device_timer.h"
+#include "runtime/comm/device_timer.h"
 
 #include <gtest/gtest.h>
 

@@ -9,8 +9,8 @@
 #include "collectives/diagnosis.h"
 #include "common/hash.h"
 #include "common/seconds.h"
+#include "runtime/base/change_tensors.h"
 #include "runtime/data/progress.h"
-#include "runtime/values/change_tensors.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/foreign.h"
 

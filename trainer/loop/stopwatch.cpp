@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "common/cpus.h"
+#include "runtime/comm/comm.h"
 #include "runtime/data/progress.h"
-#include "runtime/group/group_state.h"
 #include "trainer/report/text.h"
 #include "trainer/report/waiting.h"
 
@@ -27,14 +27,14 @@ void Stopwatch::start() {
   waited_before_ = group_.time_waited();
   if (!step_timer_) return;
   step_begun_ = step_timer_->begin();
-  group_.state().wait_timer = wait_timer_;
+  group_.state().profiler.wait_timer = wait_timer_;
 }
 
 void Stopwatch::stop(std::int64_t samples, double loading) {
   ++steps_;
   loading_ += loading;
   if (step_timer_) {
-    group_.state().wait_timer = nullptr;
+    group_.state().profiler.wait_timer = nullptr;
     step_timer_->end(std::move(*step_begun_), samples);
     return;
   }
@@ -77,7 +77,7 @@ std::string Stopwatch::summary(const DistributedSampler& sampler) {
                   .more_ranks_than_cores = group_.local_size() > cores};
   const std::vector<double> shares = sampler.shares();
   for (int rank = 0; const Value& times : gather_each(group_, Tuple{waited, loading_})) {
-    waiting.ranks.push_back({group_.state().id_of(rank), times[std::size_t{0}].as<double>(),
+    waiting.ranks.push_back({group_.state().global_rank(rank), times[std::size_t{0}].as<double>(),
                              times[1].as<double>(), shares[rank]});
     ++rank;
   }

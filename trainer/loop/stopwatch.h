@@ -9,7 +9,7 @@
 #include <string>
 
 #include "common/seconds.h"
-#include "runtime/tools/device_timer.h"
+#include "runtime/comm/device_timer.h"
 
 namespace allstep::trainer {
 

@@ -9,8 +9,8 @@
 #include <cstdlib>
 
 #include "runtime/checkpoint/directory.h"
+#include "runtime/comm/comm.h"
 #include "runtime/data/progress.h"
-#include "runtime/group/group_state.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"

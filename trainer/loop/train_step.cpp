@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "runtime/group/group_state.h"
+#include "runtime/comm/comm.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/foreign.h"
 #include "trainer/tasks/python_module_proxy.h"

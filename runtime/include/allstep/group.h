@@ -15,7 +15,7 @@ namespace allstep {
 
 namespace detail {
 struct Connection;
-struct GroupState;
+struct Comm;
 }  // namespace detail
 
 /// The processes of one job, or some of them. Copies are handles to the same group, which ends with
@@ -66,12 +66,12 @@ class Group {
   /// How long this rank has been blocked in collectives. A GPU's streams wait without blocking it.
   std::chrono::duration<double> time_waited() const;
 
-  detail::GroupState& state() const { return *state_; }
+  detail::Comm& state() const { return *state_; }
 
  private:
   Group(detail::Connection connection, const Group& parent);
 
-  std::shared_ptr<detail::GroupState> state_;
+  std::shared_ptr<detail::Comm> state_;
 };
 
 }  // namespace allstep

@@ -16,7 +16,7 @@ class Module;
 namespace allstep {
 
 namespace detail {
-class ReplicaState;
+struct ReplicaState;
 
 /// A model in any language. Buffers are asked for each time because modules may replace them.
 struct Model {
@@ -139,8 +139,6 @@ class Replica : public detail::Stateful {
 
   void save_state(detail::StateWriter& writer) override;
   void load_state(const detail::StateReader& reader) override;
-  void mark(std::int64_t step) override;
-  void rewind() override;
 
   const std::shared_ptr<detail::ReplicaState>& state() const { return state_; }
 

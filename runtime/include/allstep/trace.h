@@ -30,7 +30,7 @@ class Span {
   ~Span();
 
  private:
-  detail::GroupState& group_;
+  detail::Comm& group_;
   const char* name_;
   std::chrono::steady_clock::time_point begin_;
   std::unique_ptr<at::RecordFunction> profiled_;

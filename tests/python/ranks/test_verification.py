@@ -36,10 +36,16 @@ def test_a_forward_that_edits_weights_is_named(group, mode):
     raises_on_several_ranks(group, lambda: twins.train(4), r"table\.weight.*on ranks? 1")
 
 
-def test_forgetting_the_replicas_backward_is_refused_at_the_first_update(group):
+def test_forgetting_the_replicas_backward_is_refused(group):
     twins = Twins(group, "stock")
-    twins.model(batch(group.rank, group.device)).backward()
-    raises_on_several_ranks(group, twins.optimizer.step, r"body\.weight.*replica's backward")
+
+    def train():
+        for _ in range(100):
+            twins.model.zero_grad()
+            twins.model(batch(group.rank, group.device)).backward()
+            twins.optimizer.step()
+
+    raises_on_several_ranks(group, train, r"test_verification\.py.*replica's backward")
 
 
 def test_a_losss_own_parameters_are_named_but_a_lasting_input_is_not(group):

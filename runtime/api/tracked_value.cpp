@@ -1,0 +1,189 @@
+// The user's own state, which may or may not be the same on all ranks.
+
+#include <allstep/gather.h>
+
+#include <exception>
+#include <set>
+#include <utility>
+
+#include "common/hash.h"
+#include "common/text.h"
+#include "runtime/api/adapters.h"
+#include "runtime/base/dict_index.h"
+#include "runtime/base/fingerprint.h"
+#include "runtime/checkpoint/snapshot.h"
+#include "runtime/comm/comm.h"
+#include "runtime/elastic/parcel.h"
+
+namespace allstep::detail {
+namespace {
+
+/// The fingerprint and the text of each leaf, by its path.
+void list_leaves(const Value& value, const std::string& path, Dict& leaves) {
+  const auto below = [&](const auto& key) { return concat(path, path.empty() ? "" : "/", key); };
+  if (value.is<Dict>()) {
+    for (const auto& [key, field] : value.as<Dict>()) list_leaves(field, below(key), leaves);
+  } else if (value.is<List>() || value.is<Tuple>()) {
+    const std::size_t count = value.is<List>() ? value.as<List>().size() : value.as<Tuple>().size();
+    for (std::size_t index = 0; index < count; ++index) {
+      list_leaves(value[index], below(index), leaves);
+    }
+  } else {
+    leaves.emplace_back(path, Tuple{fingerprint(value), value.is<at::Tensor>() ? "" : show(value)});
+  }
+}
+
+/// Equal for values that have tensors at the same places, in the same order, and large ones of the
+/// same form. Fingerprints do not tell, as they take a dict in any order.
+std::uint64_t arrangement_of(const Value& value, std::uint64_t hash = 0) {
+  hash = mix(hash, value.variant().index());
+  if (value.is<Dict>()) {
+    for (const auto& [key, field] : value.as<Dict>()) {
+      hash = arrangement_of(field, stable_hash(key, hash));
+    }
+  } else if (value.is<List>() || value.is<Tuple>()) {
+    const std::size_t count = value.is<List>() ? value.as<List>().size() : value.as<Tuple>().size();
+    for (std::size_t index = 0; index < count; ++index) hash = arrangement_of(value[index], hash);
+  } else if (value.is<at::Tensor>() && is_worth_dealing(value.as<at::Tensor>())) {
+    hash = stable_hash(show(value), hash);
+  }
+  return hash;
+}
+
+/// Collective. Says where the ranks' values first differ.
+std::string first_difference(const Group& group, const Value& value, const Call& call) {
+  Dict mine;
+  list_leaves(value, "", mine);
+  const std::vector<Value> all = gather_each(group, mine, call);
+  const std::vector<DictIndex> leaves(all.begin(), all.end());
+  for (const Value& side : all) {
+    for (const auto& [path, unused] : side.as<Dict>()) {
+      const auto leaf_of = [&, &path = path](int rank) {
+        const Value* leaf = leaves[rank].find(path);
+        return leaf == nullptr
+                   ? std::pair<std::int64_t, std::string>(0, "nothing")
+                   : std::pair((*leaf)[0].as<std::int64_t>(), (*leaf)[1].as<std::string>());
+      };
+      std::vector<int> others;
+      for (int rank = 1; rank < group.size(); ++rank) {
+        if (leaf_of(rank) != leaf_of(0)) others.push_back(rank);
+      }
+      if (others.empty()) continue;
+      const std::string first = leaf_of(0).second;
+      const std::string other = leaf_of(others[0]).second;
+      return concat(path.empty() ? "its value" : path, " differs between rank ",
+                    group.state().global_rank(0), " and ",
+                    name_ranks(group.state().global_ranks(others)),
+                    first.empty() || other.empty() ? "" : concat(" (", first, " and ", other, ')'));
+    }
+  }
+  return "its structure differs between ranks";
+}
+
+class UserValue : public Stateful {
+ public:
+  UserValue(Group group, std::string name, TrackedValue tracked)
+      : group_(std::move(group)), name_(std::move(name)), tracked_(std::move(tracked)) {}
+
+  void save_state(StateWriter& writer) override {
+    if (writer.is_in_memory()) return writer.value("value", tracked_.take().state);
+    const Group& group = writer.group();
+    const Call call(concat("state of ", name_));
+    TrackedValue::Taken taken;
+    Tuple report;
+    std::exception_ptr foreign_failure;
+    try {
+      taken = tracked_.take();
+      const bool compare = group.size() > 1 && !tracked_.per_rank;
+      report = {Value(), compare ? fingerprint(taken.identical) : 0,
+                compare ? fingerprint(taken.compared) : 0,
+                compare ? arrangement_of(taken.state) : 0};
+    } catch (const Error& error) {
+      report = {error.what()};
+    } catch (const std::exception& error) {
+      report = {error.what()};
+      foreign_failure = std::current_exception();
+    }
+    const std::vector<Value> all = gather_each(group, report, call);
+    if (foreign_failure) std::rethrow_exception(foreign_failure);
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (all[rank][0].is_none()) continue;
+      throw Error(concat("cannot save \"", name_, "\" of rank ", group.state().global_rank(rank),
+                         ": ", all[rank][0].as<std::string>()));
+    }
+    const auto differs = [&](std::size_t field) {
+      std::set<std::int64_t> prints;
+      for (const Value& of_rank : all) prints.insert(of_rank[field].as<std::int64_t>());
+      return prints.size() > 1;
+    };
+    if (differs(1)) {
+      throw Error(concat("cannot save \"", name_,
+                         "\": ", first_difference(group, taken.identical, call),
+                         ", so the ranks have not been training one model. Train it through a "
+                         "Replica, with the same settings and updates on all ranks. If each rank "
+                         "is meant to have its own, use track_per_rank()"));
+    }
+    if (!tracked_.per_rank && !differs(2)) {
+      return differs(3) ? writer.value("value", taken.state)
+                        : writer.dealt_value("value", taken.state);
+    }
+    writer.value("ranks", group.size());
+    writer.value("difference",
+                 tracked_.per_rank ? Value() : first_difference(group, taken.compared, call));
+    writer.own_value("value", taken.state);
+  }
+
+  void load_state(const StateReader& reader) override {
+    if (!reader.has_value("ranks")) return tracked_.restore(reader.value("value"));
+    if (const std::optional<Value> own = reader.own_value("value")) return tracked_.restore(*own);
+    if (tracked_.restore_from_all)
+      return tracked_.restore_from_all(reader.values_of_ranks("value"));
+    const Value difference = reader.value("difference");
+    const auto ranks = reader.value("ranks").as<std::int64_t>();
+    throw Error(concat('"', name_, "\" was saved for each of ", ranks, " ranks",
+                       difference.is_none() ? "" : concat(", as ", difference.as<std::string>()),
+                       ". Resume on ", ranks,
+                       " ranks, or track it with track_per_rank() and a `regroup` function, which "
+                       "makes a rank's state from all the saved ones"));
+  }
+
+  void mark(std::int64_t /*step*/) override {
+    if (tracked_.per_rank) return;
+    if (tracked_.mark) return tracked_.mark();
+    marked_ = cloned(tracked_.take().state, /*to_cpu=*/false);
+  }
+
+  void rewind() override {
+    if (tracked_.per_rank) return;
+    tracked_.mark ? tracked_.rewind() : tracked_.restore(cloned(marked_, /*to_cpu=*/true));
+  }
+
+  bool has_own_part() const override { return tracked_.per_rank; }
+
+  Value own_part() override {
+    if (!tracked_.restore_from_all) {
+      throw Error(concat("with --min-ranks the number of ranks can change, so track_per_rank(\"",
+                         name_, "\") needs a `regroup` function"));
+    }
+    return tracked_.take().state;
+  }
+
+  void deal_parts(const std::vector<Value>& of_ranks) override {
+    std::ssize(of_ranks) == group_.size() ? tracked_.restore(of_ranks[group_.rank()])
+                                          : tracked_.restore_from_all(of_ranks);
+  }
+
+ private:
+  Group group_;
+  std::string name_;
+  TrackedValue tracked_;
+  Value marked_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stateful> value_state(Group group, std::string name, TrackedValue tracked) {
+  return std::make_unique<UserValue>(std::move(group), std::move(name), std::move(tracked));
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "collectives/communicator.h"
+
+namespace allstep::detail {
+
+/// Nothing for a type that the backends cannot reduce.
+std::optional<DataType> data_type_of(at::ScalarType type);
+
+/// A contiguous tensor's memory, kept alive for the collective. Other types than the backends' are
+/// passed as bytes.
+Buffer buffer_of(const at::Tensor& tensor, std::vector<Stream> producers = {});
+
+struct Comm;
+
+/// Collective. Sums a contiguous tensor on the group's device. Unlike Group::all_reduce() it spends
+/// no launch on marking a void result, so the failure flag must gate what comes of it.
+void sum_unmarked(Comm& group, const at::Tensor& tensor, const Call& call);
+
+}  // namespace allstep::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "runtime/comm/comm.h"
+#include "runtime/context/hidden_collectives.h"
+
+namespace allstep::detail {
+
+/// The collectives that are part of a model, such as SyncBatchNorm's. A step that may run one must
+/// not send buckets in between. Sub-groups share this, since a replica on one may hold a layer on
+/// another.
+struct GraphCollectives {
+  std::atomic<std::uint64_t> run = 0;  ///< How many forward has run.
+  std::atomic<int> alive = 0;          ///< How many of their backward nodes exist.
+};
+
+/// What the replicas, layers and checkpoints of one group must know of each other.
+struct TrainingContext {
+  static TrainingContext& of(Comm& group) { return group.attachments.get<TrainingContext>(group); }
+  explicit TrainingContext(const Comm& group)
+      : graph_collectives(group.family_attachments->get<GraphCollectives>()) {}
+
+  /// Whether a collective whose result nobody needs may hide the PeerError that it has met. That
+  /// lets a rank that has updated its weights reach its commit, which meets the error again.
+  bool defers_peer_error() { return peer_errors_to_defer-- > 0; }
+
+  GraphCollectives& graph_collectives;
+  HiddenCollectives hidden_collectives;
+  /// Set by a replica while it runs backward, and called by the node of each graph collective.
+  std::function<void()> before_graph_collective;
+  /// How many replicas are running backward: what it gives another's parameters is weighted too.
+  std::atomic<int> backwards_running = 0;
+
+  int replicas_made = 0;
+  std::atomic<int> batch_norms_made = 0;
+  int peer_errors_to_defer = 0;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,134 @@
+#include <ATen/ops/full.h>
+#include <allstep/metrics.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "collectives/diagnosis.h"
+#include "common/text.h"
+#include "runtime/comm/comm.h"
+#include "runtime/objects/results.h"
+
+namespace allstep {
+namespace {
+
+void check_weight(const std::string& name, double weight) {
+  if (weight >= 0 && std::isfinite(weight)) return;
+  throw Error(detail::concat("the weight of metric ", name,
+                             " must be finite and not negative, not ", weight));
+}
+
+}  // namespace
+
+void Metrics::add(const std::string& name, double mean, double weight) {
+  check_weight(name, weight);
+  if (sums_.empty()) generation_ = group_.state().connection.generation;
+  Sum& sum = sums_[name];
+  if (weight == 0) return;
+  sum.total += mean * weight;
+  sum.weight += weight;
+}
+
+void Metrics::add(const std::string& name, const at::Tensor& mean, double weight) {
+  if (weight == 0) return add(name, 0.0, 0);
+  if (!mean.defined() || mean.numel() != 1) {
+    throw Error(detail::concat("metric ", name, " needs a mean with one element"));
+  }
+  if (mean.is_cpu()) return add(name, mean.item<double>(), weight);
+  add(name, 0.0, weight);
+  at::Tensor& total = sums_[name].on_device;
+  if (!total.defined()) {
+    // One made in inference mode could not be added to outside it.
+    const c10::InferenceMode ordinary(false);
+    // Going on from the host's sum keeps the order of additions across a resume.
+    total = at::full({}, std::exchange(sums_[name].total, 0), mean.options().dtype(at::kDouble));
+  }
+  total.add_(mean.detach().reshape({}), weight);
+}
+
+std::vector<Value> Metrics::sums_of_all_ranks(const Call& call) const {
+  Dict mine;
+  for (const auto& [name, sum] : sums_) {
+    const double on_device = sum.on_device.defined() ? sum.on_device.item<double>() : 0;
+    mine.emplace_back(name, List{sum.total + on_device, sum.weight});
+  }
+  return detail::gather_results(group_, mine, std::nullopt,
+                                call.label.empty() ? call.as("metrics") : call)
+      .values;
+}
+
+void Metrics::add_sums(const Value& sums) {
+  for (const auto& [name, sum] : sums.as<Dict>()) {
+    sums_[name].total += sum[0].as<double>();
+    sums_[name].weight += sum[1].as<double>();
+  }
+}
+
+std::map<std::string, Metrics::Mean> Metrics::compute(const Call& call) const {
+  if (!sums_.empty() && generation_ != group_.state().connection.generation) {
+    detail::warn(
+        detail::concat("the Metrics at ", call.place(),
+                       " has sums from before the ranks changed, so samples may be missing "
+                       "or counted twice: track it, or reset() it before each use"));
+  }
+  Metrics all(group_);
+  for (const Value& sums : sums_of_all_ranks(call)) all.add_sums(sums);
+  std::map<std::string, Mean> means;
+  for (const auto& [name, sum] : all.sums_) {
+    means[name] = {sum.weight > 0 ? sum.total / sum.weight : NAN, sum.weight};
+  }
+  return means;
+}
+
+// Each rank's sums are kept apart, so that a resumed job adds them up in the same order.
+void Metrics::save_state(detail::StateWriter& writer) {
+  const std::vector<Value> sums = sums_of_all_ranks({});
+  writer.value("sums", List(sums.begin(), sums.end()));
+}
+
+void Metrics::reset() {
+  sums_.clear();
+  ++resets_;
+}
+
+Value Metrics::own_part() {
+  List part;
+  part.emplace_back(resets_);
+  for (auto& [name, sum] : sums_) {
+    // Taken to the host, it need not be waited for again.
+    if (sum.on_device.defined()) sum.total += std::exchange(sum.on_device, {}).item<double>();
+    part.insert(part.end(), {name, sum.total, sum.weight});
+  }
+  return part;
+}
+
+// A lost rank's part may be from before a reset() that the others have made.
+void Metrics::deal_parts(const std::vector<Value>& of_ranks) {
+  sums_.clear();
+  generation_ = group_.state().connection.generation;
+  resets_ = 0;
+  for (const Value& part : of_ranks)
+    resets_ = std::max(resets_, part.as<List>()[0].as<std::int64_t>());
+  for (std::size_t rank = group_.rank(); rank < of_ranks.size(); rank += group_.size()) {
+    const List& part = of_ranks[rank].as<List>();
+    if (part[0].as<std::int64_t>() < resets_) continue;
+    for (std::size_t field = 1; field < part.size(); field += 3) {
+      Sum& sum = sums_[part[field].as<std::string>()];
+      sum.total += part[field + 1].as<double>();
+      sum.weight += part[field + 2].as<double>();
+    }
+  }
+}
+
+void Metrics::load_state(const detail::StateReader& reader) {
+  reset();
+  generation_ = group_.state().connection.generation;
+  const List sums = reader.value("sums").as<List>();
+  for (std::size_t rank = group_.rank(); rank < sums.size(); rank += group_.size()) {
+    add_sums(sums[rank]);
+  }
+}
+
+}  // namespace allstep

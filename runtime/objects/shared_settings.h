@@ -1,0 +1,51 @@
+#pragma once
+
+#include <allstep/group.h>
+#include <allstep/value.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+
+namespace allstep::detail {
+
+/// Settings on which the ranks must agree, although each sets them alone.
+///
+/// A collective that happens anyway carries digest(), and all ranks call check() if theirs differ.
+/// A topic that only some ranks have is no conflict, and check() takes it out of the digest.
+///
+/// What follows a '#' in a topic means something on this rank only. Topics that are the same up to
+/// there are paired by their values, and a rank may have more of them than another.
+class SharedSettings {
+ public:
+  static SharedSettings& of(Comm& group);
+
+  /// Replaces the topic's values: numbers, strings, and lists or tuples of them. Messages call the
+  /// topic by its name, as in "the ranks disagree on `key` of `topic`", and end with the remedy.
+  void declare(const std::string& topic, Dict values, std::string remedy = "");
+  void forget(const std::string& topic);
+
+  /// Brings the topics up to date before results are joined or saved. Whoever has such topics sets
+  /// it.
+  std::function<void()> declare_for_results = [] {};
+
+  std::uint64_t digest() const;
+
+  /// Collective. Throws on all ranks if they have different values for a topic.
+  void check(const Group& group, const Call& call);
+
+ private:
+  struct Topic {
+    Value values;
+    std::string remedy;
+    std::uint64_t hash = 0;
+    bool unpaired = false;
+  };
+
+  mutable std::mutex mutex_;
+  std::map<std::string, Topic> topics_;
+};
+
+}  // namespace allstep::detail

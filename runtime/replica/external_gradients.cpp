@@ -1,0 +1,146 @@
+#include "runtime/replica/external_gradients.h"
+
+#include <ATen/core/grad_mode.h>
+#include <allstep/gather.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "common/hash.h"
+#include "common/text.h"
+#include "runtime/kernels/fingerprints.h"
+
+namespace allstep::detail {
+namespace {
+
+/// Adding 0 takes the sign off a zero.
+at::Tensor comparable(const at::Tensor& tensor) {
+  const at::NoGradGuard no_grad;
+  return tensor.to_dense().add(0).contiguous();
+}
+
+std::int64_t number_at(const Value& dict, const std::string& key) {
+  const Value* found = dict.find(key);
+  return found != nullptr ? found->as<std::int64_t>() : 0;
+}
+
+}  // namespace
+
+void ExternalGradients::add(const std::vector<GradState>& grads) {
+  ExternalGrads external_grads;
+  for (int index = 0; index < std::ssize(grads); ++index) {
+    if (grads[index].in_bucket) kept_.push_back(index);
+    if (grads[index].external_grad.defined())
+      external_grads.emplace_back(index, grads[index].external_grad);
+  }
+  add(external_grads);
+}
+
+void ExternalGradients::add(const ExternalGrads& external_grads) {
+  if (external_grads.empty()) return;
+  std::vector<at::Tensor> tensors;
+  for (const auto& [index, tensor] : external_grads) tensors.push_back(comparable(tensor));
+  const std::vector<std::uint64_t> hashes = Fingerprints(tensors).each();
+  for (std::size_t place = 0; place < external_grads.size(); ++place) {
+    if (hashes[place] != 0) fingerprints_[external_grads[place].first] += hashes[place];
+  }
+}
+
+std::uint64_t ExternalGradients::digest() const {
+  std::uint64_t digest = 0;
+  for (const int index : kept_) digest = mix(digest, index);
+  for (const auto& [index, hash] : fingerprints_) digest = mix(mix(digest, index), hash);
+  return digest;
+}
+
+void ExternalGradients::require_agreement(const Group& group, const Parameters& parameters,
+                                          bool count, const Call& call) const {
+  Dict fingerprints;
+  Dict kept;
+  for (const auto& [index, hash] : fingerprints_) {
+    fingerprints.emplace_back(parameters.name(index), hash);
+  }
+  for (const int index : kept_) kept.emplace_back(parameters.name(index), 1);
+  const std::vector<Value> all =
+      gather_each(group, count ? Tuple{fingerprints, kept} : Value(), call.as("compare gradients"));
+  const auto first = std::ranges::find_if_not(all, &Value::is_none);
+  for (const std::size_t kind : {0, 1}) {
+    for (auto other = first; other != all.end(); ++other) {
+      if (other->is_none()) continue;
+      for (const Value* side : {&(*first)[kind], &(*other)[kind]}) {
+        for (const auto& [name, unused] : side->as<Dict>()) {
+          if (number_at((*first)[kind], name) == number_at((*other)[kind], name)) continue;
+          throw Error(concat(
+              "at ", call.place(), ", the gradient of ", name, " differs between rank ",
+              group.state().global_rank(static_cast<int>(first - all.begin())), " and rank ",
+              group.state().global_rank(static_cast<int>(other - all.begin())), ": ",
+              kind == 0
+                  ? "each has put something of its own there, by a plain backward() or by "
+                    "hand. Give a loss on a rank's own samples to the replica's backward(), "
+                    "with begin_step() if there are several, and zero what a local pass leaves"
+                  : "only one of them has cleared or replaced it. Call zero_grad() on all "
+                    "ranks alike"));
+        }
+      }
+    }
+  }
+}
+
+void ExternalParameters::note(const std::vector<at::Tensor>& leaves, const Parameters& parameters) {
+  leaves_.remove_if([](const Leaf& leaf) { return leaf.tensor.expired(); });
+  std::unordered_set<const void*> known;
+  for (const Leaf& leaf : leaves_) known.insert(leaf.tensor._unsafe_get_target());
+  for (const at::Tensor& leaf : leaves) {
+    if (parameters.find(leaf) || leaf.layout() != at::kStrided || leaf.is_nested()) continue;
+    noted_ = true;
+    if (known.contains(leaf.unsafeGetTensorImpl())) continue;
+    leaves_.push_back(
+        {decltype(Leaf::tensor)(leaf.getIntrusivePtr()), Fingerprints({comparable(leaf)})});
+  }
+}
+
+bool ExternalParameters::needs_check(const Model& model) {
+  return std::exchange(noted_, false) && std::ranges::any_of(leaves_, [&](const Leaf& leaf) {
+           const at::Tensor tensor(leaf.tensor.lock());
+           return tensor.defined() && model.is_trained(tensor);
+         });
+}
+
+// Ranks may have met different leaves, in any order. So one is at fault only where two ranks have
+// as many of its shape, and not the same ones.
+void ExternalParameters::check(const Group& group, const Model& model, const Parameters& parameters,
+                               const Call& call) {
+  std::map<std::string, std::uint64_t> sums;
+  std::map<std::string, int> counts;
+  for (Leaf& leaf : leaves_) {
+    const at::Tensor tensor(leaf.tensor.lock());
+    if (!tensor.defined() || parameters.find(tensor) || !model.is_trained(tensor)) continue;
+    const std::uint64_t now = Fingerprints({comparable(tensor)}).of_all();
+    if (now == leaf.first_seen.of_all()) continue;
+    const std::string shape = concat(tensor.sizes());
+    sums[shape] += now;
+    ++counts[shape];
+  }
+  Dict mine;
+  for (const auto& [shape, sum] : sums) mine.emplace_back(shape, Tuple{counts[shape], sum});
+  const std::vector<Value> all = gather_each(group, mine, call.as("compare other parameters"));
+  std::map<std::pair<std::string, std::int64_t>, std::pair<int, std::int64_t>> firsts;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    for (const auto& [shape, entry] : all[rank].as<Dict>()) {
+      const std::int64_t sum = entry[1].as<std::int64_t>();
+      const auto [first, unused] =
+          firsts.try_emplace({shape, entry[0].as<std::int64_t>()}, rank, sum);
+      if (first->second.second == sum) continue;
+      throw Error(concat(
+          "the loss at ", call.place(), " trains a tensor of shape ", shape,
+          " that is no parameter of this Replica, so its gradient was not reduced, and it now "
+          "differs between rank ",
+          group.state().global_rank(first->second.first), " and rank ",
+          group.state().global_rank(rank),
+          ". Put all that one loss trains into the replica's module, a loss's own parameters too. "
+          "If the ranks are meant to differ, turn verify_replicas off"));
+    }
+  }
+}
+
+}  // namespace allstep::detail

@@ -1,0 +1,204 @@
+#include "runtime/replica/model_state.h"
+
+#include <ATen/core/grad_mode.h>
+#include <allstep/gather.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "common/text.h"
+#include "runtime/base/fingerprint.h"
+#include "runtime/base/tensor_parts.h"
+
+namespace allstep::detail {
+namespace {
+
+/// Collective.
+std::set<std::string> differing_buffers(const Group& group, const NamedTensors& buffers) {
+  if (group.size() == 1) return {};
+  Dict mine;
+  for (const auto& [name, buffer] : buffers) mine.emplace_back(name, fingerprint(buffer));
+  std::map<std::string, std::vector<std::int64_t>> prints;
+  for (const Value& of_rank : gather_each(group, mine, "buffers to save")) {
+    for (const auto& [name, print] : of_rank.as<Dict>()) {
+      prints[name].push_back(print.as<std::int64_t>());
+    }
+  }
+  std::set<std::string> names;
+  for (const auto& [name, all] : prints) {
+    if (std::ranges::count(all, all[0]) != group.size()) names.insert(name);
+  }
+  return names;
+}
+
+std::set<std::string> listed_names(const StateReader& reader, const std::string& field) {
+  std::set<std::string> names;
+  if (!reader.has_value(field)) return names;
+  const Value list = reader.value(field);
+  for (const Value& name : list.as<List>()) names.insert(uncompiled_name(name.as<std::string>()));
+  return names;
+}
+
+/// The parameters that the checkpoint is to supply. Throws unless the others are as they were.
+NamedTensors without_left_out(const NamedTensors& parameters, const StateReader& reader) {
+  if (!reader.has_value("frozen")) return parameters;
+  const Value frozen = reader.value("frozen");
+  LeftOut unseen;
+  for (const auto& [name, print] : frozen.as<Dict>()) unseen[name] = print.as<std::string>();
+  NamedTensors wanted;
+  for (const auto& [name, tensor] : parameters) {
+    const auto entry = unseen.extract(uncompiled_name(name));
+    if (!entry) {
+      wanted.emplace_back(name, tensor);
+    } else if (entry.mapped() != weight_fingerprint(tensor)) {
+      throw Error(concat("the checkpoint has only trainable parameters, and the frozen ", name,
+                         " is not what they were trained with: load the same base weights first"));
+    }
+  }
+  if (!unseen.empty()) throw Error("the model lacks the checkpoint's " + unseen.begin()->first);
+  return wanted;
+}
+
+bool same_form(const at::Tensor& one, const at::Tensor& other) {
+  return one.sizes() == other.sizes() && one.scalar_type() == other.scalar_type();
+}
+
+void assign_sparse(const at::Tensor& target, const at::Tensor& saved) {
+  if (target.is_sparse()) {
+    target.copy_(saved.to(target.device()));
+    return;
+  }
+  const bool blocked = target.layout() == at::kSparseBsr || target.layout() == at::kSparseBsc;
+  const std::vector<std::int64_t> block = target.values().sizes().slice(1, blocked ? 2 : 0).vec();
+  const at::Tensor converted = saved.to_sparse(
+      target.layout(), blocked ? at::OptionalIntArrayRef(block) : at::OptionalIntArrayRef());
+  target.resize_as_sparse_(converted.to(target.device()));
+  const std::vector<at::Tensor> parts = dense_parts(converted);
+  for (std::size_t index = 0; const at::Tensor& part : dense_parts(target)) {
+    part.copy_(parts[index++]);
+  }
+}
+
+}  // namespace
+
+void assign_tensor(const at::Tensor& target, const at::Tensor& saved) {
+  const c10::InferenceMode as_it_was_made(target.is_inference());
+  const at::NoGradGuard no_grad;
+  if (target.layout() != at::kStrided) return assign_sparse(target, saved);
+  if (same_form(target, saved)) {
+    const std::vector<std::int64_t> dims = repeated_dims(target);
+    const at::Tensor source = first_along(as_plain(saved), dims);
+    if (dims.empty() || source.expand_as(as_plain(saved)).equal(as_plain(saved))) {
+      first_along(as_plain(target.detach()), dims).copy_(source);
+      return;
+    }
+  }
+  const at::Tensor copy = as_plain(saved).to(target.device(), as_plain(saved).scalar_type(),
+                                             /*non_blocking=*/false, /*copy=*/true);
+  target.set_data(from_plain(copy, saved.scalar_type()));
+}
+
+std::string uncompiled_name(std::string name) {
+  constexpr std::string_view kWrapper = "_orig_mod.";
+  for (std::size_t at = 0; (at = name.find(kWrapper, at)) != std::string::npos;) {
+    if (at == 0 || name[at - 1] == '.') {
+      name.erase(at, kWrapper.size());
+    } else {
+      ++at;
+    }
+  }
+  return name;
+}
+
+std::string weight_fingerprint(const at::Tensor& parameter) {
+  return concat(std::hex, fingerprint(parameter));
+}
+
+void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
+                const BufferShapes& first_shapes, const LeftOut& left_out) {
+  const std::set<std::string> differing =
+      writer.is_in_memory() ? std::set<std::string>() : differing_buffers(writer.group(), buffers);
+  Dict frozen;
+  for (const auto& [name, tensor] : parameters) {
+    if (const auto found = left_out.find(name); found != left_out.end()) {
+      frozen.emplace_back(uncompiled_name(name), found->second);
+    } else {
+      writer.tensor(name, tensor);
+    }
+  }
+  if (!frozen.empty()) writer.value("frozen", std::move(frozen));
+  Dict own;
+  List resized;
+  for (const auto& [name, buffer] : buffers) {
+    if (differing.contains(name)) {
+      writer.first_ranks_tensor(name, buffer);
+      own.emplace_back(uncompiled_name(name), buffer);
+    } else {
+      writer.tensor(name, buffer);
+    }
+    const auto first = first_shapes.find(name);
+    if (first == first_shapes.end() || first->second != describe_buffer(buffer)) {
+      resized.emplace_back(name);
+    }
+  }
+  writer.value("resized_buffers", std::move(resized));
+  if (differing.empty()) return;
+  writer.value("own_buffers", List(differing.begin(), differing.end()));
+  writer.own_value("buffers", std::move(own));
+}
+
+void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
+                const StateReader& reader) {
+  std::map<std::string, at::Tensor> unused;
+  for (const std::string& name : reader.tensor_names()) {
+    unused[uncompiled_name(name)] = reader.outline(name);
+  }
+  std::map<std::string, at::Tensor> own_buffers;
+  std::set<std::string> resizable = listed_names(reader, "resized_buffers");
+  // On another number of ranks all get rank 0's.
+  if (const std::set<std::string> differing = listed_names(reader, "own_buffers");
+      !differing.empty()) {
+    if (const std::optional<Value> own = reader.own_value("buffers")) {
+      for (const std::string& name : differing) unused.erase(name);
+      for (const auto& [name, buffer] : own->as<Dict>())
+        unused[name] = own_buffers[name] = buffer.as<at::Tensor>();
+    }
+    resizable.insert(differing.begin(), differing.end());
+  }
+
+  std::map<std::string, at::Tensor> targets;
+  const NamedTensors wanted = without_left_out(parameters, reader);
+  for (const NamedTensors* tensors : {&wanted, &buffers}) {
+    for (const auto& [name, tensor] : *tensors) {
+      const auto entry = unused.extract(uncompiled_name(name));
+      if (!entry) throw Error(concat("the checkpoint's model has no ", name));
+      const at::Tensor& saved = entry.mapped();
+      // Observers and caches begin with a placeholder, which their first forward replaces.
+      const bool placeholder =
+          tensor.numel() == 0 || (tensor.numel() == 1 && tensor.dtype() == saved.dtype());
+      const bool may_change =
+          tensors == &buffers && (placeholder || resizable.contains(entry.key()));
+      const bool dense = tensor.layout() == at::kStrided;
+      if (dense != (saved.layout() == at::kStrided) || !(same_form(saved, tensor) || may_change)) {
+        throw Error(concat(name, " is ", describe_buffer(saved), " in the checkpoint, but ",
+                           describe_buffer(tensor), " in the model"));
+      }
+      targets[entry.key()] = tensor;
+    }
+  }
+  if (!unused.empty()) {
+    throw Error(concat("the model lacks the checkpoint's ", unused.begin()->first));
+  }
+  for (const auto& [name, saved] : own_buffers)
+    assign_tensor(targets.extract(name).mapped(), saved);
+  reader.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
+    const auto target = targets.find(uncompiled_name(name));
+    if (target != targets.end()) assign_tensor(target->second, saved);
+  });
+}
+
+}  // namespace allstep::detail

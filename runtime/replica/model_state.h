@@ -1,0 +1,34 @@
+#pragma once
+
+#include <allstep/detail/stateful.h>
+
+#include <map>
+#include <string>
+
+#include "runtime/replica/buffer_sync.h"
+
+// A model's tensors in a checkpoint.
+namespace allstep::detail {
+
+/// A tensor's name without what torch.compile() adds to it.
+std::string uncompiled_name(std::string name);
+
+/// Gives `target` the values of `saved`, and its type and shape too if they differ.
+void assign_tensor(const at::Tensor& target, const at::Tensor& saved);
+
+/// Parameters that a checkpoint goes without, by name. It keeps their weight_fingerprint(), and is
+/// loaded only into a model that has the same.
+using LeftOut = std::map<std::string, std::string>;
+
+std::string weight_fingerprint(const at::Tensor& parameter);
+
+/// Collective. A buffer that differs between ranks is saved for each of them. One whose shape is no
+/// longer that in `first_shapes` will be resized when it is loaded.
+void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
+                const BufferShapes& first_shapes = {}, const LeftOut& left_out = {});
+
+/// Changes nothing if it throws.
+void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
+                const StateReader& reader);
+
+}  // namespace allstep::detail

@@ -1,0 +1,53 @@
+#include <allstep/replica.h>
+
+#include "runtime/replica/replica_state.h"
+
+namespace allstep {
+
+Replica::Replica(const Group& group, detail::Model model, const ReplicaOptions& options,
+                 const Call& call)
+    : state_(std::make_shared<detail::ReplicaState>(group, std::move(model), options, call)) {}
+
+Replica::~Replica() = default;
+
+void Replica::begin_step(const std::vector<double>& weights, int micro_batches, const Call& call) {
+  state_->begin_step({weights, micro_batches}, call);
+}
+
+void Replica::backward(const at::Tensor& loss, double weight, const Call& call) {
+  state_->backward({.terms = {{loss, weight}}}, call);
+}
+
+void Replica::backward(const std::vector<Term>& terms, const Call& call) {
+  state_->backward({.terms = terms}, call);
+}
+
+void Replica::backward_retaining_graph(const std::vector<Term>& terms, const Call& call) {
+  state_->backward({.terms = terms, .retain_graph = true}, call);
+}
+
+void Replica::skip(const Call& call) { state_->backward({}, call); }
+
+at::Tensor Replica::clip_grad_norm(double max_norm, const Call& call) {
+  return state_->update.clip(max_norm, call);
+}
+
+const Group& Replica::group() const { return state_->group; }
+std::int64_t Replica::steps() const { return state_->steps; }
+const StepResult& Replica::last_step() const { return state_->read_last_step(); }
+at::Generator Replica::shared_generator() const { return state_->rng.shared_generator(); }
+
+double Replica::loss_scale() const {
+  last_step();
+  return state_->scaler.loss_scale();
+}
+
+std::int64_t Replica::skipped_steps() const {
+  last_step();
+  return state_->scaler.skipped_steps();
+}
+
+void Replica::save_state(detail::StateWriter& writer) { state_->save(writer); }
+void Replica::load_state(const detail::StateReader& reader) { state_->load(reader); }
+
+}  // namespace allstep

@@ -1,0 +1,158 @@
+#include "runtime/replica/replica_state.h"
+
+#include "collectives/diagnosis.h"
+#include "common/text.h"
+
+namespace allstep::detail {
+
+ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& options,
+                           const Call& call)
+    : group(std::move(group)),
+      options(options),
+      context(TrainingContext::of(this->group.state())),
+      number(++context.replicas_made),
+      scaler(this->group, options),
+      model(this->group, std::move(module), call),
+      rng(this->group, options, model.parameters(), call),
+      reducer(
+          this->group.state(), model.parameters(), options, model.module().raise,
+          [this] {
+            update.notice_local_gradient();
+            check.notice_local_pass();
+          },
+          call),
+      check(this->group, model, options.verify_replicas),
+      update(*this),
+      generation(this->group.state().connection.generation) {}
+
+void ReplicaState::require_membership(const Call& call) const {
+  const Comm& comm = group.state();
+  if (!comm.is_elastic()) return;
+  if (comm.is_joining()) {
+    throw Error(concat("this process was started to join a running job, but takes a step at ",
+                       call.place(), " before Checkpoints' run(): put all steps into run()"));
+  }
+  if (!generation) {
+    throw Error(
+        concat("the Replica at ", call.place(), " has lost its ranks, and run() has ended"));
+  }
+  if (generation != comm.connection.generation) {
+    throw Error(concat("the ranks have changed, and the Replica at ", call.place(),
+                       " has not: track it in the Checkpoints whose run() this is"));
+  }
+}
+
+void ReplicaState::start_step(std::optional<Step::Declaration> declaration, const Call& call) {
+  require_membership(call);
+  has_begun_another = true;
+  step = std::make_unique<Step>(*this, std::move(declaration));
+}
+
+void ReplicaState::advance(const std::function<void()>& part, const Call& call) {
+  try {
+    part();
+  } catch (...) {
+    step.reset();
+    throw;
+  }
+  if (step->is_complete()) finish_step(call);
+}
+
+void ReplicaState::begin_step(Step::Declaration declaration, const Call& call) {
+  require_between_steps("begin_step()", call);
+  group.state().refuse_capture(call);
+  start_step(std::move(declaration), call);
+  advance([&] { step->begin(call); }, call);
+}
+
+void ReplicaState::backward(const Step::MicroBatch& micro_batch, const Call& call) {
+  group.state().refuse_capture(call);
+  if (!step) start_step(std::nullopt, call);
+  advance([&] { step->backward(micro_batch, call); }, call);
+}
+
+// The replica is between steps before the step commits, since a hook may then run an optimizer.
+void ReplicaState::finish_step(const Call& call) {
+  if (step) std::exchange(step, nullptr)->finish(call);
+}
+
+void ReplicaState::require_between_steps(const char* action, const Call& call) const {
+  if (!step) return;
+  throw Error(concat(action, " at ", call.place(), " comes within a step: rank ",
+                     group.state().global_rank(group.rank()), " has run ", step->progress()));
+}
+
+bool ReplicaState::model_has_changed() {
+  return model.has_changed() || reducer.order().lacks_trainable();
+}
+
+std::vector<int> ReplicaState::sync_parameters(const Call& call) {
+  std::vector<int> replaced = model.sync_parameters(call);
+  reducer.order().follow_parameters(call);
+  check.start_over();
+  return replaced;
+}
+
+void ReplicaState::sync_model(const Call& call) {
+  if (!group.any(model_has_changed(), call.as("look at the model"))) return;
+  model.broadcast_new(sync_parameters(call), call);
+  lay_out({}, call);
+}
+
+void ReplicaState::lay_out(const std::vector<int>& also, const Call& call) {
+  reducer.order().include(also);
+  reducer.rebuild(update.optimizer().sharded, call);
+}
+
+void ReplicaState::save(StateWriter& writer) {
+  require_between_steps("saving a checkpoint", {});
+  const Call call = Call();
+  if (!writer.is_in_memory()) {
+    scaler.catch_up();
+    sync_model(call);
+    check.verify(ConsistencyCheck::Moment::Save, call);
+  }
+  model.save(writer);
+  rng.save(writer);
+  writer.value("steps", steps);
+  writer.value("buckets", reducer.order().save());
+  writer.value("loss_scaling", writer.is_in_memory() ? scaler.save_all() : scaler.save());
+}
+
+void ReplicaState::load(const StateReader& reader) {
+  require_between_steps("resuming", {});
+  if (!reader.is_in_memory()) sync_model({});
+  model.load(reader);
+  reducer.gradients().discard();
+  steps = reader.value("steps").as<std::int64_t>();
+  if (!reader.is_in_memory()) {
+    reducer.order().load(reader.value("buckets"));
+    lay_out({}, {});
+  }
+  scaler.load(reader.value("loss_scaling"));
+  check.start_over();
+  check.forget_writes();
+  rng.load(reader, steps);
+}
+
+void ReplicaState::continue_at(std::int64_t steps_done) {
+  require_between_steps("resuming", {});
+  steps = steps_done;
+  rng.start(steps, 0);
+}
+
+const StepResult& ReplicaState::read_last_step() {
+  if (scaler.skips()) scaler.catch_up();
+  last_step.non_finite_ranks = scaler.last_ranks();
+  return last_step;
+}
+
+Call ReplicaState::labelled(const Call& call, const char* what) const {
+  return call.as(number == 1 ? what : concat(what, ", replica ", number));
+}
+
+void ReplicaState::warn_once(const char* topic, const std::function<std::string()>& message) {
+  if (warned_.insert(topic).second && group.rank() == 0) warn(message());
+}
+
+}  // namespace allstep::detail

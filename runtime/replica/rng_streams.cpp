@@ -1,0 +1,151 @@
+#include "runtime/replica/rng_streams.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <allstep/gather.h>
+
+#include <mutex>
+
+#include "common/hash.h"
+#include "runtime/base/generators.h"
+#include "runtime/comm/comm.h"
+
+namespace allstep::detail {
+namespace {
+
+void reseed(at::Generator generator, std::uint64_t seed) {
+  const std::lock_guard lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
+/// Starts the CPU's generator as the seed `stream` would, but has it report `shown`.
+void start_on_cpu(std::uint64_t stream, std::uint64_t shown) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::lock_guard lock(generator.mutex());
+  generator.set_current_seed(stream);
+  auto* own = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = own->engine();
+  at::mt19937_data_pod state = engine.data();
+  state.seed_ = shown;
+  engine.set_data(state);
+  own->set_engine(engine);
+}
+
+/// A device's generator counts from its seed, so a far offset is another stream.
+void jump_on_device(at::Generator generator, std::uint64_t stream) {
+  const std::lock_guard lock(generator.mutex());
+  generator.set_current_seed(generator.current_seed());  // Makes cuDNN's dropout start anew too.
+  generator.set_offset((stream >> 4) * 4);
+}
+
+}  // namespace
+
+RngStreams::RngStreams(const Group& group, const ReplicaOptions& options,
+                       const Parameters& parameters, const Call& call)
+    : group_(group),
+      reseeds_(options.reseed),
+      has_own_seed_(options.seed.has_value()),
+      shared_generator_(make_cpu_generator(0)),
+      users_seed_(initial_seed()) {
+  for (int index = 0; index < parameters.count(); ++index) {
+    model_.emplace_back(parameters.name(index), parameters.tensor(index).numel());
+  }
+  const Value first = broadcast(group, options.seed.value_or(users_seed_), 0, call.as("seed"));
+  seed_ = for_model(first.as<std::int64_t>());
+  start(0, 0);
+}
+
+std::uint64_t RngStreams::for_model(std::uint64_t seed) const {
+  for (const auto& [name, count] : model_) seed = mix(stable_hash(name, seed), count);
+  return seed;
+}
+
+void RngStreams::notice_manual_seed(std::int64_t step) {
+  // Some checkpoints restore a generator whose seed is the stream's.
+  if (const std::uint64_t now = initial_seed(); now != users_seed_ && now != stream_) {
+    users_seed_ = now;
+    users_seed_for_model_ = for_model(now);
+    seeded_at_ = step;
+  }
+}
+
+void RngStreams::start(std::int64_t step, int phase) {
+  const std::uint64_t of_step = mix(seed_, step);
+  reseed(shared_generator_, of_step);
+  next_shared_ = of_step;
+  if (!reseeds_) return;
+  if (sharing_ > 0) {
+    sharing_ = 1;  // An update has thrown.
+    stop_sharing();
+  }
+  notice_manual_seed(step);
+  const std::uint64_t own = seeded_at_ ? mix(users_seed_for_model_, step - *seeded_at_) : of_step;
+  stream_ = mix(mix(own, group_.state().global_rank(group_.rank())), phase);
+  start_on_cpu(stream_, users_seed_);
+  if (group_.device().is_cpu()) return;
+  const at::Generator generator = default_generators(group_.device()).back();
+  has_own_seed_ && !seeded_at_ ? reseed(generator, stream_) : jump_on_device(generator, stream_);
+}
+
+void RngStreams::share() {
+  if (!reseeds_ || group_.state().ordering().capturing() || sharing_++ > 0) return;
+  next_shared_ = mix(next_shared_, UINT64_MAX);
+  own_states_ = default_generator_states(group_.device());
+  for (at::Generator& generator : default_generators(group_.device())) {
+    generator.device().is_cpu() ? start_on_cpu(next_shared_, initial_seed())
+                                : reseed(generator, next_shared_);
+  }
+}
+
+void RngStreams::stop_sharing() {
+  if (sharing_ == 0) return;
+  if (--sharing_ > 0) return;
+  set_default_generator_states(group_.device(), own_states_);
+}
+
+void RngStreams::save(StateWriter& writer) const {
+  const Value mine = seeded_at_ ? Tuple{users_seed_, *seeded_at_} : Value();
+  const std::vector<Value> all = writer.is_in_memory()
+                                     ? std::vector<Value>(1, mine)
+                                     : gather_each(group_, mine, "random streams");
+  if (writer.is_in_memory()) writer.value("shared_generator", shared_generator_.get_state());
+  writer.value("seed", seed_);
+  writer.value("later_seeds", List(all.begin(), all.end()));
+}
+
+void RngStreams::mark() {
+  mark_ = {users_seed_, seeded_at_, stream_, shared_generator_.get_state()};
+}
+
+void RngStreams::rewind() {
+  users_seed_ = mark_.users_seed;
+  users_seed_for_model_ = for_model(users_seed_);
+  seeded_at_ = mark_.seeded_at;
+  stream_ = mark_.stream;
+  shared_generator_.set_state(mark_.shared);
+  sharing_ = 0;
+}
+
+void RngStreams::load(const StateReader& reader, std::int64_t step) {
+  load_seeds(reader);
+  start(step, 0);
+  if (reader.is_in_memory()) {
+    shared_generator_.set_state(reader.value("shared_generator").as<at::Tensor>());
+  }
+}
+
+void RngStreams::load_seeds(const StateReader& reader) {
+  seed_ = reader.value("seed").as<std::int64_t>();
+  users_seed_ = initial_seed();
+  seeded_at_.reset();
+  if (!reader.has_value("later_seeds")) return;
+  const List all = reader.value("later_seeds").as<List>();
+  const Value& mine = all.at(group_.rank() % all.size());
+  if (mine.is_none()) return;
+  users_seed_ = mine[0].as<std::int64_t>();
+  users_seed_for_model_ = for_model(users_seed_);
+  seeded_at_ = mine[1].as<std::int64_t>();
+  if (reseeds_) start_on_cpu(users_seed_, users_seed_);
+}
+
+}  // namespace allstep::detail

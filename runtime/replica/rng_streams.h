@@ -1,0 +1,71 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <allstep/replica.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+#include "runtime/reducer/parameters.h"
+
+namespace allstep::detail {
+
+/// The streams that a replica gives the default generators, which keep the user's seed as their
+/// initial_seed(). If that changes, the ranks' own streams follow from the new one.
+class RngStreams {
+ public:
+  /// Collective. Two models with one seed, as in a GAN, must not restart each other's stream, so
+  /// the streams depend on the `parameters` too.
+  RngStreams(const Group& group, const ReplicaOptions& options, const Parameters& parameters,
+             const Call& call);
+
+  /// Phase 0 is between steps; from 1 on they are the micro-batches after begin_step().
+  void start(std::int64_t step, int phase);
+
+  /// Between these two, which nest, the default generators draw the same on all ranks.
+  void share();
+  void stop_sharing();
+
+  const at::Generator& shared_generator() const { return shared_generator_; }
+
+  /// Collective.
+  void save(StateWriter& writer) const;
+  /// And starts `step`.
+  void load(const StateReader& reader, std::int64_t step);
+
+  /// These leave the default generators to the caller.
+  void mark();
+  void rewind();
+
+ private:
+  struct Mark {
+    std::uint64_t users_seed = 0;
+    std::optional<std::int64_t> seeded_at;
+    std::uint64_t stream = 0;
+    at::Tensor shared;
+  };
+
+  void load_seeds(const StateReader& reader);
+  std::uint64_t for_model(std::uint64_t seed) const;
+  void notice_manual_seed(std::int64_t step);
+
+  const Group& group_;
+  bool reseeds_;
+  bool has_own_seed_;
+  std::vector<std::pair<std::string, std::int64_t>> model_;
+  std::uint64_t seed_ = 0;
+  at::Generator shared_generator_;
+
+  std::uint64_t users_seed_ = 0;
+  std::optional<std::int64_t>
+      seeded_at_;  ///< The step at which the user set it, if that was later.
+  std::uint64_t users_seed_for_model_ = 0;
+  std::uint64_t stream_ = 0;
+
+  std::uint64_t next_shared_ = 0;
+  int sharing_ = 0;
+  std::vector<at::Tensor> own_states_;
+  Mark mark_;
+};
+
+}  // namespace allstep::detail

@@ -1,0 +1,417 @@
+#include "runtime/replica/step.h"
+
+#include <allstep/trace.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "collectives/diagnosis.h"
+#include "common/text.h"
+#include "runtime/data/samplers_in_use.h"
+#include "runtime/replica/buffer_sync.h"
+#include "runtime/replica/loss_weights.h"
+#include "runtime/replica/replica_state.h"
+
+namespace allstep::detail {
+namespace {
+
+/// An optimizer that is known to come decides on a suspicion, but not later than this many steps.
+constexpr int kLongestSuspicion = 50;
+constexpr int kStepsWithoutGradient = 3;
+
+/// What closing a step tells of each rank.
+enum RankFlag : std::uint8_t { HadSamples = 1, NotFinite = 2, Failed = 4 };
+
+std::vector<int> ranks_with(RankFlag flag, std::span<const std::uint8_t> flags) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(flags); ++rank) {
+    if ((flags[rank] & flag) != 0) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+/// Runs `action`, and says what to do if this rank's step met another collective, or none.
+template <typename Action>
+void explaining_skips(const Action& action) {
+  constexpr const char* kSkip =
+      "\nAll ranks take each step: one without samples calls skip(), and does not `continue` or "
+      "leave the loop early.";
+  constexpr const char* kNoSkip =
+      "\nWith SyncBatchNorm or gather_with_grad() no rank can skip(): one without samples runs "
+      "forward on an empty batch, and backward() with that loss and a weight of 0.";
+  try {
+    action();
+  } catch (const MismatchError& error) {
+    throw MismatchError(concat(error.what(), error.in_model() ? kNoSkip : kSkip), error.calls());
+  } catch (const PeerError& error) {
+    if (error.cause() != PeerError::Cause::Left) throw;
+    throw error.with_advice(kSkip);
+  }
+}
+
+/// A half type would round a loss's seed, differently on each rank. So the seed is given rounded,
+/// and what is returned makes up for that in the gradients.
+double take_out_rounding(std::vector<SeededLoss>& losses) {
+  for (const SeededLoss& each : losses) {
+    if (each.seed == 0 || !each.loss.defined() || each.loss.element_size() != 2) continue;
+    int exponent = 0;
+    const auto fraction = static_cast<float>(std::frexp(each.seed, &exponent));
+    const float rounded = each.loss.scalar_type() == at::kHalf
+                              ? static_cast<float>(c10::Half(fraction))
+                              : static_cast<float>(c10::BFloat16(fraction));
+    const double rest = each.seed / std::ldexp(static_cast<double>(rounded), exponent);
+    for (SeededLoss& any : losses) any.seed /= rest;
+    return rest;
+  }
+  return 1;
+}
+
+}  // namespace
+
+Step::Step(ReplicaState& replica, std::optional<Declaration> declaration)
+    : replica_(replica), group_(replica.group), declared_(std::move(declaration)) {}
+
+std::string Step::progress() const {
+  return declared_ ? concat(done_, " of its ", declared_->micro_batches, " micro-batches")
+                   : concat(done_, " micro-batches, and not the last");
+}
+
+// A sound step opens with its first micro-batch, so that zero_grad() may still come before that.
+void Step::begin(const Call& call) {
+  const auto& [weights, micro_batches] = *declared_;
+  if (micro_batches > 0 && are_weights(weights)) return replica_.rng.start(replica_.steps, 1);
+  explaining_skips([&] { open(weights, call); });
+  complete_ = true;
+  attempt([&] {
+    check_weights(declared_->weights, call);
+    if (declared_->micro_batches >= 0) return check_declared({}, call);
+    throw Error(
+        concat("the step at ", call.place(), " has ", declared_->micro_batches, " micro-batches"));
+  });
+}
+
+void Step::backward(const MicroBatch& micro_batch, const Call& call) {
+  explaining_skips([&] {
+    if (!is_open_)
+      return open(declared_ ? declared_->weights : weights_of(micro_batch.terms), call);
+    if (!declared_) attempt([&] { sum_weights(micro_batch, call); });
+  });
+  ++done_;
+  complete_ = complete_ || (declared_ ? done_ == declared_->micro_batches : micro_batch.last);
+  attempt([&] {
+    check_weights(weights_of(micro_batch.terms), call);
+    if (declared_) check_declared(micro_batch.terms, call);
+    if (!micro_batch.terms.empty()) run_backward(micro_batch, call);
+  });
+  if (!complete_) replica_.rng.start(replica_.steps, 1 + done_);
+}
+
+void Step::finish(const Call& call) {
+  explaining_skips([&] {
+    try {
+      const Span span(group_, "reduce");
+      replica_.graph_collectives_seen = replica_.context.graph_collectives.run;
+      Reducer::Outcome outcome = replica_.reducer.finish();
+      const Summary summary = close(outcome, call);
+      commit(std::move(outcome), summary, call);
+    } catch (...) {
+      // Closing may fail as a result, but the first error is the cause.
+      if (failure_) std::rethrow_exception(failure_);
+      throw;
+    }
+  });
+}
+
+void Step::attempt(const std::function<void()>& part) {
+  try {
+    if (!failure_) part();
+  } catch (...) {
+    failure_ = std::current_exception();
+    complete_ = true;
+  }
+}
+
+// ---- Open
+
+void Step::open(const std::vector<double>& weights, const Call& call) {
+  ConsistencyCheck& check = replica_.check;
+  Update& update = replica_.update;
+  SamplersInUse& samplers = SamplersInUse::of(group_.state());
+  replica_.scaler.catch_up(/*unread=*/1);
+  if (check.suspected_for() >= (update.has_happened() ? kLongestSuspicion : 0)) {
+    check.verify(ConsistencyCheck::Moment::NextStep, call);
+  }
+  std::vector<GradState> grads = inspect_gradients();
+
+  FusedSum sum;
+  const WeightFields own(sum, weights);
+  const auto with_samples = sum.count(own.has_samples());
+  const auto first_has_samples = sum.count(own.has_samples() && group_.rank() == 0);
+  const auto keep_gradients = sum.count(std::ranges::any_of(grads, &GradState::defined));
+  const auto changed_model = sum.count(replica_.model_has_changed());
+  const auto unusual_writes = sum.count(check.look_for_writes().unusual);
+  const auto external_leaves = sum.count(check.has_external_leaves());
+  const auto shard = sum.count(update.optimizer().sharded);
+  const auto take_found_inf = sum.count(update.takes_found_inf());
+  const auto want_balance = sum.count(samplers.wants_balance(own.own()));
+  sum.run(group_.state(), replica_.labelled(call, "start of a step"));
+
+  step_totals_ = totals_ = own.totals(sum, group_, call);
+  all_take_found_inf_ = sum[take_found_inf] == group_.size();
+  if (sum[want_balance] > 0) samplers.balance(group_.state(), replica_.labelled(call, "speeds"));
+  replica_.reducer.gradients().withdraw();
+  int source_rank = 0;
+  if (sum[with_samples] > 0 && sum[with_samples] < group_.size() &&
+      (sum[keep_gradients] > 0 || sum[first_has_samples] == 0)) {
+    source_rank = choose_source_rank(own.has_samples(), grads, call);
+  }
+  if (sum[changed_model] > 0) sync_parameters(grads, call);
+  if (sum[external_leaves] > 0) check.verify_leaves(call);
+  if (group_.size() > 1) external_.add(grads);
+  check.sample(/*whole=*/sum[unusual_writes] > 0);
+
+  if (update.is_applied() && replica_.reducer.exchange().sharded() &&
+      std::ranges::any_of(grads, &GradState::untouched)) {
+    replica_.warn_once("not zeroed", [&] {
+      return concat("the step at ", call.place(),
+                    " adds to gradients that the optimizer has already applied, as PyTorch does: "
+                    "call zero_grad() in between");
+    });
+  }
+  // Unscaled in a half type, the small gradients that the scale has saved would be lost after all.
+  if (replica_.reducer.order().layout()->has_half_buckets()) {
+    loss_scale_ = replica_.scaler.copy_of_scale();
+  }
+  replica_.reducer.open({.sharded = sum[shard] == group_.size(),
+                         .check_finite = replica_.scaler.checks(),
+                         .loss_scale = loss_scale_,
+                         .source_rank = source_rank,
+                         .call = replica_.labelled(call, "gradients")},
+                        grads, call);
+  is_open_ = true;
+}
+
+std::vector<GradState> Step::inspect_gradients() {
+  Gradients& gradients = replica_.reducer.gradients();
+  std::vector<GradState> grads = gradients.inspect();
+  if (!replica_.scaler.skips() || std::ranges::none_of(grads, &GradState::untouched)) return grads;
+  replica_.scaler.catch_up();  // A skipped step's gradients must not be added to.
+  if (replica_.scaler.last_ranks().empty()) return grads;
+  gradients.discard();
+  return gradients.inspect();
+}
+
+// A rank without samples may well have left out zero_grad() along with forward.
+int Step::choose_source_rank(bool has_samples, std::vector<GradState>& grads, const Call& call) {
+  Comm& comm = group_.state();
+  const Call label = replica_.labelled(call, "gradients of earlier steps");
+  const auto source = static_cast<int>(comm.reduce<std::int64_t>(
+      {has_samples ? group_.rank() : group_.size()}, ReduceOp::Min, label)[0]);
+  enum Kept : std::uint8_t { Nothing, Tensor, Value };
+  std::vector<std::uint8_t> kept(grads.size());
+  for (std::size_t index = 0; group_.rank() == source && index < grads.size(); ++index) {
+    kept[index] = grads[index].in_bucket ? Value : grads[index].defined ? Tensor : Nothing;
+  }
+  kept = comm.reduce(std::move(kept), ReduceOp::Max, label);
+  for (std::size_t index = 0; !has_samples && index < grads.size(); ++index) {
+    GradState& own = grads[index];
+    if (!own.is_partial) own = {};
+    own.in_bucket = kept[index] == Value;
+    own.defined = own.defined || own.in_bucket;
+    if (kept[index] == Nothing) replica_.reducer.gradients().abandon(static_cast<int>(index));
+  }
+  return source;
+}
+
+void Step::sync_parameters(std::vector<GradState>& grads, const Call& call) {
+  const Parameters& parameters = replica_.model.parameters();
+  const std::vector<Shape> before = parameters.shapes();
+  const std::vector<int> replaced = replica_.sync_parameters(call);
+  grads.resize(parameters.count());
+  for (std::size_t index = 0; index < before.size(); ++index) {
+    if (before[index].sizes != parameters.shapes()[index].sizes) grads[index] = {};
+  }
+  for (const int index : replaced) {
+    const at::Tensor gradient = std::exchange(parameters.tensor(index).mutable_grad(), {});
+    grads[index] = {.defined = gradient.defined(), .extra = gradient, .external_grad = gradient};
+  }
+}
+
+// ---- Backward
+
+void Step::sum_weights(const MicroBatch& micro_batch, const Call& call) {
+  if (micro_batch.totals) {
+    totals_ = *micro_batch.totals;
+  } else {
+    FusedSum sum;
+    const WeightFields own(sum, weights_of(micro_batch.terms));
+    sum.run(group_.state(), replica_.labelled(call, "a micro-batch's weight"));
+    totals_ = own.totals(sum, group_, call);
+  }
+  step_totals_.resize(std::max(step_totals_.size(), totals_.size()));
+  for (std::size_t term = 0; term < totals_.size(); ++term) step_totals_[term] += totals_[term];
+}
+
+void Step::check_declared(const std::vector<Term>& terms, const Call& call) {
+  const std::vector<double>& declared = declared_->weights;
+  if (!terms.empty() && terms.size() != declared.size()) {
+    throw Error(concat("backward() at ", call.place(), " has ", terms.size(),
+                       " loss terms, but begin_step() was given ", declared.size(), " weights"));
+  }
+  given_.resize(declared.size());
+  for (std::size_t term = 0; term < terms.size(); ++term) given_[term] += terms[term].weight;
+  for (std::size_t term = 0; complete_ && term < declared.size(); ++term) {
+    if (std::abs(given_[term] - declared[term]) <= 1e-6 * declared[term]) continue;
+    throw Error(concat("the weights of the micro-batches add up to ", join(given_), " at ",
+                       call.place(), ", but begin_step() was given ", join(declared)));
+  }
+}
+
+void Step::run_backward(const MicroBatch& micro_batch, const Call& call) {
+  if (done_ > 1 && replica_.model_has_changed()) {
+    throw Error(concat("at ", call.place(),
+                       ", a parameter was added, changed or unfrozen within a step: do so before "
+                       "begin_step()"));
+  }
+  const Factor scale = replica_.scaler.scale();
+  std::vector<SeededLoss> losses;
+  for (std::size_t term = 0; term < micro_batch.terms.size(); ++term) {
+    const auto& [loss, weight] = micro_batch.terms[term];
+    if (weight > 0 && (!loss.defined() || loss.numel() != 1)) {
+      throw Error(concat("backward() at ", call.place(),
+                         " needs a mean loss with one element, not ",
+                         loss.defined() ? concat("shape ", loss.sizes()) : "an undefined tensor"));
+    }
+    had_samples_ = had_samples_ || weight > 0;
+    if (totals_.at(term) > 0) {
+      losses.push_back({loss, scale.on_host * weight / totals_[term], scale.on_device});
+    }
+  }
+  Factor of_gradients = loss_scale_.defined() ? Factor() : replica_.scaler.inverse_scale();
+  of_gradients.on_host *= take_out_rounding(losses);
+  replica_.check.observe_leaves(losses);
+
+  const GraphCollectives& in_graph = replica_.context.graph_collectives;
+  if (declared_ && declared_->micro_batches > 1 && in_graph.alive > 0) {
+    replica_.warn_once("accumulation", [&] {
+      return concat(
+          "SyncBatchNorm and gather_with_grad() see one micro-batch at a time, so the step at ",
+          call.place(), " differs from one on the whole batch");
+    });
+  }
+  const bool may_send =
+      complete_ && in_graph.alive == 0 && in_graph.run == replica_.graph_collectives_seen;
+  const Span span(group_, "backward");
+  replica_.reducer.collect(
+      [&] { detail::run_backward(replica_.context, losses, micro_batch.retain_graph); },
+      of_gradients, may_send);
+}
+
+// ---- Close and commit
+
+Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
+  Comm& comm = group_.state();
+  const bool finite = !group_.device().is_cpu() || outcome.buckets.are_finite_on_host();
+  std::vector<std::uint8_t> own_flags(group_.size());
+  own_flags[group_.rank()] =
+      (had_samples_ ? HadSamples : 0) | (finite ? 0 : NotFinite) | (failure_ ? Failed : 0);
+  if (group_.size() > 1) external_.add(outcome.external_grads);
+  const bool has_a_say =
+      had_samples_ || std::ranges::all_of(step_totals_, [](double sum) { return sum == 0; });
+  SamplersInUse::of(comm).declare_for_step();
+  SharedSettings& shared = SharedSettings::of(comm);
+
+  FusedAllReduce all;
+  const auto uses = all.add_numbers(outcome.buckets.uses());
+  const auto flags = all.add_numbers(own_flags);
+  const auto any_gradient =
+      all.add_flag(std::ranges::any_of(outcome.arrivals, [](int when) { return when > 0; }));
+  const auto needs_plan = all.add_flag(!outcome.full_after.empty());
+  const auto settings = all.add_digest(shared.digest());
+  const auto external =
+      all.add_digest(has_a_say ? std::optional(external_.digest()) : std::nullopt);
+  const auto parameters = all.add_digest(replica_.check.take_digest());
+  all.run(comm, replica_.labelled(call, "end of a step"));
+
+  replica_.check.close_step();
+  if (all.differs(parameters)) replica_.check.suspect();
+  if (const auto failed = comm.global_ranks(ranks_with(Failed, all.highest(flags)));
+      !failed.empty()) {
+    if (!failure_) comm.blame(failed[0]);
+    throw PeerError(failed[0], concat("the step at ", call.place(), " failed on ",
+                                      name_ranks(failed), ", so it left no gradients"));
+  }
+  comm.withdraw_blame();
+  if (all.differs(settings)) shared.check(group_, call);
+  if (all.differs(external)) {
+    external_.require_agreement(group_, replica_.model.parameters(), has_a_say, call);
+  }
+  return {.uses = {all.highest(uses).begin(), all.highest(uses).end()},
+          .with_samples = ranks_with(HadSamples, all.highest(flags)),
+          .not_finite = ranks_with(NotFinite, all.highest(flags)),
+          .any_gradient = all.any(any_gradient),
+          .needs_plan = all.any(needs_plan)};
+}
+
+bool Step::check_finite(const Reducer::Outcome& outcome, const Summary& summary, const Call& call) {
+  GradScaler& scaler = replica_.scaler;
+  const GradScaler::Step which{replica_.steps + 1, !summary.with_samples.empty(), call};
+  if (group_.device().is_cpu() || !scaler.checks()) {
+    const int first = outcome.buckets.first_not_finite();
+    scaler.record(which, summary.not_finite,
+                  first >= 0 ? replica_.model.parameters().name(first) : "");
+    return summary.not_finite.empty();
+  }
+  scaler.record_later(which, outcome.buckets.read_finite_flags(summary.uses));
+  if (all_take_found_inf_ || (replica_.update.guards_stock_optimizer() && !scaler.skips()))
+    return true;
+  scaler.catch_up();  // Nothing will keep the next update from using the gradients.
+  return scaler.last_ranks().empty();
+}
+
+void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& call) {
+  Reducer& reducer = replica_.reducer;
+  const Parameters& parameters = replica_.model.parameters();
+  SamplersInUse::of(group_.state()).end_step(replica_.number, done_, step_totals_);
+  replica_.last_step.weights = std::move(step_totals_);
+  const bool applies = check_finite(outcome, summary, call);
+
+  std::vector<int> used;
+  for (int index = 0; applies && index < parameters.count(); ++index) {
+    if (summary.uses[index] != Buckets::Unused) used.push_back(index);
+  }
+  if (applies) outcome.buckets.add_spills(group_, summary.uses);
+  for (const int index : used) reducer.gradients().publish(index);
+  if (loss_scale_.defined() && !used.empty()) replica_.update.divide(loss_scale_, used, call);
+
+  if (summary.needs_plan) reducer.plan(outcome, replica_.labelled(call, "when buckets leave"));
+  if (!summary.with_samples.empty()) {
+    const int first = summary.with_samples[0];
+    if (applies && reducer.exchange().overlaps()) {
+      reducer.order().adapt(outcome.arrivals, first, reducer.exchange().sharded(), call);
+    }
+    if (replica_.options.sync_buffers && group_.size() > 1) {
+      sync_buffers(group_, replica_.model.module().buffers(), first, had_samples_,
+                   replica_.labelled(call, "buffers"));
+    }
+    replica_.steps_without_gradient =
+        summary.any_gradient ? 0 : replica_.steps_without_gradient + 1;
+  }
+  if (replica_.steps_without_gradient >= kStepsWithoutGradient) {
+    replica_.warn_once("no gradient", [&] {
+      return concat("for ", kStepsWithoutGradient, " steps the loss at ", call.place(),
+                    " has reached no parameter of the Replica on any rank, so nothing is trained: "
+                    "is it detached, computed without gradients, or from another model?");
+    });
+  }
+
+  replica_.has_begun_another = false;
+  replica_.rng.start(++replica_.steps, 0);
+  replica_.update.notice_step(call);
+  // Only now is there the gradient that one process would have accumulated.
+  for (const int index : used) {
+    if (summary.any_gradient) run_post_accumulate_hooks(parameters.tensor(index));
+  }
+}
+
+}  // namespace allstep::detail
