@@ -36,7 +36,8 @@ std::string_view name_of(DataType type) { return kTypes[static_cast<int>(type)].
 std::uint64_t Collective::signature() const {
   const std::uint64_t kind =
       static_cast<std::uint64_t>(operation) | static_cast<std::uint64_t>(buffer.type) << 8 |
-      static_cast<std::uint64_t>(op) << 16 | static_cast<std::uint64_t>(root) << 24;
+      static_cast<std::uint64_t>(op) << 16 | static_cast<std::uint64_t>(buffer.averaged) << 23 |
+      static_cast<std::uint64_t>(root) << 24;
   return mix(mix(stable_hash(call.label, sequence), kind), buffer.count);
 }
 
@@ -116,6 +117,9 @@ WorkPtr Communicator::submit(Collective collective) {
   }
   if (collective.buffer.data == nullptr && collective.buffer.count > 0)
     refuse("the buffer is null");
+  if ((collective.buffer.averaged || collective.buffer.own_part != nullptr) && !is_on_device()) {
+    refuse("only a device's backend averages, or works out of place");
+  }
   collective.sequence = ++sequence_;
   return start(std::move(collective));
 }

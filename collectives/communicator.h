@@ -37,13 +37,21 @@ std::string_view name_of(DataType type);
 
 enum class Operation : std::uint8_t { AllReduce, Broadcast, AllGather, ReduceScatter, Barrier };
 
-/// The memory that a collective works on, in place.
+/// The memory that a collective works on, in place unless it has an `own_part`.
 struct Buffer {
   void* data = nullptr;
   std::size_t count = 0;  ///< Elements.
   DataType type = DataType::UInt8;
-  std::shared_ptr<void> owner;    ///< Held until it has ended, then dropped by a caller's thread.
+  /// Held until the collective has ended, or on a device until each of the `producers` has been
+  /// ordered after it. A caller's thread drops it.
+  std::shared_ptr<void> owner;
   std::vector<Stream> producers;  ///< The collective runs after what is queued on these.
+  /// Device backends only: where this rank's part lies instead. An all_gather() reads it from
+  /// there. A reduce_scatter() writes it there, and changes nothing else.
+  void* own_part = nullptr;
+  /// Device backends only: a floating-point sum reads each element times one over the number of
+  /// ranks, a factor that is rounded to their type.
+  bool averaged = false;
 
   std::size_t bytes() const { return count * size_of(type); }
 };
@@ -66,7 +74,7 @@ struct Collective {
   std::string describe() const;
 };
 
-/// Zeroed host memory, aligned to 64 bytes, of the same size on every rank. It may outlive its
+/// Memory that is aligned to 64 bytes, and of the same size on every rank. It may outlive its
 /// communicator.
 struct Allocation {
   std::shared_ptr<void> owner;
@@ -108,8 +116,24 @@ class Communicator {
   /// "shm", "mpi" or "nccl".
   virtual std::string_view backend() const = 0;
 
-  /// Collective. Memory on which this backend's collectives are fastest.
+  /// Whether the collectives work on a device's memory, and are queued on its streams.
+  virtual bool is_on_device() const { return false; }
+
+  /// Collective. Zeroed host memory on which this backend's collectives are fastest.
   virtual Allocation allocate(std::size_t bytes, const Call& call);
+
+  /// Collective. Tells whether all ranks have passed true.
+  using AllAgree = std::function<bool(bool)>;
+
+  /// Collective. Uninitialised device memory that collectives reach without copies, or on all ranks
+  /// none. Its owner may be dropped while work on it is still queued on `stream`.
+  virtual Allocation allocate_registered(std::size_t /*bytes*/, Stream /*stream*/,
+                                         const AllAgree& /*all_agree*/) {
+    return {};
+  }
+  /// Whether an address lies in such memory. If one rank's buffer does, all ranks' buffers must, at
+  /// the same offset.
+  virtual bool is_registered(const void* /*address*/) const { return false; }
 
   /// Not collective. Peers that wait for this rank give it `extra` time, until its next collective.
   virtual void extend_timeout(Seconds extra) = 0;

@@ -211,8 +211,7 @@ bool Monitor::hub_is_silent() const {
 void Monitor::throw_if_impossible(const Wait& wait, Seconds grace) const {
   members_.check_alarm();
   const auto loss = std::ranges::find_if(departures_, [&](const KnownDeparture& each) {
-    return each.departure.ended < wait.sequence &&
-           (each.departure.cause != Departure::Cause::Died || Clock::now() - each.learnt >= grace);
+    return each.departure.ended < wait.sequence && each.counts(grace);
   });
   if (mismatch_at_ && (*mismatch_at_ <= wait.sequence || loss != departures_.end())) {
     throw mismatch_error(mismatched_calls_);
@@ -264,6 +263,15 @@ void Monitor::check(Wait& wait) {
         throw timeout_error(id, late, waited, call);
       },
       now() - extended_until_);
+}
+
+std::uint64_t Monitor::last_possible() {
+  const std::lock_guard lock(mutex_);
+  std::uint64_t last = UINT64_MAX;
+  for (const KnownDeparture& each : departures_) {
+    if (each.counts(kGraceAfterDeath)) last = std::min(last, each.departure.ended);
+  }
+  return last;
 }
 
 void Monitor::check_agreement() {

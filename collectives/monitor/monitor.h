@@ -51,6 +51,9 @@ class Monitor {
   /// Throws if the wait cannot end or is past its deadline. Warns once if it is slow.
   void check(Wait& wait);
 
+  /// The last collective that can still end, as far as is known. check() throws for later ones.
+  std::uint64_t last_possible();
+
   /// Throws if any calls so far are known to have differed, though they may have ended.
   void check_agreement();
 
@@ -69,6 +72,11 @@ class Monitor {
   struct KnownDeparture {
     monitor::Departure departure;
     Clock::time_point learnt = Clock::now();
+
+    /// A death counts only once it has been known for `grace`.
+    bool counts(Seconds grace) const {
+      return departure.cause != monitor::Departure::Cause::Died || Clock::now() - learnt >= grace;
+    }
   };
 
   void connect(Store& store, const std::string& key);

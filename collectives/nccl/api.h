@@ -23,6 +23,7 @@ class Api {
   virtual cudaError_t set_device(int device) = 0;
   virtual cudaError_t get_pci_bus_id(char* text, int length, int device) = 0;
   virtual cudaError_t exchange_capture_mode(cudaStreamCaptureMode* mode) = 0;
+  virtual cudaError_t device_synchronize() = 0;
 
   virtual cudaError_t stream_priority_range(int* least, int* greatest) = 0;
   virtual cudaError_t stream_create(cudaStream_t* stream, unsigned flags, int priority) = 0;
@@ -51,6 +52,12 @@ class Api {
   virtual ncclResult_t comm_finalize(ncclComm_t comm) = 0;
   virtual ncclResult_t comm_destroy(ncclComm_t comm) = 0;
   virtual ncclResult_t comm_abort(ncclComm_t comm) = 0;
+
+  virtual ncclResult_t mem_alloc(void** memory, std::size_t bytes) = 0;
+  virtual ncclResult_t mem_free(void* memory) = 0;
+  virtual ncclResult_t comm_register(ncclComm_t comm, void* memory, std::size_t bytes,
+                                     void** handle) = 0;
+  virtual ncclResult_t comm_deregister(ncclComm_t comm, void* handle) = 0;
 
   virtual ncclResult_t all_reduce(const void* send, void* receive, std::size_t count,
                                   ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,

@@ -11,6 +11,8 @@ namespace allstep::detail::nccl {
 class DeviceCommunicator : public Communicator {
  public:
   using Communicator::Communicator;
+
+  bool is_on_device() const override { return true; }
 };
 
 /// Collective.

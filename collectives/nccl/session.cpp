@@ -1,5 +1,6 @@
 #include "collectives/nccl/session.h"
 
+#include <cstdlib>
 #include <map>
 
 #include "collectives/store_gather.h"
@@ -33,7 +34,9 @@ ncclDataType_t nccl_type(DataType type) {
   throw Error("unknown data type");
 }
 
-ncclRedOp_t nccl_op(ReduceOp op) {
+ncclRedOp_t nccl_op(const Collective& collective) {
+  if (collective.buffer.averaged) return ncclAvg;
+  const ReduceOp op = collective.op;
   return op == ReduceOp::Sum ? ncclSum : op == ReduceOp::Min ? ncclMin : ncclMax;
 }
 
@@ -119,6 +122,9 @@ void check_connecting(const Gpu& gpu, ncclResult_t result, const char* action) {
 }  // namespace
 
 ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size) {
+  // With NVLink SHARP, a process may fail to start a communicator after it has aborted one. NCCL
+  // reads the variable once, so it is set before the first start.
+  if (store.alarm()) ::setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
   std::vector<RankSetup> setups;
   for (const auto& bytes :
        exchange_values(store, rank, size, "nccl/setups", pack_own_setup(gpu, rank))) {
@@ -147,7 +153,9 @@ Session::Session(Gpu gpu, const ncclUniqueId& id, int rank, int size)
   check_connecting(gpu_, gpu_.api().comm_init(&comm_, size, id, rank, &config), "start");
 }
 
-bool Session::is_ready() const {
+bool Session::is_ready() {
+  const std::lock_guard lock(mutex_);
+  if (comm_ == nullptr) return false;
   ncclResult_t state = ncclSuccess;
   gpu_.check(gpu_.api().comm_get_async_error(comm_, &state), "tell its state");
   check_connecting(gpu_, state, "go on");
@@ -155,12 +163,16 @@ bool Session::is_ready() const {
 }
 
 void Session::enqueue(const Collective& collective, const Buffer& buffer, cudaStream_t stream) {
+  const std::lock_guard lock(mutex_);
+  if (comm_ == nullptr) return;
   Api& api = gpu_.api();
   void* const all = buffer.data;
-  void* const own = static_cast<std::byte*>(all) + buffer.bytes() / size_ * rank_;
+  void* const own = buffer.own_part != nullptr
+                        ? buffer.own_part
+                        : static_cast<std::byte*>(all) + buffer.bytes() / size_ * rank_;
   const std::size_t share = buffer.count / size_;
   const ncclDataType_t type = nccl_type(buffer.type);
-  const ncclRedOp_t op = nccl_op(collective.op);
+  const ncclRedOp_t op = nccl_op(collective);
   ncclResult_t result = ncclSuccess;
   switch (collective.operation) {
     case Operation::Barrier:
@@ -180,16 +192,37 @@ void Session::enqueue(const Collective& collective, const Buffer& buffer, cudaSt
   check_connecting(gpu_, result, "queue its work");
 }
 
+void* Session::register_memory(void* memory, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  void* handle = nullptr;
+  const bool done =
+      comm_ != nullptr && gpu_.api().comm_register(comm_, memory, bytes, &handle) == ncclSuccess;
+  return done ? handle : nullptr;
+}
+
+bool Session::deregister(void* handle) {
+  const std::lock_guard lock(mutex_);
+  return comm_ != nullptr && gpu_.api().comm_deregister(comm_, handle) == ncclSuccess;
+}
+
+ncclComm_t Session::take() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(comm_, nullptr);
+}
+
 void Session::finalize(Seconds limit) {
-  gpu_.check(gpu_.api().comm_finalize(comm_), "finalize");
+  {
+    const std::lock_guard lock(mutex_);
+    gpu_.check(gpu_.api().comm_finalize(comm_), "finalize");
+  }
   for (const Stopwatch stopwatch; !is_ready(); stopwatch.pause(Seconds(1e-2))) {
     if (stopwatch.waited() > limit) throw VendorError("NCCL did not finalize in time");
   }
-  gpu_.check(gpu_.api().comm_destroy(std::exchange(comm_, nullptr)), "free its resources");
+  gpu_.check(gpu_.api().comm_destroy(take()), "free its resources");
 }
 
 void Session::abort() noexcept {
-  if (comm_ != nullptr) gpu_.api().comm_abort(std::exchange(comm_, nullptr));
+  if (ncclComm_t comm = take()) gpu_.api().comm_abort(comm);
 }
 
 }  // namespace allstep::detail::nccl

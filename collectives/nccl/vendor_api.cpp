@@ -21,6 +21,7 @@ class VendorApi final : public Api {
   cudaError_t exchange_capture_mode(cudaStreamCaptureMode* mode) override {
     return handled(cudaThreadExchangeStreamCaptureMode(mode));
   }
+  cudaError_t device_synchronize() override { return handled(cudaDeviceSynchronize()); }
   cudaError_t stream_priority_range(int* least, int* greatest) override {
     return handled(cudaDeviceGetStreamPriorityRange(least, greatest));
   }
@@ -71,6 +72,17 @@ class VendorApi final : public Api {
   ncclResult_t comm_finalize(ncclComm_t comm) override { return ncclCommFinalize(comm); }
   ncclResult_t comm_destroy(ncclComm_t comm) override { return ncclCommDestroy(comm); }
   ncclResult_t comm_abort(ncclComm_t comm) override { return ncclCommAbort(comm); }
+  ncclResult_t mem_alloc(void** memory, std::size_t bytes) override {
+    return ncclMemAlloc(memory, bytes);
+  }
+  ncclResult_t mem_free(void* memory) override { return ncclMemFree(memory); }
+  ncclResult_t comm_register(ncclComm_t comm, void* memory, std::size_t bytes,
+                             void** handle) override {
+    return ncclCommRegister(comm, memory, bytes, handle);
+  }
+  ncclResult_t comm_deregister(ncclComm_t comm, void* handle) override {
+    return ncclCommDeregister(comm, handle);
+  }
   ncclResult_t all_reduce(const void* send, void* receive, std::size_t count, ncclDataType_t type,
                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) override {
     return ncclAllReduce(send, receive, count, type, op, comm, stream);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <string>
 #include <utility>
 
@@ -49,11 +50,6 @@ std::int64_t check_list(const Transfer& transfer, const Tensors& list, at::Scala
   return most;
 }
 
-/// The tensor itself if its memory is its values in order, else a copy that is.
-at::Tensor plain(const at::Tensor& tensor) {
-  return tensor.resolve_conj().resolve_neg().contiguous();
-}
-
 /// The beginning of a rank's row of `rows`, in the shape of `like`.
 at::Tensor row(const at::Tensor& rows, int rank, const at::Tensor& like) {
   return rows[rank].narrow(0, 0, like.numel()).view(like.sizes());
@@ -64,14 +60,40 @@ detail::Buffer buffer(const Transfer& transfer, const at::Tensor& tensor) {
   return detail::buffer_of(tensor, {transfer.group.state().ordering().current_stream()});
 }
 
+/// Whether the communicator can use `part`, where it lies, as this rank's part of `whole`.
+bool serves_as_part(const Transfer& transfer, const at::Tensor& part, const at::Tensor& whole) {
+  if (!transfer.communicator->is_on_device() || !detail::is_plain(*transfer.communicator, part) ||
+      !detail::is_plain(*transfer.communicator, whole) ||
+      part.numel() * transfer.group.size() != whole.numel()) {
+    return false;
+  }
+  const auto* const own = static_cast<const std::byte*>(part.const_data_ptr());
+  const auto* const all = static_cast<const std::byte*>(whole.const_data_ptr());
+  return own == all + transfer.group.rank() * part.nbytes() || own + part.nbytes() <= all ||
+         own >= all + whole.nbytes();
+}
+
+detail::Buffer buffer(const Transfer& transfer, const at::Tensor& whole, const at::Tensor& part) {
+  detail::Buffer both = buffer(transfer, whole);
+  both.own_part = part.data_ptr();
+  both.owner =
+      std::make_shared<std::pair<c10::Storage, c10::Storage>>(whole.storage(), part.storage());
+  return both;
+}
+
 void copy_later(Transfer& transfer, const at::Tensor& target, const at::Tensor& source) {
   if (!target.is_same(source)) transfer.epilogue.emplace_back([=] { target.copy_(source); });
 }
 
-void gather_rows(Transfer& transfer, const at::Tensor& rows) {
+void gather_rows(Transfer& transfer, const at::Tensor& rows, const at::Tensor& own) {
+  const bool direct = serves_as_part(transfer, own, rows);
+  if (!direct) {
+    const at::Tensor place = row(rows, transfer.group.rank(), own);
+    if (place.const_data_ptr() != own.const_data_ptr()) place.copy_(own);
+  }
   transfer.received.push_back(rows);
-  transfer.parts.push_back(
-      transfer.communicator->all_gather(buffer(transfer, rows), transfer.call));
+  transfer.parts.push_back(transfer.communicator->all_gather(
+      direct ? buffer(transfer, rows, own) : buffer(transfer, rows), transfer.call));
 }
 
 /// One of torch's reductions, as one of a communicator's with a step before or after.
@@ -99,15 +121,20 @@ class Reduction {
     if (!served || !detail::data_type_of(wire_)) {
       refuse(transfer, concat("has no ReduceOp.", name, " for ", type, " tensors"));
     }
+    // NCCL multiplies by one over the ranks, rounded to the type, which is exact for a power of
+    // two. It would flush small float16 values.
+    const auto ranks = static_cast<unsigned>(transfer.group.size());
+    averages_ = is(TorchOp::AVG) && transfer.communicator->is_on_device() && ranks > 1 &&
+                std::has_single_bit(ranks) && c10::isFloatingType(type) && wire_ == type;
+    divides_ = is(TorchOp::AVG) && ranks > 1 && !averages_;
     call_ = transfer.call.as(concat(transfer.call.label, ' ', name));
   }
 
-  ReduceOp native() const { return native_; }
   at::ScalarType wire() const { return wire_; }
-  const Call& call() const { return call_; }
+  bool changes_addends() const { return op_.op_ == TorchOp::PREMUL_SUM; }
 
   void prepare(const at::Tensor& addend) const {
-    if (op_.op_ != TorchOp::PREMUL_SUM) return;
+    if (!changes_addends()) return;
     const auto& factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement&>(*op_.supplement_);
     if (factor.tensor_factor.defined()) {
       addend.mul_(factor.tensor_factor.squeeze());
@@ -116,9 +143,20 @@ class Reduction {
     }
   }
 
+  void all_reduce(Transfer& transfer, detail::Buffer addends) const {
+    addends.averaged = averages_;
+    transfer.parts.push_back(transfer.communicator->all_reduce(std::move(addends), native_, call_));
+  }
+
+  void reduce_scatter(Transfer& transfer, detail::Buffer addends) const {
+    addends.averaged = averages_;
+    transfer.parts.push_back(
+        transfer.communicator->reduce_scatter(std::move(addends), native_, call_));
+  }
+
   void deliver(Transfer& transfer, const at::Tensor& target, const at::Tensor& reduced) const {
     transfer.received.push_back(reduced);
-    if (op_.op_ == TorchOp::AVG) {
+    if (divides_) {
       transfer.epilogue.emplace_back([reduced, ranks = transfer.group.size()] {
         reduced.is_floating_point() ? reduced.div_(ranks) : reduced.div_(ranks, "trunc");
       });
@@ -130,14 +168,15 @@ class Reduction {
   TorchOp op_;
   at::ScalarType wire_;
   ReduceOp native_ = ReduceOp::Sum;
+  bool averages_ = false;
+  bool divides_ = false;
   Call call_;
 };
 
 void reduce_rows(Transfer& transfer, const at::Tensor& output, const at::Tensor& rows,
                  const Reduction& reduction) {
   reduction.prepare(rows);
-  transfer.parts.push_back(transfer.communicator->reduce_scatter(
-      buffer(transfer, rows), reduction.native(), reduction.call()));
+  reduction.reduce_scatter(transfer, buffer(transfer, rows));
   reduction.deliver(transfer, output, row(rows, transfer.group.rank(), output));
 }
 
@@ -176,7 +215,7 @@ void refuse(const Transfer& transfer, const std::string& reason) {
 
 void broadcast(Transfer& transfer, const at::Tensor& tensor, int root) {
   const at::Tensor target = checked(transfer, tensor);
-  const at::Tensor staged = plain(target);
+  const at::Tensor staged = detail::plain_form(*transfer.communicator, target);
   transfer.parts.push_back(
       transfer.communicator->broadcast(buffer(transfer, staged), root, transfer.call));
   if (transfer.group.rank() == root) return;
@@ -188,11 +227,10 @@ void all_reduce(Transfer& transfer, const at::Tensor& tensor, const TorchOp& op,
   if (tensor.is_sparse() && keep) return sum_sparse(transfer, tensor, op);
   const at::Tensor target = checked(transfer, tensor);
   const Reduction reduction(transfer, op, target.scalar_type());
-  const at::Tensor staged =
-      plain(target.to(reduction.wire(), /*non_blocking=*/false, /*copy=*/!keep));
+  const at::Tensor staged = detail::plain_form(
+      *transfer.communicator, target.to(reduction.wire(), /*non_blocking=*/false, /*copy=*/!keep));
   reduction.prepare(staged);
-  transfer.parts.push_back(transfer.communicator->all_reduce(buffer(transfer, staged),
-                                                             reduction.native(), reduction.call()));
+  reduction.all_reduce(transfer, buffer(transfer, staged));
   if (keep) reduction.deliver(transfer, target, staged);
 }
 
@@ -205,8 +243,7 @@ void all_gather(Transfer& transfer, const Tensors& outputs, const at::Tensor& in
     checked(transfer, outputs[rank], own.scalar_type(), own.numel());
   }
   const at::Tensor rows = own.new_empty({transfer.group.size(), width});
-  row(rows, rank, own).copy_(own);
-  gather_rows(transfer, rows);
+  gather_rows(transfer, rows, own);
   for (int peer = 0; peer < std::ssize(outputs); ++peer) {
     copy_later(transfer, outputs[peer].detach(), row(rows, peer, outputs[peer]));
   }
@@ -216,10 +253,8 @@ void all_gather_into(Transfer& transfer, const at::Tensor& output, const at::Ten
   const int ranks = transfer.group.size();
   const at::Tensor own = checked(transfer, input);
   const at::Tensor target = checked(transfer, output, own.scalar_type(), own.numel() * ranks);
-  const at::Tensor staged = plain(target);
-  const at::Tensor place = row(staged.view({ranks, own.numel()}), transfer.group.rank(), own);
-  if (place.const_data_ptr() != own.const_data_ptr()) place.copy_(own);
-  gather_rows(transfer, staged);
+  const at::Tensor staged = detail::plain_form(*transfer.communicator, target);
+  gather_rows(transfer, staged.view({ranks, own.numel()}), own);
   copy_later(transfer, target, staged);
 }
 
@@ -242,6 +277,11 @@ void reduce_scatter_from(Transfer& transfer, const at::Tensor& output, const at:
   const at::Tensor target = checked(transfer, output);
   const at::Tensor whole = checked(transfer, input, target.scalar_type(), target.numel() * ranks);
   const Reduction reduction(transfer, op, target.scalar_type());
+  if (reduction.wire() == target.scalar_type() && !reduction.changes_addends() &&
+      serves_as_part(transfer, target, whole)) {
+    reduction.reduce_scatter(transfer, buffer(transfer, whole, target));
+    return reduction.deliver(transfer, target, target);
+  }
   const at::Tensor rows = target.new_empty({ranks, target.numel()}, reduction.wire());
   rows.view(whole.sizes()).copy_(whole);
   reduce_rows(transfer, target, rows, reduction);

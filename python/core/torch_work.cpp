@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <limits>
 #include <utility>
@@ -22,6 +23,8 @@ namespace allstep::python {
 namespace {
 
 constexpr detail::Seconds kLongestPollingPause{1e-3};
+/// How many elements of a void result become NaN.
+constexpr std::int64_t kMostSpoilt = 1 << 14;
 
 /// Autograd, through which DDP's errors pass, keeps the type only of one that is Python's already.
 std::exception_ptr as_python_error(const std::exception_ptr& failure) {
@@ -38,6 +41,10 @@ std::exception_ptr as_python_error(const std::exception_ptr& failure) {
   return std::make_exception_ptr(std::move(error));
 }
 
+c10::Stream current_stream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
 std::vector<c10::Device> unless_cpu(at::Device device) {
   return device.is_cpu() ? std::vector<c10::Device>() : std::vector{device};
 }
@@ -52,14 +59,28 @@ TorchWork::TorchWork(c10d::OpType type, Transfer transfer, std::chrono::millisec
       future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
                                                        unless_cpu(transfer_.device))) {}
 
+// The caller's stream has not waited, so the allocator has to.
+TorchWork::~TorchWork() {
+  if (!side_stream_) return;
+  const c10::impl::VirtualGuardImpl device(side_stream_->device_type());
+  for (const auto* tensors : {&transfer_.received, &transfer_.results}) {
+    for (const at::Tensor& tensor : *tensors) {
+      if (tensor.has_storage())
+        device.recordDataPtrOnStream(tensor.storage().data_ptr(), *side_stream_);
+    }
+  }
+}
+
 bool TorchWork::wait(std::chrono::milliseconds timeout) {
   const ReleasedGil released;
   if (timeout <= kNoTimeout) timeout = timeout_;
   if (timeout > kNoTimeout) await_end(timeout);
-  if (transfer_.device.is_cpu()) {
-    for (const detail::WorkPtr& part : transfer_.parts) part->wait();
-    complete();
+  if (!transfer_.device.is_cpu()) {
+    join_on_device();
+    return true;
   }
+  for (const detail::WorkPtr& part : transfer_.parts) part->wait();
+  complete();
   future_->waitAndThrow();
   return true;
 }
@@ -115,31 +136,56 @@ void TorchWork::complete() {
   future_->markCompleted(transfer_.results);
 }
 
+// A device goes on after an abort, and what the program reads then must not look like a result.
+// The watchdog's warning comes first, and the next call throws. A pass over a large result would
+// cost as much as its transfer, so only a sample becomes NaN, which any sum or product spreads.
+void TorchWork::spoil_if_void() const {
+  at::Tensor failed;
+  for (const at::Tensor& tensor : transfer_.received) {
+    if (!tensor.is_floating_point() || tensor.element_size() == 1 || tensor.numel() == 0) continue;
+    if (!failed.defined()) failed = transfer_.group.state().failure_flag(at::kBool);
+    if (!failed.defined()) return;
+    const std::int64_t step = (tensor.numel() + kMostSpoilt - 1) / kMostSpoilt;
+    tensor.view(-1)
+        .slice(0, 0, tensor.numel(), step)
+        .masked_fill_(failed, std::numeric_limits<double>::quiet_NaN());
+  }
+}
+
 void TorchWork::complete_on(c10::Stream stream) {
   claimed_ = true;
-  const c10::impl::VirtualGuardImpl device(stream.device_type());
-  if (stream != device.getStream(stream.device())) {
-    for (const auto* tensors : {&transfer_.received, &transfer_.results}) {
-      for (const at::Tensor& tensor : *tensors) {
-        if (tensor.has_storage()) device.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
-      }
-    }
-  }
+  callers_stream_ = current_stream(transfer_.device);
+  if (stream != callers_stream_) side_stream_ = stream;
   const c10::StreamGuard guard(stream);
-  const detail::Comm& group = transfer_.group.state();
-  for (const detail::WorkPtr& part : transfer_.parts) group.ordering().join(*part);
-  // A device goes on after an abort. What the program reads then must not look like a result.
-  if (const at::Tensor failed = group.failure_flag(at::kBool); failed.defined()) {
-    for (const at::Tensor& tensor : transfer_.received) {
-      if (tensor.is_floating_point() && tensor.element_size() > 1) {
-        tensor.masked_fill_(failed, std::numeric_limits<double>::quiet_NaN());
-      }
-    }
-  }
+  for (const detail::WorkPtr& part : transfer_.parts)
+    transfer_.group.state().ordering().join(*part);
+  spoil_if_void();
   run_epilogue();
   transfer_.epilogue.clear();
-  transfer_.received.clear();
+  if (side_stream_) {
+    side_stream_done_.emplace(stream.device_type()).record(stream);
+  } else {
+    transfer_.received.clear();
+  }
   future_->markCompleted(transfer_.results);
+}
+
+// Waiting for the future would record the stream with the allocator, which then cannot reuse the
+// tensors until the host has seen the device get that far. FSDP2 counts on reusing them at once.
+void TorchWork::join_on_device() {
+  // The epilogue has allocated a sparse result's parts, on its own stream.
+  if (current_stream(transfer_.device) != callers_stream_ ||
+      std::ranges::any_of(transfer_.results, &at::Tensor::is_sparse)) {
+    return future_->waitAndThrow();
+  }
+  std::vector<at::Tensor> released;  // Dropped last, outside the lock.
+  const std::lock_guard lock(mutex_);
+  if (!side_stream_) return;
+  side_stream_done_.value().block(callers_stream_.value());
+  for (const detail::WorkPtr& part : transfer_.parts)
+    transfer_.group.state().ordering().join(*part);
+  side_stream_.reset();
+  released.swap(transfer_.received);
 }
 
 Completer::Completer() : process_(::getpid()), thread_(serve, bell_, queue_) {}

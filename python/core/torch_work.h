@@ -2,6 +2,7 @@
 
 #include <ATen/core/ivalue.h>
 #include <allstep/group.h>
+#include <c10/core/Event.h>
 #include <sys/types.h>
 
 #include <atomic>
@@ -29,7 +30,7 @@ struct Transfer {
   Call call;
   std::vector<at::Tensor> results;
   std::vector<detail::WorkPtr> parts;
-  std::vector<at::Tensor> received;  ///< The memory that the parts write to.
+  std::vector<at::Tensor> received;  ///< The contiguous memory that the parts write to.
   std::vector<std::function<void()>> epilogue;
 };
 
@@ -37,6 +38,7 @@ struct Transfer {
 class TorchWork final : public c10d::Work {
  public:
   TorchWork(c10d::OpType type, Transfer transfer, std::chrono::milliseconds timeout);
+  ~TorchWork() override;
 
   /// On a device, the current stream waits in place of the caller, unless there is a timeout.
   bool wait(std::chrono::milliseconds timeout) override;
@@ -57,12 +59,19 @@ class TorchWork final : public c10d::Work {
  private:
   void await_end(std::chrono::milliseconds timeout) const;
   void run_epilogue() const;
+  void spoil_if_void() const;
+  void join_on_device();
 
   Transfer transfer_;
   std::chrono::milliseconds timeout_;
   bool in_inference_mode_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::atomic<bool> claimed_ = false;
+
+  std::optional<c10::Stream> callers_stream_;
+  /// Set from an asynchronous call on a device until the caller's stream has waited for it.
+  std::optional<c10::Stream> side_stream_;
+  std::optional<c10::Event> side_stream_done_;
 };
 
 using TorchWorkPtr = c10::intrusive_ptr<TorchWork>;

@@ -63,11 +63,6 @@ std::string overlap_message(const char* operation, const at::Tensor& tensor, con
                 "): pass its contiguous(), and read the result there");
 }
 
-/// The tensor itself if its memory is its values in order, else a copy that is.
-at::Tensor in_plain_memory(const at::Tensor& tensor) {
-  return tensor.resolve_conj().resolve_neg().contiguous();
-}
-
 /// Runs `start(communicator, buffer)` on the communicator that serves the tensor's device.
 template <typename Start>
 void run_on(Comm& group, const at::Tensor& plain, const Start& start) {
@@ -100,7 +95,7 @@ void store_in_overlapping(const at::Tensor& target, const at::Tensor& plain, con
   }
   to.copy_(from);
   const auto bytes = [](const at::Tensor& of) { return of.view(-1).view(at::kByte); };
-  if (!bytes(in_plain_memory(target)).equal(bytes(plain)))
+  if (!bytes(target.resolve_conj().resolve_neg().contiguous()).equal(bytes(plain)))
     throw Error(overlap_message("broadcast", target, call));
 }
 
@@ -116,7 +111,7 @@ void Group::all_reduce(const at::Tensor& tensor, ReduceOp op, const Call& call) 
   if (detail::elements_share_memory(tensor))
     throw Error(detail::overlap_message("all_reduce", tensor, call));
   const at::Tensor target = tensor.detach();
-  const at::Tensor plain = detail::in_plain_memory(target);
+  const at::Tensor plain = detail::plain_form(state_->tensors(), target);
   detail::run_on(*state_, plain, [&](detail::Communicator& communicator, detail::Buffer buffer) {
     return communicator.all_reduce(std::move(buffer), op, call);
   });
@@ -127,7 +122,7 @@ void Group::all_reduce(const at::Tensor& tensor, ReduceOp op, const Call& call) 
 void Group::broadcast(const at::Tensor& tensor, int root, const Call& call) const {
   detail::require_usable(*state_, tensor, call);
   const at::Tensor target = tensor.detach();
-  const at::Tensor plain = detail::in_plain_memory(target);
+  const at::Tensor plain = detail::plain_form(state_->tensors(), target);
   detail::run_on(*state_, plain, [&](detail::Communicator& communicator, detail::Buffer buffer) {
     return communicator.broadcast(std::move(buffer), root, call);
   });

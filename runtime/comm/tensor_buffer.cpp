@@ -33,6 +33,15 @@ Buffer buffer_of(const at::Tensor& tensor, std::vector<Stream> producers) {
           std::make_shared<c10::Storage>(tensor.storage()), std::move(producers)};
 }
 
+bool is_plain(const Communicator& communicator, const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !communicator.is_registered(tensor.const_data_ptr());
+}
+
+at::Tensor plain_form(const Communicator& communicator, const at::Tensor& tensor) {
+  return is_plain(communicator, tensor) ? tensor : tensor.new_empty(tensor.sizes()).copy_(tensor);
+}
+
 void sum_unmarked(Comm& group, const at::Tensor& tensor, const Call& call) {
   group.join(group.tensors().all_reduce(buffer_of(tensor, {group.ordering().current_stream()}),
                                         ReduceOp::Sum, call));

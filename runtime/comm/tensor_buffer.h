@@ -16,6 +16,12 @@ std::optional<DataType> data_type_of(at::ScalarType type);
 /// passed as bytes.
 Buffer buffer_of(const at::Tensor& tensor, std::vector<Stream> producers = {});
 
+/// Whether a collective can work on a tensor of the program's where it lies: its memory is its
+/// values in order, and is not registered, as what the other ranks pass might not be.
+bool is_plain(const Communicator& communicator, const at::Tensor& tensor);
+/// The tensor itself if it is plain, else a copy that is.
+at::Tensor plain_form(const Communicator& communicator, const at::Tensor& tensor);
+
 struct Comm;
 
 /// Collective. Sums a contiguous tensor on the group's device. Unlike Group::all_reduce() it spends

@@ -7,9 +7,24 @@ namespace allstep::detail {
 namespace {
 
 Allocation allocate(Comm& group, std::size_t bytes, const Call& call) {
-  if (group.connection.device.is_cpu()) return group.tensors().allocate(bytes, call);
-  const at::Tensor memory = at::zeros({static_cast<std::int64_t>(bytes)},
-                                      at::dtype(at::kByte).device(group.connection.device));
+  const at::Device device = group.connection.device;
+  if (device.is_cpu()) return group.tensors().allocate(bytes, call);
+  const auto size = static_cast<std::int64_t>(bytes);
+  const auto options = at::dtype(at::kByte).device(device);
+  const auto all_agree = [&](bool own) {
+    return group.reduce<std::uint8_t>({own}, ReduceOp::Min, call.as("registered memory"))[0] != 0;
+  };
+  Allocation registered =
+      group.tensors().allocate_registered(bytes, group.ordering().current_stream(), all_agree);
+  if (registered.owner) {
+    at::for_blob(registered.data, size)
+        .options(options)
+        .target_device(device)
+        .make_tensor()
+        .zero_();
+    return registered;
+  }
+  const at::Tensor memory = at::zeros({size}, options);
   return {std::make_shared<c10::Storage>(memory.storage()),
           static_cast<std::byte*>(memory.data_ptr())};
 }

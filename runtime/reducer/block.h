@@ -10,10 +10,12 @@
 
 namespace allstep::detail {
 
-/// Zeroed memory for a Layout, on the group's device. On shared memory peers can address it.
+/// Zeroed memory for a Layout, on the group's device. On shared memory peers can address it. On
+/// GPUs it is registered with NCCL, if all ranks can do that.
 ///
-/// The tensors that it hands out keep it alive. They are no autograd views, and each has a storage
-/// of its own, so that they behave like any other parameter or gradient.
+/// The tensors that it hands out keep it alive, past the group's end too. They are no autograd
+/// views, and each has a storage of its own, so that they behave like any other parameter or
+/// gradient.
 class Block {
  public:
   /// Collective.

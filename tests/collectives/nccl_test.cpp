@@ -22,24 +22,6 @@ using detail::nccl::OwnedStream;
 using Strings = std::vector<std::string>;
 using namespace std::chrono_literals;
 
-/// Holds a stream until it is opened, which a delay could only make likely.
-class Gate {
- public:
-  explicit Gate(const OwnedStream& stream) {
-    stream->push([opened = opened_.get_future().share()] { opened.wait(); });
-  }
-  void open() { opened_.set_value(); }
-
- private:
-  std::promise<void> opened_;
-};
-
-Buffer floats(const EmulatedRank& rank, const OwnedStream& stream, std::size_t count) {
-  const auto memory = rank.gpu.allocate(count * sizeof(float), stream);
-  std::fill_n(static_cast<float*>(memory.get()), count, 0.0F);
-  return {memory.get(), count, DataType::Float32, memory};
-}
-
 /// Two slow streams each write half of a bucket, and a third reads its sum. Returns what rank 0's
 /// reader saw. Rank 0 makes three stream waits, of which the emulator forgets `forgotten_wait`.
 std::vector<float> sum_as_a_reader_sees_it(int forgotten_wait, int polls_in_progress) {
@@ -121,7 +103,7 @@ TEST(Nccl, FreesBuffersInALaterCallAndReusesEventsThoughNobodyWaits) {
       Buffer bucket = floats(rank, stream, 4);
       bucket.producers = {stream.get()};
       const std::weak_ptr<void> memory = bucket.owner;
-      communicator->all_reduce(std::move(bucket), ReduceOp::Sum)->order_before(stream.get());
+      static_cast<void>(communicator->all_reduce(std::move(bucket), ReduceOp::Sum));
       EXPECT_FALSE(memory.expired());
       gate.open();
       for (int nap = 0; !memory.expired() && nap < 10'000; ++nap) {
@@ -131,6 +113,48 @@ TEST(Nccl, FreesBuffersInALaterCallAndReusesEventsThoughNobodyWaits) {
       EXPECT_TRUE(memory.expired());
     }
     EXPECT_EQ(rank.emulator->record().live_events, 2);
+  });
+}
+
+TEST(Nccl, LetsGoOfABufferOnceAllItsProducersHaveJoinedThoughTheGpuIsBehind) {
+  run_emulated_ranks(2, {}, [](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const std::array streams{rank.gpu.make_stream(), rank.gpu.make_stream(),
+                             rank.gpu.make_stream()};
+    Gate gate(streams[0]);
+    Buffer bucket = floats(rank, streams[0], 4);
+    bucket.producers = {streams[0].get(), streams[1].get()};
+    const std::weak_ptr<void> memory = bucket.owner;
+    const auto work = communicator->all_gather(std::move(bucket));
+    for (const int stream : {2, 1, 1, 0}) {
+      EXPECT_FALSE(memory.expired());
+      work->order_before(streams[stream].get());
+    }
+    EXPECT_TRUE(memory.expired());
+    EXPECT_FALSE(work->poll());
+    gate.open();
+  });
+}
+
+TEST(Nccl, GathersFromAPartElsewhereAndAveragesIntoOneWithoutTouchingTheInput) {
+  run_emulated_ranks(2, {}, [](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    Buffer whole = floats(rank, stream, 2);
+    const Buffer part = floats(rank, stream, 1);
+    whole.own_part = part.data;
+    auto* const all = static_cast<float*>(whole.data);
+    auto* const own = static_cast<float*>(part.data);
+    *own = float(rank.rank + 1);
+    communicator->all_gather(whole)->wait();
+    EXPECT_EQ(std::vector(all, all + 2), (std::vector<float>{1, 2}));
+    all[rank.rank] = 10;
+    whole.averaged = true;
+    communicator->reduce_scatter(whole, ReduceOp::Sum)->wait();
+    EXPECT_EQ(*own, rank.rank == 0 ? 5.5 : 6);
+    EXPECT_EQ(all[rank.rank], 10);
+    expect_error<Error>([&] { connect_shm(rank.store, rank.rank, 2)->all_gather(whole)->wait(); },
+                        {"only a device's backend"});
   });
 }
 

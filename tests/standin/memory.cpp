@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "common/text.h"
+#include "tests/standin/device.h"
 
 namespace allstep::standin {
 namespace {
@@ -46,7 +47,11 @@ void* Memory::allocate(std::size_t bytes, int stream) {
   }
   const std::size_t offset = spare.back();
   spare.pop_back();
+  const auto& histories = blocks_.at(offset).histories;
+  const bool was_sent = histories.upper_bound(Streams::kPooled) != histories.end();
   lock.unlock();
+  // The garbage stands for the new owner's first write, which comes in its stream's order.
+  if (was_sent && stream != kNoStream) device().streams.now(stream).await();
   std::memset(host_ + offset, kGarbage, bytes);
   return device_ + offset;
 }

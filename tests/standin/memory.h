@@ -28,6 +28,10 @@ struct Toucher {
 /// allocated on, whatever other streams still do with it.
 class Memory {
  public:
+  /// For a block from outside LibTorch's allocator. Its next owner may be on any stream, and so
+  /// races with whatever the host has not seen end.
+  static constexpr int kNoStream = -1;
+
   Memory();
 
   /// Null if there is no room. Every byte is 0xFF, which is NaN in each floating type.

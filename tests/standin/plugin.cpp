@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -98,6 +99,31 @@ class Driver final : public test::Emulator {
     return cudaSuccess;
   }
 
+  /// Not counted as a host wait: freeing NCCL's memory does it, whenever Python collects the owner.
+  cudaError_t device_synchronize() override {
+    if (device().capture.forbids_call()) return cudaErrorStreamCaptureUnsupported;
+    const Moment moment = device().streams.now();
+    moment.await();
+    device().host_has_seen(moment);
+    return cudaSuccess;
+  }
+
+  ncclResult_t mem_alloc(void** memory, std::size_t bytes) override {
+    *memory = device().memory.allocate(bytes, Memory::kNoStream);
+    return *memory != nullptr ? ncclSuccess : ncclUnhandledCudaError;
+  }
+
+  ncclResult_t mem_free(void* memory) override {
+    TORCH_CHECK(may_free(device().memory.on_host(memory)), "registered memory was freed");
+    device().memory.release(memory);
+    return ncclSuccess;
+  }
+
+  ncclResult_t comm_register(ncclComm_t comm, void* memory, std::size_t bytes,
+                             void** handle) override {
+    return Emulator::comm_register(comm, device().memory.on_host(memory), bytes, handle);
+  }
+
   using Emulator::error_string;
   const char* error_string(cudaError_t error) override {
     return error == cudaErrorStreamCaptureUnsupported
@@ -188,14 +214,23 @@ class StandinPlugin final : public detail::NcclPlugin {
     return {{"NCCL", "emulated"}, {"GPU 0", "a stand-in"}};
   }
 
+  Driver& driver() const { return static_cast<Driver&>(*api()); }
+
  private:
   std::shared_ptr<const detail::Ordering> ordering(c10::Device /*device*/) const override {
-    return std::make_shared<StandinOrdering>(static_cast<Driver&>(*api()));
+    return std::make_shared<StandinOrdering>(driver());
   }
 };
 
 }  // namespace
 }  // namespace allstep::standin
+
+/// How many collectives have run on registered memory.
+extern "C" std::int64_t allstep_standin_registered_collectives() {
+  const auto record =
+      static_cast<allstep::standin::StandinPlugin*>(allstep_device_plugin())->driver().record();
+  return std::ranges::count_if(record.launches, [](auto& it) { return it.kernel.registered; });
+}
 
 allstep::detail::DevicePlugin* allstep_device_plugin() {
   static auto* const plugin = new allstep::standin::StandinPlugin;

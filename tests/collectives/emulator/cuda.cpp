@@ -58,6 +58,14 @@ bool Emulator::spoils_capture() {
   return forbidden;
 }
 
+void Emulator::await_room(cudaStream_t stream) {
+  std::unique_lock lock(mutex_);
+  CUstream_st& queue = resolve(stream);
+  lock.unlock();
+  const std::lock_guard driver(driver_);
+  queue.await_room(options_.launch_queue);
+}
+
 bool Emulator::is_pinned(const void* memory) const {
   return std::ranges::any_of(pinned_, [&](const std::vector<std::byte>& block) {
     return memory >= block.data() && memory < block.data() + block.size();
@@ -92,6 +100,17 @@ cudaError_t Emulator::get_pci_bus_id(char* text, int length, int device) {
   return cudaSuccess;
 }
 
+cudaError_t Emulator::device_synchronize() {
+  std::unique_lock lock(mutex_);
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  ++record_.synchronizations;
+  std::vector marks{resolve(nullptr).mark()};
+  for (CUstream_st* stream : streams_) marks.push_back(stream->mark());
+  lock.unlock();
+  for (const auto& mark : marks) mark.wait();
+  return cudaSuccess;
+}
+
 cudaError_t Emulator::stream_priority_range(int* least, int* greatest) {
   *least = 0;
   *greatest = -5;
@@ -101,10 +120,12 @@ cudaError_t Emulator::stream_priority_range(int* least, int* greatest) {
 cudaError_t Emulator::stream_create(cudaStream_t* stream, unsigned flags, int priority) {
   const std::lock_guard lock(mutex_);
   *stream = new CUstream_st(current_device(), flags, priority);
+  streams_.insert(*stream);
   return cudaSuccess;
 }
 
 cudaError_t Emulator::stream_wait_event(cudaStream_t stream, cudaEvent_t event) {
+  await_room(stream);
   const std::lock_guard lock(mutex_);
   if (event == nullptr) return refuse(cudaErrorInvalidResourceHandle, "a wait for a null event");
   if (++waits_ == options_.forgotten_wait || !event->mark.valid()) return cudaSuccess;
@@ -124,6 +145,9 @@ cudaError_t Emulator::stream_synchronize(cudaStream_t stream) {
 }
 
 cudaError_t Emulator::stream_destroy(cudaStream_t stream) {
+  std::unique_lock lock(mutex_);
+  streams_.erase(stream);
+  lock.unlock();
   delete stream;
   return cudaSuccess;
 }
@@ -136,6 +160,7 @@ cudaError_t Emulator::event_create(cudaEvent_t* event, unsigned /*flags*/) {
 }
 
 cudaError_t Emulator::event_record(cudaEvent_t event, cudaStream_t stream) {
+  await_room(stream);
   const std::lock_guard lock(mutex_);
   if (event->device != resolve(stream).device) {
     return refuse(cudaErrorInvalidResourceHandle, "an event recorded on another GPU's stream");
@@ -146,6 +171,7 @@ cudaError_t Emulator::event_record(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t Emulator::event_query(cudaEvent_t event) {
+  const std::lock_guard driver(driver_);
   const std::lock_guard lock(mutex_);
   if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
   const bool pending = event->mark.valid() &&

@@ -22,6 +22,25 @@ struct EmulatedRank {
   detail::nccl::Gpu gpu;
 };
 
+/// Holds a stream until it is opened, which a delay could only make likely.
+class Gate {
+ public:
+  explicit Gate(const detail::nccl::OwnedStream& stream) {
+    stream->push([opened = opened_.get_future().share()] { opened.wait(); });
+  }
+  void open() { opened_.set_value(); }
+
+ private:
+  std::promise<void> opened_;
+};
+
+inline detail::Buffer floats(const EmulatedRank& rank, const detail::nccl::OwnedStream& stream,
+                             std::size_t count) {
+  const auto memory = rank.gpu.allocate(count * sizeof(float), stream);
+  std::fill_n(static_cast<float*>(memory.get()), count, 0.0F);
+  return {memory.get(), count, detail::DataType::Float32, memory};
+}
+
 /// Runs `body` on a thread for each rank, with its emulated GPU current, and expects no violation.
 inline void run_emulated_ranks(int size, const std::function<EmulatorOptions(int rank)>& options,
                                const std::function<void(EmulatedRank&)>& body) {

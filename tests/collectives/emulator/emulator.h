@@ -23,6 +23,13 @@ struct EmulatorOptions {
   int polls_in_progress = 1;
   /// How long a kernel waits before it touches its buffer.
   std::chrono::milliseconds kernel_delay{0};
+  /// A record or a wait blocks while its stream holds this many tasks, and holds up event queries.
+  std::size_t launch_queue = 1024;
+  /// Whether NCCL uses NVLink SHARP unless NCCL_NVLS_ENABLE is 0 at its first start. No start
+  /// succeeds after the abort of a communicator that used it.
+  bool nvswitches = false;
+  ncclResult_t mem_alloc_error = ncclSuccess;
+  ncclResult_t register_error = ncclSuccess;
   /// Ignores this cudaStreamWaitEvent, counted from 1, as if the caller had left it out.
   int forgotten_wait = 0;
   /// Whether kernels accept memory that malloc_async() did not hand out, such as a CPU tensor's.
@@ -72,6 +79,7 @@ class Emulator : public detail::nccl::Api {
   cudaError_t set_device(int device) override;
   cudaError_t get_pci_bus_id(char* text, int length, int device) override;
   cudaError_t exchange_capture_mode(cudaStreamCaptureMode* mode) override;
+  cudaError_t device_synchronize() override;
   cudaError_t stream_priority_range(int* least, int* greatest) override;
   cudaError_t stream_create(cudaStream_t* stream, unsigned flags, int priority) override;
   cudaError_t stream_wait_event(cudaStream_t stream, cudaEvent_t event) override;
@@ -96,6 +104,11 @@ class Emulator : public detail::nccl::Api {
   ncclResult_t comm_finalize(ncclComm_t comm) override;
   ncclResult_t comm_destroy(ncclComm_t comm) override;
   ncclResult_t comm_abort(ncclComm_t comm) override;
+  ncclResult_t mem_alloc(void** memory, std::size_t bytes) override;
+  ncclResult_t mem_free(void* memory) override;
+  ncclResult_t comm_register(ncclComm_t comm, void* memory, std::size_t bytes,
+                             void** handle) override;
+  ncclResult_t comm_deregister(ncclComm_t comm, void* handle) override;
   ncclResult_t all_reduce(const void* send, void* receive, std::size_t count, ncclDataType_t type,
                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) override;
   ncclResult_t broadcast(const void* send, void* receive, std::size_t count, ncclDataType_t type,
@@ -111,6 +124,8 @@ class Emulator : public detail::nccl::Api {
   cudaStreamCaptureMode capture_mode();
   virtual ncclResult_t launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                               cudaStream_t stream);
+  /// Whether NCCL's memory may be freed now. If not, it notes the violation.
+  bool may_free(const void* memory);
   /// How many bytes a kernel reads, and how many it writes.
   static std::pair<std::size_t, std::size_t> bytes_of(const Kernel& kernel, ncclDataType_t type,
                                                       ncclComm_t comm);
@@ -120,6 +135,7 @@ class Emulator : public detail::nccl::Api {
   Result refuse(Result result, const std::string& violation);
   int& current_device();
   bool spoils_capture();
+  void await_room(cudaStream_t stream);
   bool is_pinned(const void* memory) const;
   CUstream_st& resolve(cudaStream_t stream);
   bool is_device_memory(const void* memory, std::size_t bytes) const;
@@ -128,7 +144,11 @@ class Emulator : public detail::nccl::Api {
 
   EmulatorOptions options_;
   mutable std::mutex mutex_;
+  std::mutex driver_;  ///< Held by a call that waits for room in a launch queue.
   Record record_;
+  std::optional<bool> uses_nvls_;
+  bool nvls_is_broken_ = false;
+  std::set<CUstream_st*> streams_;
   int waits_ = 0;
   std::map<std::thread::id, int> devices_;
   std::map<std::thread::id, cudaStreamCaptureMode> capture_modes_;  ///< Global unless set.

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include "common/host.h"
 #include "common/text.h"
 #include "tests/collectives/emulator/emulator.h"
 
@@ -15,7 +16,15 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
            last_kernel.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }
 
+  bool has_registered(const void* memory) const {
+    const auto next = registered.upper_bound(memory);
+    if (next == registered.begin()) return false;
+    const auto& [begin, bytes] = *std::prev(next);
+    return memory < static_cast<const std::byte*>(begin) + bytes;
+  }
+
   allstep::test::Fabric fabric;
+  std::map<const void*, std::size_t> registered;  ///< A block's address is also its handle.
   int rank;
   int size;
   int device;
@@ -136,6 +145,10 @@ ncclResult_t Emulator::comm_init(ncclComm_t* comm, int size, ncclUniqueId id, in
   // A passing failure, for the one process that deletes this file.
   const char* fault = std::getenv("ALLSTEP_TEST_NCCL_FAULT");
   if (fault != nullptr && ::unlink(fault) == 0) return ncclSystemError;
+  if (!uses_nvls_) {
+    uses_nvls_ = options_.nvswitches && detail::environment_variable("NCCL_NVLS_ENABLE") != "0";
+  }
+  if (nvls_is_broken_) return ncclUnhandledCudaError;
   ncclComm& made = comms_.emplace_back(id.internal, rank, size, current_device());
   made.in_progress = [&made] { return made.fabric.all_have_joined(); };
   made.polls_left = options_.polls_in_progress;
@@ -180,10 +193,57 @@ ncclResult_t Emulator::comm_abort(ncclComm_t comm) {
   if (entry.objection() != nullptr) return refuse(ncclInvalidArgument, entry.objection());
   record_.endings.emplace_back("abort");
   comm->ended = true;
-  comm->fabric.stop();
+  nvls_is_broken_ = uses_nvls_ == true;
+  comm->fabric.abort();
   const auto last_kernel = comm->last_kernel;
   entry.unlock();
   if (last_kernel.valid()) last_kernel.wait();
+  return ncclSuccess;
+}
+
+ncclResult_t Emulator::mem_alloc(void** memory, std::size_t bytes) {
+  if (options_.mem_alloc_error != ncclSuccess) return options_.mem_alloc_error;
+  Emulator::malloc_async(memory, bytes, nullptr);
+  return ncclSuccess;
+}
+
+bool Emulator::may_free(const void* memory) {
+  const std::lock_guard lock(mutex_);
+  const auto knows_it = [&](const ncclComm& comm) {
+    return !comm.ended && comm.has_registered(memory);
+  };
+  return std::ranges::none_of(comms_, knows_it) || refuse(false, "registered memory was freed");
+}
+
+// It does not wait for work that is queued on the memory.
+ncclResult_t Emulator::mem_free(void* memory) {
+  if (!may_free(memory)) return ncclInvalidUsage;
+  const std::lock_guard lock(mutex_);
+  const auto block = blocks_.extract(static_cast<const std::byte*>(memory));
+  if (!block) return refuse(ncclInvalidArgument, "memory freed that was not allocated");
+  record_.live_bytes -= block.mapped();
+  delete[] block.key();
+  return ncclSuccess;
+}
+
+ncclResult_t Emulator::comm_register(ncclComm_t comm, void* memory, std::size_t bytes,
+                                     void** handle) {
+  const Entry entry(comm, mutex_);
+  if (const char* objection = entry.objection_to_new_work()) {
+    return refuse(ncclInvalidArgument, objection);
+  }
+  if (options_.register_error != ncclSuccess) return options_.register_error;
+  *handle = detail::environment_variable("NCCL_LOCAL_REGISTER") == "0" ? nullptr : memory;
+  if (*handle != nullptr) comm->registered[memory] = bytes;
+  return ncclSuccess;
+}
+
+ncclResult_t Emulator::comm_deregister(ncclComm_t comm, void* handle) {
+  const Entry entry(comm, mutex_);
+  if (const char* objection = entry.objection_to_new_work()) {
+    return refuse(ncclInvalidArgument, objection);
+  }
+  if (comm->registered.erase(handle) == 0) return refuse(ncclInvalidUsage, "an unknown handle");
   return ncclSuccess;
 }
 
@@ -220,7 +280,9 @@ ncclResult_t Emulator::launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op
     return refuse(ncclInvalidArgument, objection);
   }
   if (comm->error != ncclSuccess) return comm->error;
-  if (!type_of(type) || (op != ncclSum && op != ncclMin && op != ncclMax)) {
+  kernel.averages =
+      op == ncclAvg && (type == ncclFloat || type == ncclDouble || type == ncclBfloat16);
+  if (!type_of(type) || (op != ncclSum && op != ncclMin && op != ncclMax && !kernel.averages)) {
     return refuse(ncclInvalidArgument, "a type or reduction that is not emulated");
   }
   kernel.type = *type_of(type);
@@ -228,6 +290,7 @@ ncclResult_t Emulator::launch(Kernel kernel, ncclDataType_t type, ncclRedOp_t op
   if (const char* objection = objection_to(kernel, type, *comm, stream)) {
     return refuse(ncclInvalidArgument, objection);
   }
+  kernel.registered = comm->has_registered(kernel.send) && comm->has_registered(kernel.receive);
   CUstream_st& queue = resolve(stream);
   record_.launches.push_back({kernel, &queue, std::exchange(waited_for_[&queue], {})});
   const auto enqueue = [comm, kernel, &queue, delay = options_.kernel_delay] {

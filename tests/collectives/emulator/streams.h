@@ -23,6 +23,12 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming)
     pushed_.notify_one();
   }
 
+  /// Blocks while `most` tasks or more wait for their turn.
+  void await_room(std::size_t most) {
+    std::unique_lock lock(mutex_);
+    taken_.wait(lock, [&] { return tasks_.size() < most; });
+  }
+
   /// Ready once all that is queued now has run.
   std::shared_future<void> mark() {
     const auto reached = std::make_shared<std::promise<void>>();
@@ -45,11 +51,13 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming)
     pushed_.wait(lock, [&] { return !tasks_.empty(); });
     auto task = std::move(tasks_.front());
     tasks_.pop_front();
+    taken_.notify_all();
     return task;
   }
 
   std::mutex mutex_;
   std::condition_variable pushed_;
+  std::condition_variable taken_;
   std::deque<std::function<void()>> tasks_;
   std::jthread thread_;
 };

@@ -9,11 +9,12 @@ import allstep
 import pytest
 import torch
 import torch.distributed as dist
-from support import devices
+from support import devices, standin
 from support.twins import Net
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 # torch 2.14 deprecates these two names for others that 2.11 lacks.
@@ -115,6 +116,63 @@ def test_gathers_and_scatters(group, device, call):
     same(outputs, list(rows) if rank == last else None)
     call(dist.scatter, own, outputs, last)
     same(own, rows[rank])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_device_gathers_and_averages_with_no_pass_of_its_own(group, device, call, dtype):
+    def launches(collective, *args):
+        counter = standin.Counter() if standin.is_standin(device) else None
+        call(collective, *args)
+        return counter and dict(counter.operators)
+
+    rank, size = group.rank, group.size
+    rows = of_all(group, dtype, 20_000).to(device)
+    whole, own, given = torch.empty_like(rows), torch.empty_like(rows[0]), rows * (2 * rank + 1)
+    gather = launches(dist.all_gather_into_tensor, whole.view(-1), rows[rank])
+    scatter = launches(dist.reduce_scatter_tensor, own, given.view(-1), ReduceOp.AVG)
+    same((whole, own, given), (rows, rows[rank] * size, rows * (2 * rank + 1)))
+    reduce = launches(dist.all_reduce, given, ReduceOp.AVG)
+    same(given, rows * size)
+    if standin.is_standin(device):
+        # The failure flag, and the sample that it would make NaN.
+        marks = {"cudaMemcpyAsync": 1, "aten::masked_fill_": 1} if size > 1 else {}
+        division = {"aten::div_": 1} if size == 3 else {}  # NCCL would round a third.
+        assert (gather, scatter, reduce) == (marks, marks | division, marks | division)
+
+
+def test_a_part_may_lie_anywhere_in_the_whole_or_be_strided(group, device, call):
+    rank, size = group.rank, group.size
+    rows = of_all(group).to(device)
+    whole = torch.zeros_like(rows)
+    whole[0] = rows[rank]
+    call(dist.all_gather_into_tensor, whole.view(-1), whole[0])
+    same(whole, rows)
+    strided = torch.zeros(6, 2, dtype=rows.dtype, device=device)[:, 0]
+    for place in (strided, whole[rank], whole[0]):
+        call(dist.reduce_scatter_tensor, place, whole.copy_(rows).view(-1))
+        same(place, rows[rank] * size)
+    call(dist.all_gather_into_tensor, whole.view(-1), strided.copy_(rows[rank]))
+    same(whole, rows)
+
+
+def test_a_calls_tensors_are_let_go_as_soon_as_its_stream_has_waited(group, device, call):
+    whole, own = torch.ones(group.size * 64, device=device), torch.ones(64, device=device)
+    storages = [StorageWeakRef(it.untyped_storage()) for it in (whole, own)]
+    call(dist.all_gather_into_tensor, whole, own)
+    call(dist.reduce_scatter_tensor, own, whole)
+    del whole, own
+    # On CPUs the thread that completes asynchronous calls may take a moment more.
+    deadline = time.monotonic() + (30 if device.type == "cpu" else 0)
+    while not all(storage.expired() for storage in storages):
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def test_tensors_that_nobody_waits_for_are_not_reused_too_early(group, device):
+    dist.all_reduce(torch.ones(3, 2, device=device).t(), ReduceOp.AVG, async_op=True)
+    fresh = [torch.zeros(6, device=device) for _ in range(4)]
+    dist.barrier()
+    same(torch.stack(fresh), torch.zeros(4, 6))
 
 
 def test_objects(group):
