@@ -206,12 +206,16 @@ def case_nothing_follows_a_non_finite_step(job):
         project = ProjectConfiguration(job.folder, automatic_checkpoint_naming=True, total_limit=1)
         project.iteration = 1
         accelerator, model = make_accelerator(job, project_config=project), gpt2()
-        optimizer = poison(job, model, 1)
-        loader = DataLoader(texts(6), job.batch, collate_fn=pad)
+        optimizer = poison(job, model, 2)
+        loader = DataLoader(texts(12), job.batch, collate_fn=pad)
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-        with stops_at(job, 1):
-            step(job, accelerator, model, optimizer, next(iter(loader)))
+        stepped = False
+        with stops_at(job, 2):
+            for batch in loader:
+                step(job, accelerator, model, optimizer, batch)
+            stepped = True
             end(accelerator, model)
+        assert stepped == (job.device.type != "cpu")
 
     def on_rank_zero(save):
         def end(accelerator, model):
