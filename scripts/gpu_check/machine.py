@@ -1,5 +1,6 @@
 """What the machine has, what it must be brought, and the build."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -54,8 +55,22 @@ def _commit() -> str:
     return subprocess.run(ask, cwd=ROOT, capture_output=True, text=True).stdout.strip() or "unknown"
 
 
-def missing_packages(names: Sequence[str]) -> list[str]:
-    return [name for name in names if importlib.util.find_spec(name) is None]
+def missing_packages(requirements: Sequence[str]) -> list[str]:
+    """Each is a name, or pip's NAME~=VERSION."""
+    return [requirement for requirement in requirements if not _is_met(requirement)]
+
+
+def _is_met(requirement: str) -> bool:
+    name, operator, version = requirement.partition("~=")
+    if importlib.util.find_spec(name) is None:
+        return False
+    if not operator:
+        return True
+    least, found = (
+        [int(number) for number in re.findall(r"\d+", text)]
+        for text in (version, importlib.metadata.version(name))
+    )
+    return found >= least and found[: len(least) - 1] == least[:-1]
 
 
 def inspect(needs_gpus: bool) -> Machine:

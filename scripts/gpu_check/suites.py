@@ -120,11 +120,14 @@ class Runner:
         """The exit code, or None at the deadline, and the output."""
         inherited = {k: v for k, v in os.environ.items() if k != "ALLSTEP_DEVICE_PLUGIN"}
         own = {"ALLSTEP_REQUIRE_GPUS": str(self._gpus), "PYTHONUNBUFFERED": "1"}
+        # Packages that were brought along stay in reach.
+        paths = suite.environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")
+        own["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         # A file, since a pipe would stay open in any process that is left behind.
         with tempfile.TemporaryFile() as log:
             process = subprocess.Popen(
                 suite.command,
-                env=inherited | own | suite.environment,
+                env=inherited | suite.environment | own,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -42,7 +42,13 @@ def test_the_table_tells_every_outcome_and_one_hides_no_other(capsys):
     result = run_stage(
         suite("broken", "exit 1"),
         suite("skips", "echo 'SKIPPED [1] file.py:3: no privileges'; exit 77"),
-        suite("lacks", "true", "needs:pytest", "needs:a_package_that_is_absent"),
+        suite(
+            "lacks",
+            "true",
+            f"needs:pytest~={pytest.__version__}",
+            "needs:absent_package",
+            "needs:numpy~=1.0.0",
+        ),
         suite("large", "exit 1", "multi-gpu"),
         suite("sound", "echo noise; echo '| ms |'; echo '| 12 |'"),
     )
@@ -50,7 +56,8 @@ def test_the_table_tells_every_outcome_and_one_hides_no_other(capsys):
     print_report("Heading", [result])
     assert capsys.readouterr().out.endswith(
         "| 1 of 5 passed; FAILED: `broken`; NOT RUN (no privileges): `skips`; "
-        "NOT RUN (Python lacks a_package_that_is_absent): `lacks`; needs several GPUs: `large` |\n"
+        "NOT RUN (Python lacks absent_package, numpy~=1.0.0): `lacks`; "
+        "needs several GPUs: `large` |\n"
         "\n| ms |\n| 12 |\n\nNot passed: rest.\n"
     )
 

@@ -66,12 +66,22 @@ def _load():
     library.allstep_standin_launch_name.argtypes = [ctypes.c_int64]
     library.allstep_standin_launch_name.restype = ctypes.c_char_p
     library.allstep_standin_end_capture.restype = ctypes.c_bool
+    library.allstep_standin_set_rng_state.argtypes = [ctypes.c_uint64] * 2
     return library
+
+
+def _get_rng_state(device=None):
+    seed, offset = ctypes.c_uint64(), ctypes.c_uint64()
+    _library.allstep_standin_get_rng_state(ctypes.byref(seed), ctypes.byref(offset))
+    return torch.tensor(list(bytes(seed) + bytes(offset)), dtype=torch.uint8, device="cpu")
+
+
+def _set_rng_state(state, device=None):
+    _library.allstep_standin_set_rng_state(*state.view(torch.int64).tolist())
 
 
 def _device_module():
     """What torch expects of torch.<device type>."""
-    generator = torch._C._accelerator_getDefaultGenerator
     module = types.ModuleType("standin")
     vars(module).update(
         _is_in_bad_fork=lambda: False,
@@ -82,9 +92,9 @@ def _device_module():
         current_device=lambda: 0,
         device=lambda _: contextlib.nullcontext(),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-        manual_seed_all=lambda seed: generator(0).manual_seed(seed),
-        get_rng_state=lambda device=None: generator(0).get_state(),
-        set_rng_state=lambda state, device=None: generator(0).set_state(state),
+        manual_seed_all=lambda seed: _library.allstep_standin_set_rng_state(seed, 0),
+        get_rng_state=_get_rng_state,
+        set_rng_state=_set_rng_state,
         current_stream=torch.accelerator.current_stream,
         synchronize=torch.accelerator.synchronize,
         Stream=torch.Stream,
