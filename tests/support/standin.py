@@ -86,6 +86,7 @@ def _device_module():
     vars(module).update(
         _is_in_bad_fork=lambda: False,
         _initialized=True,
+        _lazy_init=lambda: None,  # Without it, the synchronize() of torch 2.11 does nothing.
         is_available=lambda: True,
         is_initialized=lambda: True,
         device_count=lambda: 1,
