@@ -1,7 +1,13 @@
-allstep_folder_sources(sources .)
+# Both libraries are used as headers only, so that the launcher loads nothing but libc.
+find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h REQUIRED)
+find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
+
+allstep_folder_sources(sources . config)
 add_library(allstep_common STATIC ${sources})
 # Private headers are named by their path in the source tree.
 target_include_directories(allstep_common PUBLIC "${PROJECT_SOURCE_DIR}" include)
+target_include_directories(allstep_common SYSTEM PRIVATE
+  "${TOMLPLUSPLUS_INCLUDE_DIR}" "${UTFCPP_INCLUDE_DIR}")
 target_link_libraries(allstep_common PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 if(NOT ALLSTEP_LAUNCHER_ONLY)
   install(DIRECTORY include/ DESTINATION include)

@@ -1,24 +1,23 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
-// For files that are not what their names say.
+// Messages about files that are not what their names say.
 namespace allstep::detail {
 
-struct FileKind {
-  enum class Family : std::uint8_t { LfsPointer, WebPage, Zip, Npy, ForPython, Compressed };
+/// What a file's first bytes show it to be, in words that follow "it is", if they show anything.
+std::optional<std::string_view> kind_of_file(std::string_view content);
 
-  std::string_view name;  ///< Follows "it is".
-  Family family;
-  bool sure;  ///< Its signature is too long to be there by chance.
-};
+/// Throws an InputError if the file only stands for one that Git LFS has not fetched.
+void refuse_lfs_pointer(const std::string& name, std::string_view content);
 
-/// What a file is, as far as its signature tells.
-std::optional<FileKind> kind_of_file(std::string_view content);
+/// Throws an InputError if kind_of_file() knows the file. `wanted` is such as "a .npy file".
+void refuse_known_kinds(const std::string& name, std::string_view content, std::string_view wanted);
 
-/// What to do with such a file, unless that depends on what was wanted in its place.
-std::optional<std::string_view> remedy_for(FileKind::Family family);
+/// Throws an InputError about a file that is surely not `wanted`.
+[[noreturn]] void refuse_kind(const std::string& name, std::string_view content,
+                              std::string_view wanted);
 
 }  // namespace allstep::detail

@@ -1,10 +1,18 @@
 #include "common/text.h"
 
+#include <utf8.h>
+
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
 namespace allstep::detail {
+
+std::string exact_number(double value) {
+  std::string digits(32, '\0');
+  digits.resize(std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr - digits.data());
+  return digits;
+}
 
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
@@ -47,33 +55,17 @@ std::string to_hex(std::string_view bytes) {
   return text;
 }
 
-std::size_t character_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
-  const unsigned char first = byte(0);
-  if (first < 0x80) return 1;
-  const std::size_t length = first >= 0xf0 ? 4 : first >= 0xe0 ? 3 : 2;
-  if (first < 0xc2 || first > 0xf4 || length > text.size()) return 0;
-  // The second byte's range rules out overlong forms, surrogates and values past U+10FFFF.
-  const int low = first == 0xe0 ? 0xa0 : first == 0xf0 ? 0x90 : 0x80;
-  const int high = first == 0xed ? 0x9f : first == 0xf4 ? 0x8f : 0xbf;
-  if (byte(1) < low || byte(1) > high) return 0;
-  for (std::size_t i = 2; i < length; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) return 0;
-  }
-  return length;
-}
-
 std::string printable(std::string_view text) {
   std::string result;
-  while (!text.empty()) {
-    const std::size_t length = character_length(text);
-    const auto byte = static_cast<unsigned char>(text[0]);
-    if (length == 0 || ((byte < ' ' || byte == 0x7f) && byte != '\n')) {
-      result += "\\x" + to_hex(text.substr(0, 1));
+  const char* invalid = text.data();
+  for (const char& letter : text) {
+    if (&letter >= invalid) invalid = utf8::find_invalid(&letter, text.data() + text.size());
+    const auto byte = static_cast<unsigned char>(letter);
+    if (&letter == invalid || ((byte < ' ' || byte == 0x7f) && byte != '\n')) {
+      result += "\\x" + to_hex({&letter, 1});
     } else {
-      result += text.substr(0, length);
+      result += letter;
     }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return result;
 }

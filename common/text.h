@@ -47,6 +47,9 @@ std::optional<Number> to_number(std::string_view text) {
   return number;
 }
 
+/// The shortest text that reads back as the same number.
+std::string exact_number(double value);
+
 inline bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
@@ -58,15 +61,12 @@ Words split(std::string_view text, std::string_view separators);
 
 std::string replace_all(std::string text, std::string_view from, std::string_view to);
 
-/// Of ASCII letters only, whatever the locale.
+/// Changes ASCII letters only, whatever the locale.
 std::string lower_case(std::string text);
 
 std::string to_hex(std::string_view bytes);
 
-/// The length of the UTF-8 character that starts the text, or 0 if there is none.
-std::size_t character_length(std::string_view text);
-
-/// With control characters and bytes that are not UTF-8 written as \xNN, so as to be safe to print.
+/// The text made safe to print: control characters and bytes that are not UTF-8 become \xNN.
 std::string printable(std::string_view text);
 
 /// Drops terminal escapes and control characters, other than line ends and tabs.

@@ -1,6 +1,5 @@
-# Both libraries are used as headers only, so that the program loads nothing but libc.
+# cxxopts is used as a header only, so that the program loads nothing but libc.
 find_path(CXXOPTS_INCLUDE_DIR cxxopts.hpp REQUIRED)
-find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h REQUIRED)
 # For the same reason nettle is linked statically where it can be; a wheel then needs no copy of it.
 find_path(NETTLE_INCLUDE_DIR nettle/hmac.h REQUIRED)
 find_library(NETTLE_LIBRARY NAMES libnettle.a nettle REQUIRED)
@@ -8,9 +7,9 @@ find_library(NETTLE_LIBRARY NAMES libnettle.a nettle REQUIRED)
 allstep_folder_sources(sources cli job logs process protocol)
 add_library(allstep_launcher STATIC ${sources})
 target_include_directories(allstep_launcher SYSTEM PRIVATE
-  "${CXXOPTS_INCLUDE_DIR}" "${TOMLPLUSPLUS_INCLUDE_DIR}" "${NETTLE_INCLUDE_DIR}")
+  "${CXXOPTS_INCLUDE_DIR}" "${NETTLE_INCLUDE_DIR}")
 target_compile_definitions(allstep_launcher PRIVATE
-  CXXOPTS_NO_REGEX TOML_ENABLE_FORMATTERS=0 "ALLSTEP_VERSION=\"${PROJECT_VERSION}\"")
+  CXXOPTS_NO_REGEX "ALLSTEP_VERSION=\"${PROJECT_VERSION}\"")
 target_link_libraries(allstep_launcher PUBLIC allstep_common PRIVATE "${NETTLE_LIBRARY}")
 
 allstep_program(allstep main.cpp)

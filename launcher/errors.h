@@ -1,6 +1,6 @@
 #pragma once
 
-#include <allstep/error.h>
+#include <allstep/input_error.h>
 
 #include <exception>
 #include <string>
@@ -12,7 +12,8 @@ namespace allstep::launcher {
 // The launcher is a program, and uses common/ as its own.
 using namespace detail;
 
-/// Ends the launcher with a message and an exit code. Any other exception gives kFailedCode.
+/// Ends the launcher with a message and an exit code. An InputError gives kUsageCode, and any
+/// other exception kFailedCode.
 class ExitError : public Error {
  public:
   ExitError(const std::string& message, int code) : Error(message), code_(code) {}
@@ -29,7 +30,8 @@ class UsageError : public ExitError {
 
 inline int exit_code_of(const std::exception& error) {
   const auto* coded = dynamic_cast<const ExitError*>(&error);
-  return coded != nullptr ? coded->code() : kFailedCode;
+  if (coded != nullptr) return coded->code();
+  return dynamic_cast<const InputError*>(&error) != nullptr ? kUsageCode : kFailedCode;
 }
 
 }  // namespace allstep::launcher

@@ -1,5 +1,6 @@
-find_package(tomlplusplus 3.3 REQUIRED)
 find_package(cxxopts 3.1 REQUIRED)
+find_path(Zip_INCLUDE_DIR zip.h REQUIRED)
+find_library(Zip_LIBRARY zip REQUIRED)
 find_package(JPEG QUIET)
 find_package(PNG 1.6.31 QUIET)
 find_path(Exif_INCLUDE_DIR libexif/exif-data.h)
@@ -17,9 +18,10 @@ allstep_folder_sources(sources config data report)
 list(FILTER sources EXCLUDE REGEX "/image(_absent)?\\.cpp$")
 add_library(allstep_trainer_native OBJECT ${sources})
 target_include_directories(allstep_trainer_native PUBLIC include)
+target_include_directories(allstep_trainer_native SYSTEM PRIVATE "${Zip_INCLUDE_DIR}")
 target_link_libraries(allstep_trainer_native
-  PUBLIC allstep::collectives allstep_common
-  PRIVATE cxxopts::cxxopts nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus ZLIB::ZLIB)
+  PUBLIC allstep::collectives allstep_common nlohmann_json::nlohmann_json
+  PRIVATE cxxopts::cxxopts "${Zip_LIBRARY}" ZLIB::ZLIB)
 
 if(JPEG_FOUND AND PNG_FOUND AND Exif_INCLUDE_DIR AND Exif_LIBRARY)
   message(STATUS "allstep: image folders through libjpeg, libpng and libexif")

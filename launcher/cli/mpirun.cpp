@@ -12,6 +12,7 @@
 #include "common/host.h"
 #include "common/socket.h"
 #include "common/text.h"
+#include "common/user_file.h"
 #include "launcher/cli/options.h"
 #include "launcher/cli/program.h"
 #include "launcher/job/mpi_workers.h"
@@ -144,13 +145,8 @@ std::vector<Host> parse_hosts(std::string_view list) {
 }
 
 std::vector<Host> parse_hostfile(std::string_view text, const std::string& path) {
-  if (contains(text, std::string_view("\0", 1))) {
-    throw UsageError(path + " is not plain text; save it as UTF-8");
-  }
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  const std::string lines = replace_all(replace_all(std::string(text), "\r\n", "\n"), "\r", "\n");
   std::vector<Host> hosts;
-  std::istringstream stream(lines);
+  std::istringstream stream{std::string(decode_text(path, text))};
   int number = 0;
   for (std::string line; std::getline(stream, line);) {
     const std::string where = concat(path, ':', ++number);

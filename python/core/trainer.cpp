@@ -225,7 +225,7 @@ class PythonInterpreter : public trainer::Interpreter {
 
  private:
   py::object key(const TrainerJob& job, const std::string& name, const std::string& value) const {
-    const trainer::Entry* entry = job.config.document.find(name);
+    const detail::Entry* entry = job.config.document.find(name);
     return callbacks_->attr("make_key")(name, from_value(value), from_value(entry->origin),
                                         entry->folder);
   }

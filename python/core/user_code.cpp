@@ -8,16 +8,16 @@
 namespace allstep::python {
 namespace {
 
-py::object from_literal(const trainer::Literal& literal, const trainer::Entry& entry) {
+py::object from_literal(const detail::Literal& literal, const detail::Entry& entry) {
   return std::visit(
       [&]<typename Kind>(const Kind& content) -> py::object {
         if constexpr (std::is_same_v<Kind, std::monostate>) {
           entry.must_be("made of numbers, text, booleans, lists and tables");
-        } else if constexpr (std::is_same_v<Kind, trainer::Literal::List>) {
+        } else if constexpr (std::is_same_v<Kind, detail::Literal::List>) {
           py::list items;
-          for (const trainer::Literal& item : content) items.append(from_literal(item, entry));
+          for (const detail::Literal& item : content) items.append(from_literal(item, entry));
           return items;
-        } else if constexpr (std::is_same_v<Kind, trainer::Literal::Table>) {
+        } else if constexpr (std::is_same_v<Kind, detail::Literal::Table>) {
           py::dict fields;
           for (std::size_t i = 0; i < content.names.size(); ++i)
             fields[from_value(content.names[i])] = from_literal(content.values[i], entry);
@@ -69,7 +69,7 @@ void InPython::translate(const py::error_already_set& error) const {
   throw trainer::CodeError(text);
 }
 
-py::object from_entry(const trainer::Entry& entry) { return from_literal(entry.value, entry); }
+py::object from_entry(const detail::Entry& entry) { return from_literal(entry.value, entry); }
 
 PythonModel::PythonModel(const py::object& model, const InPython& in_python)
     : model_(model),

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "python/core/convert.h"
-#include "trainer/config/document.h"
+#include "common/config/document.h"
 #include "trainer/tasks/module.h"
 
 // The trainer's loop runs without the GIL. This file is its way back into Python.
@@ -44,7 +44,7 @@ class InPython {
 };
 
 /// A config's value as a Python object. Throws an InputError for a date.
-py::object from_entry(const trainer::Entry& entry);
+py::object from_entry(const detail::Entry& entry);
 
 /// An allstep._trainer.model.TrainedModel, and the proxy that stands for it in the trainer.
 class PythonModel {

@@ -40,7 +40,7 @@ struct Writer::Stage {
   enum class Urgency : std::uint8_t { None, Awaited, LastTry };
 
   Urgency urgency = Urgency::None;
-  std::optional<std::string> outcome;  ///< Why it failed, or "".
+  std::optional<std::string> outcome;  ///< Set at its end: why the stage failed, or "".
 };
 
 class Writer::Task {
@@ -94,7 +94,8 @@ class Writer::Task {
         if (urgency_of(stage) == Urgency::None) warn(concat(name, " is lost: ", error.what()));
         return error.what();
       } catch (const std::exception& error) {
-        if (urgency == Urgency::LastTry) return error.what();
+        // The first try is never the last, even if this thread was slow to make it.
+        if (warned && urgency == Urgency::LastTry) return error.what();
         if (!std::exchange(warned, true)) {
           warn(concat(name, " is not saved yet, and will be tried again: ", error.what()));
         }
@@ -107,7 +108,7 @@ class Writer::Task {
 
   void require_wanted() const {
     if (left_behind) throw Hopeless("it took too long");
-    if (const auto loss = job.directory->loss()) throw Hopeless(*loss);
+    if (const auto problem = job.directory->loss()) throw Hopeless(*problem);
   }
 
   void write_file() const {

@@ -13,7 +13,7 @@ namespace allstep::detail {
 /// Writes one checkpoint in the background.
 ///
 /// Each rank writes its file and then a receipt for it. Rank 0 waits for the receipts and commits.
-/// They are files because a second thread must not call collectives, and this way a checkpoint
+/// Receipts are files because a second thread must not call collectives, and this way a checkpoint
 /// counts as soon as it is on disk. What fails draws a warning at once, and is tried again until
 /// somebody has waited for it long enough.
 class Writer {
@@ -27,7 +27,7 @@ class Writer {
     int rank = 0;
     int ranks = 1;
     int keep = 1;
-    Seconds timeout{600};  ///< Of each wait.
+    Seconds timeout{600};  ///< The limit of each wait for the file system.
   };
 
   explicit Writer(Job job);
@@ -39,14 +39,14 @@ class Writer {
   /// Waits for this rank's file, and lets it fail for `patience` before a last try. Returns why it
   /// could not be written, or "".
   std::string wait_for_file(Seconds patience);
-  /// The same for the commit. Missing receipts get `for_receipts` to appear.
+  /// Like wait_for_file(), but also waits for the commit. Missing receipts get `for_receipts` to appear.
   std::string wait_for_commit(Seconds patience, Seconds for_receipts);
 
   bool has_ended() const;
   /// Whether a wait has reached the timeout. Nothing is committed after that.
   bool is_stuck() const { return !timeout_message_.empty(); }
 
-  /// For a forked child, which lacks the thread.
+  /// Drops a writer without waiting for it, in a forked child, which lacks its thread.
   static void abandon(std::unique_ptr<Writer> writer);
 
  private:

@@ -21,7 +21,9 @@ DEBIAN_PACKAGES = [
     "libhwy-dev",
     "libhwy1",
     "libtomlplusplus-dev",
-    "libtomlplusplus3",
+    "libutfcpp-dev",
+    "libzip-dev",
+    "libzip4",  # Loads OpenSSL 3 and libbz2, which stay the machine's own, as Python uses them.
     "nettle-dev",
     "nlohmann-json3-dev",
     "zlib1g",

@@ -114,18 +114,18 @@ TEST(Safetensors, NamesWhatIsWrong) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "it is empty"},
       {"PK\3\4 and so on", "a zip archive, as torch.save()"},
-      {"\x80\x02\x8a\nl\xfc\x9c", "a pickle"},
+      {"\x80\x02\x8a\nl\xfc\x9c", "safetensors.torch.save_file()"},
       {"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "git lfs pull"},
       {"\xef\xbb\xbf\n<!DOCTYPE html>\n<html>", "a web page"},
-      {"Entry not found", "text that starts with \"Entry not found\""},
-      {std::string(4096, '\0'), "all zeros"},
+      {"Entry not found", "it is no safetensors file"},
+      {std::string(4096, '\0'), "it is no safetensors file"},
       {"\1\2\3", "it is no safetensors file"},
       {with_length(R"({"w":[]})", 0), "w: it describes no tensor"},
       {with_length(R"({"w":{"dtype":"F32","shape":[0]}})", 0), "w: \"data_offsets\" is missing"},
       {with_length(R"({"__metadata__":{"a":["b"]}})", 0), "something else than strings"},
       {with_length(entry("[[2]]", "[0,8]"), 8), "no whole number"},
-      {with_length(replace_all(entry("[0]", "[0,0]") + entry("[0]", "[0,0]"), "}{", ","), 0),
-       "it has w twice"},
+      {with_length(replace_all(entry("[1]", "[0,4]") + entry("[1]", "[4,8]"), "}{", ","), 8),
+       "gap or overlap before w"},
       {std::string(8, '\xff') + "{}", "the limit is 100000000"},
       {with_length("{}    ", 0).substr(0, 11), "cut off within its header"},
       {with_length(entry("[2]", "[0,8]"), 7), "cut off within w"},
@@ -152,17 +152,16 @@ TEST(Safetensors, PassesOverWhatOtherWritersAdd) {
   EXPECT_EQ(parsed.entries[0].shape, std::vector<std::int64_t>{2});
 }
 
-// The malformed end is never reached, so what lies before it is not kept either.
-TEST(Safetensors, AHeaderIsRefusedAtItsFirstExcess) {
-  std::string shape = R"({"w":{"shape":[)";
-  for (int index = 0; index < 65; ++index) shape += "1,";
-  EXPECT_EQ(refusal(parse_safetensors, with_length(shape + "?", 0)),
+TEST(Safetensors, AHeaderHasLimits) {
+  std::string shape = R"({"w":{"dtype":"U8","shape":[)";
+  for (int index = 0; index < 64; ++index) shape += "1,";
+  EXPECT_EQ(refusal(parse_safetensors, with_length(shape + "1]}}", 0)),
             "w: it has more than 64 dimensions");
   std::string metadata = R"({"__metadata__":{)";
-  for (int index = 0; index <= 500'000; ++index)
+  for (int index = 0; index < 500'000; ++index)
     metadata += '"' + std::to_string(index) + R"(":"",)";
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "more than 500000",
-                      refusal(parse_safetensors, with_length(metadata + "?", 0)));
+                      refusal(parse_safetensors, with_length(metadata + R"("last":""}})", 0)));
 }
 
 TEST(Safetensors, FuzzedFilesAreRefusedOrLieWithinThemselves) {

@@ -27,7 +27,8 @@ template <typename Action>
 std::string refusal(const Action& action) {
   try {
     action();
-  } catch (const UsageError& error) {
+  } catch (const Error& error) {
+    EXPECT_EQ(exit_code_of(error), kUsageCode);
     return error.what();
   }
   return "accepted";
@@ -126,12 +127,13 @@ TEST(Hosts, ComeFromFilesAsEditorsSaveThem) {
       hosts += concat(name, '*', workers, ' ');
     return hosts;
   };
-  EXPECT_EQ(read("\xef\xbb\xbf# rack 1\r\na\r\n\r\n b\tslots = 4 # big\r\nc:2\rd\nd\nd"),
+  EXPECT_EQ(read("\xef\xbb\xbf# rack 1\r\na\r\n\r\n b\tslots = 4 # big\r\nc:2\r\nd\nd\nd"),
             "a*0 b*4 c*2 d*3 ");
   EXPECT_EQ(refusal([&] { read("a\nb gpus=2\n"); }),
             "f:2: expected HOST or HOST slots=N, not 'b gpus=2'");
   EXPECT_EQ(refusal([&] { read("# none\n"); }), "f names no host");
-  EXPECT_EQ(refusal([&] { read({"\xff\xfex\0", 4}); }), "f is not plain text; save it as UTF-8");
+  EXPECT_EQ(refusal([&] { read({"\xff\xfex\0", 4}); }), "f:1: the line is not UTF-8; save the file as UTF-8");
+  EXPECT_PRED2(contains, refusal([&] { read({"a\0b\0", 4}); }), R"('a\x00b\x00' is not HOST)");
 }
 
 TEST(Screen, ABarGivesWayAndComesBack) {

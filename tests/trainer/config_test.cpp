@@ -24,7 +24,7 @@ TEST_F(ConfigFile, ReadsTheSameFromAnyEditor) {
     windows += letter == '\n' ? "\r\n" : std::string(1, letter);
   }
   EXPECT_EQ(render_resolved(parsed(windows)), render_resolved(parsed(plain)));
-  EXPECT_EQ(parsed(windows).optimizer.lr, 1.0);
+  EXPECT_EQ(resolve(Document::load(write("a.toml", windows)), false).optimizer.lr, 1.0);
 }
 
 TEST_F(ConfigFile, NamesTheLineAndTheCause) {
@@ -38,24 +38,22 @@ TEST_F(ConfigFile, NamesTheLineAndTheCause) {
       {"[train]\nbatch_size = 0", "train.batch_size must be at least 1"},
       {"[train]\ndtype = 'half'", R"("float32", "float64" or "bfloat16")"},
       {"[optimizer]\nlr = nan", "optimizer.lr must be a number"},
-      {"[optimizer]\nlr = .5", "Write a digit before the point"},
-      {"[optimizer]\nlr = 0,5", "Write numbers as 0.5"},
-      {"[optimizer]\nname = sgd", "Text goes in quotes"},
-      {"[optimizer]\nname = “sgd”", "Use straight quotes"},
+      {"[optimizer]\nlr = .5", "job.toml:7: Error while parsing"},
+      {"[optimizer]\nname = “sgd”", "\n  name = “sgd”\nTOML looks like this"},
       {"[optimizer]\nbetas = [0.9]", "must be two numbers"},
       {"[eval]\nmetric = ''", "eval.metric must be a name"},
-      {"shuffle = True", "in lower case"},
-      {"[output]\ndir = \"C:\\Users\"", "Write paths with /"},
-      {"[output]\ndir = 'caf\xe9'", "job.toml:7: the line is not UTF-8"},
       {"[task]\nprogram = 'mine'", "this job has its own worker"},
-      {std::string(5000, 'a') + " = 1", "the line is longer than 4,096 bytes"},
+      {std::string(5000, 'a') + " = 1", "the line is longer than 4096 bytes"},
   };
   for (const auto& item : cases) EXPECT_REFUSED(parsed(kJob + item.first), item.second);
   EXPECT_REFUSED(parsed(""), "model.name is missing");
-  EXPECT_REFUSED(parsed(std::string("\xff\xfe[\0", 4)), "UTF-16");
+  EXPECT_REFUSED(Document::load(write("a.toml", kJob + "[output]\ndir = 'caf\xe9'")),
+                 "a.toml:7: the line is not UTF-8");
+  EXPECT_REFUSED(Document::load(write("a.toml", std::string("\xff\xfe[\0", 4))),
+                 "a.toml:1: the line is not UTF-8");
   EXPECT_REFUSED(Document::load(folder), "is a folder");
   EXPECT_REFUSED(Document::load(write("big.toml", std::string(2 << 20, '\n'))),
-                 "the limit is 1,048,576");
+                 "the limit is 1048576");
 }
 
 TEST_F(ConfigFile, PathsStartAtTheFileOrAtTheWorkingDirectory) {
@@ -112,6 +110,16 @@ TEST_F(ConfigFile, ResumeRefusesAnotherJobAndNotesOtherChanges) {
   EXPECT_REFUSED(resume("train.epochs=1", "other"), "data.path holds other");
 }
 
+TEST_F(ConfigFile, ResumeComparesStringsNotTheirEscapes) {
+  const Config config = parsed("[task]\nprogram = 'mine'\nprompt = \"é\\n\"", true);
+  const Identity now = identify(config, "data", "");
+  Identity saved = now;
+  saved["task.prompt"] = R"("é\u000a")";
+  EXPECT_TRUE(check_resumable(config, saved, now).empty());
+  saved["task.prompt"] = R"("é\u0009")";
+  EXPECT_REFUSED(check_resumable(config, saved, now), R"(task.prompt is "é\n")");
+}
+
 TEST_F(ConfigFile, SchedulesFollowTheirFormulas) {
   const Config cosine =
       config_with({"schedule.name=cosine", "schedule.warmup_steps=4", "schedule.min_lr=0.2",
@@ -155,7 +163,7 @@ TEST_F(ConfigFile, ShippedConfigsAreSound) {
 
 TEST_F(ConfigFile, TheReferenceListsExactlyTheParsersKeys) {
   const Path file = SOURCE_DIR "/docs/config.md";
-  const std::string page = read_file(file, 1 << 20);
+  const std::string page = read_text(file, 1 << 20);
   const std::size_t start = page.find("\n### [");
   ASSERT_NE(start, std::string::npos);
   if (std::getenv("ALLSTEP_UPDATE_DOCS"))

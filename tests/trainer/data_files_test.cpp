@@ -88,11 +88,11 @@ TEST_F(Archives, SayWhatIsWrong) {
     std::string file = npz({{"x", inputs(2)}, {"y", labels(2)}}, deflated);
     EXPECT_REFUSED(open_file(file.substr(0, file.size() - 30)), "a.npz is cut off");
     file[file.find("PK\3\4", 1) - 3] ^= 1;
-    EXPECT_REFUSED(open_file(file), "a.npz is damaged");
+    EXPECT_REFUSED(open_file(file), "a.npz is cut off or damaged");
   }
   EXPECT_REFUSED(open_file("version https://git-lfs.github.com/spec/v1"), "is a Git LFS pointer");
   EXPECT_REFUSED(open_file("\n<!DOCTYPE html>"), "is not a .npz file: it is a web page");
-  EXPECT_REFUSED(open_file("\x80\x04}."), "it is a pickle");
+  EXPECT_REFUSED(open_file("\x80\x04\x95}."), "it is a pickle");
 }
 
 class ChangingFile : public FolderTest {

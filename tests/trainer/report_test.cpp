@@ -3,7 +3,7 @@
 #include "tests/trainer/fixtures.h"
 #include "trainer/report/console.h"
 #include "trainer/report/output_folder.h"
-#include "trainer/report/table.h"
+#include "trainer/report/json.h"
 #include "trainer/report/waiting.h"
 
 namespace allstep::trainer {
@@ -13,8 +13,8 @@ TEST(Table, TextStaysText) {
   EXPECT_EQ(
       csv_line({"007", "a,\"b\"\n", "=1+1", " -x", "-1", "\x1b[0m\xff", std::int64_t{7}, 0.1F, {}}),
       "\"007\",\"a,\"\"b\"\"\n\",\"'=1+1\",\"' -x\",\"-1\",\"\\x1b[0m\\xff\",7,0.1,\n");
-  EXPECT_EQ(json_line({"a", "b", "c"}, {"=\"é\"", NAN, {}}),
-            "{\"a\": \"=\\\"é\\\"\", \"b\": null, \"c\": null}\n");
+  const Json cells{json_of("=\"é\"\xff"), json_of(NAN), json_of({}), json_of(0.1F)};
+  EXPECT_EQ(json_text(cells), "[\"=\\\"é\\\"\ufffd\",null,null,0.1]");
 }
 
 TEST(Status, FitsAnyTerminal) {
@@ -53,7 +53,7 @@ TEST(Waiting, SaysWhoWasWaitedForAndWhatWouldHelp) {
 TEST(Signature, QuotesClassNames) {
   const Signature signature{{3, 8, 8}, 2, {"a \"b\"", "é"}};
   EXPECT_EQ(signature.to_json(),
-            "{\"input\": [3, 8, 8], \"outputs\": 2, \"classes\": [\"a \\\"b\\\"\", \"é\"]}\n");
+            "{\"input\":[3,8,8],\"outputs\":2,\"classes\":[\"a \\\"b\\\"\",\"é\"]}\n");
 }
 
 class Output : public FolderTest {
@@ -70,12 +70,12 @@ TEST_F(Output, ARankThatWasGivenUpNoLongerReachesTheLog) {
   heir.open_logs(0, given_up.metrics_bytes());
   given_up.log({.event = "too late"});
   heir.log({.event = "after"});
-  EXPECT_EQ(read_file(folder / "metrics.jsonl", 1000),
+  EXPECT_EQ(read_text(folder / "metrics.jsonl", 1000),
             Record{.event = "before"}.to_json() + "\n" + Record{.event = "after"}.to_json() + "\n");
 }
 
 TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
-  const std::string line = R"({"event": "eval", "epoch": 1, "step": 2, "samples": 3, "loss": null})"
+  const std::string line = R"({"event":"eval","epoch":1,"step":2,"samples":3,"loss":null})"
                            "\n";
   OutputFolder output(config);
   make_folder(folder / "checkpoints");
@@ -84,7 +84,7 @@ TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
     write("metrics.jsonl", "one\ntwo\ntor");
     output.open_logs(1, saved);
     output.log({"eval", 1, 2, 3, {{"loss", NAN}}});
-    EXPECT_EQ(read_file(folder / "metrics.jsonl", 999), kept + line);
+    EXPECT_EQ(read_text(folder / "metrics.jsonl", 999), kept + line);
   }
 }
 

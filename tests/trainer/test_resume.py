@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import re
+import re
 import resource
 import shutil
 import signal
@@ -205,8 +206,12 @@ def test_a_failing_write_is_explained_and_harms_nothing(job, tmp_path):
         job.wait_for_step(12)
         resource.prlimit(job.workers()[-1], resource.RLIMIT_FSIZE, (500_000, 500_000))
         _, message = process.communicate(timeout=60)
-    warning, *_, error = (line for line in message.splitlines() if "File too large" in line)
-    assert process.returncode == 2 and "tried again" in warning and "warning" not in error, message
+    # The writer's warnings and rank 0's reach the launcher through two pipes, in either order.
+    *warnings, error = (line for line in message.splitlines() if "File too large" in line)
+    assert process.returncode == 2 and "warning" not in error, message
+    retried = set(re.findall(r"step (\d+) is not saved yet, and will be tried again", message))
+    given_up = set(re.findall(r"step (\d+)[^:]* was not saved", "\n".join(warnings)))
+    assert given_up and given_up <= retried, message
     assert checkpoints(job)
     assert_ends_like_an_undisturbed_job(job, beyond(job))
 

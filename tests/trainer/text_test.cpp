@@ -111,10 +111,8 @@ TEST_F(Text, IdsSetTheVocabularyOrMustFitIt) {
                  "train.npy: sample 1 has the token id 500");
   EXPECT_REFUSED(open_text(folder, "data.sequence_length=1"), "has rows of 3 tokens");
   EXPECT_REFUSED(open_text(write("short.txt", "a")), "too little text");
-  EXPECT_REFUSED(open_text(write("wide.txt",
-                                 "\xff\xfe"
-                                 "ab")),
-                 "UTF-16");
+  EXPECT_REFUSED(open_text(write("wide.txt", std::string("\xff\xfex\0y\0", 6))),
+                 "wide.txt:1: the line is not UTF-8");
 }
 
 TEST_F(Text, AFolderThatHoldsItselfIsRefused) {
@@ -207,7 +205,7 @@ TEST_F(Text, ATokenizerMakesTheIdsOfFilesAndPrompts) {
 
   EXPECT_REFUSED(open_prompts(of_bytes.signature, prompts), "was trained on bytes");
   EXPECT_REFUSED(tokens_in(open_text(text, "model.vocabulary=2").train), "go from 0 to 1");
-  EXPECT_REFUSED(open_text(write("b.txt", "a\ncaf\xe9 b")), "b.txt: line 2 is not UTF-8");
+  EXPECT_REFUSED(open_text(write("b.txt", "a\ncaf\xe9 b")), "b.txt:2: the line is not UTF-8");
   EXPECT_REFUSED(open_text(write("b.txt", "")), "too little text");
   tokenizer = std::make_shared<WordTokenizer>(999);
   EXPECT_NE(open_text(text).fingerprint(), data.fingerprint());

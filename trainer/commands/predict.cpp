@@ -8,7 +8,7 @@
 #include "trainer/commands/commands.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/loop/evaluation.h"
-#include "trainer/report/table.h"
+#include "trainer/report/json.h"
 
 namespace allstep::trainer {
 namespace {
@@ -43,26 +43,21 @@ Cell cell_of(const Value& entry) {
   return entry.is<double>() ? Cell(entry.as<double>()) : Cell(entry.as<std::string>());
 }
 
-/// Such as the boxes of one image.
+/// Whether an entry holds several values, such as the boxes of one image.
 bool is_nested(const Value& entry) {
   if (entry.is<at::Tensor>()) return entry.as<at::Tensor>().dim() > 0;
   return entry.is<List>() || entry.is<Tuple>() || entry.is<Dict>();
 }
 
-std::string json_of(const Value& entry) {
-  if (!is_nested(entry)) {
-    const std::string line = json_line({""}, {cell_of(entry)});
-    const std::size_t start = line.find(':') + 2;
-    return line.substr(start, line.rfind('}') - start);
-  }
-  std::vector<std::string> parts;
-  const auto add = [&](const Value& part, const std::string& label = "") {
-    parts.push_back(label + json_of(part));
-  };
+Json nested_json(const Value& entry) {
+  if (!is_nested(entry)) return json_of(cell_of(entry));
   if (entry.is<Dict>()) {
-    for (const auto& [name, field] : entry.as<Dict>()) add(field, in_quotes(name) + ": ");
-    return concat("{", join(parts), "}");
+    Json fields = Json::object();
+    for (const auto& [name, field] : entry.as<Dict>()) fields[name] = nested_json(field);
+    return fields;
   }
+  Json items = Json::array();
+  const auto add = [&](const Value& item) { items.push_back(nested_json(item)); };
   if (entry.is<at::Tensor>()) {
     std::ranges::for_each(entry.as<at::Tensor>().cpu().unbind(), add);
   } else if (entry.is<List>()) {
@@ -70,7 +65,7 @@ std::string json_of(const Value& entry) {
   } else {
     std::ranges::for_each(entry.as<Tuple>(), add);
   }
-  return concat("[", join(parts), "]");
+  return items;
 }
 
 Value entry_at(const Value& column, std::int64_t row) {
@@ -144,11 +139,11 @@ class Writer {
       line.emplace_back(names_[i],
                         columns.empty() ? Value() : entry_at(columns[i - 1].second, row));
     ++written_;
-    if (format_ == Format::JsonLines) return json_of(line) + "\n";
+    if (format_ == Format::JsonLines) return json_text(nested_json(line)) + "\n";
     std::vector<Cell> cells;
     cells.reserve(line.size());
     for (const auto& [key, entry] : line)
-      cells.push_back(is_nested(entry) ? Cell(json_of(entry)) : cell_of(entry));
+      cells.push_back(is_nested(entry) ? Cell(json_text(nested_json(entry))) : cell_of(entry));
     return csv_line(cells);
   }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "trainer/config/document.h"
+#include "trainer/report/text.h"
 
 namespace allstep::trainer {
 

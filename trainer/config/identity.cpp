@@ -35,7 +35,11 @@ std::vector<std::string> check_resumable(Config config, const Identity& saved,
            ".\nChange it back to go on, choose another output.dir, or start over with --restart.");
   };
   const auto changed = [&](const std::string& key) {
-    return value_in(saved, key) != value_in(now, key);
+    const std::string before = value_in(saved, key);
+    // The checkpoint's release may have escaped the same string in another way.
+    const bool is_respelt =
+        detail::contains(before, "\"") && Literal::parse(before).to_toml() == value_in(now, key);
+    return before != value_in(now, key) && !is_respelt;
   };
 
   std::vector<std::string> notes;

@@ -1,6 +1,6 @@
 #include <allstep/settings.h>
 
-#include "trainer/config/document.h"
+#include "trainer/report/text.h"
 
 namespace allstep {
 

@@ -68,12 +68,12 @@ std::string TrainedJob::to_toml() const {
 }
 
 TrainedJob TrainedJob::load(const Path& file) {
-  TrainedJob job{.config = read_file(file, 16 * Document::kMaxBytes), .file = file};
+  TrainedJob job{.config = read_text(file, 16 * Document::kMaxBytes), .file = file};
   const std::size_t comment = job.config.find(kDataComment);
   if (comment == std::string::npos) return job;
   const std::size_t start = comment + kDataComment.size();
   const std::string quoted = job.config.substr(start, job.config.find('\n', start) - start);
-  const Document line = Document::parse("data = " + quoted, file);
+  const Document line = Document::parse(concat("data = ", detail::trim(quoted)), file);
   for (const auto& [name, entry] : line.entries()) entry.read(job.data);
   return job;
 }

@@ -72,7 +72,7 @@ ArrayCatalogue::ArrayCatalogue(const std::vector<Path>& files, Path unpack_folde
 
 void ArrayCatalogue::add_archive(const Listed& whole) {
   const auto archive = std::make_shared<const Npz>(short_path(whole.file), Bytes::map(whole.file));
-  const std::vector<std::string> keys = archive->keys();
+  const std::vector<std::string>& keys = archive->keys();
   // What numpy.savez(file, x, y) writes. Of more arrays, the order is anybody's guess.
   const bool unnamed_pair = keys == std::vector<std::string>{"arr_0", "arr_1"};
   for (const std::string& key : keys) {

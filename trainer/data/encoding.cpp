@@ -57,7 +57,7 @@ void write_ids(const Tokenizer& tokenizer, std::span<const Passage> passages, in
     for (const Passage& passage : batch) {
       texts.emplace_back(passage.text);
       passage.file->text.check();
-      require_utf8(*passage.file, passage.text);
+      detail::require_utf8(passage.file->name, passage.file->text.view(), passage.text);
     }
     std::string bytes;
     for (const auto& ids :
@@ -84,17 +84,6 @@ Array encode_piece(const Tokenizer& tokenizer, std::span<const Passage> passages
 }
 
 }  // namespace
-
-void require_utf8(const TextFile& file, std::string_view text) {
-  while (!text.empty()) {
-    const std::size_t length = detail::character_length(text);
-    if (length == 0) {
-      refuse(file.name, ": line ", 1 + std::count(file.text.view().begin(), text.begin(), '\n'),
-             " is not UTF-8, which data.tokenizer needs; save the file as UTF-8");
-    }
-    text.remove_prefix(length);
-  }
-}
 
 std::vector<Array> encode_texts(const DataContext& context, const std::string& name,
                                 const std::vector<TextFile>& texts) {

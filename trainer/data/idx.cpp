@@ -4,7 +4,7 @@
 
 #include "common/hash.h"
 #include "trainer/data/array.h"
-#include "trainer/data/file_kind.h"
+#include "common/file_kind.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
@@ -37,7 +37,7 @@ Array::Header parse_header(const std::string& name, std::string_view bytes) {
       header.type = {'f', 8, true};
       break;
     default:
-      refuse_kind(name, bytes, "an IDX file");
+      detail::refuse_kind(name, bytes, "an IDX file");
   }
   if (std::ssize(bytes) < header.bytes) refuse(name, " is cut off within its header");
   for (std::int64_t at = 4; at < header.bytes; at += 4) {

@@ -74,7 +74,7 @@ class Prompts : public Source {
         vocabulary_(signature.outputs) {
     if (tokens_.size() == 0) refuse(tokens_.name(), " is empty");
     for (const TextFile& file : tokens_.texts()) {
-      if (tokenizer_) require_utf8(file, file.text.view());
+      if (tokenizer_) detail::require_utf8(file.name, file.text.view(), file.text.view());
       for (std::string_view text = file.text.view(); !text.empty();) {
         text.remove_prefix(lines_.emplace_back(text.substr(0, text.find_first_of("\r\n"))).size());
         if (text.starts_with('\r')) text.remove_prefix(1);

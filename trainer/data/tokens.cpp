@@ -8,22 +8,21 @@
 #include <set>
 
 #include "common/hash.h"
-#include "trainer/data/file_kind.h"
+#include "common/file_kind.h"
 #include "trainer/data/formats.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
 namespace {
 
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 /// How much of a file tells what it holds.
 constexpr std::size_t kTellingBytes = 4096;
 
-bool is_utf16(std::string_view text) {
-  return text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
+bool seems_binary(std::string_view content) {
+  return content.substr(0, kTellingBytes).find('\0') != std::string_view::npos;
 }
 
-/// Ids cannot pass for this: the small ones have control characters for their high bytes.
+/// Token ids cannot pass for plain text: the small ones have control characters for their high bytes.
 bool is_plain_text(std::string_view content) {
   const std::string_view start = content.substr(0, kTellingBytes);
   return start.size() >= 64 && std::ranges::none_of(start, [](unsigned char byte) {
@@ -47,10 +46,10 @@ bool has_wider_ids(const Array& ids) {
   return start.size() >= 64 && ids.rows() % 2 == 0 && largest[0] > 0 && largest[1] <= high_half;
 }
 
-/// As nanoGPT writes them, or after the header of llm.c.
+/// Reads bare ids, as nanoGPT writes them, or ids behind the header of llm.c.
 Array parse_raw_ids(const std::string& name, const Bytes& file, const std::string& token_type) {
   const std::string_view bytes = file.view();
-  refuse_known_kinds(name, bytes, "a file of token ids");
+  detail::refuse_known_kinds(name, bytes, "a file of token ids");
   constexpr std::size_t kHeaderBytes = 1024;
   std::array<std::int32_t, 3> fields{};  // A date that names the format, a version, and the count.
   if (bytes.size() >= kHeaderBytes) std::memcpy(fields.data(), bytes.data(), sizeof fields);
@@ -123,7 +122,7 @@ void Tokens::read(std::int64_t first, std::int64_t count, std::int64_t* out) con
 
 void Tokens::add_file(const Path& path, const DataConfig& config) {
   const Bytes file = Bytes::map(path);
-  refuse_lfs_pointer(name_, file.view());
+  detail::refuse_lfs_pointer(name_, file.view());
   if (has_extension(path, ".npy")) {
     const Shape& shape = ids_.emplace_back(parse_npy(name_, file)).shape();
     if (shape.size() > 2) {
@@ -133,7 +132,7 @@ void Tokens::add_file(const Path& path, const DataConfig& config) {
   } else if (!has_extension(path, ".bin")) {
     add_text(path, file);
   } else if (config.token_type.empty() && is_plain_text(file.view())) {
-    refuse_known_kinds(name_, file.view(), "a file of token ids");
+    detail::refuse_known_kinds(name_, file.view(), "a file of token ids");
     add_text(path, file);
   } else {
     ids_.push_back(parse_raw_ids(name_, file, config.token_type));
@@ -141,13 +140,14 @@ void Tokens::add_file(const Path& path, const DataConfig& config) {
 }
 
 void Tokens::add_text(const Path& path, const Bytes& file) {
-  std::string_view text = file.view();
-  if (is_utf16(text)) refuse(short_path(path), " is saved as UTF-16; save it as UTF-8");
-  if (text.starts_with("\x1f\x8b") || text.starts_with("PK\x03\x04")) {
-    refuse(short_path(path), " is compressed; unpack it, or save it as plain text");
+  const std::string name = short_path(path);
+  const std::string_view bytes = file.view();
+  // A model of bytes can learn any 8-bit text, but an archive or UTF-16 was not meant for it.
+  if (seems_binary(bytes)) {
+    detail::refuse_known_kinds(name, bytes, "text");
+    detail::require_utf8(name, bytes, bytes);
   }
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  texts_.push_back({short_path(path), file.part(text)});
+  texts_.push_back({name, file.part(detail::without_byte_order_mark(bytes))});
 }
 
 /// Leaves out binary files, and links to files that it has already.
@@ -159,10 +159,9 @@ void Tokens::add_folder(const Path& folder, std::vector<std::string>& notes) {
     std::error_code error;
     if (!seen.insert(std::filesystem::weakly_canonical(path, error)).second) continue;
     const Bytes file = Bytes::map(path);
-    const std::string_view start = file.view().substr(0, kTellingBytes);
     const bool text = has_extension(path, ".bin")
-                          ? is_plain_text(start)
-                          : is_utf16(start) || start.find('\0') == std::string_view::npos;
+                          ? is_plain_text(file.view())
+                          : has_extension(path, ".txt") || !seems_binary(file.view());
     (text ? taken : binary).push_back(path);
     if (text) add_text(path, file);
   }

@@ -53,9 +53,6 @@ class Tokens {
 /// "input.txt, prepare.py, a.md and 30 more .md files": so that the odd ones among many show.
 std::string name_files(const std::vector<Path>& files, const Path& folder);
 
-/// Throws unless `text`, which lies in the file's, is UTF-8.
-void require_utf8(const TextFile& file, std::string_view text);
-
 /// The ids of the texts, in pieces that the ranks of a host share out and then all map.
 std::vector<Array> encode_texts(const DataContext& context, const std::string& name,
                                 const std::vector<TextFile>& texts);

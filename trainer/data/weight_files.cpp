@@ -5,7 +5,7 @@
 
 #include "common/hash.h"
 #include "trainer/data/bytes.h"
-#include "trainer/data/file_kind.h"
+#include "common/file_kind.h"
 #include "trainer/data/formats.h"
 #include "trainer/report/files.h"
 
@@ -81,12 +81,11 @@ WeightFiles::WeightFiles(const Path& path) : file_(is_folder(path) ? weights_in(
 
 void WeightFiles::read_index() {
   const std::string name = short_path(file_);
-  const std::string text = read_file(file_, 256 << 20);
-  refuse_known_kinds(name, text, "an index of shards");
+  const std::string text = read_text(file_, 256 << 20);
   const auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (json.is_discarded()) {
     if (detail::trim(text).starts_with('{')) refuse(name, " is cut off or damaged: it is no JSON");
-    refuse_kind(name, text, "an index of shards");
+    detail::refuse_kind(name, text, "an index of shards");
   }
   const auto map = json.find("weight_map");
   if (map == json.end() || !map->is_object() || map->empty())

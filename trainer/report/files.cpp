@@ -4,35 +4,13 @@
 #include <system_error>
 
 namespace allstep::trainer {
-namespace {
 
 namespace fs = std::filesystem;
-
-[[noreturn]] void refuse_file(const detail::FileFailure& failure) {
-  using enum detail::FileFailure::Kind;
-  const auto kind = failure.kind;
-  const std::string name = short_path(kind == Rename ? failure.renamed_to : failure.path);
-  if (kind == IsFolder) refuse(name, " is a folder, not a file");
-  if (kind == NotRegular) refuse(name, " is not a regular file");
-  const char* verb = kind == Open ? "open" : kind == Read ? "read" : kind == Map ? "map" : "write";
-  refuse("cannot ", verb, " ", name, ": ", failure.cause.message());
-}
-
-}  // namespace
+using detail::refuse_file;
 
 File open_to_read(const Path& path) { return File::open(path, refuse_file); }
 File open_to_append(const Path& path) { return File::append(path, refuse_file); }
 AtomicFile open_to_replace(const Path& path) { return {path, kPartialSuffix, refuse_file}; }
-
-std::string read_file(const Path& path, std::int64_t limit) {
-  const File file = open_to_read(path);
-  const std::int64_t size = file.size();
-  if (size > limit) {
-    refuse(short_path(path), " has ", counted(size, "byte"), "; the limit is ",
-           grouped_number(limit));
-  }
-  return file.read(0, size);
-}
 
 void write_file(const Path& path, std::string_view bytes) {
   AtomicFile file = open_to_replace(path);
@@ -85,13 +63,6 @@ bool is_folder(const Path& path) {
 bool is_present(const Path& path) {
   std::error_code error;
   return fs::exists(fs::symlink_status(path, error));
-}
-
-std::string short_path(const Path& path) {
-  std::error_code error;
-  const Path relative = path.lexically_relative(fs::current_path(error));
-  const bool below = !error && !relative.empty() && *relative.begin() != "..";
-  return (below ? relative : path).string();
 }
 
 }  // namespace allstep::trainer

@@ -17,27 +17,21 @@ using detail::File;
 /// Ends the name of an AtomicFile until it is committed.
 inline constexpr std::string_view kPartialSuffix = ".allstep-partial";
 
-/// A regular file.
+/// Refuses anything but a regular file.
 File open_to_read(const Path& path);
 /// For reading and appending; made if it is absent.
 File open_to_append(const Path& path);
 AtomicFile open_to_replace(const Path& path);
-
-/// A whole file; one of more than `limit` bytes is refused unread.
-std::string read_file(const Path& path, std::int64_t limit);
 
 void write_file(const Path& path, std::string_view bytes);
 void make_folder(const Path& path);
 
 /// What a folder holds, sorted by name, without what desktops and archivers leave there.
 std::vector<std::filesystem::directory_entry> list_folder(const Path& folder);
-/// The files in a folder and in those below it, likewise.
+/// The files in a folder and in those below it, sorted and filtered as by list_folder().
 std::vector<Path> list_files(const Path& folder);
 /// False, too, if the path cannot be looked at.
 bool is_folder(const Path& path);
 bool is_present(const Path& path);
-
-/// Relative to the working directory if it lies below it, as people would type it.
-std::string short_path(const Path& path);
 
 }  // namespace allstep::trainer

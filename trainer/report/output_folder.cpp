@@ -66,7 +66,8 @@ OutputFolder OutputFolder::take_over(const Config& config) {
   OutputFolder folder(config, open_to_append(paths.lock));
   folder.has_lock_ = folder.lock_.lock({});
   if (!folder.has_lock_ && is_present(paths.metrics)) {
-    write_file(paths.metrics, read_file(paths.metrics, INT64_MAX));
+    const File log = open_to_read(paths.metrics);
+    write_file(paths.metrics, log.read(0, log.size()));
   }
   return folder;
 }

@@ -1,21 +1,18 @@
 #include "trainer/report/record.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "trainer/report/json.h"
 #include "trainer/report/text.h"
 
 namespace allstep::trainer {
 
 std::string Record::to_json() const {
-  std::string line = R"({"event": )" + in_quotes(event);
-  if (step > 0) line += concat(R"(, "epoch": )", epoch, R"(, "step": )", step);
-  line += concat(R"(, "samples": )", samples);
-  for (const auto& [name, value] : figures) {
-    line +=
-        concat(", ", in_quotes(name), ": ", std::isfinite(value) ? exact_number(value) : "null");
-  }
-  return line + "}";
+  Json line{{"event", event}};
+  if (step > 0) line.update({{"epoch", epoch}, {"step", step}});
+  line["samples"] = samples;
+  for (const auto& [name, value] : figures) line[name] = value;
+  return json_text(line);
 }
 
 std::string Record::figures_text() const {

@@ -2,8 +2,8 @@
 
 #include <array>
 #include <charconv>
-#include <cmath>
 
+#include "trainer/report/json.h"
 #include "trainer/report/text.h"
 
 namespace allstep::trainer {
@@ -24,15 +24,14 @@ std::string csv_text(const std::string& text) {
   return field + '"';
 }
 
-std::string cell_text(const Cell& cell, bool json) {
+std::string cell_text(const Cell& cell) {
   return std::visit(
       [&]<typename T>(const T& value) -> std::string {
         if constexpr (std::is_same_v<T, std::monostate>) {
-          return json ? "null" : "";
+          return "";
         } else if constexpr (std::is_same_v<T, std::string>) {
-          return json ? in_quotes(value) : csv_text(value);
+          return csv_text(value);
         } else {
-          if (json && !std::isfinite(value)) return "null";
           std::array<char, 32> digits{};
           return {digits.data(),
                   std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
@@ -45,17 +44,16 @@ std::string cell_text(const Cell& cell, bool json) {
 
 std::string csv_line(const std::vector<Cell>& cells) {
   std::string line;
-  for (const Cell& cell : cells)
-    line += (&cell == cells.data() ? "" : ",") + cell_text(cell, false);
+  for (const Cell& cell : cells) line += (&cell == cells.data() ? "" : ",") + cell_text(cell);
   return line + "\n";
 }
 
-std::string json_line(const std::vector<std::string>& names, const std::vector<Cell>& cells) {
-  std::string line = "{";
-  for (std::size_t i = 0; i < cells.size(); ++i) {
-    line += (i == 0 ? "" : ", ") + in_quotes(names[i]) + ": " + cell_text(cells[i], true);
-  }
-  return line + "}\n";
+Json json_of(const Cell& cell) {
+  if (const auto* text = std::get_if<std::string>(&cell)) return *text;
+  if (const auto* whole = std::get_if<std::int64_t>(&cell)) return *whole;
+  // Through its digits, since the float 0.1 is 0.10000000149011612 as a double.
+  const std::optional<double> number = detail::to_number<double>(cell_text(cell));
+  return number ? Json(*number) : Json();
 }
 
 }  // namespace allstep::trainer

@@ -12,7 +12,5 @@ using Cell = std::variant<std::monostate, std::int64_t, float, double, std::stri
 
 /// Text is always in quotes, and gets a leading ' if a spreadsheet would run it as a formula.
 std::string csv_line(const std::vector<Cell>& cells);
-/// An object whose text is exactly the cells'.
-std::string json_line(const std::vector<std::string>& names, const std::vector<Cell>& cells);
 
 }  // namespace allstep::trainer

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <cstdio>
 
@@ -16,16 +15,9 @@ std::string formatted(const char* format, Values... values) {
   return buffer.data();
 }
 
-bool is_control(unsigned char byte) { return byte < 0x20 || byte == 0x7f; }
-
 std::string_view last_part(std::string_view key) { return key.substr(key.rfind('.') + 1); }
 
 }  // namespace
-
-std::string exact_number(double value) {
-  std::array<char, 32> buffer{};
-  return {buffer.data(), std::to_chars(buffer.data(), buffer.data() + buffer.size(), value).ptr};
-}
 
 std::string rounded_number(double value, int digits) { return formatted("%.*g", digits, value); }
 
@@ -53,22 +45,6 @@ std::string duration_text(double seconds) {
 
 std::string shape_text(const std::vector<std::int64_t>& shape) {
   return concat("[", join(shape), "]");
-}
-
-std::string in_quotes(std::string_view text) {
-  std::string result = "\"";
-  while (!text.empty()) {
-    const std::size_t length = detail::character_length(text);
-    const auto byte = static_cast<unsigned char>(text[0]);
-    if (byte == '"' || byte == '\\') result += '\\';
-    if (length == 0 || is_control(byte)) {
-      result += formatted("\\u%04x", byte);
-    } else {
-      result += text.substr(0, length);
-    }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  return result + '"';
 }
 
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {

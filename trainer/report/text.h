@@ -1,31 +1,31 @@
 #pragma once
 
-#include <allstep/input_error.h>
-
 #include <cstdint>
-#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "common/config/document.h"
 #include "common/text.h"
+#include "common/user_file.h"
 
 namespace allstep::trainer {
 
 using detail::concat;
+using detail::Document;
+using detail::Entry;
+using detail::exact_number;
+using detail::in_quotes;
 using detail::join;
+using detail::Literal;
 using detail::lower_case;
+using detail::Numbers;
+using detail::Path;
 using detail::printable;
-using Path = std::filesystem::path;
+using detail::read_text;
+using detail::refuse;
+using detail::short_path;
 
-/// Throws an InputError made of the parts.
-template <typename... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw InputError(concat(parts...));
-}
-
-/// The shortest text that reads back as the same number.
-std::string exact_number(double value);
 /// A number for people, to this many significant digits.
 std::string rounded_number(double value, int digits = 4);
 /// "1,234,567".
@@ -38,9 +38,6 @@ std::string counted(std::int64_t count, std::string_view noun);
 std::string duration_text(double seconds);
 /// "[3, 28, 28]".
 std::string shape_text(const std::vector<std::int64_t>& shape);
-
-/// In double quotes, escaped so as to be a string in both TOML and JSON.
-std::string in_quotes(std::string_view text);
 
 /// The candidate that takes the fewest edits to reach. A dotted candidate's last part counts too.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);

@@ -11,7 +11,8 @@ namespace allstep::detail {
 
 inline constexpr int kDeepestJson = 256;
 
-/// Refuses nesting that code which walks the result could not follow.
+/// Parses a JSON object, and refuses nesting that would overflow the stack of code that walks it.
+/// The library's own way to limit the depth, a callback, takes quadratic time on a large object.
 inline nlohmann::json parse_json(std::string_view text) {
   int depth = 0;
   bool in_string = false;

@@ -11,7 +11,7 @@ using nlohmann::json;
 
 constexpr std::string_view kFormat = "allstep checkpoint";
 constexpr std::size_t kLongest = 100'000'000;
-// The last key. Its value is the checksum of all the text before it.
+/// The last key of a manifest. Its value is the checksum of all the text before it.
 constexpr std::string_view kSealKey = "\"manifest_crc32\"";
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -61,167 +60,54 @@ void check_length(std::uint64_t length) {
   throw Error(concat("its header has ", length, " bytes, and the limit is ", kLongestHeader));
 }
 
-/// Takes a header's JSON as it is parsed, since a tree of it would be twenty times its size.
-class HeaderReader final : public json::json_sax_t {
- public:
-  HeaderReader(SafetensorsHeader& header, std::uint64_t data_begin)
-      : header_(header), data_begin_(data_begin) {}
-
-  bool null() override { return other_value(); }
-  bool boolean(bool /*flag*/) override { return other_value(); }
-  bool number_integer(std::int64_t /*number*/) override { return other_value(); }
-  bool number_float(double /*number*/, const std::string& /*text*/) override {
-    return other_value();
+SafetensorsHeader::Entry read_entry(const std::string& name, const json& fields,
+                                    std::uint64_t data_begin) {
+  if (!fields.is_object()) throw Error("it describes no tensor");
+  SafetensorsHeader::Entry entry{name, field_of(fields, "dtype", json::value_t::string),
+                                 counts_of(fields, "shape")};
+  entry.bytes = count_elements(entry.shape) * width_of(entry.dtype);
+  const std::vector<std::int64_t> offsets = counts_of(fields, "data_offsets");
+  if (offsets.size() != 2 || offsets[1] < offsets[0] ||
+      static_cast<std::uint64_t>(offsets[1] - offsets[0]) != entry.bytes) {
+    throw Error(concat("its offsets do not span the ", entry.bytes, " bytes that its shape needs"));
   }
-  bool binary(binary_t& /*bytes*/) override { return other_value(); }
+  entry.begin = data_begin + offsets[0];
+  return entry;
+}
 
-  bool number_unsigned(std::uint64_t number) override {
-    if (sizes_ == nullptr || number > INT64_MAX) return other_value();
-    if (sizes_->size() == kMostDimensions) refuse("it has more than 64 dimensions");
-    sizes_->push_back(static_cast<std::int64_t>(number));
-    return true;
-  }
-
-  bool string(std::string& text) override {
-    if (depth_ != kFieldDepth || !in_object_) return other_value();
-    if (is_metadata()) {
-      header_.metadata[std::move(field_)] = std::move(text);
-      check_counts(header_);
-    } else if (field_ == "dtype") {
-      dtype_ = std::move(text);
-    }
-    return true;
-  }
-
-  bool key(std::string& text) override {
-    if (depth_ == kEntryDepth)
-      name_ = std::move(text);
-    else if (depth_ == kFieldDepth)
-      field_ = std::move(text);
-    return true;
-  }
-
-  bool start_object(std::size_t /*size*/) override {
-    if (depth_ == kEntryDepth) in_object_ = true;
-    if (depth_ > kEntryDepth) other_value();
-    return descend();
-  }
-
-  bool end_object() override {
-    if (--depth_ != kEntryDepth) return true;
-    in_object_ = false;
-    if (!is_metadata()) add_entry();
-    return true;
-  }
-
-  bool start_array(std::size_t /*size*/) override {
-    if (depth_ > kEntryDepth) other_value();
-    if (depth_ == kFieldDepth && in_object_) {
-      if (field_ == "shape") sizes_ = &shape_.emplace();
-      if (field_ == "data_offsets") sizes_ = &offsets_.emplace();
-    }
-    return descend();
-  }
-
-  bool end_array() override {
-    sizes_ = nullptr;
-    return --depth_ != kEntryDepth || other_value();
-  }
-
-  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
-                   const json::exception& /*error*/) override {
-    return false;
-  }
-
- private:
-  static constexpr int kEntryDepth = 1;
-  static constexpr int kFieldDepth = 2;
-
-  bool is_metadata() const { return name_ == "__metadata__"; }
-
-  [[noreturn]] void refuse(const std::string& problem) const {
-    throw Error(concat(name_.substr(0, 200), ": ", problem));
-  }
-
-  bool descend() {
-    if (++depth_ > kDeepestJson) throw Error("its JSON is nested more than 256 levels deep");
-    return true;
-  }
-
-  /// Passes over a value of no use, if it may stand here.
-  bool other_value() const {
-    if (sizes_ != nullptr) refuse("a size is negative, too large or no whole number");
-    if (is_metadata() && in_object_) refuse("it holds something else than strings");
-    if (!is_metadata() && depth_ == kEntryDepth) refuse("it describes no tensor");
-    return true;
-  }
-
-  template <typename Field>
-  Field take(std::optional<Field>& field, const char* key) {
-    if (!field) refuse(concat('"', key, "\" is missing or has the wrong type"));
-    return *std::exchange(field, std::nullopt);
-  }
-
-  void add_entry() {
-    SafetensorsHeader::Entry entry{{}, take(dtype_, "dtype"), take(shape_, "shape")};
-    const std::vector<std::int64_t> offsets = take(offsets_, "data_offsets");
+SafetensorsHeader read_header(std::string_view text) {
+  SafetensorsHeader header;
+  const json all = parse_json(text);
+  for (const auto& [name, fields] : all.get_ref<const json::object_t&>()) {
     try {
-      entry.bytes = count_elements(entry.shape) * width_of(entry.dtype);
+      if (name != "__metadata__") {
+        header.entries.push_back(read_entry(name, fields, kLengthBytes + text.size()));
+      } else if (fields.is_object()) {
+        if (!std::ranges::all_of(fields, &json::is_string))
+          throw Error("it holds something else than strings");
+        fields.get_to(header.metadata);
+      }
     } catch (const Error& error) {
-      refuse(error.what());
+      throw Error(concat(name.substr(0, 200), ": ", error.what()));
     }
-    if (offsets.size() != 2 || offsets[1] < offsets[0] ||
-        static_cast<std::uint64_t>(offsets[1] - offsets[0]) != entry.bytes) {
-      refuse(concat("its offsets do not span the ", entry.bytes, " bytes that its shape needs"));
-    }
-    entry.name = std::exchange(name_, {});
-    entry.begin = data_begin_ + offsets[0];
-    header_.entries.push_back(std::move(entry));
-    check_counts(header_);
   }
+  check_counts(header);
+  return header;
+}
 
-  SafetensorsHeader& header_;
-  std::uint64_t data_begin_;
-  int depth_ = 0;
-  bool in_object_ = false;  ///< Whether the value of `name_` is one.
-  std::string name_;
-  std::string field_;
-  std::optional<std::string> dtype_;
-  std::optional<std::vector<std::int64_t>> shape_;
-  std::optional<std::vector<std::int64_t>> offsets_;
-  std::vector<std::int64_t>* sizes_ = nullptr;  ///< The one of those two that is being read.
-};
-
-/// What a file is, as far as its first bytes tell, and what to do about it.
-std::optional<std::string> other_kind(std::string_view file) {
-  constexpr std::string_view kConvert =
-      "load it in Python, and save its state dict with safetensors.torch.save_file()";
-  constexpr std::string_view kFetchAgain = ", and no safetensors file: download or copy it again";
-  if (file.empty()) return concat("empty", kFetchAgain);
-  if (const auto kind = kind_of_file(file)) {
-    return concat(kind->name,
-                  ", and no safetensors file: ", remedy_for(kind->family).value_or(kConvert));
-  }
-  const std::string_view start = file.substr(0, 512);
-  if (start.find_first_not_of('\0') == std::string_view::npos) {
-    return concat("all zeros at its start", kFetchAgain);
-  }
-  const std::string_view line =
-      start.substr(0, std::min<std::size_t>(start.find_first_of("\r\n"), 60));
-  if (line.empty() || printable(line) != line) return std::nullopt;
-  return concat("text that starts with \"", line, "\", and no safetensors file");
+[[noreturn]] void throw_other_kind(std::string_view file) {
+  if (file.empty()) throw Error("it is empty; download or copy it again");
+  const auto kind = kind_of_file(file);
+  throw Error(concat("it is no safetensors file", kind ? concat(", but ", *kind) : "",
+                     ". To convert weights, load them in Python and save the state dict with "
+                     "safetensors.torch.save_file()"));
 }
 
 /// The length of the header's JSON.
 std::uint64_t header_length(std::string_view file) {
-  const bool has_json = file.size() > kLengthBytes && file[kLengthBytes] == '{';
-  std::uint64_t length = UINT64_MAX;
-  if (has_json) std::memcpy(&length, file.data(), kLengthBytes);
-  // A length can look like any short signature, so those count only for a file that is not sound.
-  if (length > kLongestHeader) {
-    if (const auto kind = other_kind(file)) throw Error("it is " + *kind);
-  }
-  if (!has_json) throw Error("it is no safetensors file");
+  if (file.size() <= kLengthBytes || file[kLengthBytes] != '{') throw_other_kind(file);
+  std::uint64_t length = 0;
+  std::memcpy(&length, file.data(), kLengthBytes);
   check_length(length);
   if (length > file.size() - kLengthBytes) throw Error("it is cut off within its header");
   return length;
@@ -241,18 +127,8 @@ std::int64_t count_elements(const std::vector<std::int64_t>& shape) {
 
 SafetensorsHeader parse_safetensors(std::string_view file) {
   const std::uint64_t length = header_length(file);
-  SafetensorsHeader header;
-  HeaderReader reader(header, kLengthBytes + length);
-  if (!json::sax_parse(file.substr(kLengthBytes, length), &reader)) {
-    throw Error("its JSON is cut off or malformed");
-  }
-
-  using Entry = SafetensorsHeader::Entry;
-  std::ranges::sort(header.entries, {}, &Entry::name);
-  const auto twice = std::ranges::adjacent_find(header.entries, {}, &Entry::name);
-  if (twice != header.entries.end())
-    throw Error(concat("it has ", twice->name.substr(0, 200), " twice"));
-  std::ranges::sort(header.entries, {}, [](const Entry& entry) {
+  SafetensorsHeader header = read_header(file.substr(kLengthBytes, length));
+  std::ranges::sort(header.entries, {}, [](const SafetensorsHeader::Entry& entry) {
     return std::tie(entry.begin, entry.bytes, entry.name);
   });
   std::uint64_t end = kLengthBytes + length;

@@ -27,7 +27,7 @@ std::int64_t count_elements(const std::vector<std::int64_t>& shape);
 /// Checks the header against the whole file, so that every entry lies within it.
 SafetensorsHeader parse_safetensors(std::string_view file);
 
-/// All that comes before the data.
+/// The bytes of a file that come before its tensors' data.
 std::string render_safetensors(const SafetensorsHeader& header);
 
 }  // namespace allstep::detail

@@ -6,7 +6,7 @@
 
 namespace allstep {
 
-namespace trainer {
+namespace detail {
 class Document;
 }
 
@@ -17,7 +17,7 @@ class Document;
 /// std::int64_t, double or std::string. A relative path starts where the built-in keys' paths do.
 class Settings {
  public:
-  explicit Settings(const trainer::Document& document) : document_(document) {}
+  explicit Settings(const detail::Document& document) : document_(document) {}
 
   /// Throws an InputError if the key is absent or has another type.
   template <typename T>
@@ -36,7 +36,7 @@ class Settings {
   const std::set<std::string>& paths() const { return paths_; }
 
  private:
-  const trainer::Document& document_;
+  const detail::Document& document_;
   std::set<std::string> asked_;
   std::set<std::string> paths_;
 };

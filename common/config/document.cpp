@@ -1,23 +1,25 @@
-#include "trainer/config/document.h"
+#include "common/config/document.h"
 
 #include <pwd.h>
 #include <toml++/toml.h>
+#include <unistd.h>
+#include <utf8.h>
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <cmath>
 #include <cstdlib>
 
-#include "trainer/report/files.h"
-
-namespace allstep::trainer {
+namespace allstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
 /// toml++ recurses once for each part of a dotted key, with no limit of its own.
 constexpr std::size_t kMaxLineBytes = 4096;
+
+constexpr std::string_view kSyntaxReminder =
+    R"(TOML looks like this: name = "sgd", lr = 0.5, flip = true, sizes = [1, 2], path = 'C:\data')";
 
 Literal to_literal(const toml::node& node) {
   if (const auto* flag = node.as_boolean()) return {flag->get()};
@@ -50,31 +52,14 @@ void flatten(const toml::table& table, const std::string& prefix, const Path& fi
   }
 }
 
-std::vector<std::string_view> split(std::string_view text, char separator) {
+/// Unlike split(), keeps empty parts and white space.
+std::vector<std::string_view> cut_at(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
   for (std::size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {
     end = text.find(separator);
     parts.push_back(text.substr(0, end));
   }
   return parts;
-}
-
-/// What an editor or a habit from another format did to the line, if we can tell.
-std::string_view likely_cause(std::string_view line) {
-  const auto has = [&](std::string_view part) { return line.find(part) != std::string_view::npos; };
-  if (has("“") || has("”") || has("‘") || has("’")) return "Use straight quotes, not curly ones.";
-  if (has("\u00a0")) return "The line holds a no-break space; use an ordinary one.";
-  if (has("\r")) return "Save the file with LF or CRLF line ends, not CR.";
-  if (has("\\")) return "Write paths with / or in 'single quotes'.";
-  if (has("= .") || has("=.")) return "Write a digit before the point, as in 0.5.";
-  if (has("True") || has("False")) return "Write true and false in lower case.";
-  if (!has("=") && has(":")) return "Write key = value.";
-  const std::string_view value = detail::trim(line.substr(line.find('=') + 1));
-  if (has("=") && !value.empty() && value.find_first_of("\"'[{0123456789+-") != 0) {
-    return "Text goes in quotes.";
-  }
-  if (has("=") && has(",") && !has("[")) return "Write numbers as 0.5 or 1000, and lists in [ ].";
-  return "";
 }
 
 /// A value for each of many features makes a long line, which has no dotted key to go deep.
@@ -85,47 +70,12 @@ bool is_list_of_numbers(std::string_view line) {
          line.substr(0, opening).find('=') != std::string_view::npos;
 }
 
-void check_encoding(std::string_view text, const std::string& name) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    refuse(name, " is saved as UTF-16; save it as UTF-8");
-  }
-  if (text.find('\0') != std::string_view::npos) refuse(name, " is not a UTF-8 text file");
-  int number = 0;
-  for (const std::string_view line : split(text, '\n')) {
-    ++number;
-    if (line.size() > kMaxLineBytes && !is_list_of_numbers(line)) {
-      refuse(name, ":", number, ": the line is longer than ", counted(kMaxLineBytes, "byte"));
-    }
-    std::string high_bytes(line);
-    std::ranges::replace_if(high_bytes, [](unsigned char byte) { return byte < 0x80; }, ' ');
-    if (printable(high_bytes) != high_bytes) {
-      refuse(name, ":", number, ": the line is not UTF-8; save the file as UTF-8");
+void check_line_lengths(const std::vector<std::string_view>& lines, const std::string& name) {
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    if (lines[i].size() > kMaxLineBytes && !is_list_of_numbers(lines[i])) {
+      refuse(name, ":", i + 1, ": the line is longer than ", kMaxLineBytes, " bytes");
     }
   }
-}
-
-/// TOML if it is, and otherwise what people type in a shell: .5, a,b and words without quotes.
-Literal parse_typed_value(std::string_view text) {
-  if (text.size() > kMaxLineBytes)
-    refuse("--set: a value is longer than ", kMaxLineBytes, " bytes");
-  try {
-    const toml::table table = toml::parse(concat("value = ", text));
-    if (table.size() == 1) return to_literal(*table.get("value"));
-  } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): the other forms follow
-  }
-  const bool bracketed = text.starts_with('[') && text.ends_with(']');
-  if (bracketed || text.find(',') != std::string_view::npos) {
-    if (bracketed) text = text.substr(1, text.size() - 2);
-    Literal::List items;
-    for (const std::string_view item : split(text, ',')) {
-      items.push_back(parse_typed_value(detail::trim(item)));
-    }
-    return {std::move(items)};
-  }
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error == std::errc() && end == text.data() + text.size()) return {number};
-  return {std::string(text)};
 }
 
 Path expand_home(const std::string& text) {
@@ -156,6 +106,31 @@ Path tidy(const Path& path) {
 
 }  // namespace
 
+std::string in_quotes(std::string_view text) {
+  const toml::value<std::string> value(utf8::replace_invalid(text));
+  std::ostringstream quoted;
+  quoted << toml::toml_formatter(value, toml::format_flags::allow_unicode_strings);
+  return std::move(quoted).str();
+}
+
+Literal Literal::parse(std::string_view text) {
+  try {
+    const toml::table table = toml::parse(concat("value = ", text));
+    if (table.size() == 1) return to_literal(*table.get("value"));
+  } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): the other forms follow
+  }
+  const bool bracketed = text.starts_with('[') && text.ends_with(']');
+  if (bracketed || contains(text, ",")) {
+    if (bracketed) text = text.substr(1, text.size() - 2);
+    List items;
+    for (const std::string_view item : cut_at(text, ',')) items.push_back(parse(trim(item)));
+    return {std::move(items)};
+  }
+  if (const auto number = to_number<double>(text)) return {*number};
+  return {std::string(text)};
+}
+
+// toml++ would break a long list into lines, and print 0.1 with 17 digits.
 std::string Literal::to_toml() const {
   if (const auto* flag = std::get_if<bool>(&content)) return *flag ? "true" : "false";
   if (const auto* integer = std::get_if<std::int64_t>(&content)) return std::to_string(*integer);
@@ -253,22 +228,20 @@ void Entry::read(Literal::Table& result) const {
   result = std::get<Literal::Table>(value.content);
 }
 
-Document Document::load(const Path& file) { return parse(read_file(file, kMaxBytes), file); }
+Document Document::load(const Path& file) { return parse(read_text(file, kMaxBytes), file); }
 
 Document Document::parse(std::string_view text, const Path& file) {
   Document document;
   document.file_ = tidy(fs::absolute(file));
   const std::string name = short_path(document.file_);
-  check_encoding(text, name);
+  const std::vector<std::string_view> lines = cut_at(text, '\n');
+  check_line_lengths(lines, name);
   try {
     flatten(toml::parse(text), "", document.file_, document.entries_);
   } catch (const toml::parse_error& error) {
-    const auto lines = split(text, '\n');
     const auto number = std::clamp<std::size_t>(error.source().begin.line, 1, lines.size());
-    const std::string_view line = detail::trim(lines[number - 1]);
-    const std::string_view cause = likely_cause(line);
-    refuse(name, ":", number, ": ", error.description(), "\n  ", line.substr(0, 200),
-           cause.empty() ? "" : "\n", cause);
+    refuse(name, ":", number, ": ", error.description(), "\n  ",
+           trim(lines[number - 1]).substr(0, 200), "\n", kSyntaxReminder);
   }
   return document;
 }
@@ -276,17 +249,18 @@ Document Document::parse(std::string_view text, const Path& file) {
 void Document::set(std::string_view assignment) {
   const std::size_t equals = assignment.find('=');
   if (equals == std::string_view::npos) refuse("--set takes section.key=value, not ", assignment);
-  const std::string key(detail::trim(assignment.substr(0, equals)));
-  const std::string_view text = detail::trim(assignment.substr(equals + 1));
+  const std::string key(trim(assignment.substr(0, equals)));
+  const std::string_view text = trim(assignment.substr(equals + 1));
   if (text.empty()) {
     erase(key);
     removed_.push_back(key);
     return;
   }
-  Entry entry{key, parse_typed_value(text), "--set", fs::current_path()};
-  const bool in_quotes = (text.front() == '"' || text.front() == '\'') &&
+  if (text.size() > kMaxLineBytes) refuse("--set: a value is longer than ", kMaxLineBytes, " bytes");
+  Entry entry{key, Literal::parse(text), "--set", fs::current_path()};
+  const bool is_quoted = (text.front() == '"' || text.front() == '\'') &&
                          std::holds_alternative<std::string>(entry.value.content);
-  if (!in_quotes) entry.bare_text = text;
+  if (!is_quoted) entry.bare_text = text;
   put(entry);
 }
 
@@ -326,4 +300,4 @@ std::string Document::origin(const std::string& key) const {
   return entry ? entry->origin : short_path(file_);
 }
 
-}  // namespace allstep::trainer
+}  // namespace allstep::detail

@@ -7,9 +7,13 @@
 #include <variant>
 #include <vector>
 
-#include "trainer/report/text.h"
+#include "common/user_file.h"
 
-namespace allstep::trainer {
+// A job's config file, as both the launcher and the trainer read it.
+namespace allstep::detail {
+
+/// The text as a TOML string in double quotes. A byte that is not UTF-8 becomes U+FFFD.
+std::string in_quotes(std::string_view text);
 
 /// A TOML value. std::monostate stands for dates and times, which no key takes.
 struct Literal {
@@ -23,6 +27,8 @@ struct Literal {
   };
   std::variant<std::monostate, bool, std::int64_t, double, std::string, List, Table> content;
 
+  /// Reads TOML, or else what people type in a shell: .5, a,b and words without quotes.
+  static Literal parse(std::string_view text);
   std::string to_toml() const;
 };
 
@@ -44,7 +50,7 @@ struct Entry {
   /// it.
   std::optional<std::string> bare_text;
 
-  /// Each throws an InputError if the value has another type.
+  /// Every read() throws an InputError if the value has another type.
   void read(bool& result) const;
   void read(std::int64_t& result) const;
   void read(double& result) const;
@@ -106,4 +112,4 @@ class Document {
   std::vector<std::string> removed_;
 };
 
-}  // namespace allstep::trainer
+}  // namespace allstep::detail
