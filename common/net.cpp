@@ -10,14 +10,13 @@
 #include <array>
 #include <cerrno>
 #include <cmath>
-#include <span>
 #include <system_error>
 #include <vector>
 
 namespace allstep::detail::net {
 namespace {
 
-/// The most that may wait in a link's inbox.
+/// The most that may wait in a socket's inbox.
 constexpr std::size_t kInboxLimit = std::size_t{16} << 20;
 constexpr std::size_t kStrangerInboxLimit = 4096;
 constexpr Seconds kStrangerStay{60};
@@ -28,11 +27,6 @@ std::vector<Address> addresses_if_any(const std::string& host, int port) {
   } catch (const Error&) {
     return {};
   }
-}
-
-void wait_for(std::span<pollfd> interests, Seconds limit) {
-  const double milliseconds = std::clamp(std::ceil(limit.count() * 1e3), 0.0, 1e9);
-  poll(interests.data(), interests.size(), static_cast<int>(milliseconds));
 }
 
 Address listening_address(const std::string& host, int port) {
@@ -52,19 +46,24 @@ void make_room_for(int descriptors) {
 
 }  // namespace
 
+void wait_for(std::span<pollfd> interests, Seconds limit) {
+  const double milliseconds = std::clamp(std::ceil(limit.count() * 1e3), 0.0, 1e9);
+  poll(interests.data(), interests.size(), static_cast<int>(milliseconds));
+}
+
 Bell::Bell() : fd_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   if (!fd_) throw std::system_error(errno, std::generic_category(), "eventfd");
 }
 
-void Bell::ring() const { eventfd_write(fd_.get(), 1); }
+void Bell::notify() const { eventfd_write(fd_.get(), 1); }
 
 void Bell::reset() const {
   eventfd_t count = 0;
   eventfd_read(fd_.get(), &count);
 }
 
-Link::Link(FileDescriptor socket) : socket_(std::move(socket)) {
-  set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+Link::Link(FileDescriptor socket) : descriptor_(std::move(socket)) {
+  set_option(descriptor_, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
 Link Link::connect(const std::string& host, int port, Seconds limit) {
@@ -89,11 +88,11 @@ void Link::send(std::string_view bytes) {
 
 void Link::flush() {
   if (outbox_.empty()) return;
-  const ssize_t sent = ::send(socket_.get(), outbox_.data(), outbox_.size(), MSG_NOSIGNAL);
+  const ssize_t sent = ::send(descriptor_.get(), outbox_.data(), outbox_.size(), MSG_NOSIGNAL);
   if (sent >= 0) {
     outbox_.erase(0, sent);
   } else if (errno != EAGAIN && errno != EINTR) {
-    outbox_.clear();  // The link stays open until the peer's last words have been read.
+    outbox_.clear();  // The socket stays open until the peer's last words have been read.
   }
 }
 
@@ -104,30 +103,46 @@ void Link::wait(Seconds limit, const Bell* bell) {
   pump();
 }
 
-void Link::pump() {
+void Link::pump(int reads) {
   if (open()) flush();
   std::array<char, 16384> chunk;
-  // A fast sender must not fill the inbox before the owner has had a look.
-  for (int turn = 0; open() && turn < 64; ++turn) {
-    const ssize_t count = recv(socket_.get(), chunk.data(), chunk.size(), 0);
+  for (int turn = 0; open() && turn < reads; ++turn) {
+    const ssize_t count = recv(descriptor_.get(), chunk.data(), chunk.size(), 0);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    if (count < 0) error_ = errno;
     if (count <= 0 || inbox_.size() > kInboxLimit) return close();
     inbox_.append(chunk.data(), count);
   }
 }
 
 pollfd Link::interest() const {
-  return {socket_.get(), static_cast<short>(outbox_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
+  return {descriptor_.get(), static_cast<short>(outbox_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
+}
+
+Listener::Listener(const Address& address)
+    : descriptor_(listen_on(address)), address_(local_address(descriptor_.get())) {}
+
+pollfd Listener::interest() const {
+  return {std::chrono::steady_clock::now() >= resumes_at_ ? descriptor_.get() : -1, POLLIN, 0};
+}
+
+std::optional<Link> Listener::accept(Address* peer) {
+  while (FileDescriptor socket = accept_from(descriptor_, peer)) {
+    if (address_.family() != AF_UNIX || is_same_user(socket)) return Link(std::move(socket));
+  }
+  if (errno == EMFILE || errno == ENFILE) {
+    resumes_at_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  }
+  return std::nullopt;
 }
 
 Server::Server(const std::string& host, int port, int expected_clients)
-    : listener_(listen_on(listening_address(host, port))),
-      address_(local_address(listener_.get())) {
+    : listener_(listening_address(host, port)), port_(listener_.port()) {
   make_room_for(expected_clients);
 }
 
 void Server::serve(Seconds limit, const Bell& bell, const std::function<void(Client&)>& handle) {
-  std::vector<pollfd> interests{bell.interest(), {listener_.get(), POLLIN, 0}};
+  std::vector<pollfd> interests{bell.interest(), listener_.interest()};
   for (const Client& client : clients_) interests.push_back(client.link.interest());
   wait_for(interests, limit);
   if (interests[0].revents != 0) bell.reset();
@@ -145,10 +160,9 @@ void Server::serve(Seconds limit, const Bell& bell, const std::function<void(Cli
     return !client.link.open() || (client.id < 0 && nuisance);
   });
   while (interests[1].revents != 0) {
-    FileDescriptor socket = accept_from(listener_);
+    std::optional<Link> socket = listener_.accept();
     if (!socket) break;
-    if (address_.family() == AF_UNIX && !is_same_user(socket)) continue;
-    clients_.push_back({Link(std::move(socket))});
+    clients_.push_back({std::move(*socket)});
   }
 }
 

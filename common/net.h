@@ -4,6 +4,8 @@
 
 #include <functional>
 #include <list>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -12,15 +14,18 @@
 #include "common/seconds.h"
 #include "common/socket.h"
 
-// Sockets for the ranks' small talk: finding each other, and comparing their calls. Never for
-// tensors.
+// The connections between allstep's processes: launchers, the store, monitors and the TCP
+// transport.
 namespace allstep::detail::net {
+
+/// poll(), which waits for at most `limit`.
+void wait_for(std::span<pollfd> interests, Seconds limit);
 
 /// Lets one thread end another's wait.
 class Bell {
  public:
   Bell();
-  void ring() const;
+  void notify() const;
   void reset() const;
   pollfd interest() const { return {fd_.get(), POLLIN, 0}; }
 
@@ -38,18 +43,23 @@ class Link {
   /// does, the result is not open().
   static Link connect(const std::string& host, int port, Seconds limit);
 
-  bool open() const { return static_cast<bool>(socket_); }
-  void close() { socket_ = FileDescriptor(); }
+  bool open() const { return static_cast<bool>(descriptor_); }
+  void close() { descriptor_ = FileDescriptor(); }
+  /// The errno of the read that closed the connection. 0 if the peer closed it in good order.
+  int error() const { return error_; }
 
   void send(std::string_view bytes);
   /// Whether some of what was sent still waits for room.
   bool congested() const { return !outbox_.empty(); }
+  std::size_t unsent_bytes() const { return outbox_.size(); }
 
   /// Waits until there is something to do, then calls pump().
   void wait(Seconds limit, const Bell* bell = nullptr);
 
-  /// Sends what is queued and adds what has come to inbox(). Closes the link if the peer has.
-  void pump();
+  /// Sends what is queued, and adds what has come to inbox(), in at most `reads` pieces of 16 KiB:
+  /// a fast sender must not fill the inbox before its owner has had a look. Closes the socket if
+  /// the peer has.
+  void pump(int reads = 64);
 
   std::string& inbox() { return inbox_; }
   pollfd interest() const;
@@ -57,12 +67,33 @@ class Link {
  private:
   void flush();
 
-  FileDescriptor socket_;
+  FileDescriptor descriptor_;
   std::string inbox_;
   std::string outbox_;
+  int error_ = 0;
 };
 
-/// A listening port and the links that it has accepted. On a Unix socket it turns other users away.
+/// A listening socket, or none. On a Unix socket it turns other users away.
+class Listener {
+ public:
+  Listener() = default;
+  /// Throws std::system_error.
+  explicit Listener(const Address& address);
+
+  explicit operator bool() const { return static_cast<bool>(descriptor_); }
+  /// Has no descriptor for a moment after the process has run out of them, lest its owner spin.
+  pollfd interest() const;
+  /// The next connection, if one is waiting.
+  std::optional<Link> accept(Address* peer = nullptr);
+  int port() const { return address_.port(); }
+
+ private:
+  FileDescriptor descriptor_;
+  Address address_;
+  std::chrono::steady_clock::time_point resumes_at_;
+};
+
+/// A Listener and the connections that it has accepted, with a wait of its own.
 class Server {
  public:
   struct Client {
@@ -74,16 +105,16 @@ class Server {
   /// An empty `host` is every interface, and port 0 a free one. Throws std::system_error.
   Server(const std::string& host, int port, int expected_clients);
 
-  int port() const { return address_.port(); }
-  void stop_listening() { listener_ = FileDescriptor(); }
+  int port() const { return port_; }
+  void stop_listening() { listener_ = {}; }
   std::list<Client>& clients() { return clients_; }
 
   /// Waits once, and hands over each client that has sent something or has gone.
   void serve(Seconds limit, const Bell& bell, const std::function<void(Client&)>& handle);
 
  private:
-  FileDescriptor listener_;
-  Address address_;
+  Listener listener_;
+  int port_;
   std::list<Client> clients_;
 };
 

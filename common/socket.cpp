@@ -59,9 +59,11 @@ Endpoint parse_endpoint(std::string_view text) {
   if (bracketed) host = host.substr(1, host.size() - 2);
   const bool well_formed = bracketed || contains(host, ":")
                                ? is_ipv6(host)
-                               : !host.empty() && !host.starts_with('-') && printable(host) == host &&
+                               : !host.empty() && !host.starts_with('-') &&
+                                     printable(host) == host &&
                                      host.find_first_of("[]/, \t") == std::string_view::npos;
-  if (!well_formed) throw Error(concat('\'', printable(text), "' is not HOST, HOST:PORT or [IPV6]:PORT"));
+  if (!well_formed)
+    throw Error(concat('\'', printable(text), "' is not HOST, HOST:PORT or [IPV6]:PORT"));
   Endpoint endpoint{std::string(host)};
   if (!port) return endpoint;
   endpoint.port = to_number<std::uint16_t>(*port);

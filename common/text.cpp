@@ -10,7 +10,8 @@ namespace allstep::detail {
 
 std::string exact_number(double value) {
   std::string digits(32, '\0');
-  digits.resize(std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr - digits.data());
+  digits.resize(std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr -
+                digits.data());
   return digits;
 }
 

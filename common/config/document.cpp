@@ -256,7 +256,8 @@ void Document::set(std::string_view assignment) {
     removed_.push_back(key);
     return;
   }
-  if (text.size() > kMaxLineBytes) refuse("--set: a value is longer than ", kMaxLineBytes, " bytes");
+  if (text.size() > kMaxLineBytes)
+    refuse("--set: a value is longer than ", kMaxLineBytes, " bytes");
   Entry entry{key, Literal::parse(text), "--set", fs::current_path()};
   const bool is_quoted = (text.front() == '"' || text.front() == '\'') &&
                          std::holds_alternative<std::string>(entry.value.content);

@@ -88,15 +88,15 @@ void Coordinator::receive(NodeId id, const Message& message, Time now) {
     Exit shortened = *exit;
     shortened.stderr_tail = last_lines(exit->stderr_tail);
     if (member_list_ && member_list_->survives(shortened)) return;
-    note_fatal_losses();
+    note_fatal_failures();
     if (std::ssize(current_.exits) < (member_list_ ? member_list_->ids_given() : world_size_))
       note_exit(shortened);
   } else if (const auto* request = std::get_if<MemberRequest>(&message)) {
     if (member_list_ && node->busy) member_list_->receive(*request, now);
   } else if (std::holds_alternative<Idle>(message)) {
     node->busy = false;
-  } else if (const auto* loss = std::get_if<Loss>(&message)) {
-    if (id == kOwnNode) note_loss(loss->report);
+  } else if (const auto* unreachable = std::get_if<Unreachable>(&message)) {
+    if (id == kOwnNode) note_lost_node(unreachable->report);
   } else if (const auto* leaving = std::get_if<Leaving>(&message)) {
     if (member_list_ && node->rank && id != kOwnNode && leaving->signal == SIGTERM &&
         !current_.stopping) {
@@ -138,11 +138,11 @@ void Coordinator::note_exit(const Exit& exit) {
   }
 }
 
-void Coordinator::note_fatal_losses() {
+void Coordinator::note_fatal_failures() {
   if (!member_list_) return;
-  const auto [exits, node] = member_list_->take_fatal_losses();
+  const auto [exits, node] = member_list_->take_fatal_failures();
   current_.exits.insert(current_.exits.begin(), exits.begin(), exits.end());
-  if (current_.loss.empty()) current_.loss = node;
+  if (current_.lost_node.empty()) current_.lost_node = node;
 }
 
 void Coordinator::note_leaving(Node& node, int signal) {
@@ -165,17 +165,17 @@ void Coordinator::lose(NodeId id, const std::string& how) {
   // Once its workers have ended, the generation can do without it.
   if (!node.busy) return;
   const std::string report = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
-  if (member_list_ && member_list_->survives_loss_of(id, report)) return;
-  note_loss(report);
+  if (member_list_ && member_list_->survives_without(id, report)) return;
+  note_lost_node(report);
 }
 
-void Coordinator::note_loss(const std::string& report) {
-  note_fatal_losses();
+void Coordinator::note_lost_node(const std::string& report) {
+  note_fatal_failures();
   const bool failed_before = std::ranges::any_of(current_.exits, [](const Exit& exit) {
     return exit.code != 0 && !exit.asked && !find_blame(exit);
   });
-  if (current_.loss.empty() && !failed_before) {
-    current_.loss = report;
+  if (current_.lost_node.empty() && !failed_before) {
+    current_.lost_node = report;
     current_.growing = false;
   }
   stop_all({.signal = SIGTERM, .failed = true});
@@ -196,7 +196,7 @@ void Coordinator::decide(Time now) {
     dismiss_nodes(now);
     take_in_nodes();
     member_list_->decide(now);
-    note_fatal_losses();
+    note_fatal_failures();
     if (member_list_->is_over() && !current_.stopping)
       stop_all({.signal = SIGTERM, .patience_ms = kBlamedPatienceMs});
   }
@@ -352,7 +352,7 @@ void Coordinator::start_generation() {
 }
 
 Finish Coordinator::verdict() const {
-  if (!current_.loss.empty()) return {1, current_.loss};
+  if (!current_.lost_node.empty()) return {1, current_.lost_node};
   const bool several = job_.rendezvous.max_nodes > 1;
   const std::string departure = several ? current_.departure : "";
   const auto cause = find_cause(current_.exits, current_.interrupted);
@@ -373,8 +373,8 @@ bool Coordinator::is_final() const {
   if (!member_list_) return false;
   if (member_list_->shortfall()) return true;
   const auto cause = find_cause(current_.exits, current_.interrupted);
-  return member_list_->blames_program() && current_.loss.empty() && cause && !cause->reporter &&
-         classify(cause->culprit) != Ending::Lost;
+  return member_list_->blames_program() && current_.lost_node.empty() && cause &&
+         !cause->reporter && classify(cause->culprit) != Ending::Lost;
 }
 
 void Coordinator::end_generation(Time now) {

@@ -59,7 +59,7 @@ class Coordinator {
     /// It is being stopped only to take in new nodes.
     bool growing = false;
     /// The first node that was lost, if no worker had failed by itself before.
-    std::string loss;
+    std::string lost_node;
     /// The first launcher that got a signal, and whether that is why the workers stopped.
     std::string departure;
     int departure_signal = 0;
@@ -67,10 +67,10 @@ class Coordinator {
   };
 
   void note_exit(const Exit& exit);
-  void note_loss(const std::string& report);
+  void note_lost_node(const std::string& report);
   void note_leaving(Node& node, int signal);
   void stop_all(const Stop& order);
-  void note_fatal_losses();
+  void note_fatal_failures();
   void take_in_nodes();
   void dismiss_nodes(Time now);
   void gather(Time now);

@@ -67,7 +67,7 @@ struct JobSpec {
   std::string role = "default";
   Rendezvous rendezvous;
   int max_restarts = 0;
-  /// The living workers go on while there are so many. 0: the loss of one stops all.
+  /// The living workers go on while there are so many. 0: if one dies, all stop.
   int min_ranks = 0;
   /// From the request to stop until SIGKILL.
   Duration grace = std::chrono::seconds(30);

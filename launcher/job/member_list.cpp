@@ -89,7 +89,7 @@ bool MemberList::survives(const Exit& exit) {
     return false;
   }
   // However a joiner ends, the job has lost nothing.
-  if (member.in_group) note_loss(member);
+  if (member.in_group) note_lost_member(member);
   if (winding_down_ || member.dismissed) return true;
   say(concat("before it had joined, ", describe({exit})));
   if (exit.code != 0) vacancies_.push_back({member.node, member.local_rank});
@@ -106,7 +106,7 @@ bool MemberList::bears(const Member& member, const Exit& exit) {
     return true;
   }
   if (ending == Ending::Error) {
-    blames_program_ = losses_.exits.empty() && losses_.node.empty();
+    blames_program_ = failures_.exits.empty() && failures_.node.empty();
     if (!blames_program_ && !job_.own_program) {
       say(concat("rank ", member.id, " has ended instead of going on; under --min-ranks a program ",
                  "must recover from a PeerError"));
@@ -116,34 +116,34 @@ bool MemberList::bears(const Member& member, const Exit& exit) {
   if (ending == Ending::Crash && first_crash_) {
     say("a second rank has crashed, so the program is taken to be at fault");
     blames_program_ = true;
-    losses_ = {.exits = {*first_crash_}};
+    failures_ = {.exits = {*first_crash_}};
     return false;
   }
   if (ending == Ending::Crash) first_crash_ = exit;
-  if (!can_bear_loss()) return false;
-  note_loss(member);
-  losses_.exits.push_back(exit);
+  if (!can_go_on()) return false;
+  note_lost_member(member);
+  failures_.exits.push_back(exit);
   if (member.dismissed) return true;
   say(describe({exit}));
   if (!winding_down_) vacancies_.push_back({member.node, member.local_rank});
   return true;
 }
 
-bool MemberList::survives_loss_of(NodeId node, const std::string& report) {
+bool MemberList::survives_without(NodeId node, const std::string& report) {
   bool matters = false;
   for (const Member& member : members_) {
     if (member.node != node || !member.in_group || member.is_done) continue;
     matters = true;
-    note_loss(member);
+    note_lost_member(member);
   }
   std::erase_if(members_, [&](const Member& member) { return member.node == node; });
   std::erase_if(vacancies_, [&](const Vacancy& vacancy) { return vacancy.node == node; });
-  if (matters && !can_bear_loss()) {
+  if (matters && !can_go_on()) {
     close();
     return false;
   }
   say(report);
-  if (matters && losses_.node.empty()) losses_.node = report;
+  if (matters && failures_.node.empty()) failures_.node = report;
   return true;
 }
 
@@ -161,12 +161,12 @@ bool MemberList::dismiss(NodeId node) {
   return true;
 }
 
-void MemberList::note_loss(const Member& member) {
+void MemberList::note_lost_member(const Member& member) {
   lost_first_rank_ = lost_first_rank_ || view_.ids.empty() || view_.ids.front() == member.id;
   fail_generation(member.id, /*died=*/true, /*timed_out=*/false);
 }
 
-bool MemberList::can_bear_loss() const {
+bool MemberList::can_go_on() const {
   // A program that has not spoken up may know nothing of allstep, and would wait in vain.
   const bool is_known = view_.generation > 0 || asked_at_ != kNever || job_.own_program;
   return is_known && !view_.is_last &&
@@ -327,7 +327,7 @@ void MemberList::form_group(Time now) {
   }
   formed_at_ = now;
   asked_at_ = remind_at_ = kNever;
-  losses_ = {};
+  failures_ = {};
   lost_first_rank_ = false;
   if (view_.too_few) {
     say(concat("too few to go on; saving with ", count_ranks(view_.ids.size())));
@@ -340,7 +340,7 @@ void MemberList::form_group(Time now) {
 void MemberList::end_if_empty() {
   if (std::ranges::any_of(members_, &Member::in_group)) return;
   // The first rank has duties of its own, and nobody has taken them over.
-  if (finished_ > 0 && !lost_first_rank_) losses_ = {};
+  if (finished_ > 0 && !lost_first_rank_) failures_ = {};
   close();
 }
 

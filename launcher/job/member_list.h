@@ -33,7 +33,7 @@ class MemberList {
   void receive(const MemberRequest& request, Time now);
   /// Whether the job goes on regardless. If not, it fails or ends as it does without the flag.
   bool survives(const Exit& exit);
-  bool survives_loss_of(NodeId node, const std::string& report);
+  bool survives_without(NodeId node, const std::string& report);
   /// Has a node's workers killed, if the others can go on without them. Returns whether they can.
   bool dismiss(NodeId node);
   /// The job is ending: nobody joins any more.
@@ -51,11 +51,13 @@ class MemberList {
   bool blames_program() const { return blames_program_; }
 
   /// What the job has failed to survive. Empty until it has.
-  struct Losses {
+  struct Failures {
     std::vector<Exit> exits;
     std::string node;
   };
-  Losses take_fatal_losses() { return view_.is_last ? std::exchange(losses_, {}) : Losses(); }
+  Failures take_fatal_failures() {
+    return view_.is_last ? std::exchange(failures_, {}) : Failures();
+  }
 
  private:
   struct Member {
@@ -84,8 +86,8 @@ class MemberList {
   void note_regroup(Member& member, const MemberRequest& request, Time now);
   bool bears(const Member& member, const Exit& exit);
   void fail_generation(int culprit, bool died, bool timed_out);
-  void note_loss(const Member& member);
-  bool can_bear_loss() const;
+  void note_lost_member(const Member& member);
+  bool can_go_on() const;
   Time due(const Member& member) const;
   void give_up(Member& member);
   void fill_vacancies(Time now);
@@ -115,7 +117,7 @@ class MemberList {
   Time remind_at_ = kNever;
   int futile_generations_ = 0;
   /// Since the group was last formed.
-  Losses losses_;
+  Failures failures_;
   bool lost_first_rank_ = false;
   std::optional<Exit> first_crash_;
   bool winding_down_ = false;

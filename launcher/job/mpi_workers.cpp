@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 /// After the last rank, for mpirun to pass on their output and end.
 constexpr Duration kTimeToDrain = 15s;
 /// The same when it is not going to end, because it waits for a host that is lost.
-constexpr Duration kTimeToDrainAfterLoss = 2s;
+constexpr Duration kTimeToDrainWithoutHost = 2s;
 /// Between tries to reach a host that has been lost, and may be rebooting.
 constexpr Duration kFirstRetryPause = 1s;
 constexpr Duration kLongestRetryPause = 20s;
@@ -175,13 +175,13 @@ class MpiWorkers final : public WorkerSet {
     const std::string report =
         concat("lost ", host, " (rank ", number, "): ", *rank.channel->fault());
     rank.channel.reset();
-    if (!rank.exit_code) note_loss(report);
+    if (!rank.exit_code) note_lost_node(report);
   }
 
-  void note_loss(const std::string& report) {
+  void note_lost_node(const std::string& report) {
     if (phase_ == Phase::Gathering) return fail_start(report);
-    if (phase_ == Phase::Running && !std::exchange(has_loss_, true))
-      news_.emplace_back(Loss{report});
+    if (phase_ == Phase::Running && !std::exchange(has_lost_host_, true))
+      news_.emplace_back(Unreachable{report});
   }
 
   void gather() {
@@ -253,9 +253,9 @@ class MpiWorkers final : public WorkerSet {
   void supervise() {
     const auto is_running = [](const Rank& rank) { return rank.channel && !rank.exit_code; };
     if (std::ranges::none_of(ranks_, [](const Rank& rank) { return rank.channel.has_value(); })) {
-      end_mpirun(has_loss_ ? kTimeToDrainAfterLoss : kTimeToDrain);
+      end_mpirun(has_lost_host_ ? kTimeToDrainWithoutHost : kTimeToDrain);
     } else if (mpirun_->ending() && std::ranges::any_of(ranks_, is_running)) {
-      note_loss("mpirun " + *mpirun_->ending());
+      note_lost_node("mpirun " + *mpirun_->ending());
     }
   }
 
@@ -307,7 +307,7 @@ class MpiWorkers final : public WorkerSet {
   bool stopping_ = false;
   bool interrupted_ = false;
   bool suspended_ = false;
-  bool has_loss_ = false;
+  bool has_lost_host_ = false;
   bool stray_signal_told_ = false;
 };
 

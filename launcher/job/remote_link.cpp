@@ -69,11 +69,11 @@ class RemoteLink final : public CoordinatorLink {
 
   void search() {
     if (stage_ == Stage::Lost) {
-      const std::string loss = concat("lost ", name_, ": ", trouble_);
+      const std::string report = concat("lost ", name_, ": ", trouble_);
       if (!may_rejoin_ || leaving_ != 0) {
-        return finish(leaving_ != 0 ? signal_code(leaving_) : 1, loss);
+        return finish(leaving_ != 0 ? signal_code(leaving_) : 1, report);
       }
-      inbox_.emplace_back(Note{loss + "; trying to join again"});
+      inbox_.emplace_back(Note{report + "; trying to join again"});
       begin_search();
     }
     const Time now = Clock::now();
@@ -104,7 +104,7 @@ class RemoteLink final : public CoordinatorLink {
       }
       FileDescriptor socket = net::begin_connecting(addresses[calls_++ % addresses.size()]);
       if (!socket) throw Error(std::strerror(errno));
-      channel_.emplace(std::move(socket), kHandshakeLimit);
+      channel_.emplace(net::Link(std::move(socket)), kHandshakeLimit);
     } catch (const Error& error) {
       back_off(error.what());
     }

@@ -10,15 +10,15 @@ namespace allstep::launcher {
 
 ViewServer::ViewServer() : address_("@allstep-members-" + random_token()) {
   try {
-    listener_ = net::listen_on(net::abstract_address(address_.substr(1)));
+    listener_ = net::Listener(net::abstract_address(address_.substr(1)));
   } catch (const std::system_error& error) {
     throw Error("cannot listen for the workers: " + error.code().message());
   }
 }
 
 void ViewServer::watch(Poller& poller) const {
-  poller.watch(listener_.get());
-  for (const net::Link& link : workers_) poller.watch(link.interest().fd, link.interest().events);
+  poller.watch(listener_.interest());
+  for (const net::Link& link : workers_) poller.watch(link.interest());
 }
 
 void ViewServer::advance(const Poller& poller) {
@@ -26,10 +26,9 @@ void ViewServer::advance(const Poller& poller) {
     if (poller.ready(link.interest().fd)) link.pump();
   }
   std::erase_if(workers_, [](const net::Link& link) { return !link.open(); });
-  if (!poller.ready(listener_.get())) return;
-  FileDescriptor socket = net::accept_from(listener_);
-  if (!socket || !net::is_same_user(socket)) return;
-  workers_.emplace_back(std::move(socket)).send(latest_.pack());
+  if (!poller.ready(listener_.interest().fd)) return;
+  if (auto socket = listener_.accept())
+    workers_.emplace_back(std::move(*socket)).send(latest_.pack());
 }
 
 void ViewServer::publish(MemberView view) {

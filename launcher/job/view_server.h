@@ -14,7 +14,7 @@ class ViewServer {
  public:
   ViewServer();
 
-  /// "@name"
+  /// The abstract socket that workers connect to, as "@name".
   const std::string& address() const { return address_; }
   const detail::MemberView& latest() const { return latest_; }
 
@@ -24,7 +24,7 @@ class ViewServer {
 
  private:
   std::string address_;
-  detail::FileDescriptor listener_;
+  detail::net::Listener listener_;
   std::vector<detail::net::Link> workers_;
   detail::MemberView latest_;
 };

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
-#include <utility>
+
+#include "common/deadline.h"
 
 namespace allstep::launcher {
 
@@ -11,35 +11,27 @@ using Duration = std::chrono::milliseconds;
 
 inline constexpr Time kNever = Time::max();
 
-/// For messages.
 inline double in_seconds(Duration duration) { return static_cast<double>(duration.count()) / 1e3; }
 
-/// The time by which all of the launcher's deadlines go. It stands still while the job is
-/// suspended, so that nobody is late on waking. For the main thread only.
-///
-/// A cgroup's freezer or a paused VM sends no signal. So the clock is read every kTick, and a much
-/// longer gap is taken for time in which this process did not run.
+/// The AwakeClock by which all of the launcher's deadlines go. For the main thread only.
 class Clock {
  public:
+  /// The event loop reads the clock at least this often.
   static constexpr Duration kTick{100};
 
   static Time now() {
-    const Time reading = std::chrono::steady_clock::now();
-    const Time::duration gap = reading - std::exchange(last_reading_, reading);
-    if (!paused_) now_ += std::min<Time::duration>(gap, 2 * kTick);
-    return now_;
+    return Time(std::chrono::duration_cast<Time::duration>(awake_.read(since_start_.waited())));
   }
 
-  /// For when the workers are suspended but this process is not.
+  /// Stops the clock while the workers are suspended but this process is not.
   static void set_paused(bool paused) {
     now();
-    paused_ = paused;
+    awake_.set_paused(paused);
   }
 
  private:
-  static inline Time last_reading_;
-  static inline Time now_;
-  static inline bool paused_ = false;
+  static inline const detail::Stopwatch since_start_;
+  static inline detail::AwakeClock awake_;
 };
 
 }  // namespace allstep::launcher

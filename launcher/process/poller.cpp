@@ -1,9 +1,8 @@
 #include "launcher/process/poller.h"
 
 #include <algorithm>
-#include <cerrno>
 
-#include "launcher/process/posix.h"
+#include "common/net.h"
 
 namespace allstep::launcher {
 
@@ -15,9 +14,7 @@ void Poller::wake_at(Time time) { deadline_ = std::min(deadline_, time); }
 
 void Poller::wait() {
   const auto now = Clock::now();
-  const auto left = std::clamp(deadline_, now, now + Clock::kTick) - now;
-  const auto timeout = static_cast<int>(std::chrono::ceil<Duration>(left).count());
-  if (poll(watched_.data(), watched_.size(), timeout) < 0 && errno != EINTR) throw_errno("poll");
+  detail::net::wait_for(watched_, std::clamp(deadline_, now, now + Clock::kTick) - now);
   std::erase_if(watched_, [](const pollfd& entry) { return entry.revents == 0; });
   std::ranges::sort(watched_, {}, &pollfd::fd);
 }

@@ -13,6 +13,7 @@ class Poller {
  public:
   /// Ignores a negative descriptor.
   void watch(int descriptor, short events = POLLIN);
+  void watch(const pollfd& interest) { watch(interest.fd, interest.events); }
   void wake_at(Time time);
   /// Returns after Clock::kTick at the latest.
   void wait();

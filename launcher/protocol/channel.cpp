@@ -1,14 +1,7 @@
 #include "launcher/protocol/channel.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-
-#include <array>
-#include <cerrno>
 #include <cstring>
 
-#include "common/socket.h"
 #include "common/text.h"
 #include "launcher/protocol/hmac.h"
 
@@ -20,13 +13,11 @@ constexpr std::size_t kMostUnsent = kLongestMessage / 2 * kMostWorkersPerNode;
 
 }  // namespace
 
-Channel::Channel(FileDescriptor socket, Duration handshake_limit)
+Channel::Channel(net::Link socket, Duration handshake_limit)
     : socket_(std::move(socket)),
       silence_(handshake_limit),
       heard_at_(Clock::now()),
-      sent_at_(std::chrono::steady_clock::now()) {
-  net::set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
-}
+      sent_at_(std::chrono::steady_clock::now()) {}
 
 void Channel::keep_alive(Duration heartbeat, Duration silence) {
   heartbeat_ = heartbeat;
@@ -36,21 +27,13 @@ void Channel::keep_alive(Duration heartbeat, Duration silence) {
 
 void Channel::send(const Message& message) {
   if (fault_) return;
-  outgoing_ += encode(message);
+  socket_.send(encode(message));
   sent_at_ = std::chrono::steady_clock::now();
-  flush();
-  if (outgoing_.size() > kMostUnsent) fail("it does not read what it is sent");
-}
-
-void Channel::flush() {
-  if (outgoing_.empty()) return;
-  // If this fails for good, the next read says why, after what the peer said last.
-  const auto count = ::send(socket_.get(), outgoing_.data(), outgoing_.size(), MSG_NOSIGNAL);
-  if (count > 0) outgoing_.erase(0, count);
+  if (socket_.unsent_bytes() > kMostUnsent) fail("it does not read what it is sent");
 }
 
 void Channel::watch(Poller& poller) const {
-  poller.watch(socket_.get(), outgoing_.empty() ? POLLIN : POLLIN | POLLOUT);
+  poller.watch(socket_.interest());
   poller.wake_at(fault_ ? Time() : heard_at_ + silence_);
   if (heartbeat_) poller.wake_at(Clock::now() + until_heartbeat());
 }
@@ -64,10 +47,7 @@ std::vector<Message> Channel::receive(const Poller& poller) {
   if (fault_) return messages;
   const Time now = Clock::now();
   // This process may be the one that was held up, so it looks once more before it gives up.
-  if (poller.ready(socket_.get()) || now >= heard_at_ + silence_) {
-    flush();
-    read_into(messages);
-  }
+  if (poller.ready(socket_.interest().fd) || now >= heard_at_ + silence_) read_into(messages);
   if (messages.empty() && now >= heard_at_ + silence_) {
     fail(concat("it has not answered for ", in_seconds(silence_), " s"));
   }
@@ -76,16 +56,14 @@ std::vector<Message> Channel::receive(const Poller& poller) {
 }
 
 void Channel::read_into(std::vector<Message>& messages) {
-  std::array<char, kLongestMessage> buffer;
-  const auto count = recv(socket_.get(), buffer.data(), buffer.size(), 0);
-  if (count == 0) return fail("it closed the connection");
-  if (count < 0) {
-    if (errno != EAGAIN && errno != EINTR) fail(std::strerror(errno));
-    return;
+  std::string& inbox = socket_.inbox();
+  const std::size_t known = inbox.size();
+  socket_.pump(/*reads=*/1);
+  if (!socket_.open()) {
+    return fail(socket_.error() != 0 ? std::strerror(socket_.error()) : "it closed the connection");
   }
-  if (heartbeat_) heard_at_ = Clock::now();
-  incoming_.append(buffer.data(), count);
-  std::string_view unread = incoming_;
+  if (heartbeat_ && inbox.size() > known) heard_at_ = Clock::now();
+  std::string_view unread = inbox;
   try {
     while (auto message = decode(unread)) {
       if (!std::holds_alternative<Heartbeat>(*message)) messages.push_back(std::move(*message));
@@ -93,12 +71,12 @@ void Channel::read_into(std::vector<Message>& messages) {
   } catch (const Error& error) {
     fail(error.what());
   }
-  incoming_.erase(0, incoming_.size() - unread.size());
+  inbox.erase(0, inbox.size() - unread.size());
 }
 
 void Channel::fail(const std::string& why) {
   if (!fault_) fault_ = why;
-  socket_ = {};
+  socket_.close();
 }
 
 std::string node_proof(const std::string& secret, const Hello& hello, Join join) {

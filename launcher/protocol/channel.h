@@ -4,41 +4,39 @@
 #include <string>
 #include <vector>
 
+#include "common/net.h"
 #include "launcher/process/poller.h"
 #include "launcher/process/posix.h"
 #include "launcher/protocol/message.h"
 
 namespace allstep::launcher {
 
-/// A connection between two launchers that never blocks, holds a bounded number of bytes, and
-/// breaks when the peer falls silent.
+/// Carries messages between two launchers. It holds a bounded number of bytes, and breaks when the
+/// peer falls silent.
 class Channel {
  public:
   /// Until `keep_alive` is called, the channel breaks after `handshake_limit` whatever arrives.
-  Channel(FileDescriptor socket, Duration handshake_limit);
+  Channel(net::Link socket, Duration handshake_limit);
 
   void keep_alive(Duration heartbeat, Duration silence);
   void send(const Message& message);
   void watch(Poller& poller) const;
-  /// All but heartbeats.
+  /// The messages that have come, without heartbeats.
   std::vector<Message> receive(const Poller& poller);
 
-  /// Why the channel is of no more use, if it is not.
+  /// Why the channel has broken, if it has.
   const std::optional<std::string>& fault() const { return fault_; }
   void fail(const std::string& why);
 
  private:
   Time::duration until_heartbeat() const;
-  void flush();
   void read_into(std::vector<Message>& messages);
 
-  FileDescriptor socket_;
-  std::string incoming_;
-  std::string outgoing_;
+  net::Link socket_;
   std::optional<Duration> heartbeat_;
   Duration silence_;
   Time heard_at_;
-  /// In real time, since the peer's clock may run while ours stands still.
+  /// The last send, in real time, since the peer's clock may run while ours stands still.
   std::chrono::steady_clock::time_point sent_at_;
   std::optional<std::string> fault_;
 };

@@ -1,9 +1,6 @@
 #include "launcher/protocol/join_listener.h"
 
-#include <cerrno>
-
 #include "common/host.h"
-#include "common/socket.h"
 #include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
@@ -18,11 +15,7 @@ constexpr std::size_t kMostStrangers = 256;
 }  // namespace
 
 void JoinListener::watch(Poller& poller) const {
-  if (Clock::now() >= accept_from_) {
-    poller.watch(socket_.get());
-  } else {
-    poller.wake_at(accept_from_);
-  }
+  poller.watch(listener_.interest());
   for (const Caller& stranger : strangers_) stranger.channel.watch(poller);
 }
 
@@ -39,7 +32,7 @@ std::vector<JoinListener::Caller> JoinListener::receive(const Poller& poller) {
     }
     strangers_.erase(stranger);
   }
-  if (poller.ready(socket_.get())) accept_one();
+  if (poller.ready(listener_.interest().fd)) accept_one();
   return callers;
 }
 
@@ -53,14 +46,11 @@ Channel JoinListener::welcome(Caller& caller, Duration heartbeat, Duration silen
 
 void JoinListener::accept_one() {
   net::Address from;
-  FileDescriptor socket = net::accept_from(socket_, &from);
-  if (!socket) {
-    if (errno == EMFILE || errno == ENFILE) accept_from_ = Clock::now() + 100ms;
-    return;
-  }
+  std::optional<net::Link> socket = listener_.accept(&from);
+  if (!socket) return;
   if (strangers_.size() >= kMostStrangers) strangers_.pop_front();
-  strangers_.push_back(
-      {Channel(std::move(socket), kTimeToJoin), from.host(), Hello{.challenge = random_bytes(16)}});
+  strangers_.push_back({Channel(std::move(*socket), kTimeToJoin), from.host(),
+                        Hello{.challenge = random_bytes(16)}});
   strangers_.back().channel.send(strangers_.back().hello);
 }
 

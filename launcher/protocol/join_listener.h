@@ -21,22 +21,21 @@ class JoinListener {
 
   explicit JoinListener(std::string secret) : secret_(std::move(secret)) {}
 
-  /// Without a socket it only finishes with those who have connected.
-  void listen_on(FileDescriptor socket) { socket_ = std::move(socket); }
-  bool is_listening() const { return static_cast<bool>(socket_); }
+  /// With an empty listener, only the launchers that have already connected can still join.
+  void listen_on(net::Listener listener) { listener_ = std::move(listener); }
+  bool is_listening() const { return static_cast<bool>(listener_); }
 
   void watch(Poller& poller) const;
-  /// Those whose Join has come since the last call.
+  /// The callers whose Join has come since the last call.
   std::vector<Caller> receive(const Poller& poller);
-  /// Lets one of them in, and returns its channel.
+  /// Lets a caller in, and returns its channel.
   Channel welcome(Caller& caller, Duration heartbeat, Duration silence) const;
 
  private:
   void accept_one();
 
   std::string secret_;
-  FileDescriptor socket_;
-  Time accept_from_;
+  net::Listener listener_;
   std::list<Caller> strangers_;
 };
 

@@ -1,11 +1,8 @@
 #include "launcher/protocol/message.h"
 
-#include <algorithm>
 #include <csignal>
-#include <utility>
-#include <vector>
 
-#include "common/text.h"
+#include "common/wire.h"
 #include "launcher/process/posix.h"
 
 namespace allstep::launcher {
@@ -15,52 +12,10 @@ constexpr std::size_t kLongestName = 255;
 constexpr int kMostRanks = kMostNodes * kMostWorkersPerNode;
 constexpr int kMostCount = 1'000'000'000;
 
-void put(std::string& bytes, int value) {
-  for (int shift = 0; shift < 32; shift += 8) bytes += static_cast<char>(value >> shift);
-}
-
-void put(std::string& bytes, bool value) { bytes += static_cast<char>(value); }
-
-void put(std::string& bytes, const std::string& text) {
-  put(bytes, static_cast<int>(text.size()));
-  bytes += text;
-}
-
-void put(std::string& bytes, const std::vector<int>& numbers) {
-  put(bytes, static_cast<int>(numbers.size()));
-  for (const int number : numbers) put(bytes, number);
-}
+using Length = std::uint32_t;
+using FrameReader = wire::BasicReader<Length>;
 
 [[noreturn]] void malformed() { throw Error("it sent a malformed message"); }
-
-std::string_view take(std::string_view& bytes, std::size_t count) {
-  if (count > bytes.size()) malformed();
-  const auto taken = bytes.substr(0, count);
-  bytes.remove_prefix(count);
-  return taken;
-}
-
-std::uint32_t take_unsigned(std::string_view& bytes, std::size_t size = 4) {
-  std::uint32_t value = 0;
-  for (int shift = 0; const char byte : take(bytes, size)) {
-    value |= std::uint32_t{static_cast<unsigned char>(byte)} << std::exchange(shift, shift + 8);
-  }
-  return value;
-}
-
-void get(std::string_view& bytes, int& value) { value = static_cast<int>(take_unsigned(bytes)); }
-
-void get(std::string_view& bytes, bool& value) {
-  const auto byte = take_unsigned(bytes, 1);
-  if (byte > 1) malformed();
-  value = byte == 1;
-}
-
-void get(std::string_view& bytes, std::string& text) { text = take(bytes, take_unsigned(bytes)); }
-
-void get(std::string_view& bytes, std::vector<int>& numbers) {
-  for (auto count = take_unsigned(bytes); count > 0; --count) get(bytes, numbers.emplace_back());
-}
 
 bool within(int value, int least, int most) { return least <= value && value <= most; }
 bool is_signal(int value) { return within(value, 1, NSIG - 1); }
@@ -109,14 +64,13 @@ bool valid(const Finish& finish) { return within(finish.code, 0, 255); }
 bool valid(const auto& /*message*/) { return true; }
 
 template <std::size_t Index = 0>
-Message decode_fields(std::size_t kind, std::string_view bytes) {
+Message decode_fields(std::size_t kind, FrameReader& body) {
   if constexpr (Index == std::variant_size_v<Message>) {
     malformed();
   } else {
-    if (kind != Index) return decode_fields<Index + 1>(kind, bytes);
-    std::variant_alternative_t<Index, Message> message;
-    std::apply([&](auto&... field) { (get(bytes, field), ...); }, message.fields(message));
-    if (!bytes.empty() || !valid(message)) malformed();
+    if (kind != Index) return decode_fields<Index + 1>(kind, body);
+    auto message = body.record<std::variant_alternative_t<Index, Message>>();
+    if (!body.ok() || body.more() || !valid(message)) malformed();
     return message;
   }
 }
@@ -124,24 +78,19 @@ Message decode_fields(std::size_t kind, std::string_view bytes) {
 }  // namespace
 
 std::string encode(const Message& message) {
-  std::string body(1, static_cast<char>(message.index()));
-  const auto put_all = [&](const auto&... field) { (put(body, field), ...); };
-  std::visit([&](const auto& content) { std::apply(put_all, content.fields(content)); }, message);
-  std::string frame;
-  put(frame, body);
-  return frame;
+  const auto kind = static_cast<std::uint8_t>(message.index());
+  return wire::pack<Length>(
+      std::visit([&](const auto& content) { return wire::pack<Length>(kind, content); }, message));
 }
 
 std::optional<Message> decode(std::string_view& bytes) {
-  if (bytes.size() < 4) return std::nullopt;
-  std::string_view rest = bytes;
-  const auto size = take_unsigned(rest);
-  if (size > kLongestMessage) throw Error("it sent an oversized message");
-  if (size > rest.size()) return std::nullopt;
-  std::string_view body = take(rest, size);
-  bytes = rest;
-  const auto kind = take_unsigned(body, 1);
-  return decode_fields(kind, body);
+  if (FrameReader(bytes).number<Length>() > kLongestMessage)
+    throw Error("it sent an oversized message");
+  FrameReader frame(bytes);
+  FrameReader body(frame.view());
+  if (!frame.ok()) return std::nullopt;
+  bytes = frame.rest();
+  return decode_fields(body.number<std::uint8_t>(), body);
 }
 
 }  // namespace allstep::launcher

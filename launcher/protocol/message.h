@@ -202,7 +202,7 @@ struct Forward {
 };
 
 /// Workers that were started through mpirun are out of reach, and will never be reported.
-struct Loss {
+struct Unreachable {
   std::string report;
 
   static auto fields(auto& self) { return std::tie(self.report); }
@@ -210,7 +210,7 @@ struct Loss {
 
 using Message =
     std::variant<Hello, Join, Welcome, Heartbeat, Start, Exit, Stop, Idle, Leaving, Note, Finish,
-                 Kill, Replace, detail::MemberRequest, detail::MemberView, Forward, Loss>;
+                 Kill, Replace, detail::MemberRequest, detail::MemberView, Forward, Unreachable>;
 
 /// A frame: the length of the rest, the message's kind, then its fields. Lengths and integers have
 /// four bytes, least significant first.

@@ -44,10 +44,10 @@ std::optional<Port> Port::reserve(int number) {
   }
 }
 
-FileDescriptor Port::listen(const std::string& own_address) const {
+net::Listener Port::listen(const std::string& own_address) const {
   try {
-    return net::listen_on(net::is_local(own_address) ? net::resolve(own_address, number_).front()
-                                                     : net::every_interface(number_));
+    return net::Listener(net::is_local(own_address) ? net::resolve(own_address, number_).front()
+                                                    : net::every_interface(number_));
   } catch (const std::system_error& error) {
     throw_port_error(number_, error);
   }

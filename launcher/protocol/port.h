@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "common/file_descriptor.h"
+#include "common/net.h"
 #include "launcher/errors.h"
 
 namespace allstep::launcher {
@@ -19,7 +19,7 @@ class Port {
   int number() const { return number_; }
   /// Listens on all interfaces, since a machine often knows itself by another address than its
   /// peers do, unless `own_address` is a loopback address.
-  FileDescriptor listen(const std::string& own_address) const;
+  net::Listener listen(const std::string& own_address) const;
 
  private:
   Port() = default;

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "python/core/convert.h"
 #include "common/config/document.h"
+#include "python/core/convert.h"
 #include "trainer/tasks/module.h"
 
 // The trainer's loop runs without the GIL. This file is its way back into Python.

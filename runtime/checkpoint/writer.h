@@ -39,7 +39,8 @@ class Writer {
   /// Waits for this rank's file, and lets it fail for `patience` before a last try. Returns why it
   /// could not be written, or "".
   std::string wait_for_file(Seconds patience);
-  /// Like wait_for_file(), but also waits for the commit. Missing receipts get `for_receipts` to appear.
+  /// Like wait_for_file(), but also waits for the commit. Missing receipts get `for_receipts` to
+  /// appear.
   std::string wait_for_commit(Seconds patience, Seconds for_receipts);
 
   bool has_ended() const;

@@ -132,7 +132,8 @@ TEST(Hosts, ComeFromFilesAsEditorsSaveThem) {
   EXPECT_EQ(refusal([&] { read("a\nb gpus=2\n"); }),
             "f:2: expected HOST or HOST slots=N, not 'b gpus=2'");
   EXPECT_EQ(refusal([&] { read("# none\n"); }), "f names no host");
-  EXPECT_EQ(refusal([&] { read({"\xff\xfex\0", 4}); }), "f:1: the line is not UTF-8; save the file as UTF-8");
+  EXPECT_EQ(refusal([&] { read({"\xff\xfex\0", 4}); }),
+            "f:1: the line is not UTF-8; save the file as UTF-8");
   EXPECT_PRED2(contains, refusal([&] { read({"a\0b\0", 4}); }), R"('a\x00b\x00' is not HOST)");
 }
 

@@ -36,7 +36,7 @@ std::string conversation() {
       Stop{.signal = SIGTERM},
       Leaving{SIGINT},
       Forward{SIGTSTP},
-      Loss{"gone"},
+      Unreachable{"gone"},
       Idle{},
       Note{"text"},
       Finish{3, "report"}};

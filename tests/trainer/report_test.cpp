@@ -2,8 +2,8 @@
 
 #include "tests/trainer/fixtures.h"
 #include "trainer/report/console.h"
-#include "trainer/report/output_folder.h"
 #include "trainer/report/json.h"
+#include "trainer/report/output_folder.h"
 #include "trainer/report/waiting.h"
 
 namespace allstep::trainer {

@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "common/file_kind.h"
 #include "common/hash.h"
 #include "trainer/data/array.h"
-#include "common/file_kind.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {

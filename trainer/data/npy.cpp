@@ -2,8 +2,8 @@
 #include <bit>
 #include <charconv>
 
-#include "trainer/data/array.h"
 #include "common/file_kind.h"
+#include "trainer/data/array.h"
 
 namespace allstep::trainer {
 namespace {
@@ -107,7 +107,8 @@ class HeaderParser {
 
 Array parse_npy(const std::string& name, const Bytes& file) {
   const std::string_view bytes = file.view();
-  if (!kMagic.starts_with(bytes.substr(0, kMagic.size()))) detail::refuse_kind(name, bytes, "a .npy file");
+  if (!kMagic.starts_with(bytes.substr(0, kMagic.size())))
+    detail::refuse_kind(name, bytes, "a .npy file");
   if (bytes.size() < 12) refuse(name, " is cut off: it has ", counted(bytes.size(), "byte"));
   const int version = static_cast<unsigned char>(bytes[6]);
   if (version < 1 || version > 3) refuse(name, " has the unknown .npy version ", version);

@@ -7,8 +7,8 @@
 #include <map>
 #include <set>
 
-#include "common/hash.h"
 #include "common/file_kind.h"
+#include "common/hash.h"
 #include "trainer/data/formats.h"
 #include "trainer/report/files.h"
 
@@ -22,7 +22,8 @@ bool seems_binary(std::string_view content) {
   return content.substr(0, kTellingBytes).find('\0') != std::string_view::npos;
 }
 
-/// Token ids cannot pass for plain text: the small ones have control characters for their high bytes.
+/// Token ids cannot pass for plain text: the small ones have control characters for their high
+/// bytes.
 bool is_plain_text(std::string_view content) {
   const std::string_view start = content.substr(0, kTellingBytes);
   return start.size() >= 64 && std::ranges::none_of(start, [](unsigned char byte) {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "common/file_kind.h"
 #include "common/hash.h"
 #include "trainer/data/bytes.h"
-#include "common/file_kind.h"
 #include "trainer/data/formats.h"
 #include "trainer/report/files.h"
 
