@@ -8,7 +8,7 @@
 
 #include "common/file.h"
 
-// All in this header, so that only its users link zlib and the launcher does not.
+// Checksums have no source file, so that only their users link zlib, and the launcher does not.
 namespace allstep::detail {
 
 /// CRC-32.
@@ -24,7 +24,7 @@ class OutputFile {
   explicit OutputFile(std::shared_ptr<File> empty) : file_(std::move(empty)) {}
 
   void write(std::string_view bytes) {
-    constexpr std::size_t kCached = std::size_t{1} << 20;  // So that both passes read it once.
+    constexpr std::size_t kCached = std::size_t{1} << 20;  // The checksum finds it in the cache.
     for (std::size_t at = 0; at < bytes.size(); at += kCached) {
       file_->write(bytes.substr(at, kCached));
       crc32_ = checksum(bytes.substr(at, kCached), crc32_);

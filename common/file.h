@@ -45,14 +45,14 @@ class File {
   static File open(const Path& path, ThrowFileError on_failure = throw_file_error);
   /// An empty file, for writing.
   static File create(const Path& path, ThrowFileError on_failure = throw_file_error);
-  /// For reading and appending; made if it is absent.
+  /// Opens a file for reading and appending, and makes it if it is absent.
   static File append(const Path& path, ThrowFileError on_failure = throw_file_error);
 
   const Path& path() const { return path_; }
   int descriptor() const { return descriptor_.get(); }
   std::int64_t size() const;
 
-  /// Fewer bytes only at the end of the file.
+  /// Returns fewer than `count` bytes only at the end of the file.
   std::string read(std::int64_t offset, std::int64_t count) const;
   void write(std::string_view bytes);
   void truncate(std::int64_t size);
@@ -78,7 +78,7 @@ class File {
 /// A file that appears under its name complete or not at all, even after a crash.
 class AtomicFile : public File {
  public:
-  /// Until it is committed, its name ends in `suffix`.
+  /// Until the file is committed, its name ends in `suffix`.
   AtomicFile(Path target, std::string_view suffix, ThrowFileError on_failure = throw_file_error);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
@@ -118,7 +118,7 @@ class MappedFile {
   std::size_t size_ = 0;
 };
 
-/// Makes the directory's entries last.
+/// Returns once the directory's entries are on disk.
 void sync_directory(const Path& directory, ThrowFileError on_failure = throw_file_error);
 void rename_path(const Path& from, const Path& to, ThrowFileError on_failure = throw_file_error);
 

@@ -8,7 +8,7 @@
 namespace allstep::detail::net {
 namespace {
 
-/// Has a heading, and a line for each socket of the network namespace that ends in its name.
+/// This file has a line for each socket of the network namespace, which ends in the socket's name.
 constexpr const char* kSocketList = "/proc/net/unix";
 
 }  // namespace

@@ -12,19 +12,20 @@
 namespace allstep::detail {
 
 struct MemberRequest {
-  static constexpr int kRegroup = 0;  ///< It waits for the next generation. May be repeated.
-  static constexpr int kExtend = 1;   ///< It will be busy alone for `wait_ms`.
+  static constexpr int kRegroup =
+      0;                             ///< The worker waits for the next generation. May be repeated.
+  static constexpr int kExtend = 1;  ///< The worker will be busy alone for `wait_ms`.
   static constexpr int kCaughtUp = 2;
-  static constexpr int kDone = 3;  ///< It has closed its group in good order.
+  static constexpr int kDone = 3;  ///< The worker has closed its group in good order.
 
   int rank = 0;
   int kind = kRegroup;
-  /// The last one that it was in. 0: none yet.
+  /// The last generation that the worker was in. 0: none yet.
   int generation = 0;
   bool has_state = false;
-  /// For kRegroup, how long it is willing to wait for the others.
+  /// For kRegroup, how long the worker is willing to wait for the others.
   int wait_ms = 0;
-  /// Whom it blames for the failure that made it ask, or -1 if there was none.
+  /// Whom the worker blames for the failure that made it ask, or -1 if there was none.
   int culprit = -1;
   bool timed_out = false;
 
@@ -43,12 +44,12 @@ struct MemberRequest {
 struct MemberView {
   /// Counts the groups that these workers have been told to form.
   int generation = 0;
-  /// In the order of their ranks.
+  /// The members' ids, in the order of their ranks.
   std::vector<int> ids;
   int first_joiner = 0;
   bool too_few = false;
 
-  /// Because of whom this generation has failed, or -1.
+  /// The member that made this generation fail, or -1.
   int culprit = -1;
   bool culprit_died = false;
   bool timed_out = false;

@@ -34,9 +34,9 @@ struct Address {
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   int family() const { return storage.ss_family; }
-  /// In digits.
+  /// The numeric address, as text.
   std::string host() const;
-  /// 0 for a Unix socket.
+  /// The port, or 0 for a Unix socket.
   int port() const;
 };
 
@@ -47,7 +47,7 @@ Address local_address(int socket);
 /// Asks DNS only for a name other than localhost. Throws an Error if there is no address.
 std::vector<Address> resolve(const std::string& host, int port);
 
-/// For listening: both families, on a kernel that has both.
+/// The address for listening on all interfaces: IPv4 and IPv6, on a kernel that has both.
 Address every_interface(int port);
 
 /// Whether `host` is "localhost", a numeric loopback address or a Unix socket. It looks nothing up.
@@ -83,7 +83,7 @@ FileDescriptor accept_from(const FileDescriptor& listener, Address* peer = nullp
 
 /// Returns no socket, with errno set, if connecting fails at once.
 FileDescriptor begin_connecting(const Address& address);
-/// Once such a socket is writable: whether it has reached a peer.
+/// Whether a socket from begin_connecting(), which has become writable, has reached a peer.
 bool has_connected(const FileDescriptor& socket);
 
 /// Whether the other end of a Unix socket belongs to this process's user. Abstract sockets have no

@@ -17,10 +17,11 @@
 namespace allstep::detail {
 namespace {
 
-/// In the order of BlameReason.
+/// The name of each BlameReason, in their order.
 constexpr std::array<std::string_view, 4> kReasonNames{"died", "left", "timed-out", "failed"};
 constexpr std::size_t kLongestReport = 8192;
-/// More than the kernel queues. A worker that never stops reporting must not hold the launcher.
+/// More reports than the kernel queues. A worker that never stops reporting must not hold the
+/// launcher.
 constexpr int kMostReportsAtOnce = 4096;
 
 bool sent_by_own_user(const msghdr& header) {

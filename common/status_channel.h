@@ -21,7 +21,7 @@ enum class BlameReason { Died, Left, TimedOut, Failed };
 
 /// The peer on whose account a worker cannot go on.
 struct PeerBlame {
-  /// In the whole job, not in a sub-group.
+  /// The peer's rank in the whole job, not in a sub-group.
   int rank = 0;
   BlameReason reason = BlameReason::Died;
 };
@@ -43,8 +43,8 @@ class StatusChannel {
  public:
   explicit StatusChannel(const VariableLookup& variables = environment_variable);
 
-  /// For when a PeerError is raised. If the worker then fails, the launcher names that peer as the
-  /// cause, and kills it at once if it timed out. A later call replaces this one.
+  /// Call it when a PeerError is raised. If the worker then fails, the launcher names that peer as
+  /// the cause, and kills it at once if it timed out. A later call replaces this one.
   void blame(int rank, BlameReason reason) const noexcept;
 
   /// The program has caught the error and works with its peers again: the blame is withdrawn.

@@ -20,7 +20,7 @@ class StoreServer {
 
   int port() const { return server_.port(); }
 
-  /// Frees the port for the next group. Those who are connected are still served.
+  /// Frees the port for the next group. Clients that are connected are still served.
   void stop_listening();
 
   /// After stop_listening(), blocks until the last client has gone.

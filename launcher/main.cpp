@@ -6,7 +6,7 @@
 
 int main(int argc, char** argv) {
   using namespace allstep::launcher;
-  // Were one of these closed, a pipe or socket would take its number and get the output.
+  // Were a standard descriptor closed, a pipe or socket would take its number and get the output.
   for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (fcntl(standard, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0) return 1;
   }

@@ -8,7 +8,7 @@ namespace allstep::launcher {
 /// Does what `allstep WORDS...` asks, and returns the exit code.
 int run_command(const Words& words);
 
-/// `allstep doctor`.
+/// Runs `allstep doctor`, and returns its exit code.
 int doctor();
 
 }  // namespace allstep::launcher

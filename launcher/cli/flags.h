@@ -24,14 +24,14 @@ class Flags {
   /// The word after one of `other_value_flags` is never taken for a flag of the launcher.
   Flags(const Words& words, Style style, const Words& other_value_flags = {});
 
-  /// All take a flag's long name, with dashes. `text` falls back on the flag's default.
+  /// Flags are asked for by their long name, with dashes. text() falls back on the default.
   std::optional<std::string> given(const std::string& name) const;
   std::string text(const std::string& name) const;
   bool on(const std::string& name) const;
 
   /// The words that are not the launcher's.
   const Words& rest() const { return rest_; }
-  /// Those that are, as "--name=value".
+  /// Those of the launcher's flags `names` that were given, as "--name=value".
   Words spelled_out(const Words& names) const;
 
  private:

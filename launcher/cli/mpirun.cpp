@@ -91,7 +91,7 @@ int terminal_columns() {
   return window.ws_col > 0 ? window.ws_col : 80;
 }
 
-/// Words as one line of text that nothing on the way takes for anything else.
+/// Encodes words as one line that neither mpirun nor a remote shell interprets.
 std::string pack(const Words& words) {
   std::string packed;
   for (const auto& word : words) packed += to_hex(word) + '.';

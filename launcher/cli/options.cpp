@@ -20,7 +20,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Its milliseconds fit into a message.
+/// The longest duration whose milliseconds fit into a message's 32 bits.
 constexpr int kLongestSeconds = 2'000'000;
 
 /// Hosts that are named are meant to be up, unlike nodes that a scheduler starts.
@@ -41,7 +41,7 @@ int count_workers(const Flags& flags, DefaultWorkers fallback) {
   if (asked.empty() || asked == "gpu" || asked == "auto") {
     const GpuProbe probe = probe_gpus_in_child();
     if (!probe.gpus.empty()) return static_cast<int>(probe.gpus.size());
-    // Without a flag it is left to the workers to object, since they know what device they want.
+    // Without -n, the workers report a broken driver, since only they know whether they need it.
     if (!asked.empty() && probe.outcome == GpuProbe::Outcome::DriverFails) {
       throw UsageError(concat("--nproc-per-node ", asked, ": the CUDA driver fails: ",
                               probe.problem, "; try allstep doctor, or give a number"));
@@ -102,7 +102,7 @@ void parse_rendezvous_settings(const std::string& list, Rendezvous& rendezvous) 
   }
   rendezvous.silence =
       std::min<Duration>(rendezvous.heartbeat * attempts, std::chrono::seconds(kLongestSeconds));
-  // With one attempt, a heartbeat on time would be too late.
+  // If the limit of silence were one interval, even a punctual heartbeat would come too late.
   rendezvous.heartbeat = std::min(rendezvous.heartbeat, rendezvous.silence / 2);
 }
 
@@ -202,7 +202,7 @@ StreamChoice parse_streams(const std::string& text, const std::string& flag) {
   return choice;
 }
 
-/// Commas separate the texts, and two stand for one.
+/// Splits a list at its commas. A doubled comma stands for a comma within an item.
 Words parse_filters(std::string_view list) {
   Words filters(1);
   for (std::size_t i = 0; i < list.size(); ++i) {
@@ -312,7 +312,7 @@ JobSpec job_from_flags(const Flags& flags, DefaultWorkers default_workers) {
   if (const auto timeout = environment_variable("ALLSTEP_TIMEOUT")) {
     job.worker_timeout = parse_seconds(*timeout, "ALLSTEP_TIMEOUT");
   }
-  // The last four are there if this launcher is the worker of another.
+  // The last four variables are set only if this launcher is the worker of another.
   for (const char* name :
        {"ALLSTEP_SECRET", kStoreVariable, kStatusVariable, kStampVariable, kMemberVariable}) {
     job.environment.erase(name);

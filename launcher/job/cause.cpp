@@ -34,7 +34,8 @@ bool failed_by_itself(const Exit& exit) {
   return exit.code != 0 && exit.code != kSavedCode && !exit.ended_by_launcher;
 }
 
-/// A worker that saved hides no failure, and one that died of our signal hides nothing at all.
+/// Ranks exits as the cause of a failure: a real failure first, then a worker that saved and
+/// stopped, and last one that died of the launcher's signal.
 int precedence(const Exit& exit) {
   if (failed_by_itself(exit)) return 0;
   if (exit.signal == SIGKILL) return 1;
@@ -78,7 +79,7 @@ std::string last_lines(std::string_view tail) {
     tail = tail.substr(0, start == 0 ? 0 : start - 1);
     while (raw.ends_with('\r')) raw.remove_suffix(1);
     std::string line = without_escapes(raw.substr(raw.rfind('\r') + 1));
-    // The end stays, as that is where a long error gives its cause.
+    // A long line keeps its end, which is where an error gives its cause.
     if (line.size() > kQuotedLineLength) {
       line.replace(kQuotedLineLength / 2, line.size() - kQuotedLineLength, " ... ");
     }
@@ -90,7 +91,7 @@ std::string last_lines(std::string_view tail) {
 Ending classify(const Exit& exit) {
   const auto said = [&](std::string_view phrase) { return contains(exit.stderr_tail, phrase); };
   if (exit.given_up || std::ranges::any_of(kGpuIsBroken, said)) return Ending::Lost;
-  // By the code, so that a shell script around the program makes no difference.
+  // Signals are read from the exit code, so that a shell script around the program hides none.
   const auto died_of = [&](int signal) { return exit.code == signal_code(signal); };
   if (std::ranges::any_of(std::array{SIGSEGV, SIGBUS, SIGILL, SIGFPE}, died_of))
     return Ending::Crash;

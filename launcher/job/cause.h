@@ -24,7 +24,8 @@ std::string abridge(const std::vector<Name>& names) {
 }
 
 enum class Ending {
-  /// It was killed from outside, or its hardware failed. Another worker would not have been.
+  /// The worker was killed from outside, or its hardware failed. Another worker would not have
+  /// been.
   Lost,
   /// SIGSEGV or the like, which may be the program's fault or the machine's.
   Crash,
@@ -32,7 +33,7 @@ enum class Ending {
   Error,
 };
 
-/// Of a worker whose exit code is not 0.
+/// How a worker ended whose exit code is not 0.
 Ending classify(const Exit& exit);
 
 /// Whom a failed worker blames.

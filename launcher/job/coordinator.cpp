@@ -11,9 +11,9 @@
 namespace allstep::launcher {
 namespace {
 
-/// For the rank that another one blames to print its own error and exit.
+/// How long the rank that another one blames gets to print its own error and exit.
 constexpr int kBlamedPatienceMs = 1000;
-/// For ranks that have agreed to end, and may still be saving or explaining why.
+/// How long ranks get that have agreed to end, and may still be saving or explaining why.
 constexpr int kAgreedPatienceMs = 5000;
 
 /// A scheduler that ends the whole job signals its nodes at about the same time.
@@ -162,7 +162,7 @@ void Coordinator::lose(NodeId id, const std::string& how) {
   nodes_.erase(found);
   if (!node.rank) return;
   lost_hosts_.push_back(node.join.host);
-  // Once its workers have ended, the generation can do without it.
+  // Once a node's workers have ended, the generation can do without the node.
   if (!node.busy) return;
   const std::string report = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
   if (member_list_ && member_list_->survives_without(id, report)) return;

@@ -40,10 +40,10 @@ class Coordinator {
   struct Node {
     NodeId id = 0;
     Join join;
-    /// Set while it belongs to the running generation; otherwise it waits for a place.
+    /// Set while the node belongs to the running generation; otherwise it waits for a place.
     std::optional<int> rank;
     bool busy = false;
-    /// The signal that its launcher got.
+    /// The signal that the node's launcher got, or 0.
     int leaving = 0;
     /// With --min-ranks: when the others go on without it, unless they have had a signal too.
     Time dismiss_at = kNever;
@@ -56,7 +56,7 @@ class Coordinator {
     bool stopping = false;
     int patience_ms = 0;
     bool hung_rank_named = false;
-    /// It is being stopped only to take in new nodes.
+    /// The generation is being stopped only to take in new nodes.
     bool growing = false;
     /// The first node that was lost, if no worker had failed by itself before.
     std::string lost_node;

@@ -28,7 +28,7 @@ struct Rendezvous {
   int port = 0;
   /// Below mpirun: further addresses of that host, of which only some may be in reach.
   Words other_addresses;
-  /// Unset: whether `host` is this machine.
+  /// Whether this node runs the coordinator. If unset, it does if `host` is this machine.
   std::optional<bool> is_host;
   /// What the coordinator's node is called in MASTER_ADDR, if not `host`.
   std::string local_addr;
@@ -44,7 +44,7 @@ struct Rendezvous {
 
 struct Host {
   std::string name;
-  /// 0: as many as -n says.
+  /// The host's workers. 0: as many as -n says.
   int workers = 0;
 };
 
@@ -53,13 +53,13 @@ enum class Layer {
   Direct,
   /// Through mpirun, which starts a launcher for each rank.
   AboveMpirun,
-  /// It is such a launcher, and has one worker.
+  /// As one of the launchers that mpirun has started, with one worker.
   BelowMpirun,
 };
 
 /// Everything that one launcher is asked to do.
 struct JobSpec {
-  /// Above mpirun: its arguments.
+  /// The workers' command, or above mpirun the arguments for mpirun.
   Words command;
   /// What the workers inherit.
   Environment environment;
@@ -77,12 +77,12 @@ struct JobSpec {
   /// The workers are allstep's own, and explain bad input themselves.
   bool own_program = false;
   bool virtual_local_rank = false;
-  /// For each local rank. Empty: no binding.
+  /// The CPUs of each local rank. Empty: no binding.
   std::vector<std::vector<int>> cpus;
   LogOptions logs;
 
   Layer layer = Layer::Direct;
-  /// Above mpirun: that program with its settings, and where the workers go.
+  /// Above mpirun: the mpirun command with its settings, and where the workers go.
   Words mpirun;
   std::vector<Host> hosts;
   /// Below mpirun: the place of the one worker, and why it cannot start, if that is known.

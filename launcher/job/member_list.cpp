@@ -10,11 +10,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// For a rank that is blamed for a timeout, but was itself only waiting for another.
+/// How long a rank that is blamed for a timeout gets to say that it was waiting for another.
 constexpr Duration kTimeToAnswer = 1s;
-/// For a rank that has closed its group, to show by its exit code whether it has failed.
+/// How long a rank that has closed its group gets to show by its exit code whether it has failed.
 constexpr Duration kTimeToExit = 10s;
-/// Leaves the cores to the survivors while they regroup.
+/// A replacement starts this much later, to leave the cores to the survivors while they regroup.
 constexpr Duration kReplacementDelay = 200ms;
 constexpr Duration kSlowRegrouping = 30s;
 /// How often in a row a group may fail with nobody lost.
@@ -55,7 +55,7 @@ void MemberList::receive(const MemberRequest& request, Time now) {
 }
 
 void MemberList::note_regroup(Member& member, const MemberRequest& request, Time now) {
-  // A repetition may have crossed its answer.
+  // A worker repeats its request, so a copy may arrive after the view that answers it.
   if (member.has_asked || (member.in_group && request.generation != view_.generation)) return;
   member.has_asked = true;
   if (!member.in_group) return;
@@ -242,7 +242,7 @@ void MemberList::chase(Time now) {
     if (now < due(member)) {
       absent.push_back(member.id);
     } else if (member.is_done) {
-      member.has_asked = true;  // It is left to its own work, and never waited for again.
+      member.has_asked = true;  // A member that is done is never waited for again.
     } else {
       give_up(member);
     }
@@ -278,7 +278,7 @@ void MemberList::regroup_if_all_are_there(Time now) {
     }
     return;
   }
-  // There is nothing to save yet.
+  // Before the first generation there is nothing to save, so the job ends at once.
   if (lacking > 0 && view_.generation == 0) return close();
   if (is_futile()) return;
   view_.too_few = view_.too_few || lacking > 0;

@@ -64,13 +64,13 @@ class MemberList {
     int id = 0;
     NodeId node = 0;
     int local_rank = 0;
-    /// Otherwise it is a joiner that is starting, or waits to be taken in.
+    /// False for a joiner that is starting, or waits to be taken in.
     bool in_group = false;
     bool has_state = false;
     bool has_asked = false;
     bool is_done = false;
     bool given_up = false;
-    /// It is given up because its node leaves, through no fault of its own.
+    /// The member is given up because its node leaves, through no fault of its own.
     bool dismissed = false;
     Time busy_until{};
     Time suspected_at = kNever;
@@ -102,11 +102,11 @@ class MemberList {
   const JobSpec& job_;
   int& restarts_;
   Outbox& outbox_;
-  /// Those of the group come first, in the order of their ranks.
+  /// The members of the group come first, in the order of their ranks.
   std::vector<Member> members_;
   std::vector<Vacancy> vacancies_;
   int next_id_ = 0;
-  /// How many have exited with success.
+  /// How many members have exited with success.
   int finished_ = 0;
   MemberView view_;
   MemberView published_;
@@ -116,7 +116,7 @@ class MemberList {
   Duration patience_{};
   Time remind_at_ = kNever;
   int futile_generations_ = 0;
-  /// Since the group was last formed.
+  /// What has failed since the group was last formed.
   Failures failures_;
   bool lost_first_rank_ = false;
   std::optional<Exit> first_crash_;

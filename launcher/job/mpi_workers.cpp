@@ -16,11 +16,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// After the last rank, for mpirun to pass on their output and end.
+/// How long mpirun gets, after the last rank has ended, to pass on the output and end.
 constexpr Duration kTimeToDrain = 15s;
-/// The same when it is not going to end, because it waits for a host that is lost.
+/// A shorter limit for an mpirun that is not going to end, because it waits for a lost host.
 constexpr Duration kTimeToDrainWithoutHost = 2s;
-/// Between tries to reach a host that has been lost, and may be rebooting.
+/// The pause between tries to reach a host that has been lost, and may be rebooting.
 constexpr Duration kFirstRetryPause = 1s;
 constexpr Duration kLongestRetryPause = 20s;
 
@@ -36,7 +36,7 @@ class MpiWorkers final : public WorkerSet {
     give_up_at_ = now + job.rendezvous.join_timeout;
   }
 
-  /// Each rank's launcher then kills its worker, rather than grant the grace period.
+  /// Sends Finish, on which each rank's launcher kills its worker without a grace period.
   ~MpiWorkers() override {  // NOLINT(bugprone-exception-escape): Finish always holds a value.
     tell_ranks(Finish{});
   }
@@ -120,7 +120,7 @@ class MpiWorkers final : public WorkerSet {
 
     int host;
     int first_of_host;
-    /// From its launcher's call until that has ended or is lost.
+    /// Set from when the rank's launcher connects until it has ended or is lost.
     std::optional<Channel> channel;
     bool has_called = false;
     std::optional<int> exit_code;
@@ -155,7 +155,7 @@ class MpiWorkers final : public WorkerSet {
     const std::string& host = job_.hosts[rank.host].name;
     for (Message& message : rank.channel->receive(poller)) {
       if (auto* exit = std::get_if<Exit>(&message)) {
-        // Its launcher may have passed on a signal that the job has not had.
+        // The rank's launcher may have passed on a signal that the job has not had.
         if (!stopping_) exit->asked = exit->ended_by_launcher = false;
         rank.exit_code = exit->code;
         news_.push_back(std::move(message));

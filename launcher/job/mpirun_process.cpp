@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// For mpirun to end its daemons and remove its files, which takes it a second or two.
+/// How long mpirun gets to end its daemons and remove its files, which takes it a second or two.
 constexpr Duration kTimeToTidyUp = 3s;
 constexpr std::size_t kMostProbesAtOnce = 16;
 
@@ -72,7 +72,7 @@ void MpirunProcess::terminate() {
   if (ending_ || kill_at_ != kNever) return;
   kill_at_ = Clock::now() + kTimeToTidyUp;
   stop_probing();
-  // All that it would say now is that it was interrupted.
+  // All that mpirun would say from now on is that it was interrupted.
   streams_[Stderr]->catch_up();
   streams_[Stderr]->show(false);
   kill(pid_, SIGTERM);

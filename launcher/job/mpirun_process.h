@@ -23,9 +23,9 @@ class MpirunProcess {
   void watch(Poller& poller) const;
   void advance(const Poller& poller);
 
-  /// How it has ended, such as "exited with code 1".
+  /// How mpirun has ended, such as "exited with code 1".
   const std::optional<std::string>& ending() const { return ending_; }
-  /// Sends SIGTERM, and soon SIGKILL: it would wait for ever for a host that is silent.
+  /// Sends SIGTERM, and soon SIGKILL: mpirun would wait for ever for a host that is silent.
   void terminate();
 
   /// mpirun starts no rank until all hosts answer, and does not say which has not. So this runs

@@ -28,7 +28,7 @@ class Node {
       supervise();
     } catch (const Error& error) {
       finish_ = Finish{exit_code_of(error), error.what()};
-      // The launcher above says it once for all ranks.
+      // Below mpirun, the error goes to the launcher above, which prints it once for all ranks.
       if (link_ && job_.layer == Layer::BelowMpirun)
         link_->send(std::exchange(*finish_, {finish_->code}));
     }

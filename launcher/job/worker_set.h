@@ -30,15 +30,15 @@ class WorkerSet {
   /// Sends a signal of the user's now, even if one has been sent, and begins the grace period.
   virtual void forward(int signal) = 0;
 
-  /// For Ctrl-Z. Both of the above also resume.
+  /// Suspends the workers, for Ctrl-Z. stop() and forward() also resume them.
   virtual void suspend() = 0;
   virtual void resume() = 0;
-  /// Whether the job has been suspended, in that way or from outside.
+  /// Whether the job has been suspended, by suspend() or from outside.
   virtual bool is_suspended() const = 0;
 
   virtual void follow_window() {}
 
-  /// Whether the job has --min-ranks, which the next three need.
+  /// Whether the job has --min-ranks, without which the next three methods are not called.
   virtual bool are_members() const { return false; }
   virtual void publish(const detail::MemberView& /*view*/) {}
   virtual void give_up(int /*rank*/) {}

@@ -25,10 +25,10 @@ constexpr Duration kLinger = 250ms;
 constexpr Duration kSlowStop = 6s;
 /// A process that survives SIGKILL for so long is stuck in the kernel.
 constexpr Duration kKillLimit = 60s;
-/// The same when the others wait for its end. It will never run again, so they may as well go on.
+/// A shorter limit for a killed worker that others wait for: it will never run again anyway.
 constexpr Duration kGivenUpLimit = 5s;
-/// Time enough to unwind and tear down an interpreter. A worker that lives on for longer has caught
-/// the error, and its later exit is its own.
+/// How long a worker's blame of a peer holds: enough to tear down an interpreter. A worker that
+/// lives on for longer has caught the error, so its later exit has another cause.
 constexpr Duration kBlameLifetime = 15s;
 
 }  // namespace
@@ -248,7 +248,7 @@ std::vector<Exit> Workers::reap() {
                           ") has been stopped by ", signal_name(WSTOPSIG(status))));
     }
   }
-  // The order within one look is unknown. A signal is more likely a cause than an effect.
+  // Exits that are reaped together have no known order. A signal is more likely a cause.
   std::ranges::stable_partition(exits, [](const Exit& exit) { return exit.signal != 0; });
   return exits;
 }
@@ -280,7 +280,7 @@ void Workers::send(Worker& worker, int signal) {
   if (signal == SIGKILL && worker.stopped_since != kNever) worker.frozen = true;
   worker.signals_sent.insert(signal);
   kill(-worker.pid, signal);
-  // A stopped process would not hear it, and would sit out the grace period.
+  // A stopped process would not get the signal, and would sit out the grace period.
   kill(-worker.pid, SIGCONT);
 }
 
@@ -329,7 +329,7 @@ void Workers::end_leftovers() {
   } else if (!asked_) {
     stop({.signal = SIGTERM, .patience_ms = static_cast<int>(kLinger.count())});
   } else if (Clock::now() >= next_sweep_) {
-    // They get the grace period too: the program that saves may be the child of a shell script.
+    // Orphans get the grace period too: the program that saves may be the child of a shell script.
     for (const ProcessInfo& orphan : list_children()) {
       int& sent = asked_groups_[orphan.group];
       // A shell's background jobs ignore SIGINT.
@@ -344,7 +344,7 @@ void Workers::end_leftovers() {
 
 Time Workers::freeze_deadline(const Worker& worker) const {
   if (!worker.alive || worker.stopped_since == kNever || worker.frozen) return kNever;
-  // Without a restart to gain, its peers get to time out first, and to say where they waited.
+  // If no restart is left, a frozen worker's peers get to time out and say where they waited.
   const Duration patient = reported_timeout_.value_or(job_.worker_timeout) + 2s;
   const bool can_restart = !views_ && start_.restarts < start_.max_restarts;
   return worker.stopped_since + (can_restart ? std::min(kFreezeLimit, patient) : patient);

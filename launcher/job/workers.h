@@ -80,7 +80,7 @@ class Workers final : public WorkerSet {
   std::optional<ViewServer> views_;  ///< Set with --min-ranks.
   std::vector<Worker> workers_;
   std::vector<Message> news_;
-  /// The longest that a worker has reported.
+  /// The longest timeout that a worker has reported.
   std::optional<Duration> reported_timeout_;
 
   int stop_signal_ = 0;

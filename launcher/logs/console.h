@@ -49,7 +49,7 @@ class Console {
  private:
   std::optional<int> columns_;
   Outlet out_;
-  /// Absent if both go to the same place, where lines must not run into each other.
+  /// Absent if stdout and stderr go to the same place, where lines must not run into each other.
   std::optional<Outlet> err_;
   std::unordered_map<std::size_t, int> first_printers_;
   bool write_error_told_ = false;

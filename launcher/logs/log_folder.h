@@ -22,9 +22,9 @@ class LogFile {
   FileDescriptor file_;
 };
 
-/// torchrun's layout: <run id>_<random>/attempt_<n>/<local
-/// rank>/{stdout.log,stderr.log,error.json}. If the user asked for no files, it is temporary and
-/// holds only the workers' error files.
+/// The job's logs in torchrun's layout, RUNID_RANDOM/attempt_N/LOCALRANK/, with stdout.log,
+/// stderr.log and error.json. If the user asked for no files, the folder is temporary and holds
+/// only the workers' error files.
 class LogFolder {
  public:
   LogFolder(const LogOptions& options, const std::string& run_id, Console& console);
@@ -32,7 +32,7 @@ class LogFolder {
   LogFolder& operator=(const LogFolder&) = delete;
   ~LogFolder();
 
-  /// These make the folder that they return. It is empty if there is nowhere to write.
+  /// The next two methods make the folder that they return. Empty if there is nowhere to write.
   std::filesystem::path attempt(int number) const;
   std::filesystem::path worker(int attempt_number, int local_rank) const;
 

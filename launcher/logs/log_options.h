@@ -36,7 +36,7 @@ struct LogOptions {
   std::array<Words, 2> duplicate_filters;
   /// Shows an error once, however many ranks print it.
   bool merge_errors = false;
-  /// See Console.
+  /// The terminal's width, in place of what stdout seems to be. 0: no terminal.
   std::optional<int> columns;
 };
 

@@ -12,7 +12,7 @@ class Screen {
   /// A source's line in the making.
   struct Line {
     std::string prefix;
-    /// Without a line feed. A carriage return starts a new frame of a progress bar.
+    /// Has no line feed. A carriage return starts a new frame of a progress bar.
     std::string text;
     /// How much of the text is on the screen, if this is the screen's unfinished line.
     std::size_t shown = 0;

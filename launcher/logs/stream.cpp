@@ -14,7 +14,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Long enough for the rest of a line that is written in pieces, too short for the eye.
+/// How long an unfinished line is held back: enough for the rest of one that is written in
+/// pieces, and too short for the eye.
 constexpr Duration kPreviewDelay = 30ms;
 constexpr std::size_t kTailBytes = 8192;
 

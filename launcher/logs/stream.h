@@ -17,7 +17,7 @@ class Stream {
 
   struct Route {
     StreamKind kind = Stdout;
-    /// -1: all ranks, through mpirun.
+    /// The rank whose output this is. -1: all ranks, through mpirun.
     int rank = 0;
     bool shown = true;
     bool merge_echoes = false;
@@ -42,14 +42,14 @@ class Stream {
   /// Passes on all that is left.
   void close();
   void follow_window();
-  /// Whether the console gets it from now on.
+  /// Sets whether the console gets the stream from now on.
   void show(bool shown);
 
   /// The last few thousand bytes.
   const std::string& tail() const { return tail_; }
 
  private:
-  /// Returns whether there was anything.
+  /// Returns whether there was anything to read.
   bool read_once();
   void add(std::string_view bytes);
   void finish_line();

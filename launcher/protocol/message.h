@@ -19,7 +19,7 @@ inline constexpr int kProtocolVersion = 3;
 inline constexpr std::size_t kLongestMessage = 1 << 15;
 inline constexpr int kMostWorkersPerNode = 4096;
 inline constexpr int kMostNodes = 4096;
-/// With --min-ranks, where one message lists them all.
+/// The most workers under --min-ranks, where one message lists them all.
 inline constexpr int kMostMembers = 8000;
 
 /// The coordinator's greeting on a new connection.
@@ -31,14 +31,14 @@ struct Hello {
   static auto fields(auto& self) { return std::tie(self.protocol, self.version, self.challenge); }
 };
 
-/// A node's answer.
+/// A node's answer to Hello.
 struct Join {
   std::string run_id;
   std::string host;
   std::string role;
-  /// The same in all connections of one launcher.
+  /// Tells that two connections come from one launcher.
   std::string identity;
-  /// -1: any.
+  /// The place that the node asks for. -1: any.
   int node_rank = -1;
   int min_nodes = 1;
   int max_nodes = 1;
@@ -114,11 +114,11 @@ struct Exit {
   /// 128 + the signal, if one killed it.
   int code = 0;
   int signal = 0;
-  /// The launcher had asked it to stop.
+  /// The launcher had asked the worker to stop.
   bool asked = false;
-  /// It died of a signal from the launcher.
+  /// The worker died of a signal from the launcher.
   bool ended_by_launcher = false;
-  /// It had been stopped by SIGSTOP or the like.
+  /// The worker had been stopped by SIGSTOP or the like.
   bool frozen = false;
   /// The last lines of its stderr.
   std::string stderr_tail;
@@ -126,7 +126,7 @@ struct Exit {
   int blamed_rank = -1;
   /// That peer did not go away; it missed the deadline.
   bool blamed_timed_out = false;
-  /// It was the subject of a Kill.
+  /// The worker was the subject of a Kill.
   bool given_up = false;
 
   static auto fields(auto& self) {

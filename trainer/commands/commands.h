@@ -2,7 +2,7 @@
 
 #include "trainer/loop/job.h"
 
-// What the worker can do with a job. All are collective.
+// The trainer's commands. All of them are collective.
 namespace allstep::trainer {
 
 /// Starts, resumes or extends the job. Returns the exit code.

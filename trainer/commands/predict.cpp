@@ -151,7 +151,7 @@ class Writer {
   Split split_;
   Path path_;
   Format format_;
-  AtomicFile file_;  ///< For tensors too, which shows at the start that the folder can be written.
+  AtomicFile file_;  ///< Opened for tensors too, to learn early that the folder is writable.
   std::vector<std::string> names_;
   std::int64_t written_ = 0;
   std::map<std::string, std::vector<at::Tensor>> pieces_;

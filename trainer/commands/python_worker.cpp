@@ -11,7 +11,8 @@
 namespace allstep::trainer {
 namespace {
 
-/// Of the package that was built with this program: in a wheel, or in the build tree.
+/// Finds worker.py in the package that was built with this program: in a wheel, or in the build
+/// tree.
 Path find_worker_script() {
   const Path root = detail::own_executable().parent_path().parent_path();
   for (const Path& packages : {root.parent_path(), root / "python"}) {

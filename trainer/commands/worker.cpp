@@ -19,7 +19,7 @@ namespace allstep {
 namespace trainer {
 namespace {
 
-/// Known before the ranks have met.
+/// Whether this is rank 0, as far as the environment tells before the ranks have met.
 bool started_as_first_rank() {
   for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"}) {
     if (const auto rank = detail::environment_variable(name)) return *rank == "0";
@@ -63,7 +63,7 @@ GroupOptions group_options(const Config& config, Command command) {
   return options;
 }
 
-/// Throws `error`, through a group that serves only to say it once if the ranks can make one.
+/// Throws `error`. If the ranks can meet, they first agree on it, so that it is printed once.
 [[noreturn]] void refuse_together(const InputError& error, std::optional<Group>& group) {
   try {
     group = Group::from_environment({.device = "cpu", .timeout = std::chrono::seconds(20)});
@@ -133,7 +133,8 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
   }
 }
 
-/// The others stay until rank 0 has spoken, since the first to end would have it stopped.
+/// Prints the error on rank 0. The other ranks wait for that, since the launcher stops rank 0 as
+/// soon as one of them exits.
 int report(const SharedError& error, const Group& group) {
   if (group.rank() == 0) print_error(error.what());
   try {

@@ -8,7 +8,7 @@
 namespace allstep::trainer {
 namespace {
 
-/// What other tools call our keys. These are too far from ours for spelling to find.
+/// What other tools call our keys, where that is too far from our name to be found by spelling.
 constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kOtherNames{{
     {"learning_rate", "optimizer.lr"},
     {"num_epochs", "train.epochs"},

@@ -138,7 +138,7 @@ struct Config {
   Document document;
   /// For eval and predict: the fingerprint of the data that the weights were trained on, if known.
   std::string trained_on;
-  /// About keys that are set but have no effect on this job.
+  /// Warnings about keys that are set but have no effect on this job.
   std::vector<std::string> warnings;
 };
 

@@ -302,7 +302,7 @@ std::optional<Literal> Key::value() const {
 
 std::string Key::describe_type() const {
   if (!choices.empty()) return list_choices(choices);
-  // In the order of Field's alternatives.
+  // The name of each of Field's alternatives, in their order.
   constexpr std::array<std::string_view, std::variant_size_v<Field>> kTypes{"boolean",
                                                                             "integer",
                                                                             "number",

@@ -53,7 +53,7 @@ struct Key {
 
   /// Checks the entry's type and range, and stores it in the field.
   void assign(const Entry& entry) const;
-  /// Nothing if the key is unset.
+  /// The key's value, or nothing if it is unset.
   std::optional<Literal> value() const;
   /// "whole number, at least 1".
   std::string describe_type() const;

@@ -16,13 +16,13 @@ constexpr std::array<std::string_view, 7> kOnlyForTraining{
     "model.dropout", "model.replace_head", "model.freeze",      "data.shuffle",
     "data.padding",  "data.flip",          "data.class_weights"};
 
-/// Taken from the trained job too, but another value is a fair wish. A tokenizer is compared by its
-/// content, when it is loaded.
+/// Keys that default to the trained job's values, but may be given others. A tokenizer is compared
+/// by its content, when it is loaded.
 constexpr std::array<std::string_view, 5> kOnlyDefaults{
     "data.path", "data.format", "data.tokenizer", "train.dtype", "train.precision"};
 
 bool binds(const Key& key) {
-  if (key.name == "train.seed") return true;  // It chooses the validation samples.
+  if (key.name == "train.seed") return true;  // The seed chooses the validation samples.
   return key.on_resume == OnResume::Fixed &&
          (key.section() == "model" || key.section() == "data") &&
          std::ranges::count(kOnlyForTraining, key.name) == 0 &&
@@ -33,7 +33,8 @@ bool is_task_key(const std::string& name) {
   return name.starts_with("task.") && name != "task.program";
 }
 
-/// A task's files may have moved, and its fingerprint speaks for them.
+/// Whether a task's key names a file. Such a key may change, since files move; the task's
+/// fingerprint tells whether they hold the same data.
 bool names_a_file(const Entry& entry) {
   const auto* text = std::get_if<std::string>(&entry.value.content);
   return text != nullptr && !text->empty() && is_present(entry.folder / *text);

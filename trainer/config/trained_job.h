@@ -8,7 +8,7 @@ namespace allstep::trainer {
 
 /// What is kept of the job that trained a model, so that it is evaluated as it was trained.
 struct TrainedJob {
-  std::string config;  ///< Resolved.
+  std::string config;  ///< The resolved config, as TOML.
   std::string data;    ///< The task's fingerprint.
   Path file;           ///< Where this was found.
 

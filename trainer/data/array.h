@@ -50,7 +50,7 @@ class Array {
   /// Converts `count` rows, in C order. Number is float or double. Throws if the file has changed.
   template <typename Number>
   void read(std::int64_t first_row, std::int64_t count, Number* out) const;
-  /// The same for one row of a model's input, for which uint8 is divided by 255.
+  /// Converts one row of a model's input. uint8 is divided by 255.
   template <typename Number>
   void read_scaled(std::int64_t row, Number* out) const;
 

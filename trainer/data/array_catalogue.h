@@ -22,7 +22,7 @@ class ArrayCatalogue {
 
   bool empty() const { return entries_.empty(); }
   std::size_t size() const { return entries_.size(); }
-  /// For messages.
+  /// The arrays' names, for messages.
   std::string contents() const;
 
   /// With no `part`, the arrays whose names tell of none. Nothing if there are no such arrays.
@@ -48,7 +48,7 @@ class ArrayCatalogue {
   std::vector<Listed> entries_;
 };
 
-/// Not those in its subfolders.
+/// The files in a folder, without those in its subfolders.
 std::vector<Path> files_in(const Path& folder);
 
 /// A file of inputs, and the one beside it whose name differs only in the word for targets.

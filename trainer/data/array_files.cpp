@@ -33,7 +33,7 @@ class Finder {
   explicit Finder(const DataContext& context)
       : context_(context), npy_(context.config.data.format == "npy") {}
 
-  /// Empty if there is no such folder, or it has no such part.
+  /// The file of a part's inputs. Empty if there is no such folder, or it has no such part.
   Path inputs_in(const Path& folder, const PartNames& part) const {
     Path found;
     if (!is_folder(folder)) return found;
@@ -58,7 +58,7 @@ class Finder {
                 : concat(part == "test" ? "t10k" : part, "-images-idx3-ubyte, plain or .gz");
   }
 
-  /// Empty if the name does not tell.
+  /// The file of the targets that belong to `inputs`. Empty if its name does not tell.
   Path targets_beside(const Path& inputs) const {
     using Change = std::pair<std::string_view, std::string_view>;
     std::string name = inputs.filename();

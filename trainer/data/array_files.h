@@ -18,9 +18,9 @@ struct ArrayParts {
   std::optional<Arrays> test;
 };
 
-/// Of data.path.
+/// Finds the arrays of data.path.
 ArrayParts find_arrays(const DataContext& context);
-/// Of --input.
+/// Finds the arrays of --input.
 Arrays find_arrays(const DataContext& context, const Path& path, bool labelled);
 
 }  // namespace allstep::trainer

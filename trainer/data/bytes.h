@@ -21,13 +21,13 @@ class Bytes {
   static Bytes map(const Path& file);
 
   std::string_view view() const { return view_; }
-  /// Only `view`, which lies within these.
+  /// The part `view` of these bytes.
   Bytes part(std::string_view view) const;
-  /// The same bytes, whose check() also warns of a change to the file of `source`.
+  /// A copy of these bytes, whose check() also warns of a change to the file of `source`.
   Bytes made_from(const Bytes& source) const;
 
-  /// For after reading. Throws an InputError if the file has changed under its mapping, and warns
-  /// if it has changed in a way that does not reach these bytes.
+  /// Call it after reading. Throws an InputError if the file has changed under its mapping, and
+  /// warns if it has changed in a way that does not reach these bytes.
   void check() const;
 
  private:

@@ -51,7 +51,7 @@ void write_ids(const Tokenizer& tokenizer, std::span<const Passage> passages, in
                const WriteBytes& write) {
   while (!passages.empty()) {
     const std::span<const Passage> batch = take_passages(passages, kBatchBytes);
-    // Copies, so that what is tokenized is what was checked.
+    // The texts are copied, so that a file that changes cannot differ from what was checked.
     std::vector<std::string> texts;
     texts.reserve(batch.size());
     for (const Passage& passage : batch) {

@@ -12,7 +12,7 @@
 
 namespace allstep::trainer {
 
-/// The handler walks these without a lock, so they are reused and never freed.
+/// The signal handler walks the entries without a lock, so they are reused and never freed.
 struct GuardedMapping::Entry {
   std::atomic<char*> begin = nullptr;
   std::atomic<std::size_t> size = 0;
@@ -47,7 +47,7 @@ void on_bus_error(int signal, siginfo_t* info, void* /*context*/) {
   const int saved_errno = errno;
   const bool fault = info->si_code > 0;
   if (!fault || !replace_with_zeros(info->si_addr)) {
-    // Not ours. A fault happens again on return, and a signal that was sent has to be repeated.
+    // Leave it to the earlier handler. A fault recurs on return; a sent signal must be repeated.
     ::sigaction(signal, &earlier_bus_action, nullptr);
     if (!fault) ::raise(signal);
   }

@@ -24,7 +24,7 @@ class FileWatch {
 
   /// Looks at most once a millisecond, so it can be called for each sample.
   State state() const;
-  /// For a change that cannot affect the job. Speaks once.
+  /// Warns, once, of a change that cannot affect the job.
   void warn() const;
   [[noreturn]] void refuse_change() const;
 

@@ -46,7 +46,7 @@ struct Image {
   std::int64_t width = 0;
   int orientation = 1;
   std::vector<std::uint8_t> narrow;
-  std::vector<std::uint16_t> wide;  ///< In place of `narrow`, for 16 bits a channel.
+  std::vector<std::uint16_t> wide;  ///< Used in place of `narrow`, for 16 bits a channel.
 
   std::int64_t upright_height() const { return orientation >= 5 ? width : height; }
   std::int64_t upright_width() const { return orientation >= 5 ? height : width; }

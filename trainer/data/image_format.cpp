@@ -32,7 +32,7 @@ void check_size(const Path& file, const Image& image, const Transform& transform
          "; set data.resize");
 }
 
-/// One rank has listed it, and each host may have a copy of the data.
+/// Throws if this host's copy of a file differs from the one that another rank has listed.
 void check_same_file(const DataContext& context, const Path& file, const Picture& picture) {
   std::error_code error;
   if (context.ranks == 1 || std::filesystem::file_size(file, error) == picture.bytes) return;
@@ -106,7 +106,7 @@ class ImageSource : public Source {
 
   std::int64_t label(std::int64_t index) const override { return listing_.pictures[index].label; }
 
-  /// Of the names and sizes: reading every file would take as long as an epoch.
+  /// A hash of the files' names and sizes: reading every file would take as long as an epoch.
   std::uint64_t fingerprint() const override {
     std::uint64_t hash = 0;
     for (const Picture& picture : listing_.pictures) {
@@ -148,7 +148,7 @@ Shape first_size(const Listing& listing) {
   refuse("no image in ", short_path(listing.folder), " can be read; ", first_problem);
 }
 
-/// Collective.
+/// Collective. Makes a part of the data from the listed files that can be read.
 Part checked_part(const DataContext& context, const Signature& signature, Listing listing,
                   std::vector<std::string>& skipped) {
   Transform transform(context.config, signature.input);
@@ -157,12 +157,12 @@ Part checked_part(const DataContext& context, const Signature& signature, Listin
   return {std::make_shared<ImageSource>(std::move(listing), std::move(transform))};
 }
 
-/// For an error that comes before the warnings are shown. It tells of images in other formats.
+/// The warning about images in other formats, for an error that comes before warnings are shown.
 std::string last_warning(const Dataset& data) {
   return data.warnings.empty() ? "" : " (" + data.warnings.back() + ")";
 }
 
-/// Empty if there is none.
+/// The subfolder with one of the names, or an empty path.
 Path subfolder(const Path& folder, const PartNames& names) {
   for (const auto& entry : list_folder(folder)) {
     const bool named = std::ranges::count(names, lower_case(entry.path().filename())) > 0;

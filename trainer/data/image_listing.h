@@ -12,7 +12,7 @@ struct Picture {
   std::string name;  ///< Its path below the folder.
   std::int64_t label = 0;
   std::uintmax_t bytes = 0;                  ///< As the rank that listed it saw it.
-  std::filesystem::file_time_type modified;  ///< Likewise.
+  std::filesystem::file_time_type modified;  ///< As the rank that listed it saw it.
 };
 
 struct Listing {

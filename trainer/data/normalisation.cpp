@@ -22,7 +22,7 @@ struct Groups {
   std::int64_t run;
 };
 
-/// Empty if that many values fit no axis.
+/// The groups that `count` means or spreads stand for. Nothing if that many fit no axis.
 std::optional<Groups> groups_for(std::int64_t count, const Shape& shape, const Config& config) {
   const std::int64_t size = count_elements(shape);
   if (count == 1 || (!shape.empty() && count == shape.front())) return Groups{count, size / count};
@@ -71,7 +71,8 @@ struct Moments {
     count += other.count;
   }
 
-  /// 1 for a constant, which may differ in its last bits after resizing.
+  /// The standard deviation. It is 1 for a constant, which may differ in its last bits after
+  /// resizing.
   double spread() const {
     const double deviation = std::sqrt(squares / count);
     return deviation > std::max(1e-12 * std::abs(mean), 1e-30) ? deviation : 1;
@@ -88,7 +89,7 @@ Moments moments_of(const double* values, std::int64_t count) {
   return moments;
 }
 
-/// Of the samples `first` to `end - 1` among `measured`.
+/// The moments of the samples `first` to `end - 1` among `measured`.
 std::vector<Moments> measure_block(const Dataset& data, const Config& config, Groups groups,
                                    std::int64_t first, std::int64_t end, std::int64_t measured) {
   std::vector<Moments> moments(groups.count);
@@ -97,7 +98,7 @@ std::vector<Moments> measure_block(const Dataset& data, const Config& config, Gr
   std::int64_t label = 0;
   const Slot target = values.empty() ? Slot(&label) : Slot(values.data());
   for (std::int64_t i = first; i < end; ++i) {
-    // Any one of its stretch, since a fixed stride could meet only some classes.
+    // A random sample of each stretch, since a fixed stride could meet only some classes.
     const std::int64_t start = i * data.train.size() / measured;
     const std::int64_t stretch = (i + 1) * data.train.size() / measured - start;
     const auto index = start + static_cast<std::int64_t>(detail::mix(0, i) % stretch);
@@ -105,7 +106,7 @@ std::vector<Moments> measure_block(const Dataset& data, const Config& config, Gr
       data.train.source->read(data.train.row(index), std::nullopt, input.data(), target);
     } catch (const BadFile&) {
       if (!config.data.skip_bad_files) throw;
-      continue;  // Training will name it.
+      continue;  // Training will report the bad file.
     }
     for (std::int64_t at = 0, group = 0; at < std::ssize(input); at += groups.run) {
       moments[group].add(moments_of(&input[at], groups.run));

@@ -136,7 +136,7 @@ class Prompts : public Source {
   std::int64_t vocabulary_;
 };
 
-/// Such as train.txt or val.npy. Empty if there is none.
+/// The file of a part, such as train.txt or val.npy. Empty if there is none.
 Path part_in(const Path& folder, const PartNames& names,
              const std::vector<std::string>& extensions) {
   if (!is_folder(folder)) return {};
@@ -175,7 +175,8 @@ void note_unused_files(const Path& folder, std::vector<Path> used,
          ". Set data.tokenizer, or give token ids in a .bin or .npy file.");
 }
 
-/// By the model.json beside the weights, or else by the size of the vocabulary.
+/// Whether weights are those of a model of tokens: by the model.json beside them, or else by the
+/// size of the vocabulary.
 bool are_for_tokens(const Path& weights, std::int64_t vocabulary) {
   const Path saved = (is_folder(weights) ? weights : weights.parent_path()) / "model.json";
   if (is_present(saved) && (is_folder(weights) || weights.stem() == saved.stem())) {
@@ -216,7 +217,7 @@ std::int64_t check_token_ids(const Tokens& tokens, std::optional<std::int64_t> v
   return vocabulary.value_or(largest + 1);
 }
 
-/// For a model.json that does not say: by the training data if that is still there.
+/// Decides for a model.json that does not say, by the training data if that is still there.
 bool was_trained_on_bytes(const Config& config, const Signature& signature) {
   if (signature.outputs < kByteValues) return false;
   if (!is_present(config.data.path)) return signature.outputs == kByteValues;

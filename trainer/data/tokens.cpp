@@ -35,7 +35,7 @@ bool has_extension(const Path& file, std::string_view extension) {
   return lower_case(file.extension()) == extension;
 }
 
-/// Of 32-bit or 64-bit ids read as 16-bit ones, every second is next to nothing.
+/// Whether every second id is next to nothing, as when 32-bit or 64-bit ids are read as 16-bit.
 bool has_wider_ids(const Array& ids) {
   std::vector<double> start(std::min<std::int64_t>(ids.rows(), kTellingBytes));
   ids.read(0, std::ssize(start), start.data());

@@ -18,7 +18,7 @@ constexpr std::string_view kConvertWeights =
     "Load the model in Python, and save it with save_pretrained() or "
     "safetensors.torch.save_model().";
 
-/// Such as model-00001-of-00003.safetensors, but not the only one of its set.
+/// Whether a name is like model-00001-of-00003.safetensors, and not the only one of its set.
 bool is_shard(std::string_view name) {
   constexpr std::string_view kExtension = ".safetensors";
   const std::size_t of = name.rfind("-of-");
@@ -41,7 +41,7 @@ Path weights_in(const Path& folder) {
     std::ranges::copy_if(names, std::back_inserter(found), fits);
     return found;
   };
-  // In transformers' order.
+  // transformers tries the two names in this order.
   for (const std::string_view name : {kWhole, kIndex}) {
     if (std::ranges::count(names, name) > 0) return folder / name;
   }

@@ -28,7 +28,7 @@ Identity identify_job(const TrainerJob& job) {
   if (!job.config.model.init.empty() && !job.group.any(init.empty())) {
     require_same(job.group, {{"model.init", init}});
   }
-  // Rank 0's, since the paths in [task] may differ between hosts.
+  // All ranks take rank 0's identity, since the paths in [task] may differ between hosts.
   Identity identity = identify(job.config, data, init);
   const Value first = broadcast(job.group, Dict(identity.begin(), identity.end()));
   for (const auto& [key, text] : first.as<Dict>()) identity[key] = text.as<std::string>();

@@ -43,7 +43,7 @@ struct TrainerJob {
   OutputPaths paths;
   Console console;
   TaskContext context;
-  const Interpreter* python;  ///< If the job runs in one.
+  const Interpreter* python;  ///< Set if the job runs in a Python process.
   /// Brings batches to a device. One serves all passes over the data, since the allocator keeps
   /// freed memory for the stream that used it.
   std::optional<c10::Stream> copy_stream;

@@ -13,7 +13,7 @@
 namespace allstep::trainer {
 namespace {
 
-/// With swap, and within the limits of this process's control groups.
+/// The host's memory, with swap and within the limits of this process's control groups.
 std::uint64_t host_memory() {
   struct sysinfo machine{};
   if (::sysinfo(&machine) != 0) return UINT64_MAX / 2;
@@ -61,7 +61,7 @@ void require_room_to_train(const TrainerJob& job) {
   if (!job.group.device().is_cpu()) return;
   const OptimizerConfig& optimizer = job.config.optimizer;
   const double moments = optimizer.name != "sgd" ? 2 : optimizer.momentum > 0 ? 1 : 0;
-  // The least that it can take: the moments may be sharded over all ranks.
+  // A lower bound on the memory for training: the moments may be sharded over all ranks.
   double bytes = 0;
   for (const at::Tensor& parameter : distinct_parameters(*job.model)) {
     const double copies = parameter.requires_grad() ? 2 + moments / job.group.size() : 1;
@@ -77,7 +77,7 @@ void require_room_to_train(const TrainerJob& job) {
 }
 
 std::optional<std::string> explain_out_of_memory(const std::string& message, const Config& config) {
-  // These reach here as text, from another rank or from Python.
+  // A failed allocation may come from another rank or from Python, and so only as text.
   constexpr std::array<std::string_view, 3> kSigns{"can't allocate memory", "std::bad_alloc",
                                                    "out of memory"};
   const auto shown = [&](std::string_view sign) { return message.find(sign) != std::string::npos; };

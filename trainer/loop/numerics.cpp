@@ -22,7 +22,7 @@ void set_numerics(const Config& config) {
   context.setDeterministicCuDNN(train.deterministic);
   context.setDeterministicMkldnn(train.deterministic);
   context.setDeterministicAlgorithms(train.deterministic, /*warn_only=*/false);
-  // That mode would also fill every new tensor, which costs a pass and changes no result.
+  // Deterministic mode would also fill every new tensor, which costs a pass and changes no result.
   context.setDeterministicFillUninitializedMemory(false);
   if (train.deterministic) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
 }

@@ -11,7 +11,7 @@ inline constexpr const char* kProgressName = "job";
 /// The trainer's own part of a checkpoint. It is the same on all ranks.
 struct Progress {
   Identity identity;
-  std::string config;  ///< Resolved.
+  std::string config;  ///< The resolved config, as TOML.
   std::int64_t step = 0;
   std::int64_t evaluated_step = 0;
   std::int64_t best_step = 0;
@@ -26,7 +26,7 @@ struct Progress {
   std::int64_t loss_samples = 0;
 
   void add_loss(double mean, std::int64_t samples);
-  /// The mean of those added since the last call.
+  /// The mean of the losses that were added since the last call.
   double take_loss();
 
   /// Takes note of an evaluation at this step. Lower is better, and NaN never the best.

@@ -24,11 +24,11 @@ class Stopwatch {
   /// own.
   void stop(std::int64_t samples, double loading);
 
-  /// Over the steps that are known to have ended; 0 if there are none yet.
+  /// The speed over the steps that are known to have ended; 0 if there are none yet.
   double samples_per_second() const;
-  /// Over the steps since the last call. It waits for them.
+  /// The speed over the steps since the last call. It waits for them to end.
   double lap_samples_per_second();
-  /// For this many more steps, at the pace so far with evaluations and checkpoints.
+  /// The time for this many more steps, at the pace so far with evaluations and checkpoints.
   double seconds_for(std::int64_t steps) const;
 
   /// Collective. The speed, the time exposed to communication, and what would shorten that.
@@ -41,7 +41,7 @@ class Stopwatch {
   Totals all_steps();
 
   Group group_;
-  int generation_;  ///< Of the connection that it began with.
+  int generation_;  ///< Of the group's connection when the stopwatch was made.
   std::int64_t steps_ = 0;
   Clock::time_point first_start_;
   Totals at_lap_;

@@ -187,7 +187,7 @@ class Training {
 
   bool over() const { return progress_.step >= schedule_.steps() || out_of_patience(); }
 
-  /// False if a signal stopped it.
+  /// Returns false if a signal stopped the job.
   bool loop() {
     for (;; take_step()) {
       log_if_due();
@@ -268,7 +268,7 @@ class Training {
     return concat("epoch ", schedule_.epoch_of(progress_.step), ", step ", progress_.step, ": ");
   }
 
-  /// Since the last time.
+  /// The mean training loss since the last call, as text.
   std::string training_loss() { return "train loss " + rounded_number(progress_.take_loss()); }
 
   /// Evaluates, logs and says the result. Nothing if a signal cut it short.
@@ -283,7 +283,7 @@ class Training {
     return record;
   }
 
-  /// False if a signal cut it short. The job then evaluates when it is resumed.
+  /// Returns false if a signal cut the evaluation short. The job then evaluates when it is resumed.
   bool evaluate_if_due() {
     if (!watched_ || !schedule_.evaluates(progress_.step) ||
         progress_.evaluated_step == progress_.step)
@@ -293,7 +293,7 @@ class Training {
     const double* figure = record->find(job_.config.eval.metric);
     progress_.add_score(!figure ? NAN : job_.config.eval.goal == "max" ? -*figure : *figure);
     unsaved_ = true;
-    checkpoints_->commit(progress_.step);  // A loss in the next step need not repeat this.
+    checkpoints_->commit(progress_.step);  // If a rank dies now, do not evaluate again.
     return true;
   }
 
@@ -309,7 +309,7 @@ class Training {
     });
   }
 
-  /// What else has changed since this step was saved is made again by a job that resumes.
+  /// Saves unless this step is saved already: a job that resumes redoes what came after that save.
   void save_step_once() {
     if (std::exchange(saved_step_, progress_.step) != progress_.step) save();
   }
@@ -328,7 +328,7 @@ class Training {
     together(group_, [&] {
       checkpoints_->wait();
       const std::optional<Path> best = checkpoints_->best();
-      // Once it is deleted, the best on disk is a worse one.
+      // If the best checkpoint has been deleted, the best that is left on disk is a worse one.
       if (!best || best->filename() != detail::checkpoint_name(progress_.best_step))
         refuse("the best checkpoint, of step ", progress_.best_step,
                ", is gone; unset eval.patience to end with the last weights");
@@ -347,7 +347,7 @@ class Training {
   }
 
   /// The checkpoint that marks the job as finished comes last, so a crash repeats all of this.
-  /// False if a signal stopped it.
+  /// Returns false if a signal stopped the job.
   bool conclude() {
     loader_.reset();
     save_step_once();
@@ -397,7 +397,7 @@ class Training {
   Progress progress_;
   Progress committed_;
   Identity identity_;                   ///< Of this process's config and data.
-  std::vector<std::string> changes_;    ///< From that of the job which it goes on with.
+  std::vector<std::string> changes_;    ///< How the config differs from the resumed job's.
   std::optional<OutputFolder> folder_;  ///< On rank 0.
   std::optional<JobCheckpoints> checkpoints_;
   std::optional<BatchLoader> loader_;

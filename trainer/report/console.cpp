@@ -22,7 +22,7 @@ void print(std::FILE* stream, const std::string& text) {
   std::fflush(stream);
 }
 
-/// 0 if unknown.
+/// The terminal's width, or 0 if that is unknown.
 int terminal_columns() {
   winsize size{};
   return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;

@@ -17,14 +17,14 @@ struct Status {
   double samples_per_second = 0;
   double seconds_left = 0;
 
-  /// With `columns`, it has a bar and fits a terminal that wide.
+  /// With `columns`, the line has a bar and fits a terminal that wide.
   std::string text(std::optional<int> columns) const;
 };
 
 /// What the user sees: on a terminal a live line below the messages, elsewhere plain lines.
 class Console {
  public:
-  /// One that does not speak prints nothing, so that all ranks can run the same code.
+  /// A console that does not speak prints nothing, so that all ranks can run the same code.
   explicit Console(bool speaks);
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;

@@ -19,7 +19,7 @@ inline constexpr std::string_view kPartialSuffix = ".allstep-partial";
 
 /// Refuses anything but a regular file.
 File open_to_read(const Path& path);
-/// For reading and appending; made if it is absent.
+/// Opens a file for reading and appending, and makes it if it is absent.
 File open_to_append(const Path& path);
 AtomicFile open_to_replace(const Path& path);
 
@@ -30,7 +30,7 @@ void make_folder(const Path& path);
 std::vector<std::filesystem::directory_entry> list_folder(const Path& folder);
 /// The files in a folder and in those below it, sorted and filtered as by list_folder().
 std::vector<Path> list_files(const Path& folder);
-/// False, too, if the path cannot be looked at.
+/// The next two functions also return false if the path cannot be looked at.
 bool is_folder(const Path& path);
 bool is_present(const Path& path);
 

@@ -29,8 +29,8 @@ class OutputFolder {
   /// Makes and locks the folder. Refuses one that a live job has, or whose files of our names we
   /// did not write.
   explicit OutputFolder(const Config& config);
-  /// Within a running job, for the rank that has become its first. The one before may live on, on a
-  /// host that was lost: it then keeps the lock while it does, but no longer reaches the log.
+  /// Opens the folder for the rank that has become rank 0 of a running job. The former rank 0 may
+  /// live on, on a host that was cut off: it then keeps the lock, but no longer reaches the log.
   static OutputFolder take_over(const Config& config);
 
   /// Deletes what an earlier job wrote, but for its checkpoints, and nothing else.

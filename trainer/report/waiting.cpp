@@ -8,7 +8,7 @@
 namespace allstep::trainer {
 namespace {
 
-/// A part of the time that is worth a sentence.
+/// The least fraction of the time that the summary gives advice on.
 constexpr double kNotable = 0.08;
 
 std::string percent_text(double part) { return concat(std::round(1000 * part) / 10, "%"); }

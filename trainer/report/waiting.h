@@ -9,9 +9,9 @@ namespace allstep::trainer {
 struct Waiting {
   struct Rank {
     int id = 0;
-    double waited = 0;   ///< Seconds, for its peers.
-    double loading = 0;  ///< Seconds, for its data.
-    double share = 0;    ///< Of a batch, in the end.
+    double waited = 0;   ///< Seconds that the rank waited for its peers.
+    double loading = 0;  ///< Seconds that the rank waited for its data.
+    double share = 0;    ///< The rank's fraction of a batch, at the job's end.
   };
 
   double seconds = 0;

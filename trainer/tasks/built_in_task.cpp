@@ -133,7 +133,7 @@ class BuiltInTask : public Task {
   const Signature& signature() const { return data_.signature; }
   const Config& config() const { return job_.config; }
 
-  /// An entry for each of the data's outputs, for each sample or token.
+  /// Runs the model, and checks that it gives each of the data's outputs for each sample or token.
   Tensor forward(const Tensor& inputs) const {
     if (config().model.python.empty()) return network_.forward(inputs);
     const bool text = config().data.format == "text";
@@ -152,7 +152,7 @@ class BuiltInTask : public Task {
     return outputs;
   }
 
-  /// At least float32, whatever autocast or the weights' type made of it.
+  /// The outputs in at least float32, whatever autocast or the weights' type made of it.
   Tensor full_precision(const Tensor& outputs) const {
     return outputs.to(wide_type(job_.context.dtype));
   }
@@ -289,7 +289,7 @@ class LanguageModelling : public BuiltInTask {
     return text;
   }
 
-  /// Takes the likeliest token each time.
+  /// Continues a prompt, with the likeliest token each time.
   std::string rest_of_line(Tensor tokens, Tensor logits) const {
     const Tensor prompt = tokens.cpu();
     std::vector<std::int64_t> ids(prompt.const_data_ptr<std::int64_t>(),

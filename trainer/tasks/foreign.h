@@ -30,11 +30,11 @@ class ForeignTask : public Task {
 
 class ForeignTokenizer : public Tokenizer {
  public:
-  /// Such as the one that ends a text.
+  /// Whether a token is a special one, such as the one that ends a text.
   virtual bool is_special(std::int64_t id) const = 0;
 };
 
-/// All that it makes keeps a reference to the job.
+/// Makes what a config names in Python. All that it makes keeps a reference to the job.
 class Interpreter {
  public:
   virtual ~Interpreter() = default;

@@ -39,7 +39,8 @@ Layer layer_norm(const Node& node, std::int64_t width) {
   return [=](const Tensor& x) { return at::layer_norm(x, {width}, weight, bias); };
 }
 
-/// Of the layers that add to the residual stream, so that its variance does not grow with depth.
+/// The initial spread of the layers that add to the residual stream, which keeps that stream's
+/// variance from growing with depth.
 double residual_spread(const ModelConfig& config) { return kSpread / std::sqrt(2 * config.layers); }
 
 Layer attention(const Node& node, const ModelConfig& config) {

@@ -20,12 +20,12 @@ struct Blueprint {
   std::optional<Group> sync_group;
 };
 
-// Each registers its tensors under `root`, and returns its forward pass.
+// Each network registers its tensors under `root`, and returns its forward pass.
 Layer make_mlp(const Node& root, const Blueprint& blueprint);
 Layer make_cnn(const Node& root, const Blueprint& blueprint);
-/// With torchvision's names.
+/// The tensors have torchvision's names.
 Layer make_resnet18(const Node& root, const Blueprint& blueprint);
-/// With the names of Hugging Face's GPT2LMHeadModel.
+/// The tensors have the names of Hugging Face's GPT2LMHeadModel.
 Layer make_gpt(const Node& root, const Blueprint& blueprint);
 
 }  // namespace allstep::trainer

@@ -16,7 +16,8 @@
 namespace allstep::trainer {
 namespace {
 
-/// Without what DDP and torch.compile put in front, and with today's names for early BERT's.
+/// A tensor's name without the prefixes of DDP and torch.compile, and with today's words in place
+/// of early BERT's.
 std::string plain_name(std::string_view name) {
   for (const std::string_view prefix : {"module.", "_orig_mod.", "module."}) {
     if (name.starts_with(prefix)) name.remove_prefix(prefix.size());

@@ -14,7 +14,8 @@ inline const std::string kModelName = "model";
 /// model's in a checkpoint folder.
 NamedTensors read_weights(const Path& path);
 
-/// Of whatever read_weights() takes. Differs between weights, but not between copies of them.
+/// A hash of whatever read_weights() takes. It differs between weights, but not between copies of
+/// them.
 std::uint64_t weights_fingerprint(const Path& path);
 
 /// Copies `weights` into the model. Throws an InputError that names `origin` if a tensor is
@@ -28,7 +29,7 @@ void convert(const torch::nn::Module& model, at::Device device, at::ScalarType d
 /// Applies model.freeze.
 void freeze(const torch::nn::Module& model, const Config& config);
 
-/// Each once, however many names it has.
+/// Each parameter once, however many names it has.
 std::vector<at::Tensor> distinct_parameters(const torch::nn::Module& model);
 
 }  // namespace allstep::trainer
