@@ -89,7 +89,6 @@ struct Allocation {
 class Communicator {
  public:
   Communicator(Members members, Seconds timeout);
-  Communicator(int rank, int size, Seconds timeout) : Communicator(Members(rank, size), timeout) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   virtual ~Communicator() = default;
@@ -142,7 +141,8 @@ class Communicator {
   /// waits.
   virtual void throw_if_failed() {}
 
-  /// Once its alarm is raised: waits until its threads have let go of the callers' host memory.
+  /// Once its abort signal is raised: waits until its threads have let go of the callers' host
+  /// memory.
   virtual void settle() {}
 
   /// Whether destroying it now would wait for an abort that is under way.

@@ -12,7 +12,7 @@ namespace allstep::detail {
 
 /// Fails all that waits or starts in some groups, for a reason that is learnt outside them. Any
 /// thread may use it.
-class Alarm {
+class AbortSignal {
  public:
   /// A later call replaces the failure.
   void raise(std::exception_ptr failure) {
@@ -46,8 +46,8 @@ class Members {
   Members(int rank, int size) : rank_(rank), ids_(size > 0 ? size : 0) {
     std::iota(ids_.begin(), ids_.end(), 0);
   }
-  Members(int rank, std::vector<int> ids, std::shared_ptr<const Alarm> alarm = {})
-      : rank_(rank), ids_(std::move(ids)), alarm_(std::move(alarm)) {}
+  Members(int rank, std::vector<int> ids, std::shared_ptr<const AbortSignal> abort_signal = {})
+      : rank_(rank), ids_(std::move(ids)), abort_signal_(std::move(abort_signal)) {}
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(ids_.size()); }
@@ -62,16 +62,16 @@ class Members {
 
   /// Throws once the launcher has dissolved the group. Every wait for a peer calls it now and then.
   void check_alarm() const {
-    if (alarm_) alarm_->check();
+    if (abort_signal_) abort_signal_->check();
   }
   /// Whether the job can go on after this group has failed.
-  bool can_regroup() const { return alarm_ != nullptr; }
-  bool is_dissolved() const { return alarm_ && alarm_->is_raised(); }
+  bool can_regroup() const { return abort_signal_ != nullptr; }
+  bool is_dissolved() const { return abort_signal_ && abort_signal_->is_raised(); }
 
  private:
   int rank_;
   std::vector<int> ids_;
-  std::shared_ptr<const Alarm> alarm_;
+  std::shared_ptr<const AbortSignal> abort_signal_;
 };
 
 }  // namespace allstep::detail

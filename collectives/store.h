@@ -23,12 +23,12 @@ class Store {
   virtual int id_of(int rank) const { return rank; }
 
   /// That of the groups which meet here now, if they have one. Waiting for a key heeds it.
-  virtual std::shared_ptr<const Alarm> alarm() const { return {}; }
+  virtual std::shared_ptr<const AbortSignal> abort_signal() const { return {}; }
 
   Members members(int rank, int size) const {
     std::vector<int> ids = Members(rank, size).ids();
     for (int& id : ids) id = id_of(id);
-    return {rank, std::move(ids), alarm()};
+    return {rank, std::move(ids), abort_signal()};
   }
 };
 
@@ -45,7 +45,9 @@ class PrefixStore final : public Store {
     return whole_->get(prefix_ + key, id_of(writer));
   }
   int id_of(int rank) const override { return ids_.at(rank); }
-  std::shared_ptr<const Alarm> alarm() const override { return whole_->alarm(); }
+  std::shared_ptr<const AbortSignal> abort_signal() const override {
+    return whole_->abort_signal();
+  }
 
  private:
   std::shared_ptr<Store> whole_;

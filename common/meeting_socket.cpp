@@ -17,7 +17,7 @@ std::string unguessable_name(const std::string& name) {
   return std::ifstream(kSocketList) ? name + '.' + random_token() : name;
 }
 
-Link connect_by_stem(const std::string& name, Seconds limit, const std::string& except) {
+Socket connect_by_stem(const std::string& name, Seconds limit, const std::string& except) {
   std::set<std::string> candidates{name};
   std::ifstream list(kSocketList);
   for (std::string word; list >> word;) {
@@ -25,7 +25,7 @@ Link connect_by_stem(const std::string& name, Seconds limit, const std::string& 
   }
   candidates.erase(except);
   for (const std::string& candidate : candidates) {
-    if (Link link = Link::connect(candidate, 0, limit); link.open()) return link;
+    if (Socket socket = Socket::connect(candidate, 0, limit); socket.open()) return socket;
   }
   return {};
 }

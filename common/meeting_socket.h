@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/net.h"
+#include "common/socket.h"
 
 // Ranks that mpirun or srun start on one host share no secret, only a name ("@name") that any user
 // could work out and take first. So the server appends a random token to that name, and its clients
@@ -14,6 +14,6 @@ std::string unguessable_name(const std::string& name);
 
 /// One try at each server of that name but `except`. The result is not open() if none is this
 /// user's.
-Link connect_by_stem(const std::string& name, Seconds limit, const std::string& except = "");
+Socket connect_by_stem(const std::string& name, Seconds limit, const std::string& except = "");
 
 }  // namespace allstep::detail::net

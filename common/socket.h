@@ -1,93 +1,121 @@
 #pragma once
 
-#include <sys/socket.h>
+#include <poll.h>
 
+#include <functional>
+#include <list>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
+#include <utility>
 
+#include "common/address.h"
 #include "common/file_descriptor.h"
+#include "common/seconds.h"
 
-// Addresses and bare sockets, none of which blocks unless it says so. A host "@name" is an abstract
-// Unix socket: it needs no port, is no file, and vanishes with its owner.
+// The connections between allstep's processes: launchers, the store, monitors and the TCP
+// transport.
 namespace allstep::detail::net {
 
-struct Endpoint {
-  /// A name or an address, without brackets.
-  std::string host;
-  std::optional<int> port;
+/// poll(), which waits for at most `limit`.
+void wait_for(std::span<pollfd> interests, Seconds limit);
+
+/// Lets one thread end another's wait.
+class Wakeup {
+ public:
+  Wakeup();
+  void notify() const;
+  void reset() const;
+  pollfd interest() const { return {fd_.get(), POLLIN, 0}; }
+
+ private:
+  FileDescriptor fd_;
 };
 
-/// Parses "host", "host:port", "[v6]", "[v6]:port", a bare "v6" or "@name". Throws an Error whose
-/// message quotes the text.
-Endpoint parse_endpoint(std::string_view text);
+/// A connection that never blocks in sending or receiving.
+class Socket {
+ public:
+  Socket() = default;
+  explicit Socket(FileDescriptor socket);
 
-/// "host:port", "[v6]:port" or "@name".
-std::string name_endpoint(const std::string& host, int port);
+  /// One try at each of the host's addresses. If none answers, or a Unix socket of another user
+  /// does, the result is not open().
+  static Socket connect(const std::string& host, int port, Seconds limit);
 
-/// An IPv4, IPv6 or Unix socket address.
-struct Address {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
+  bool open() const { return static_cast<bool>(descriptor_); }
+  void close() { descriptor_ = FileDescriptor(); }
+  /// The errno of the read that closed the connection. 0 if the peer closed it in good order.
+  int error() const { return error_; }
 
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
-  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
-  int family() const { return storage.ss_family; }
-  /// The numeric address, as text.
-  std::string host() const;
-  /// The port, or 0 for a Unix socket.
-  int port() const;
+  void send(std::string_view bytes);
+  /// Whether some of what was sent still waits for room.
+  bool congested() const { return !outbox_.empty(); }
+  std::size_t unsent_bytes() const { return outbox_.size(); }
+
+  /// Waits until there is something to do, then calls pump().
+  void wait(Seconds limit, const Wakeup* wakeup = nullptr);
+
+  /// Sends what is queued, and adds what has come to inbox(), in at most `reads` pieces of 16 KiB:
+  /// a fast sender must not fill the inbox before its owner has had a look. Closes the socket if
+  /// the peer has.
+  void pump(int reads = 64);
+
+  std::string& inbox() { return inbox_; }
+  pollfd interest() const;
+
+ private:
+  void flush();
+
+  FileDescriptor descriptor_;
+  std::string inbox_;
+  std::string outbox_;
+  int error_ = 0;
 };
 
-/// `name` is without its "@".
-Address abstract_address(std::string_view name);
-Address local_address(int socket);
+/// A listening socket, or none. On a Unix socket it turns other users away.
+class Listener {
+ public:
+  Listener() = default;
+  /// Throws std::system_error.
+  explicit Listener(const Address& address);
 
-/// Asks DNS only for a name other than localhost. Throws an Error if there is no address.
-std::vector<Address> resolve(const std::string& host, int port);
+  explicit operator bool() const { return static_cast<bool>(descriptor_); }
+  /// Has no descriptor for a moment after the process has run out of them, lest its owner spin.
+  pollfd interest() const;
+  /// The next connection, if one is waiting.
+  std::optional<Socket> accept(Address* peer = nullptr);
+  int port() const { return address_.port(); }
 
-/// The address for listening on all interfaces: IPv4 and IPv6, on a kernel that has both.
-Address every_interface(int port);
-
-/// Whether `host` is "localhost", a numeric loopback address or a Unix socket. It looks nothing up.
-bool is_local(const std::string& host);
-bool is_this_machine(const std::string& host);
-
-struct Interface {
-  std::string name;
-  bool loopback = false;
-  Address address;
+ private:
+  FileDescriptor descriptor_;
+  Address address_;
+  std::chrono::steady_clock::time_point resumes_at_;
 };
 
-/// Each IPv4 and IPv6 address of the interfaces that are up. Throws std::system_error.
-std::vector<Interface> list_interfaces();
+/// A Listener and the connections that it has accepted, with a wait of its own.
+class Server {
+ public:
+  struct Client {
+    Socket socket;
+    int id = -1;  ///< For the owner to set. A client that stays without one is dropped.
+    std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
+  };
 
-/// The numeric addresses by which other hosts may reach this one, IPv4 first.
-std::vector<std::string> interface_addresses();
+  /// An empty `host` is every interface, and port 0 a free one. Throws std::system_error.
+  Server(const std::string& host, int port, int expected_clients);
 
-/// Whether a socket of this very process listens on `port`.
-bool listens_here(int port);
+  int port() const { return port_; }
+  void stop_listening() { listener_ = {}; }
+  std::list<Client>& clients() { return clients_; }
 
-/// Returns no socket, with errno set, on failure.
-FileDescriptor open_socket(int family, int type = SOCK_STREAM | SOCK_NONBLOCK);
-void set_option(const FileDescriptor& socket, int level, int name, int value);
+  /// Waits once, and hands over each client that has sent something or has gone.
+  void serve(Seconds limit, const Wakeup& wakeup, const std::function<void(Client&)>& handle);
 
-/// A stream socket that is bound, in such a way that another can still listen on its port. Throws
-/// std::system_error.
-FileDescriptor bind_to(const Address& address);
-/// Throws std::system_error.
-FileDescriptor listen_on(const Address& address);
-/// Returns no socket, with errno set, if nobody is waiting.
-FileDescriptor accept_from(const FileDescriptor& listener, Address* peer = nullptr);
-
-/// Returns no socket, with errno set, if connecting fails at once.
-FileDescriptor begin_connecting(const Address& address);
-/// Whether a socket from begin_connecting(), which has become writable, has reached a peer.
-bool has_connected(const FileDescriptor& socket);
-
-/// Whether the other end of a Unix socket belongs to this process's user. Abstract sockets have no
-/// permissions, so both ends must ask.
-bool is_same_user(const FileDescriptor& socket);
+ private:
+  Listener listener_;
+  int port_;
+  std::list<Client> clients_;
+};
 
 }  // namespace allstep::detail::net

@@ -9,7 +9,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "common/socket.h"
+#include "common/address.h"
 #include "common/text.h"
 #include "common/wire.h"
 #include "common/worker_variables.h"

@@ -17,18 +17,18 @@ StoreServer::StoreServer(const std::string& host, int port, int ranks, Seconds l
 StoreServer::~StoreServer() {
   listening_ = false;
   ending_ = true;
-  bell_.ring();
+  wakeup_.notify();
 }
 
 void StoreServer::stop_listening() {
   listening_ = false;
-  bell_.ring();
+  wakeup_.notify();
   port_is_free_.get_future().wait();
 }
 
 void StoreServer::run() {
   const auto serve = [&] {
-    server_.serve(Seconds(0.5), bell_, [&](auto& client) { read_requests(client); });
+    server_.serve(Seconds(0.5), wakeup_, [&](auto& client) { read_requests(client); });
   };
   const auto in_use = [&] {
     return std::ranges::any_of(server_.clients(), [](auto& client) { return client.id >= 0; });
@@ -41,12 +41,12 @@ void StoreServer::run() {
 }
 
 void StoreServer::read_requests(net::Server::Client& client) {
-  std::string& inbox = client.link.inbox();
+  std::string& inbox = client.socket.inbox();
   std::size_t unread = inbox.size();
   for (wire::Reader request(inbox); request.more();) {
     const bool valid = answer(request, client);
     if (!request.ok()) break;
-    if (!valid) return client.link.close();
+    if (!valid) return client.socket.close();
     unread = request.rest().size();
   }
   inbox.erase(0, inbox.size() - unread);
@@ -71,9 +71,9 @@ bool StoreServer::answer(wire::Reader& request, net::Server::Client& client) {
   const auto found = values_.find(request.text());
   const bool present = found != values_.end();
   if (!request.ok() || (query == Query::Get && !present)) return false;
-  client.link.send(query == Query::Get
-                       ? wire::pack(found->second)
-                       : wire::pack(present ? Presence::Ready : Presence::NotReady));
+  client.socket.send(query == Query::Get
+                         ? wire::pack(found->second)
+                         : wire::pack(present ? Presence::Ready : Presence::NotReady));
   return true;
 }
 

@@ -5,7 +5,7 @@
 #include <thread>
 #include <unordered_map>
 
-#include "common/net.h"
+#include "common/socket.h"
 #include "common/wire.h"
 
 namespace allstep::detail {
@@ -34,7 +34,7 @@ class StoreServer {
 
   Seconds linger_;
   net::Server server_;
-  net::Bell bell_;
+  net::Wakeup wakeup_;
   std::unordered_map<std::string, std::string> values_;
   std::atomic<bool> listening_ = true;
   std::atomic<bool> ending_ = false;

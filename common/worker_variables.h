@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
+#include "common/address.h"
 #include "common/host.h"
-#include "common/socket.h"
 
 // What `allstep run` and `allstep train` give a worker beyond torchrun's variables.
 //

@@ -5,7 +5,7 @@
 
 #include "collectives/messages/communicator.h"
 #include "collectives/store_gather.h"
-#include "common/net.h"
+#include "common/socket.h"
 #include "common/text.h"
 #include "common/wire.h"
 
@@ -13,11 +13,11 @@ namespace allstep::detail::messages {
 namespace {
 
 constexpr Seconds kLongestDial{20};
-/// A peer is at most a few windows of these ahead, which must fit in a link's inbox.
+/// A peer is at most a few windows of these ahead, which must fit in a socket's inbox.
 constexpr std::size_t kTcpPieceBytes = std::size_t{128} << 10;
 
-/// A rank dials a peer when it first has something for it, and only writes to that link. So a job
-/// has only the links that its schedules use, and closing one loses nothing that was sent.
+/// A rank dials a peer when it first has something for it, and only writes to that socket. So a job
+/// has only the sockets that its schedules use, and closing one loses nothing that was sent.
 class TcpTransport final : public Transport {
  public:
   /// Collective.
@@ -42,7 +42,7 @@ class TcpTransport final : public Transport {
 
   void send(int peer, std::uint64_t tag, std::span<const std::byte> data) override {
     const std::string_view bytes(reinterpret_cast<const char*>(data.data()), data.size());
-    link_to(peer).send(wire::pack(tag, bytes));
+    socket_to(peer).send(wire::pack(tag, bytes));
     pending_.push_back({.peer = peer, .sends = true});
   }
 
@@ -53,10 +53,10 @@ class TcpTransport final : public Transport {
   std::uint64_t posted() const override { return finished_ + pending_.size(); }
 
   bool has_finished(std::uint64_t count) override {
-    for (auto& [peer, link] : outgoing_) {
-      if (link.congested()) link.pump();
+    for (auto& [peer, socket] : outgoing_) {
+      if (socket.congested()) socket.pump();
     }
-    server_.serve(Seconds(0), bell_, [&](net::Server::Client& client) { take_from(client); });
+    server_.serve(Seconds(0), wakeup_, [&](net::Server::Client& client) { take_from(client); });
     for (; finished_ < count; ++finished_, pending_.pop_front()) {
       const Message& next = pending_.front();
       if (next.sends ? outgoing_.at(next.peer).congested() : !deliver(next)) return false;
@@ -79,28 +79,28 @@ class TcpTransport final : public Transport {
     std::span<std::byte> data;
   };
 
-  net::Link& link_to(int peer) {
+  net::Socket& socket_to(int peer) {
     if (const auto known = outgoing_.find(peer); known != outgoing_.end()) return known->second;
     const Destination& destination = destinations_[peer];
-    net::Link link = net::Link::connect(destination.address, destination.port, dial_limit_);
-    if (!link.open()) {
+    net::Socket socket = net::Socket::connect(destination.address, destination.port, dial_limit_);
+    if (!socket.open()) {
       throw TransportError(concat("no answer from rank ", members_.id_of(peer), " at ",
                                   net::name_endpoint(destination.address, destination.port),
                                   " (the hosts must accept each other's connections)"));
     }
-    link.send(wire::pack(destination.token, members_.rank()));
-    return outgoing_[peer] = std::move(link);
+    socket.send(wire::pack(destination.token, members_.rank()));
+    return outgoing_[peer] = std::move(socket);
   }
 
   /// The server forgets a client that has gone, so its bytes are kept here.
   void take_from(net::Server::Client& client) {
-    std::string& inbox = client.link.inbox();
+    std::string& inbox = client.socket.inbox();
     if (client.id < 0) {
       wire::Reader hello(inbox);
       const bool is_invited = hello.view() == token_;
       const int peer = hello.number<int>();
       if (!hello.ok()) return;
-      if (!is_invited || peer < 0 || peer >= members_.size()) return client.link.close();
+      if (!is_invited || peer < 0 || peer >= members_.size()) return client.socket.close();
       client.id = peer;
       inbox.erase(0, inbox.size() - hello.rest().size());
     }
@@ -124,9 +124,9 @@ class TcpTransport final : public Transport {
   Seconds dial_limit_;
   std::string token_ = random_token();
   net::Server server_;
-  net::Bell bell_;
+  net::Wakeup wakeup_;
   std::vector<Destination> destinations_;
-  std::map<int, net::Link> outgoing_;
+  std::map<int, net::Socket> outgoing_;
   std::map<int, std::string> incoming_;
   std::deque<Message> pending_;
   std::uint64_t finished_ = 0;

@@ -19,14 +19,14 @@ Hub::Hub(const std::string& host, int size, std::string token)
 
 Hub::~Hub() {
   closing_ = true;
-  bell_.ring();
+  wakeup_.notify();
 }
 
 void Hub::run() {
   Seconds next_status = now();
   for (bool last = false; !last;) {
     last = closing_;  // One more turn passes on rank 0's own departure.
-    server_.serve(last ? Seconds(0) : next_status - now(), bell_,
+    server_.serve(last ? Seconds(0) : next_status - now(), wakeup_,
                   [&](auto& client) { read_from(client); });
     report_mismatch(/*at_once=*/last);
     if (now() < next_status) continue;
@@ -36,8 +36,8 @@ void Hub::run() {
 }
 
 void Hub::read_from(net::Server::Client& client) {
-  take_messages(client.link, [&](Kind kind, wire::Reader& fields) {
-    if (client.id < 0) return kind == Kind::Hello ? admit(client, fields) : client.link.close();
+  take_messages(client.socket, [&](Kind kind, wire::Reader& fields) {
+    if (client.id < 0) return kind == Kind::Hello ? admit(client, fields) : client.socket.close();
     Rank& rank = ranks_[client.id];
     rank.heard = Clock::now();
     if (kind == Kind::Call) record(client.id, fields.rest());
@@ -49,16 +49,18 @@ void Hub::read_from(net::Server::Client& client) {
       record_departure(departure);
     }
   });
-  if (client.id >= 0 && !client.link.open()) record_departure({client.id, Departure::Cause::Died});
+  if (client.id >= 0 && !client.socket.open())
+    record_departure({client.id, Departure::Cause::Died});
 }
 
 void Hub::admit(net::Server::Client& client, wire::Reader& hello) {
   const bool knows_token = hello.text() == token_;
   const int rank = hello.number<int>();
-  if (!knows_token || rank < 0 || rank >= size_ || ranks_[rank].joined) return client.link.close();
+  if (!knows_token || rank < 0 || rank >= size_ || ranks_[rank].joined)
+    return client.socket.close();
   client.id = rank;
   ranks_[rank] = {.joined = true, .process = Process::read(hello)};
-  client.link.send(message(Kind::Welcome, Process::self().pack()));
+  client.socket.send(message(Kind::Welcome, Process::self().pack()));
   if (std::ranges::all_of(ranks_, &Rank::joined)) server_.stop_listening();
 }
 
@@ -136,14 +138,14 @@ void Hub::report_status() {
   const std::string status = message(Kind::Status, fields);
   for (auto& client : server_.clients()) {
     // News would pile up without end for a rank that is stopped.
-    if (client.id >= 0 && !client.link.congested()) client.link.send(status);
+    if (client.id >= 0 && !client.socket.congested()) client.socket.send(status);
   }
 }
 
 void Hub::send_to_all(Kind kind, std::string_view fields) {
   const std::string bytes = message(kind, fields);
   for (auto& client : server_.clients()) {
-    if (client.id >= 0) client.link.send(bytes);
+    if (client.id >= 0) client.socket.send(bytes);
   }
 }
 

@@ -57,7 +57,7 @@ class Hub {
   std::optional<std::uint64_t> earliest_departure_;
 
   net::Server server_;
-  net::Bell bell_;
+  net::Wakeup wakeup_;
   std::atomic<bool> closing_ = false;
   std::jthread thread_;
 };

@@ -61,7 +61,7 @@ Monitor::~Monitor() {
   leave(Seconds(0));
   const std::lock_guard lock(mutex_);
   closing_ = true;
-  bell_.ring();
+  wakeup_.notify();
 }
 
 void Monitor::connect(Store& store, const std::string& key) {
@@ -109,21 +109,21 @@ void Monitor::connect(Store& store, const std::string& key) {
 
 bool Monitor::try_hub_at(const std::string& host, int port, const std::string& token,
                          Seconds limit) {
-  link_ = net::Link::connect(host, port, limit);
-  link_.send(message(Kind::Hello, wire::pack(token, rank_) + monitor::Process::self().pack()));
+  socket_ = net::Socket::connect(host, port, limit);
+  socket_.send(message(Kind::Hello, wire::pack(token, rank_) + monitor::Process::self().pack()));
   // The hub admits a rank once, so hanging up on a slow welcome would be for good.
   bool welcome = false;
-  for (Deadline deadline(kWaitForWelcome); link_.open() && !welcome && !deadline.has_passed();) {
-    link_.wait(monitor::tick(size_));
-    monitor::take_messages(link_, [&](Kind kind, wire::Reader& fields) {
+  for (Deadline deadline(kWaitForWelcome); socket_.open() && !welcome && !deadline.has_passed();) {
+    socket_.wait(monitor::tick(size_));
+    monitor::take_messages(socket_, [&](Kind kind, wire::Reader& fields) {
       if (welcome) return handle_message(kind, fields);
-      if (kind != Kind::Welcome) return link_.close();
+      if (kind != Kind::Welcome) return socket_.close();
       hub_process_ = monitor::Process::read(fields);
       welcome = true;
     });
   }
   if (welcome && hosts_[rank_] != hosts_[0]) {
-    own_address_ = net::local_address(link_.interest().fd).host();
+    own_address_ = net::local_address(socket_.interest().fd).host();
     hub_address_ = host;
   }
   return welcome;
@@ -133,19 +133,19 @@ void Monitor::run() {
   const Seconds tick = monitor::tick(size_);
   Seconds next_heartbeat = now();
   std::unique_lock lock(mutex_);
-  while (link_.open()) {
+  while (socket_.open()) {
     std::string outgoing = std::exchange(outgoing_, {});
     const bool closing = closing_;
     const bool silent = hub_is_silent();
     lock.unlock();
     if (outgoing.empty() && now() >= next_heartbeat) outgoing = message(Kind::Heartbeat);
     if (!outgoing.empty()) next_heartbeat = now() + tick;
-    link_.send(outgoing);
+    socket_.send(outgoing);
     if (closing) break;
-    link_.wait(next_heartbeat - now(), &bell_);
-    if (silent && link_.inbox().empty() && hub_process_.has_ended()) link_.close();
+    socket_.wait(next_heartbeat - now(), &wakeup_);
+    if (silent && socket_.inbox().empty() && hub_process_.has_ended()) socket_.close();
     lock.lock();
-    monitor::take_messages(link_,
+    monitor::take_messages(socket_,
                            [&](Kind kind, wire::Reader& fields) { handle_message(kind, fields); });
     changed_.notify_all();
   }
@@ -158,8 +158,8 @@ void Monitor::run() {
     return;
   }
   for (const Stopwatch stopwatch;
-       link_.open() && link_.congested() && stopwatch.waited() < kWaitToSend;) {
-    link_.wait(tick);
+       socket_.open() && socket_.congested() && stopwatch.waited() < kWaitToSend;) {
+    socket_.wait(tick);
   }
 }
 
@@ -201,7 +201,7 @@ void Monitor::extend_deadline(Seconds extra) {
   const std::lock_guard lock(mutex_);
   if (!connected_) return;
   outgoing_ += message(Kind::ExtendDeadline, wire::pack(extra.count()));
-  bell_.ring();
+  wakeup_.notify();
 }
 
 bool Monitor::hub_is_silent() const {
@@ -309,7 +309,7 @@ void Monitor::depart(const Departure& departure) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(departed_, true)) return;
   outgoing_ += message(Kind::Departure, departure.pack());
-  bell_.ring();
+  wakeup_.notify();
 }
 
 bool Monitor::leave(Seconds limit) {

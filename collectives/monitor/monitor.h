@@ -98,8 +98,8 @@ class Monitor {
   std::atomic<std::uint64_t> ended_ = 0;
   std::optional<monitor::Hub> hub_;
   monitor::Process hub_process_;
-  net::Link link_;
-  net::Bell bell_;
+  net::Socket socket_;
+  net::Wakeup wakeup_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

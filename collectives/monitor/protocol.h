@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "collectives/communicator.h"
-#include "common/net.h"
+#include "common/socket.h"
 #include "common/wire.h"
 
 // What each rank's Monitor and rank 0's Hub tell each other.
@@ -96,8 +96,8 @@ inline std::string message(Kind kind, std::string_view fields = {}) {
 
 /// Calls `handle(kind, fields)` for each whole message that has come.
 template <typename Handler>
-void take_messages(net::Link& link, const Handler& handle) {
-  std::string& inbox = link.inbox();
+void take_messages(net::Socket& socket, const Handler& handle) {
+  std::string& inbox = socket.inbox();
   std::size_t unread = inbox.size();
   for (wire::Reader all(inbox); all.more();) {
     wire::Reader fields(all.view());

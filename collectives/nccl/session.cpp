@@ -124,7 +124,7 @@ void check_connecting(const Gpu& gpu, ncclResult_t result, const char* action) {
 ncclUniqueId agree_on_id(const Gpu& gpu, Store& store, int rank, int size) {
   // With NVLink SHARP, a process may fail to start a communicator after it has aborted one. NCCL
   // reads the variable once, so it is set before the first start.
-  if (store.alarm()) ::setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
+  if (store.abort_signal()) ::setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
   std::vector<RankSetup> setups;
   for (const auto& bytes :
        exchange_values(store, rank, size, "nccl/setups", pack_own_setup(gpu, rank))) {

@@ -11,8 +11,8 @@
 
 #include "collectives/diagnosis.h"
 #include "collectives/setup_error.h"
+#include "common/address.h"
 #include "common/host.h"
-#include "common/socket.h"
 #include "common/text.h"
 
 namespace allstep::detail::shm {

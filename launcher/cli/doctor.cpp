@@ -12,11 +12,11 @@
 
 #include <map>
 #include <system_error>
+#include "common/address.h"
 #include "common/cpus.h"
 #include "common/file.h"
 #include "common/gpus.h"
 #include "common/host.h"
-#include "common/socket.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/program.h"
 #include "launcher/process/poller.h"

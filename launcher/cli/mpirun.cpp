@@ -8,9 +8,9 @@
 #include <limits>
 #include <set>
 
+#include "common/address.h"
 #include "common/file.h"
 #include "common/host.h"
-#include "common/socket.h"
 #include "common/text.h"
 #include "common/user_file.h"
 #include "launcher/cli/options.h"

@@ -5,10 +5,10 @@
 #include <cmath>
 #include <csignal>
 
+#include "common/address.h"
 #include "common/cpus.h"
 #include "common/gpus.h"
 #include "common/host.h"
-#include "common/socket.h"
 #include "common/text.h"
 #include "common/worker_variables.h"
 #include "launcher/process/numa.h"

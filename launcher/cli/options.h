@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "common/socket.h"
+#include "common/address.h"
 #include "launcher/cli/flags.h"
 #include "launcher/job/job_spec.h"
 

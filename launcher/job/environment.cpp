@@ -1,5 +1,5 @@
 #include "launcher/job/environment.h"
-#include "common/socket.h"
+#include "common/address.h"
 #include "common/status_channel.h"
 #include "common/worker_variables.h"
 

@@ -5,8 +5,8 @@
 #include <map>
 #include <system_error>
 
+#include "common/address.h"
 #include "common/host.h"
-#include "common/socket.h"
 #include "common/store_server.h"
 #include "launcher/job/coordinator.h"
 #include "launcher/job/link.h"

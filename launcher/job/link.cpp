@@ -1,6 +1,6 @@
 #include "launcher/job/link.h"
+#include "common/address.h"
 #include "common/host.h"
-#include "common/socket.h"
 
 namespace allstep::launcher {
 

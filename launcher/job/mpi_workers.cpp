@@ -4,8 +4,8 @@
 #include <csignal>
 #include <utility>
 
+#include "common/address.h"
 #include "common/host.h"
-#include "common/socket.h"
 #include "launcher/job/cause.h"
 #include "launcher/job/mpirun_process.h"
 #include "launcher/protocol/join_listener.h"

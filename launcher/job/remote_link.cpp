@@ -6,8 +6,8 @@
 #include <csignal>
 #include <cstring>
 
+#include "common/address.h"
 #include "common/host.h"
-#include "common/socket.h"
 #include "launcher/job/link.h"
 #include "launcher/protocol/channel.h"
 #include "launcher/protocol/hmac.h"
@@ -104,7 +104,7 @@ class RemoteLink final : public CoordinatorLink {
       }
       FileDescriptor socket = net::begin_connecting(addresses[calls_++ % addresses.size()]);
       if (!socket) throw Error(std::strerror(errno));
-      channel_.emplace(net::Link(std::move(socket)), kHandshakeLimit);
+      channel_.emplace(net::Socket(std::move(socket)), kHandshakeLimit);
     } catch (const Error& error) {
       back_off(error.what());
     }

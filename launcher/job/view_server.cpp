@@ -18,14 +18,14 @@ ViewServer::ViewServer() : address_("@allstep-members-" + random_token()) {
 
 void ViewServer::watch(Poller& poller) const {
   poller.watch(listener_.interest());
-  for (const net::Link& link : workers_) poller.watch(link.interest());
+  for (const net::Socket& socket : workers_) poller.watch(socket.interest());
 }
 
 void ViewServer::advance(const Poller& poller) {
-  for (net::Link& link : workers_) {
-    if (poller.ready(link.interest().fd)) link.pump();
+  for (net::Socket& socket : workers_) {
+    if (poller.ready(socket.interest().fd)) socket.pump();
   }
-  std::erase_if(workers_, [](const net::Link& link) { return !link.open(); });
+  std::erase_if(workers_, [](const net::Socket& socket) { return !socket.open(); });
   if (!poller.ready(listener_.interest().fd)) return;
   if (auto socket = listener_.accept())
     workers_.emplace_back(std::move(*socket)).send(latest_.pack());
@@ -34,7 +34,7 @@ void ViewServer::advance(const Poller& poller) {
 void ViewServer::publish(MemberView view) {
   latest_ = std::move(view);
   const std::string bytes = latest_.pack();
-  for (net::Link& link : workers_) link.send(bytes);
+  for (net::Socket& socket : workers_) socket.send(bytes);
 }
 
 }  // namespace allstep::launcher

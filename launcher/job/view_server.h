@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/member_protocol.h"
-#include "common/net.h"
+#include "common/socket.h"
 #include "launcher/process/poller.h"
 
 namespace allstep::launcher {
@@ -25,7 +25,7 @@ class ViewServer {
  private:
   std::string address_;
   detail::net::Listener listener_;
-  std::vector<detail::net::Link> workers_;
+  std::vector<detail::net::Socket> workers_;
   detail::MemberView latest_;
 };
 

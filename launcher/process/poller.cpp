@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/net.h"
+#include "common/socket.h"
 
 namespace allstep::launcher {
 

@@ -13,7 +13,7 @@ constexpr std::size_t kMostUnsent = kLongestMessage / 2 * kMostWorkersPerNode;
 
 }  // namespace
 
-Channel::Channel(net::Link socket, Duration handshake_limit)
+Channel::Channel(net::Socket socket, Duration handshake_limit)
     : socket_(std::move(socket)),
       silence_(handshake_limit),
       heard_at_(Clock::now()),

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/net.h"
+#include "common/socket.h"
 #include "launcher/process/poller.h"
 #include "launcher/process/posix.h"
 #include "launcher/protocol/message.h"
@@ -16,7 +16,7 @@ namespace allstep::launcher {
 class Channel {
  public:
   /// Until `keep_alive` is called, the channel breaks after `handshake_limit` whatever arrives.
-  Channel(net::Link socket, Duration handshake_limit);
+  Channel(net::Socket socket, Duration handshake_limit);
 
   void keep_alive(Duration heartbeat, Duration silence);
   void send(const Message& message);
@@ -32,7 +32,7 @@ class Channel {
   Time::duration until_heartbeat() const;
   void read_into(std::vector<Message>& messages);
 
-  net::Link socket_;
+  net::Socket socket_;
   std::optional<Duration> heartbeat_;
   Duration silence_;
   Time heard_at_;

@@ -46,7 +46,7 @@ Channel JoinListener::welcome(Caller& caller, Duration heartbeat, Duration silen
 
 void JoinListener::accept_one() {
   net::Address from;
-  std::optional<net::Link> socket = listener_.accept(&from);
+  std::optional<net::Socket> socket = listener_.accept(&from);
   if (!socket) return;
   if (strangers_.size() >= kMostStrangers) strangers_.pop_front();
   strangers_.push_back({Channel(std::move(*socket), kTimeToJoin), from.host(),

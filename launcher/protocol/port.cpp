@@ -2,7 +2,7 @@
 
 #include <system_error>
 
-#include "common/socket.h"
+#include "common/address.h"
 #include "common/text.h"
 
 namespace allstep::launcher {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "common/net.h"
+#include "common/socket.h"
 #include "launcher/errors.h"
 
 namespace allstep::launcher {

@@ -116,8 +116,8 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
 
   /// Each generation has a roster of its own, since it may hold processes that no other has.
   Connection connect_members(const std::string& prefix, const std::vector<int>& ids,
-                             std::shared_ptr<const Alarm> alarm) {
-    remote_store_->set_alarm(std::move(alarm));
+                             std::shared_ptr<const AbortSignal> abort_signal) {
+    remote_store_->set_abort_signal(std::move(abort_signal));
     PrefixStore part(store_, concat(prefix, "whole-", ids.front(), '/'), ids);
     const auto rank = static_cast<int>(std::ranges::find(ids, environment_.rank) - ids.begin());
     roster_ = Roster(part, rank, static_cast<int>(ids.size()), request_.backend,

@@ -8,8 +8,8 @@
 #include <sstream>
 #include <vector>
 
+#include "common/address.h"
 #include "common/file.h"
-#include "common/socket.h"
 #include "common/text.h"
 #include "common/worker_variables.h"
 

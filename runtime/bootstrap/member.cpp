@@ -9,7 +9,7 @@
 #include "collectives/diagnosis.h"
 #include "common/deadline.h"
 #include "common/text.h"
-#include "runtime/bootstrap/launcher_line.h"
+#include "runtime/bootstrap/launcher_client.h"
 
 namespace allstep::detail {
 namespace {
@@ -31,36 +31,36 @@ class JobMember final : public Membership {
         has_state_(!environment.joins_later),
         timeout_(timeout),
         connect_(std::move(connect)),
-        line_(environment.member_socket, id_, timeout) {}
+        launcher_(environment.member_socket, id_, timeout) {}
 
   JobMember(const JobMember&) = delete;
   JobMember& operator=(const JobMember&) = delete;
   // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory could throw.
   ~JobMember() override {
-    if (std::uncaught_exceptions() == 0) line_.send(request(MemberRequest::kDone));
+    if (std::uncaught_exceptions() == 0) launcher_.send(request(MemberRequest::kDone));
   }
 
   Connection connect_alone() {
-    alarm_ = line_.watch(0);
-    return connect_("alone/", {id_}, alarm_);
+    abort_signal_ = launcher_.watch(0);
+    return connect_("alone/", {id_}, abort_signal_);
   }
 
   int ranks_started() const override { return ranks_started_; }
   bool is_joining() const override { return !has_state_; }
 
   void caught_up() override {
-    if (!std::exchange(has_state_, true)) line_.send(request(MemberRequest::kCaughtUp));
+    if (!std::exchange(has_state_, true)) launcher_.send(request(MemberRequest::kCaughtUp));
   }
 
   bool joiner_waits() override {
     free_old_connections();
-    return line_.joiner_waits();
+    return launcher_.joiner_waits();
   }
 
   void extend_timeout(Seconds extra) override {
     MemberRequest extension = request(MemberRequest::kExtend);
     extension.wait_ms = whole_milliseconds(extra);
-    line_.send(extension);
+    launcher_.send(extension);
   }
 
   Regrouped regroup(Connection& connection, const std::exception_ptr& first_failure,
@@ -69,7 +69,7 @@ class JobMember final : public Membership {
     Regrouped result;
     if (connection.host) result.lost = connection.host->members().ids();
     if (first_failure && connection.host) {
-      alarm_->raise(first_failure);
+      abort_signal_->raise(first_failure);
       // Nothing may still be writing when the ranks go back to their last step.
       connection.host->settle();
       connection.tensors->settle();
@@ -86,10 +86,10 @@ class JobMember final : public Membership {
         retire(std::move(fresh));
       } catch (const Error&) {
         failure = std::current_exception();
-        alarm_->raise(failure);
+        abort_signal_->raise(failure);
         continue;
       }
-      line_.note_connected();
+      launcher_.note_connected();
       result.first_joiner = view->first_joiner;
       result.too_few = view->too_few;
       std::erase_if(result.lost, [&](int id) { return std::ranges::count(view->ids, id) > 0; });
@@ -128,9 +128,9 @@ class JobMember final : public Membership {
     for (Deadline patience(timeout_ + kLauncherIsLate);;) {
       if (patience.has_passed() && !std::exchange(silent, true))
         warn(concat("rank ", id_, " is still waiting for its launcher to form the next group"));
-      line_.send(asked);
+      launcher_.send(asked);
       for (const Stopwatch stopwatch; stopwatch.waited() < kBetweenRequests;) {
-        auto view = line_.await(is_answer, kBetweenChecksForSignals);
+        auto view = launcher_.await(is_answer, kBetweenChecksForSignals);
         if (view) return view->is_last ? std::nullopt : std::move(view);
         if (check_interrupt) check_interrupt();
       }
@@ -138,14 +138,14 @@ class JobMember final : public Membership {
   }
 
   Connection connect_to(const MemberView& view) {
-    if (alarm_) {
+    if (abort_signal_) {
       // No PeerError, which would be taken for another loss.
-      alarm_->raise(std::make_exception_ptr(Error(
+      abort_signal_->raise(std::make_exception_ptr(Error(
           "this sub-group was formed before the job's ranks changed; split the group again")));
     }
     generation_ = view.generation;
-    alarm_ = line_.watch(generation_);
-    Connection fresh = connect_(concat("generation-", generation_, '/'), view.ids, alarm_);
+    abort_signal_ = launcher_.watch(generation_);
+    Connection fresh = connect_(concat("generation-", generation_, '/'), view.ids, abort_signal_);
     fresh.generation = generation_;
     if (fresh.tensors == fresh.host) return fresh;
     try {
@@ -175,9 +175,9 @@ class JobMember final : public Membership {
   bool has_state_;
   Seconds timeout_;
   ConnectMembers connect_;
-  LauncherLine line_;
+  LauncherClient launcher_;
   int generation_ = 0;
-  std::shared_ptr<Alarm> alarm_;
+  std::shared_ptr<AbortSignal> abort_signal_;
   std::list<Connection> old_connections_;
 };
 

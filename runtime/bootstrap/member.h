@@ -11,9 +11,10 @@
 namespace allstep::detail {
 
 /// Collective among the processes with `ids`, whose keys in the store start with `prefix`. All its
-/// waits, and those of the result and its sub-groups, end when `alarm` is raised.
-using ConnectMembers = std::function<Connection(
-    const std::string& prefix, const std::vector<int>& ids, std::shared_ptr<const Alarm> alarm)>;
+/// waits, and those of the result and its sub-groups, end when `abort_signal` is raised.
+using ConnectMembers =
+    std::function<Connection(const std::string& prefix, const std::vector<int>& ids,
+                             std::shared_ptr<const AbortSignal> abort_signal)>;
 
 /// The first connection of a worker under --min-ranks: to the others that were started with it, or
 /// for a joiner to itself alone.

@@ -61,7 +61,7 @@ class TcpStore final : public RemoteStore {
         job_(concat("/allstep/", environment.job, '/')),
         server_(serve_if_ours(environment)) {
     reach_server();
-    link_.send(wire::pack(Query::Validate, store_protocol::kMagic));
+    socket_.send(wire::pack(Query::Validate, store_protocol::kMagic));
     if (!environment_.member_socket.empty()) {
       session_ = "/allstep/members/";
     } else {
@@ -70,7 +70,7 @@ class TcpStore final : public RemoteStore {
   }
 
   ~TcpStore() override {
-    link_.close();
+    socket_.close();
     // Sub-groups of other ranks may still need it, and they may have hours of work left.
     if (server_ && started_)
       std::thread([server = std::move(server_)] { server->serve_until_unused(); }).detach();
@@ -78,14 +78,14 @@ class TcpStore final : public RemoteStore {
 
   void finish_start_up() override { started_ = true; }
 
-  void set_alarm(std::shared_ptr<const Alarm> alarm) override {
+  void set_abort_signal(std::shared_ptr<const AbortSignal> abort_signal) override {
     const std::lock_guard lock(mutex_);
-    alarm_ = std::move(alarm);
+    abort_signal_ = std::move(abort_signal);
   }
 
-  std::shared_ptr<const Alarm> alarm() const override {
+  std::shared_ptr<const AbortSignal> abort_signal() const override {
     const std::lock_guard lock(mutex_);
-    return alarm_;
+    return abort_signal_;
   }
 
   void set(const std::string& key, const std::string& value) override {
@@ -102,10 +102,10 @@ class TcpStore final : public RemoteStore {
     const auto connects = [&] {
       const std::string& address = environment_.master_address;
       const Seconds limit = std::min(timeout_, Seconds(5));
-      link_ = address.starts_with('@') && !environment_.launcher_serves_store
-                  ? net::connect_by_stem(address, limit)
-                  : net::Link::connect(address, environment_.master_port, limit);
-      return link_.open();
+      socket_ = address.starts_with('@') && !environment_.launcher_serves_store
+                    ? net::connect_by_stem(address, limit)
+                    : net::Socket::connect(address, environment_.master_port, limit);
+      return socket_.open();
     };
     if (!environment_.launcher_serves_store) return await({0}, connects);
     const auto report = [&](Seconds waited) {
@@ -139,7 +139,7 @@ class TcpStore final : public RemoteStore {
     } catch (const PeerError&) {
       std::string absent;
       for (const int peer : missing) wire::append(absent, peer);
-      if (link_.open()) set("absent", absent);
+      if (socket_.open()) set("absent", absent);
       throw;
     }
     if (server_) server_->stop_listening();
@@ -162,8 +162,8 @@ class TcpStore final : public RemoteStore {
 
   std::string await_key(const std::string& key, int writer, Seconds limit, bool warns = true) {
     std::optional<std::string> value;
-    const auto has_come = [&, alarm = alarm()] {
-      if (alarm) alarm->check();
+    const auto has_come = [&, abort_signal = abort_signal()] {
+      if (abort_signal) abort_signal->check();
       return (value = find(key)).has_value();
     };
     await({writer}, has_come, limit, warns);
@@ -186,35 +186,35 @@ class TcpStore final : public RemoteStore {
 
   void put(const std::string& key, const std::string& value) {
     const std::lock_guard lock(mutex_);
-    link_.send(wire::pack(Query::Set, key, value));
+    socket_.send(wire::pack(Query::Set, key, value));
   }
 
   std::optional<std::string> find(const std::string& key) {
     const std::lock_guard lock(mutex_);
-    link_.send(wire::pack(Query::Check, std::uint64_t{1}, key));
+    socket_.send(wire::pack(Query::Check, std::uint64_t{1}, key));
     if (receive(&wire::Reader::number<Presence>) != Presence::Ready) return std::nullopt;
-    link_.send(wire::pack(Query::Get, key));
+    socket_.send(wire::pack(Query::Get, key));
     return receive(&wire::Reader::text);
   }
 
   template <typename Answer>
   Answer receive(Answer (wire::Reader::*read)()) {
-    for (Deadline deadline(timeout_);; link_.wait(Seconds(0.1))) {
-      wire::Reader reader(link_.inbox());
+    for (Deadline deadline(timeout_);; socket_.wait(Seconds(0.1))) {
+      wire::Reader reader(socket_.inbox());
       Answer answer = (reader.*read)();
       if (reader.ok()) {
-        link_.inbox().clear();
+        socket_.inbox().clear();
         return answer;
       }
-      if (!link_.open() || deadline.has_passed()) lose_store();
+      if (!socket_.open() || deadline.has_passed()) lose_store();
     }
   }
 
   [[noreturn]] void lose_store() {
-    const bool silent = link_.open();
+    const bool silent = socket_.open();
     const std::string message = concat("rank ", environment_.rank, ": the store ",
                                        silent ? "does not answer in " : "hung up in ", activity_);
-    link_.close();
+    socket_.close();
     if (environment_.launcher_serves_store || environment_.rank == 0) throw Error(message);
     throw PeerError(0, message + "; rank 0 serves it, which it need not do under allstep run",
                     silent ? PeerError::Cause::TimedOut : PeerError::Cause::Left);
@@ -227,9 +227,9 @@ class TcpStore final : public RemoteStore {
   std::string session_;
   std::unique_ptr<StoreServer> server_;
   bool started_ = false;
-  std::shared_ptr<const Alarm> alarm_;
+  std::shared_ptr<const AbortSignal> abort_signal_;
   mutable std::mutex mutex_;  ///< GradState from a request to its answer.
-  net::Link link_;
+  net::Socket socket_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ class RemoteStore : public Store {
   /// that they learn why start-up failed. From then on it serves them for as long as it lives.
   virtual void finish_start_up() = 0;
 
-  virtual void set_alarm(std::shared_ptr<const Alarm> alarm) = 0;
+  virtual void set_abort_signal(std::shared_ptr<const AbortSignal> abort_signal) = 0;
 };
 
 /// Collective. Meets the other ranks at the store that the launcher or else rank 0 serves. The

@@ -30,19 +30,19 @@ TEST(Monitor, AStatusIsShortHoweverManyRanksAreLate) {
   for (const int size : {8, 64}) {
     const std::string address = "@allstep-test-" + random_token();
     const Hub hub(address, size, "token");
-    std::vector<net::Link> links;
+    std::vector<net::Socket> sockets;
     for (int rank = 0; rank < size; ++rank) {
-      links.push_back(net::Link::connect(address, hub.port(), Seconds(10)));
-      links.back().send(message(Kind::Hello, wire::pack("token", rank) + Process::self().pack()));
+      sockets.push_back(net::Socket::connect(address, hub.port(), Seconds(10)));
+      sockets.back().send(message(Kind::Hello, wire::pack("token", rank) + Process::self().pack()));
     }
     std::string call;
     append_call(call, {.sequence = 1});
-    links.back().send(call);
+    sockets.back().send(call);
 
     std::size_t listed = 0;
     for (const Stopwatch stopwatch; listed == 0 && stopwatch.waited() < Seconds(30);) {
-      links[0].wait(Seconds(1));
-      take_messages(links[0], [&](Kind kind, wire::Reader& fields) {
+      sockets[0].wait(Seconds(1));
+      take_messages(sockets[0], [&](Kind kind, wire::Reader& fields) {
         if (kind != Kind::Status) return;
         for (listed = 0; fields.more(); ++listed) LateRank::read(fields);
       });

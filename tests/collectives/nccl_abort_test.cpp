@@ -135,16 +135,16 @@ class ElasticStore final : public detail::Store {
 
   void set(const std::string& key, const std::string& value) override { store_.set(key, value); }
   std::string get(const std::string& key, int writer) override { return store_.get(key, writer); }
-  std::shared_ptr<const detail::Alarm> alarm() const override { return alarm_; }
+  std::shared_ptr<const detail::AbortSignal> abort_signal() const override { return abort_signal_; }
 
   void dissolve() {
-    std::exchange(alarm_, std::make_shared<detail::Alarm>())
+    std::exchange(abort_signal_, std::make_shared<detail::AbortSignal>())
         ->raise(std::make_exception_ptr(Error("dissolved")));
   }
 
  private:
   Store& store_;
-  std::shared_ptr<detail::Alarm> alarm_ = std::make_shared<detail::Alarm>();
+  std::shared_ptr<detail::AbortSignal> abort_signal_ = std::make_shared<detail::AbortSignal>();
 };
 
 bool starts_again_after_an_abort() {

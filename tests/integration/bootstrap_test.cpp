@@ -2,7 +2,7 @@
 #include <map>
 
 #include "collectives/store_gather.h"
-#include "common/net.h"
+#include "common/socket.h"
 #include "common/store_server.h"
 #include "common/text.h"
 #include "runtime/bootstrap/cores.h"
@@ -229,10 +229,10 @@ TEST(Store, RankZeroServesTheOthersAfterItHasDroppedItsOwnEnd) {
 TEST(Store, AnAgentsOldKeysAndStrayVisitorsDoNoHarm) {
   const std::string address = '@' + random_token();
   const StoreServer agent(address, 0, 2);
-  std::vector<net::Link> strays;
+  std::vector<net::Socket> strays;
   for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\n\r\n"), std::string(),
                                    std::string(3, '\0'), std::string(100'000, '\1')}) {
-    strays.emplace_back(net::Link::connect(address, 0, Seconds(5))).send(bytes);
+    strays.emplace_back(net::Socket::connect(address, 0, Seconds(5))).send(bytes);
   }
   for (const std::string attempt : {"first", "second", "third"}) {
     const auto meet = [&](int rank) {

@@ -89,7 +89,7 @@ class Meeting {
 class ThreadCommunicator final : public detail::Communicator {
  public:
   ThreadCommunicator(int rank, int ranks, Meeting& meeting)
-      : Communicator(rank, ranks, detail::Seconds(60)), meeting_(meeting) {}
+      : Communicator(detail::Members(rank, ranks), detail::Seconds(60)), meeting_(meeting) {}
 
   std::string_view backend() const override { return "threads"; }
   void extend_timeout(detail::Seconds /*extra*/) override {}

@@ -8,7 +8,7 @@
 #include "common/cpus.h"
 #include "common/file.h"
 #include "common/meeting_socket.h"
-#include "common/net.h"
+#include "common/socket.h"
 #include "common/status_channel.h"
 #include "common/text.h"
 #include "common/worker_variables.h"
@@ -95,15 +95,15 @@ TEST(LocalSockets, ServeOnlyTheirOwnUser) {
   const int status = in_child([&] {
     if (setuid(kNobody) != 0) return 1;
     StatusChannel(lookup_in({{kStatusVariable, listener.variable_for(0)}})).recovered();
-    if (net::Link::connect(name, 0, Seconds(5)).open()) return 2;
+    if (net::Socket::connect(name, 0, Seconds(5)).open()) return 2;
     // To this user, the first server is a stranger's that has taken the name.
     const net::Server own(net::unguessable_name(name), 0, 1);
     return net::connect_by_stem(name, Seconds(5)).open() ? 0 : 3;
   });
   EXPECT_EQ(status, 0);
   EXPECT_TRUE(listener.receive().empty());
-  const net::Link own = net::Link::connect(name, 0, Seconds(5));
-  server.serve(Seconds(5), net::Bell(), [](auto& /*client*/) {});
+  const net::Socket own = net::Socket::connect(name, 0, Seconds(5));
+  server.serve(Seconds(5), net::Wakeup(), [](auto& /*client*/) {});
   EXPECT_EQ(server.clients().size(), 1);
 }
 

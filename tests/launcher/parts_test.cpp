@@ -4,8 +4,8 @@
 #include <fstream>
 #include <random>
 
+#include "common/address.h"
 #include "common/cpus.h"
-#include "common/socket.h"
 #include "launcher/cli/mpirun.h"
 #include "launcher/cli/options.h"
 #include "launcher/logs/screen.h"

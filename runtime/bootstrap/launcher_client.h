@@ -10,18 +10,18 @@
 
 #include "collectives/members.h"
 #include "common/member_protocol.h"
-#include "common/net.h"
+#include "common/socket.h"
 
 namespace allstep::detail {
 
 /// A worker's line to the launcher of a job with --min-ranks. A thread listens, so that a loss ends
 /// this process's collectives whatever they wait for.
-class LauncherLine {
+class LauncherClient {
  public:
-  LauncherLine(const std::string& address, int own_id, Seconds timeout);
-  LauncherLine(const LauncherLine&) = delete;
-  LauncherLine& operator=(const LauncherLine&) = delete;
-  ~LauncherLine();
+  LauncherClient(const std::string& address, int own_id, Seconds timeout);
+  LauncherClient(const LauncherClient&) = delete;
+  LauncherClient& operator=(const LauncherClient&) = delete;
+  ~LauncherClient();
 
   void send(const MemberRequest& request) const { status_.send(request.as_report()); }
 
@@ -31,9 +31,10 @@ class LauncherLine {
   std::optional<MemberView> await(const std::function<bool(const MemberView&)>& wanted,
                                   Seconds limit) const;
 
-  /// An alarm that is raised when this generation fails. The one before is no longer tended.
-  std::shared_ptr<Alarm> watch(int generation);
-  /// Until this is called, the end of the job raises that alarm too: the others may never come.
+  /// An abort signal that is raised when this generation fails. The one before is no longer tended.
+  std::shared_ptr<AbortSignal> watch(int generation);
+  /// Until this is called, the end of the job raises that abort signal too: the others may never
+  /// come.
   void note_connected();
 
  private:
@@ -44,13 +45,13 @@ class LauncherLine {
 
   int own_id_;
   StatusChannel status_;
-  net::Link link_;
-  net::Bell bell_;
+  net::Socket socket_;
+  net::Wakeup wakeup_;
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   MemberView view_;
   int watched_generation_ = 0;
-  std::shared_ptr<Alarm> alarm_;
+  std::shared_ptr<AbortSignal> abort_signal_;
   bool connecting_ = false;
   bool closing_ = false;
   std::jthread thread_;

@@ -1,4 +1,4 @@
-#include "runtime/bootstrap/launcher_line.h"
+#include "runtime/bootstrap/launcher_client.h"
 
 #include <allstep/error.h>
 
@@ -26,10 +26,10 @@ PeerError loss_error(const MemberView& view, int own_id) {
 
 }  // namespace
 
-LauncherLine::LauncherLine(const std::string& address, int own_id, Seconds timeout)
-    : own_id_(own_id), link_(net::Link::connect(address, 0, timeout)) {
-  for (Deadline deadline(timeout); !take_views(); link_.wait(Seconds(0.1))) {
-    if (!link_.open() || deadline.has_passed())
+LauncherClient::LauncherClient(const std::string& address, int own_id, Seconds timeout)
+    : own_id_(own_id), socket_(net::Socket::connect(address, 0, timeout)) {
+  for (Deadline deadline(timeout); !take_views(); socket_.wait(Seconds(0.1))) {
+    if (!socket_.open() || deadline.has_passed())
       throw Error(concat("rank ", own_id, " gets no answer from its launcher at ", address));
   }
   if (std::ranges::find(view_.ids, own_id) != view_.ids.end()) {
@@ -40,63 +40,63 @@ LauncherLine::LauncherLine(const std::string& address, int own_id, Seconds timeo
   thread_ = std::jthread([this] { listen(); });
 }
 
-LauncherLine::~LauncherLine() {
+LauncherClient::~LauncherClient() {
   const std::lock_guard lock(mutex_);
   closing_ = true;
-  bell_.ring();
+  wakeup_.notify();
 }
 
-void LauncherLine::listen() {
+void LauncherClient::listen() {
   constexpr Seconds kHour{3600};
   for (bool over = false; !over; changed_.notify_all()) {
-    link_.wait(kHour, &bell_);
+    socket_.wait(kHour, &wakeup_);
     const std::lock_guard lock(mutex_);
     take_views();
-    if (!link_.open()) view_.is_last = true;
+    if (!socket_.open()) view_.is_last = true;
     raise_if_failed();
-    over = closing_ || !link_.open();
+    over = closing_ || !socket_.open();
   }
 }
 
-bool LauncherLine::take_views() {
+bool LauncherClient::take_views() {
   bool any = false;
-  for (; auto view = MemberView::take(link_.inbox()); any = true) view_ = std::move(*view);
+  for (; auto view = MemberView::take(socket_.inbox()); any = true) view_ = std::move(*view);
   return any;
 }
 
-void LauncherLine::raise_if_failed() const {
-  if (!alarm_ || alarm_->is_raised()) return;
+void LauncherClient::raise_if_failed() const {
+  if (!abort_signal_ || abort_signal_->is_raised()) return;
   if (watched_generation_ == 0 || view_.generation != watched_generation_) return;
   if (view_.culprit >= 0) {
-    alarm_->raise(std::make_exception_ptr(loss_error(view_, own_id_)));
+    abort_signal_->raise(std::make_exception_ptr(loss_error(view_, own_id_)));
   } else if (view_.is_last && connecting_) {
-    alarm_->raise(std::make_exception_ptr(
+    abort_signal_->raise(std::make_exception_ptr(
         Error(concat("the job has ended while rank ", own_id_, " connected to the others"))));
   }
 }
 
-bool LauncherLine::joiner_waits() const {
+bool LauncherClient::joiner_waits() const {
   const std::lock_guard lock(mutex_);
   return view_.joiner_waits;
 }
 
-std::optional<MemberView> LauncherLine::await(const std::function<bool(const MemberView&)>& wanted,
-                                              Seconds limit) const {
+std::optional<MemberView> LauncherClient::await(
+    const std::function<bool(const MemberView&)>& wanted, Seconds limit) const {
   std::unique_lock lock(mutex_);
   if (!changed_.wait_for(lock, limit, [&] { return wanted(view_); })) return std::nullopt;
   return view_;
 }
 
-std::shared_ptr<Alarm> LauncherLine::watch(int generation) {
+std::shared_ptr<AbortSignal> LauncherClient::watch(int generation) {
   const std::lock_guard lock(mutex_);
   watched_generation_ = generation;
   connecting_ = true;
-  alarm_ = std::make_shared<Alarm>();
+  abort_signal_ = std::make_shared<AbortSignal>();
   raise_if_failed();
-  return alarm_;
+  return abort_signal_;
 }
 
-void LauncherLine::note_connected() {
+void LauncherClient::note_connected() {
   const std::lock_guard lock(mutex_);
   connecting_ = false;
 }
