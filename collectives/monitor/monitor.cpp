@@ -152,7 +152,7 @@ void Monitor::run() {
   if (lock.owns_lock()) {
     connected_ = false;
     if (std::ranges::none_of(departures_,
-                             [](const KnownDeparture& loss) { return loss.departure.rank == 0; })) {
+                             [](const KnownDeparture& gone) { return gone.departure.rank == 0; })) {
       departures_.push_back({{0, Departure::Cause::Died}});
     }
     return;
@@ -210,20 +210,20 @@ bool Monitor::hub_is_silent() const {
 
 void Monitor::throw_if_impossible(const Wait& wait, Seconds grace) const {
   members_.check_alarm();
-  const auto loss = std::ranges::find_if(departures_, [&](const KnownDeparture& each) {
+  const auto gone = std::ranges::find_if(departures_, [&](const KnownDeparture& each) {
     return each.departure.ended < wait.sequence && each.counts(grace);
   });
-  if (mismatch_at_ && (*mismatch_at_ <= wait.sequence || loss != departures_.end())) {
+  if (mismatch_at_ && (*mismatch_at_ <= wait.sequence || gone != departures_.end())) {
     throw mismatch_error(mismatched_calls_);
   }
-  if (loss == departures_.end()) return;
+  if (gone == departures_.end()) return;
   // A rank that gave up on a dead one may say so before the grace is over.
   const auto death = std::ranges::find_if(departures_, [&](const KnownDeparture& each) {
     return each.departure.cause == Departure::Cause::Died &&
-           loss->departure.cause == Departure::Cause::Failed &&
-           members_.id_of(each.departure.rank) == loss->departure.culprit;
+           gone->departure.cause == Departure::Cause::Failed &&
+           members_.id_of(each.departure.rank) == gone->departure.culprit;
   });
-  throw departure_error(members_, (death != departures_.end() ? death : loss)->departure,
+  throw departure_error(members_, (death != departures_.end() ? death : gone)->departure,
                         wait.describe());
 }
 

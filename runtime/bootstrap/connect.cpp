@@ -147,7 +147,8 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
            (request_.backend == "mpi" || !environment_.on_one_host()) && has_plugin("mpi");
   }
 
-  /// On several hosts. MPI would not survive a loss, so under --min-ranks CPUs make do with TCP.
+  /// Connects several hosts. MPI would not survive a dead rank, so under --min-ranks CPUs make do
+  /// with TCP.
   bool needs_mpi() const {
     if (is_elastic() && request_.backend == "auto") return false;
     if (may_lack_mpi_ && request_.backend == "auto" && !environment_.mpi_can_start) return false;

@@ -12,7 +12,7 @@
 namespace allstep::detail {
 namespace {
 
-PeerError loss_error(const MemberView& view, int own_id) {
+PeerError dead_peer_error(const MemberView& view, int own_id) {
   using Cause = PeerError::Cause;
   const Cause cause = view.culprit_died ? Cause::Died
                       : view.timed_out  ? Cause::TimedOut
@@ -68,7 +68,7 @@ void LauncherClient::raise_if_failed() const {
   if (!abort_signal_ || abort_signal_->is_raised()) return;
   if (watched_generation_ == 0 || view_.generation != watched_generation_) return;
   if (view_.culprit >= 0) {
-    abort_signal_->raise(std::make_exception_ptr(loss_error(view_, own_id_)));
+    abort_signal_->raise(std::make_exception_ptr(dead_peer_error(view_, own_id_)));
   } else if (view_.is_last && connecting_) {
     abort_signal_->raise(std::make_exception_ptr(
         Error(concat("the job has ended while rank ", own_id_, " connected to the others"))));

@@ -14,8 +14,8 @@
 
 namespace allstep::detail {
 
-/// A worker's line to the launcher of a job with --min-ranks. A thread listens, so that a loss ends
-/// this process's collectives whatever they wait for.
+/// A worker's connection to the launcher of a job with --min-ranks. A thread listens, so that a
+/// peer's death ends this process's collectives whatever they wait for.
 class LauncherClient {
  public:
   LauncherClient(const std::string& address, int own_id, Seconds timeout);
@@ -31,7 +31,8 @@ class LauncherClient {
   std::optional<MemberView> await(const std::function<bool(const MemberView&)>& wanted,
                                   Seconds limit) const;
 
-  /// An abort signal that is raised when this generation fails. The one before is no longer tended.
+  /// An abort signal that is raised when this generation fails. An earlier one is never raised
+  /// again.
   std::shared_ptr<AbortSignal> watch(int generation);
   /// Until this is called, the end of the job raises that abort signal too: the others may never
   /// come.

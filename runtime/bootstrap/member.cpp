@@ -139,7 +139,7 @@ class JobMember final : public Membership {
 
   Connection connect_to(const MemberView& view) {
     if (abort_signal_) {
-      // No PeerError, which would be taken for another loss.
+      // No PeerError, which would be taken for another dead rank.
       abort_signal_->raise(std::make_exception_ptr(Error(
           "this sub-group was formed before the job's ranks changed; split the group again")));
     }

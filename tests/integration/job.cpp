@@ -29,7 +29,7 @@ using Json = nlohmann::json;
 class Spy final : public Communicator {
  public:
   explicit Spy(std::shared_ptr<Communicator> real)
-      : Communicator(real->members(), real->timeout()), real_(std::move(real)) {}
+      : Communicator({real->rank(), real->size()}, real->timeout()), real_(std::move(real)) {}
 
   std::string_view backend() const override { return real_->backend(); }
   void extend_timeout(detail::Seconds extra) override { real_->extend_timeout(extra); }

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "common/cpus.h"
+#include "common/deadline.h"
 #include "common/file.h"
 #include "common/meeting_socket.h"
 #include "common/socket.h"
@@ -82,6 +83,17 @@ TEST(StatusReports, ComeFromAForkedChildWithTheirFields) {
   EXPECT_EQ(reports[0].second.blame()->reason, BlameReason::Left);
   EXPECT_FALSE(reports[1].second.blame());
   EXPECT_EQ(reports[1].second.fields.at("note"), "a b\n=c");
+}
+
+TEST(AwakeClock, LeavesOutStopsButNotASlowReader) {
+  AwakeClock clock;
+  const auto read = [&](double elapsed) { return clock.read(Seconds(elapsed)).count(); };
+  EXPECT_EQ(read(0.125), 0.125);
+  EXPECT_EQ(read(60.125), 0.375);
+  EXPECT_EQ(read(62.125), 2.375);
+  clock.set_paused(true);
+  EXPECT_EQ(read(62.25), 2.375);
+  EXPECT_EQ(clock.stopped().count(), 59.875);
 }
 
 TEST(LocalSockets, ServeOnlyTheirOwnUser) {

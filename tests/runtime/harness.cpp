@@ -16,7 +16,7 @@ const allstep::Group* the_world = nullptr;
 class PrivateMemory : public detail::Communicator {
  public:
   explicit PrivateMemory(std::shared_ptr<Communicator> inner)
-      : Communicator(inner->members(), inner->timeout()), inner_(std::move(inner)) {}
+      : Communicator({inner->rank(), inner->size()}, inner->timeout()), inner_(std::move(inner)) {}
 
   std::string_view backend() const override { return "private"; }
   void extend_timeout(detail::Seconds extra) override { inner_->extend_timeout(extra); }

@@ -5,6 +5,7 @@
 
 #include "tests/trainer/fixtures.h"
 #include "tests/trainer/zip.h"
+#include "trainer/data/npz.h"
 #include "trainer/data/weight_files.h"
 
 namespace allstep::trainer {
@@ -55,6 +56,15 @@ TEST_F(Archives, OneFileHoldsAllParts) {
   EXPECT_EQ(sizes_of("iris.npz"), (Shape{3, 0, 0}));
   write("new.npz", npz({{"arr_0", inputs(7)}}));
   EXPECT_EQ(size_as_input("new.npz", false), 7);
+}
+
+TEST_F(Archives, AStoredMemberIsReadInPlace) {
+  for (const bool zip64 : {false, true}) {
+    const Bytes file = Bytes::map(
+        write("a.npz", npz({{"y", labels(9)}, {"x", inputs(100000)}}, /*deflated=*/false, zip64)));
+    const std::string_view member = Npz("a.npz", file).open("x", "").file().view();
+    EXPECT_EQ(member.data() - file.view().data(), file.view().rfind("\x93NUMPY"));
+  }
 }
 
 TEST_F(Archives, TheNamesOfFilesTellWhatTheyHold) {
