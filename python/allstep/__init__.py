@@ -28,8 +28,8 @@ from allstep._core import (  # noqa: E402
     tune_allocator,
     write_trace,
 )
-from allstep._data import DistributedSampler, collate  # noqa: E402
-from allstep._data_loader import DataLoader  # noqa: E402
+from allstep._data.loader import DataLoader  # noqa: E402
+from allstep._data.sampler import DistributedSampler, collate  # noqa: E402
 from allstep._metrics import Metrics  # noqa: E402
 from allstep._optimizers import SGD, Adam, AdamW, Optimizer  # noqa: E402
 from allstep._replica import LossScaling, Replica  # noqa: E402

@@ -1,7 +1,6 @@
 """The loaders that the frameworks' adapters put in place of the user's."""
 
 import copy
-import functools
 import itertools
 import warnings
 from collections.abc import Generator, Iterable, Iterator
@@ -10,10 +9,13 @@ from typing import Any
 
 from torch.utils import data
 
-from allstep import _batches, _core, _data_loader, _random
+from allstep import _core, _random
 from allstep._bridge import Bridge
-from allstep._fetching import Fetched, Share, with_sizes
-from allstep._reader import OwnBatchesReader, Place, Reader
+from allstep._data import sources
+from allstep._data.batch import without_rows
+from allstep._data.fetch import Fetched, Share, with_sizes
+from allstep._data.loader import DataLoader, is_split_already
+from allstep._data.reader import EpochIterator, Finish, Reader, cursor_in
 
 
 class _Undistributed(data.Sampler[int]):
@@ -50,7 +52,7 @@ def with_sampler(loader: data.DataLoader[Any], sampler: Any) -> data.DataLoader[
 
 def for_one_process(loader: data.DataLoader[Any]) -> data.DataLoader[Any] | None:
     """The loader as one process would have it. None if only the user knows how it is split."""
-    ours = (_data_loader.DataLoader, _core.DistributedSampler)
+    ours = (DataLoader, _core.DistributedSampler)
     if isinstance(loader, ours) or isinstance(loader.batch_sampler, ours):
         raise TypeError(
             "the adapter splits the batches by itself: give it a plain torch DataLoader, with the "
@@ -58,12 +60,12 @@ def for_one_process(loader: data.DataLoader[Any]) -> data.DataLoader[Any] | None
         )
     if type(sampler_of(loader)) is data.DistributedSampler:
         return with_sampler(loader, _Undistributed(sampler_of(loader)))
-    is_split = map(_data_loader.is_split_already, (loader.sampler, loader.batch_sampler))
+    is_split = map(is_split_already, (loader.sampler, loader.batch_sampler))
     return None if any(is_split) else loader
 
 
-class FrameworkReader(Reader):
-    """Reads in the order of one process whose batches are N times the loader's.
+class FrameworkSplit(sources.Split):
+    """Global batches are those of one process whose batches are N times the loader's.
 
     A rank's share is a contiguous part, so gathered results are in that order too. With a batch
     sampler of the user's, it is one of N batches in a row. If `is_global` the loader's batches
@@ -73,63 +75,42 @@ class FrameworkReader(Reader):
     def __init__(
         self, bridge: Bridge, loader: data.DataLoader[Any], is_global: bool = False
     ) -> None:
-        super().__init__(bridge.group, loader, seed=0, fills=True)
-        self._bridge = bridge
+        super().__init__(bridge.group, loader)
+        self.bridge = bridge
         self._is_global = is_global and loader.batch_sampler is not None
         self._is_plain = type(loader.batch_sampler) is data.BatchSampler
-        self._base_seed = 0
+        # Whether the order takes nothing from the global generators.
         self.is_repeatable = self._is_plain and type(sampler_of(loader)) is data.SequentialSampler
+        # Whether the pass draws its order for the first time, and not again after a resume.
+        self.draws_anew = False
 
     @property
     def global_batch_size(self) -> int | None:
         size = getattr(self.loader.batch_sampler, "batch_size", None)
         return size and size * (1 if self._is_global else self.group.size)
 
-    def __len__(self) -> int:
+    def count_batches(self) -> int:
         if self._is_plain:
-            samples = len(self.loader.dataset if self.is_stream else sampler_of(self.loader))
+            loader = self.loader
+            samples = len(loader.dataset if sources.is_stream(loader) else sampler_of(loader))
             whole, rest = divmod(samples, self.global_batch_size or 1)
-            return whole + (rest > 0 and not self.loader.batch_sampler.drop_last)
+            return whole + (rest > 0 and not loader.batch_sampler.drop_last)
         return -(-len(self.loader) // (1 if self._is_global else self.group.size))
 
-    def read(self, skip: int = 0) -> Generator[Fetched, None, None]:
-        # Making an iterator draws the workers' seed, and so moves the order of later passes.
-        has_workers_already = self.loader.persistent_workers and self.epoch > 0
-        if self.resumed is None and not has_workers_already:
-            self._base_seed = self._bridge.random.draw_seed(self.loader.generator)
-        return super().read(skip)
-
-    def _start(self, epoch: int) -> dict[str, Any]:
-        start = {
-            "key": hash((self._base_seed, epoch)),
-            "globals": _random.encode(self._bridge.random.states()),
-            "generators": self._generators().save(),
-        }
-        if self.is_repeatable and not self.is_stream:
-            return start
-        return dict(_core.broadcast(self.group, start, label="the order of a DataLoader"))
-
-    def _drawn(self, states: _random.States) -> None:
-        if not self.is_repeatable:
-            self._bridge.random.go_on_from(states)
-
-    def _undo_draws(self, start: dict[str, Any]) -> None:
-        """A look changes one process's order too."""
-
-    def _deal(self, size: int) -> range:
+    def positions(self, size: int) -> range:
         each, extra = divmod(size, self.group.size)
         first = self.group.rank * each + min(self.group.rank, extra)
         return range(first, first + each + (self.group.rank < extra))
 
-    def _stream_batch_size(self) -> int:
+    def stream_batch_size(self) -> int:
         return self.global_batch_size or self.group.size
 
-    def _global_batches(self) -> Iterable[tuple[list[Any], range]]:
+    def index_batches(self) -> Iterable[tuple[list[Any], range]]:
         given = self.loader.batch_sampler
         if self._is_plain or self._is_global:
             if not self._is_global:
-                given = data.BatchSampler(given.sampler, self._stream_batch_size(), given.drop_last)
-            yield from ((list(batch), self._deal(len(batch))) for batch in given)
+                given = data.BatchSampler(given.sampler, self.stream_batch_size(), given.drop_last)
+            yield from ((list(batch), self.positions(len(batch))) for batch in given)
             return
         batches = ([item] for item in self.loader.sampler) if given is None else map(list, given)
         while parts := list(itertools.islice(batches, self.group.size)):
@@ -137,47 +118,119 @@ class FrameworkReader(Reader):
             end = sum(map(len, parts[: self.group.rank + 1]))
             yield list(itertools.chain.from_iterable(parts)), range(first, end)
 
-    def _refuse_other_order(self, place: Place) -> None:
+    def note_first_draw(self, states: _random.States) -> None:
+        if self.draws_anew and not self.is_repeatable:
+            self.bridge.random.go_on_from(states)
+        self.draws_anew = False
+
+    def refuse_other_order(self, cursor: _core.Cursor) -> None:
         warnings.warn(
-            f"allstep: the loader resumes after batch {place.batches}, which is not the one that "
+            f"allstep: the loader resumes after batch {cursor.batch}, which is not the one that "
             "was saved: the data or the global batch size has changed. The rest of this epoch "
             "repeats some samples and misses others",
             stacklevel=2,
         )
 
 
-class RanksOwnReader(OwnBatchesReader):
+class AdaptedReader(Reader):
+    """A framework says which batches are done, and counts the epochs by itself."""
+
+    def __init__(self, source: sources.Source) -> None:
+        tracker = _core.CursorTracker(source.group, follows_steps=False, checks_read_ahead=False)
+        super().__init__(tracker, source, seed=0)
+        self.loader = source.loader
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def load_state_dict(self, state: dict[str, Any], from_first_batch: bool = False) -> None:
+        """With `from_first_batch` the next pass is the whole epoch, in the order that it had."""
+        cursor = cursor_in(state)
+        if cursor.get("at_end"):
+            cursor = start_of_epoch(cursor["next_epoch"])
+        elif from_first_batch or cursor["batch"] == 0:
+            epoch = cursor["epoch" if cursor["batch"] else "next_epoch"]
+            cursor = start_of_epoch(epoch) | {"random_state": cursor.get("random_state")}
+        super().load_state_dict({"cursor": cursor, "generators": state["generators"]})
+
+
+def start_of_epoch(epoch: int) -> dict[str, Any]:
+    """A tracker's state whose next pass is `epoch`, and in which no earlier epoch is empty."""
+    return {"epoch": 0, "batch": 0, "next_epoch": epoch}
+
+
+class FrameworkReader(AdaptedReader):
+    """Draws each epoch's order from the global generators, as one process of the framework does."""
+
+    def __init__(self, split: FrameworkSplit) -> None:
+        super().__init__(sources.shared_order(split, pads=True))
+        self.split = split
+        self._has_workers_already = False
+
+    def __len__(self) -> int:
+        return self.split.count_batches()
+
+    def read(self, skip: int = 0, finish: Finish = iter) -> EpochIterator:
+        # Making an iterator draws the workers' seed, and so moves the order of later passes.
+        if not self.tracker.repeats_an_order() and not self._has_workers_already:
+            self.seed = self.split.bridge.random.draw_seed(self.loader.generator)
+        return super().read(skip, finish)
+
+    def load_state_dict(self, state: dict[str, Any], from_first_batch: bool = False) -> None:
+        super().load_state_dict(state, from_first_batch)
+        has_read = self.tracker.state()["next_epoch"] > 0 or self.tracker.repeats_an_order()
+        self._has_workers_already = self.loader.persistent_workers and has_read
+
+    def draw_random_state(self, epoch: int) -> sources.RandomState:
+        self.split.draws_anew, self._has_workers_already = True, self.loader.persistent_workers
+        random = {
+            "key": hash((self.seed, epoch)),
+            "globals": _random.encode(self.split.bridge.random.states()),
+            "generators": self.source.generators().save(),
+        }
+        if self.split.is_repeatable and not sources.is_stream(self.loader):
+            return random
+        return dict(_core.broadcast(self.source.group, random, label="the order of a DataLoader"))
+
+    def undo_peek(self, generators: dict[str, Any]) -> None:
+        """Does nothing: a peek changes one process's order too."""
+
+
+class _RanksOwnBatches(sources.OwnStream):
+    def __init__(self, group: _core.Group, batches: Iterable[Any], compares: bool) -> None:
+        super().__init__(group, batches, pads=True, compares=compares)
+        self.announces_epochs = False  # The framework calls set_epoch() itself.
+        # Persistent workers belong to one copy of the loader.
+        self._kept = with_sizes(batches) if getattr(batches, "persistent_workers", False) else None
+
+    def own_batches(self, key: int) -> Iterable[Fetched]:
+        return with_sizes(self.loader) if self._kept is None else self._kept
+
+
+class RanksOwnReader(AdaptedReader):
     """For any iterable of batches that the user has split among the ranks."""
 
     def __init__(self, bridge: Bridge, batches: Iterable[Any], compare_streams: bool) -> None:
-        super().__init__(bridge.group, batches, seed=0, fills=True, compare_streams=compare_streams)
-        self._sized = functools.partial(with_sizes, batches)
-        if getattr(batches, "persistent_workers", False):
-            self._sized = functools.partial(iter, with_sizes(batches))
+        source = _RanksOwnBatches(bridge.group, batches, compare_streams)
+        super().__init__(source)
         try:
             own = len(batches)  # type: ignore[arg-type]
         except (TypeError, NotImplementedError):
             own = None
-        lengths = _core.gather_each(self.group, own, label="the length of a DataLoader")
+        lengths = _core.gather_each(bridge.group, own, label="the length of a DataLoader")
         self._length: int | None = None if None in lengths else max(lengths)
-        self.check_after = min(self.check_after, self._length or self.check_after)
+        source.compare_after = min(source.compare_after, self._length or source.compare_after)
 
     def __len__(self) -> int:
         if self._length is None:
             raise TypeError("the loader has no len()")
         return self._length
 
-    def _announce(self, epoch: int) -> None:
-        """The framework does."""
-
-    def _own_batches(self, key: int) -> Iterable[Fetched]:
-        return self._sized()
-
 
 class AdaptedLoader(data.DataLoader[Any]):
     """Has the attributes of the user's loader, and gives every rank a batch at every step."""
 
-    def __init__(self, bridge: Bridge, reader: FrameworkReader | RanksOwnReader) -> None:
+    def __init__(self, bridge: Bridge, reader: AdaptedReader) -> None:
         self._bridge, self._reader = bridge, reader
         self._skipped = 0
 
@@ -192,11 +245,11 @@ class AdaptedLoader(data.DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._batches(self._reader.read(self._skipped))
 
-    def _batches(self, shares: Generator[Fetched, None, None]) -> Generator[Any, None, None]:
+    def _batches(self, shares: EpochIterator) -> Generator[Any, None, None]:
         with closing(shares):
             for share, batch in shares:
                 if share.size == 0 and self._bridge.shares_statistics:
-                    batch = _batches.without_rows(batch, share.filler_rows)
+                    batch = without_rows(batch, share.padding_rows)
                 yield self._deliver(share, batch)
 
     def _deliver(self, share: Share, batch: Any) -> Any:

@@ -14,10 +14,10 @@ from torch import nn
 
 from allstep import _core, _large_tensors, _state_dicts
 from allstep._arguments import require_group
-from allstep._data_loader import DataLoader
+from allstep._data.loader import DataLoader
+from allstep._data.reader import Reader
 from allstep._module_state import ExtraState, FrozenWeights, LateBuffers
 from allstep._optimizers import Optimizer
-from allstep._reader import Reader
 from allstep._replica import Replica
 
 Result = TypeVar("Result")
@@ -91,8 +91,6 @@ def _set_options(optimizer: torch.optim.Optimizer, saved: list[dict[str, Any]]) 
 def _volatile_of(owner: Any) -> tuple[Callable[[], Any], Restore] | None:
     if isinstance(owner, torch.optim.Optimizer):
         return partial(_options_of, owner), partial(_set_options, owner)
-    if isinstance(owner, Reader):
-        return lambda: owner.state_dict(owner.within), owner.load_state_dict
     if isinstance(owner, LateBuffers) or (isinstance(owner, ExtraState) and owner.is_empty()):
         return None
     return owner.state_dict, owner.load_state_dict
@@ -207,7 +205,10 @@ class Checkpoints(_core.Checkpoints):
         elif isinstance(state, _core.Stateful):
             self._track_object(name, state)
         elif isinstance(state, DataLoader):
-            self.track(name, state._order)
+            self.track(name, state._stateful)
+        elif isinstance(state, Reader):
+            state.tracker.track()
+            self._add(name, _of_object(name, state, _first_ranks))
         else:
             if isinstance(state, nn.Module):
                 self._modules.append(state)

@@ -11,51 +11,54 @@ from lightning.pytorch import Trainer
 from torch.utils import data
 
 from allstep import _core
-from allstep._adapted_loader import AdaptedLoader, FrameworkReader, RanksOwnReader, for_one_process
+from allstep._adapted_loader import (
+    AdaptedLoader,
+    AdaptedReader,
+    FrameworkReader,
+    FrameworkSplit,
+    RanksOwnReader,
+    for_one_process,
+    start_of_epoch,
+)
 from allstep._bridge import Bridge
-from allstep._fetching import Share
-from allstep._reader import Place
+from allstep._data.fetch import Share
 
 T = TypeVar("T")
 
 
 class NoBatch:
-    """Stands for a batch where there is no filler. Lightning would leave the step out for None."""
+    """Stands for a batch where there is no padding batch. For None, Lightning skips the step."""
 
 
 @dataclass
 class _Delivery:
     batch: Any
     share: Share
-    place: Place
+    cursor: dict[str, Any]  # The tracker's state after this batch.
 
 
-class _Reader(FrameworkReader):
-    def _announce(self, epoch: int) -> None:
-        """Lightning does."""
-
+class _Split(FrameworkSplit):
     # Lightning never asks for a batch beyond len(), at which a sampler may draw once more.
-    def _with_last(self, items: Iterator[T], done: int) -> Iterator[tuple[T, bool]]:
+    def mark_last(self, batches: Iterator[T], done: int) -> Iterator[tuple[T, bool]]:
         try:
-            length = len(self)
+            length = self.count_batches()
         except (TypeError, NotImplementedError):
-            return super()._with_last(items, done)
-        return zip(items, (number == length for number in itertools.count(done + 1)), strict=False)
+            return super().mark_last(batches, done)
+        are_last = (number == length for number in itertools.count(done + 1))
+        return zip(batches, are_last, strict=False)
 
 
 class Loader(AdaptedLoader):
-    def __init__(
-        self, trainer: Trainer, bridge: Bridge, reader: FrameworkReader | RanksOwnReader
-    ) -> None:
+    def __init__(self, trainer: Trainer, bridge: Bridge, reader: AdaptedReader) -> None:
         super().__init__(bridge, reader)
         self._progress = trainer.fit_loop.epoch_loop.batch_progress
         self._deliveries: deque[_Delivery] = deque(maxlen=4)  # Lightning may read one ahead.
-        self._used_until: Place | None = None
+        self._used_until: dict[str, Any] | None = None
 
     def _deliver(self, share: Share, batch: Any) -> Any:
         if batch is None:
             share, batch = Share(0, share.total), NoBatch()
-        self._deliveries.append(_Delivery(batch, share, self._reader.place))
+        self._deliveries.append(_Delivery(batch, share, self._reader.tracker.state()))
         return batch
 
     def claim(self, batch: Any) -> Share | None:
@@ -64,17 +67,18 @@ class Loader(AdaptedLoader):
             return None
         while (delivery := self._deliveries.popleft()).batch is not batch:
             pass
-        self._used_until = delivery.place
+        self._used_until = delivery.cursor
         return delivery.share
 
     def skip_in_next_pass(self, batches: int) -> None:
-        ranks = {"key": 0, "generators": {}, "ranks": self._bridge.group.size}
-        start = ranks if isinstance(self._reader, RanksOwnReader) else None
-        self._reader.resumed = Place(self._reader.epoch, batches, start=start)
+        self._reader.tracker.load_state({"epoch": 0, "batch": batches})
 
     def state_dict(self) -> dict[str, Any]:
-        is_over = self._progress.is_last_batch and self._used_until is not None
-        return self._reader.state_dict(Place(self._reader.epoch) if is_over else self._used_until)
+        state, used = self._reader.state_dict(), self._used_until
+        if used is not None:
+            is_over = self._progress.is_last_batch
+            state["cursor"] = start_of_epoch(used["next_epoch"]) if is_over else used
+        return state
 
 
 def adapt(
@@ -93,7 +97,9 @@ def adapt(
             f"{type(given).__name__} has its own __iter__(), which splitting it would pass over. "
             "Give each rank its part of the data, and the Trainer use_distributed_sampler=False"
         )
-    return Loader(trainer, bridge, _Reader(bridge, loader))
+    reader = FrameworkReader(_Split(bridge, loader))
+    reader.source.announces_epochs = False  # Lightning calls set_epoch() itself.
+    return Loader(trainer, bridge, reader)
 
 
 def shares_in(batch: Any, loaders: Iterable[Loader]) -> list[Share]:
@@ -108,7 +114,7 @@ def shares_in(batch: Any, loaders: Iterable[Loader]) -> list[Share]:
 
 
 def size_of(batch: Any, loaders: Iterable[Loader]) -> int:
-    """The default weight."""
+    """How many samples this rank has in a batch, which is its default weight."""
     shares = shares_in(batch, loaders)
     if not shares:
         raise _core.Error("this batch has not come from one of the Trainer's loaders")

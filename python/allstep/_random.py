@@ -62,9 +62,13 @@ class PrivateRandom:
         set_states(self._outer)
 
 
-# Tensors and strings are what both broadcast() and torch.load(weights_only=True) take.
-def _to_text(state: Any) -> str:
+def to_text(state: Any) -> str:
+    """JSON, with tensors and arrays as lists. torch.load(weights_only=True) takes no arrays."""
     return json.dumps(state, default=lambda array: array.tolist())
+
+
+def _torch_state(saved: torch.Tensor | list[int]) -> torch.Tensor:
+    return torch.as_tensor(saved, dtype=torch.uint8, device="cpu")
 
 
 def _python_state(text: str) -> tuple[Any, ...]:
@@ -73,11 +77,11 @@ def _python_state(text: str) -> tuple[Any, ...]:
 
 
 def encode(states: States) -> list[Any]:
-    return [states[0], _to_text(states[1]), _to_text(states[2])]
+    return [states[0], to_text(states[1]), to_text(states[2])]
 
 
 def decode(saved: list[Any]) -> States:
-    return saved[0].cpu(), _python_state(saved[1]), json.loads(saved[2])
+    return _torch_state(saved[0]), _python_state(saved[1]), json.loads(saved[2])
 
 
 class OwnGenerators:
@@ -96,10 +100,10 @@ class OwnGenerators:
             if isinstance(generator, torch.Generator):
                 return generator.get_state()
             if isinstance(generator, random.Random):
-                return _to_text(generator.getstate())
+                return to_text(generator.getstate())
             if isinstance(generator, np.random.Generator):
-                return _to_text(generator.bit_generator.state)
-            return _to_text(generator.get_state(legacy=False))
+                return to_text(generator.bit_generator.state)
+            return to_text(generator.get_state(legacy=False))
 
         return {name: state_of(generator) for name, generator in self._found.items()}
 
@@ -107,7 +111,7 @@ class OwnGenerators:
         for name in self._found.keys() & saved.keys():
             generator, state = self._found[name], saved[name]
             if isinstance(generator, torch.Generator):
-                generator.set_state(state.cpu())
+                generator.set_state(_torch_state(state))
             elif isinstance(generator, random.Random):
                 generator.setstate(_python_state(state))
             elif isinstance(generator, np.random.Generator):

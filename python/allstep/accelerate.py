@@ -18,15 +18,17 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor, nn
 from torch.utils import data
 
-from allstep import _batches, _bridge, _core
+from allstep import _bridge, _core
 from allstep._adapted_loader import (
     AdaptedLoader,
     FrameworkReader,
+    FrameworkSplit,
     for_one_process,
     sampler_of,
     with_sampler,
 )
-from allstep._fetching import Share
+from allstep._data.batch import leaves
+from allstep._data.fetch import Share
 
 __all__ = ["Accelerator"]
 
@@ -46,7 +48,7 @@ class _Pass:
 
     def add(self, share: Share, batch: Any) -> None:
         self._latest = share
-        tensors = (leaf for leaf in _batches.leaves(batch) if isinstance(leaf, Tensor))
+        tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor))
         if (first := next(tensors, None)) is not None:
             self._waiting.append((share, weakref.ref(first)))
 
@@ -118,14 +120,14 @@ class _Loader(AdaptedLoader):
 
     @property
     def total_batch_size(self) -> int | None:
-        return self._reader.global_batch_size
+        return self._reader.split.global_batch_size
 
     @property
     def total_dataset_length(self) -> int:
         return len(self._reader.loader.dataset)
 
     def set_epoch(self, epoch: int) -> None:
-        self._reader.set_epoch(epoch)
+        self._reader.tracker.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         state = GradientState()
@@ -232,9 +234,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 data_seed=_core.broadcast(self._bridge.group, seed, label="a DataLoader's seed"),
             )
             loader = with_sampler(loader, sampler)
-        reader = FrameworkReader(self._bridge, loader, is_global=self.split_batches)
-        reader.is_repeatable |= is_seedable and type(loader.batch_sampler) is data.BatchSampler
-        return reader
+        split = FrameworkSplit(self._bridge, loader, is_global=self.split_batches)
+        split.is_repeatable |= is_seedable and type(loader.batch_sampler) is data.BatchSampler
+        return FrameworkReader(split)
 
     def prepare_optimizer(
         self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None
@@ -319,7 +321,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         loader = self.gradient_state.active_dataloader
         share = loader.share if isinstance(loader, _Loader) else None
         is_filler = share is not None and share.size == 0
-        if use_gather_object or not all(map(torch.is_tensor, _batches.leaves(input_data))):
+        if use_gather_object or not all(map(torch.is_tensor, leaves(input_data))):
             return utils.gather_object([] if is_filler else input_data)
 
         def counted(rows: int) -> int:
@@ -387,6 +389,5 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         state = torch.load(file, map_location="cpu", weights_only=True)
         self._bridge.load_state_dict(state)
         # Unless the loaders are to be stateful, the user skips what was done of the epoch.
-        start = {} if self.use_stateful_dataloader else {"batches": 0, "digest": None}
         for loader, saved in zip(self._dataloaders, state["loaders"], strict=False):
-            loader.load_state_dict(saved | start)
+            loader._reader.load_state_dict(saved, not self.use_stateful_dataloader)

@@ -21,9 +21,9 @@ from torchmetrics import Metric
 
 from allstep import _bridge, _core, _lightning_data
 from allstep._bridge import Bridge, replaced
+from allstep._data.sources import sum_over_ranks
 from allstep._lightning_data import Loader, NoBatch
 from allstep._lightning_logs import Results
-from allstep._reader import sum_over_ranks
 
 __all__ = ["AllstepStrategy"]
 

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from allstep import _batches, _bridge
-from allstep._fetching import Share
-from allstep._reader import sum_over_ranks
+from allstep import _bridge
+from allstep._data.batch import count_rows, without_rows
+from allstep._data.fetch import Share
+from allstep._data.sources import sum_over_ranks
 from allstep.accelerate import Accelerator
 
 __all__ = ["Trainer"]
@@ -118,7 +119,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         share: Share | None = getattr(
             self.accelerator.gradient_state.active_dataloader, "share", None
         )
-        return share or Share(_batches.count_rows(inputs))
+        return share or Share(count_rows(inputs))
 
     def _weight_of(self, inputs: Any, share: Share) -> float:
         weight = self.loss_weight(inputs) if share.size else 0
@@ -189,7 +190,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if self._is_on_filler:
-            inputs = _batches.without_rows(inputs, 1)
+            inputs = without_rows(inputs, 1)
         super()._track_num_input_tokens(inputs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

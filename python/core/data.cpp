@@ -1,11 +1,9 @@
-// The sampler, metrics, batch norm and buffers.
+// Metrics, batch norm and buffers.
 
 #include <allstep/metrics.h>
-#include <allstep/sampler.h>
 
 #include "python/core/convert.h"
 #include "runtime/comm/comm.h"
-#include "runtime/data/progress.h"
 #include "runtime/nn/batch_norm.h"
 #include "runtime/objects/shared_settings.h"
 #include "runtime/replica/buffer_sync.h"
@@ -15,45 +13,6 @@ namespace {
 
 using namespace py::literals;
 using MaybeTensor = const std::optional<at::Tensor>&;
-/// A step may keep the dealer while it waits for peers, and then wants the GIL to look for signals.
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-void bind_sampler(py::module_& module) {
-  py::class_<DistributedSampler, detail::Stateful>(module, "DistributedSampler")
-      .def(py::init([](const Group& group, std::int64_t size, std::int64_t batch_size, bool shuffle,
-                       std::uint64_t seed, bool drop_last, std::int64_t min_batch,
-                       const std::vector<double>& shares, MaybeTensor costs, bool balance) {
-             return DistributedSampler(group, size,
-                                       {batch_size, shuffle, seed, drop_last, min_batch, shares,
-                                        costs.value_or(at::Tensor()), balance});
-           }),
-           "group"_a, "size"_a, py::kw_only(), "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a,
-           "min_batch"_a, "shares"_a, "costs"_a, "balance"_a)
-      .def("epoch", &DistributedSampler::epoch, "epoch"_a, WithoutGil(),
-           "This rank's share of each batch.")
-      .def("seek", &DistributedSampler::seek, "steps"_a, "Leaves out the job's first batches.")
-      .def("set_epoch", &DistributedSampler::set_epoch, "epoch"_a,
-           "Chooses the epoch of the next pass, from which later ones count on.")
-      .def("_next_position",
-           [](const DistributedSampler& sampler) { return sampler.progress()->next_position(); })
-      .def_property_readonly("steps_per_epoch", &DistributedSampler::steps_per_epoch)
-      .def_property_readonly("shares", py::cpp_function(&DistributedSampler::shares, WithoutGil()))
-      .def_property_readonly("first_epoch", &DistributedSampler::first_epoch);
-  py::class_<detail::Reading>(module, "Reading")
-      .def(py::init([](const DistributedSampler& sampler) {
-        return std::make_unique<detail::Reading>(sampler.progress(), detail::Pass::Kind::Delivered);
-      }))
-      .def(
-          "begin",
-          [](detail::Reading& reading, const DistributedSampler& sampler, bool restored) {
-            const detail::Pass& pass = reading.begin(restored);
-            return std::pair(pass.epoch * sampler.steps_per_epoch() + pass.first, pass.length);
-          },
-          WithoutGil())
-      .def("share", &detail::Reading::share, WithoutGil())
-      .def("take", &detail::Reading::take)
-      .def("end", &detail::Reading::end);
-}
 
 void bind_metrics(py::module_& module) {
   py::class_<Metrics::Mean>(module, "Mean")
@@ -103,7 +62,6 @@ at::Tensor batch_norm(const Group& group, const std::string& name, const at::Ten
 }  // namespace
 
 void bind_data(py::module_& module) {
-  bind_sampler(module);
   bind_metrics(module);
   module.def("declare_setting", [](const Group& group, const std::string& topic,
                                    const py::dict& values, const std::string& remedy) {

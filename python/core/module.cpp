@@ -110,6 +110,7 @@ PYBIND11_MODULE(_core, module) {
   bind_gather(module);
   bind_trace(module);
   bind_training(module);
+  bind_sampler(module);
   bind_data(module);
   bind_checkpoints(module);
   bind_trainer(module);

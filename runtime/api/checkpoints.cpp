@@ -102,6 +102,7 @@ class Checkpoints::State {
       throw Error(concat('"', name, "\" is tracked already"));
     }
     tracked_.emplace_back(name, &object);
+    object.on_track();
   }
 
   void adopt(const std::string& name, std::unique_ptr<detail::Stateful> object,

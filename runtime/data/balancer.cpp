@@ -12,8 +12,9 @@ namespace {
 constexpr int kStepsBetweenReviews = 8;
 constexpr Seconds kTimeBetweenReviews{0.1};
 
-/// Ranks may have different samplers, so the review has a fixed number of slots for what these have
-/// dealt. Two that share one only change their shares later than they could.
+/// Ranks may have different samplers, so the review has a fixed number of slots for the positions
+/// that they have reached. Two samplers that share a slot only change their shares later than they
+/// could.
 constexpr std::size_t kReviewSlots = 31;
 
 }  // namespace
@@ -40,24 +41,24 @@ double Balancer::take_speed() {
   return total.seconds > 0 ? total.weight / total.seconds : 0;
 }
 
-void Balancer::review(Comm& group, Balancer* balancer, const std::vector<Dealer*>& dealers,
-                      const Call& call) {
+void Balancer::review(Comm& group, Balancer* balancer,
+                      const std::vector<BatchPartitioner*>& partitioners, const Call& call) {
   const int ranks = group.host().size();
-  const auto slot_of = [&](const Dealer* dealer) {
-    return ranks + 2 * (dealer->key() % kReviewSlots);
+  const auto slot_of = [&](const BatchPartitioner* partitioner) {
+    return ranks + 2 * (partitioner->key() % kReviewSlots);
   };
   std::vector<double> highest(ranks + 2 * kReviewSlots, std::numeric_limits<double>::lowest());
   highest[group.host().rank()] = balancer != nullptr ? balancer->take_speed() : 0;
-  std::vector<Dealer::Review> reviews;
-  for (Dealer* dealer : dealers) {
-    const Dealer::Dealt dealt = reviews.emplace_back(*dealer).dealt();
-    double* slot = &highest[slot_of(dealer)];
-    slot[0] = std::max(slot[0], -static_cast<double>(std::min(dealt.lowest, dealt.highest)));
-    slot[1] = std::max(slot[1], static_cast<double>(dealt.highest));
+  std::vector<BatchPartitioner::Review> reviews;
+  for (BatchPartitioner* partitioner : partitioners) {
+    const BatchPartitioner::Positions own = reviews.emplace_back(*partitioner).partitioned();
+    double* slot = &highest[slot_of(partitioner)];
+    slot[0] = std::max(slot[0], -static_cast<double>(std::min(own.lowest, own.highest)));
+    slot[1] = std::max(slot[1], static_cast<double>(own.highest));
   }
   highest = group.reduce(std::move(highest), ReduceOp::Max, call);
-  for (std::size_t index = 0; index < dealers.size(); ++index) {
-    const double* slot = &highest[slot_of(dealers[index])];
+  for (std::size_t index = 0; index < partitioners.size(); ++index) {
+    const double* slot = &highest[slot_of(partitioners[index])];
     reviews[index].conclude(std::span(highest).first(ranks), {static_cast<std::int64_t>(-slot[0]),
                                                               static_cast<std::int64_t>(slot[1])});
   }

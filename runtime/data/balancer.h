@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/data/dealer.h"
+#include "runtime/data/partitioner.h"
 #include "runtime/data/work_clock.h"
 
 namespace allstep::detail {
@@ -21,12 +21,12 @@ class Balancer {
 
   WorkClock& clock() { return clock_; }
 
-  /// Returns whether it is time for a review.
+  /// Returns whether the ranks should now review their shares.
   bool note_step(double own_weight);
 
   /// Collective. `balancer` is null on a rank that has nothing to balance.
-  static void review(Comm& group, Balancer* balancer, const std::vector<Dealer*>& dealers,
-                     const Call& call);
+  static void review(Comm& group, Balancer* balancer,
+                     const std::vector<BatchPartitioner*>& partitioners, const Call& call);
 
  private:
   double take_speed();

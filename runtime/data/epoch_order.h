@@ -9,7 +9,7 @@
 #include <mutex>
 #include <vector>
 
-#include "runtime/data/pass.h"
+#include "runtime/data/batching.h"
 
 namespace allstep::detail {
 

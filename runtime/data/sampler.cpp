@@ -1,155 +1,203 @@
 #include <allstep/sampler.h>
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
-
 #include "common/text.h"
 #include "runtime/comm/comm.h"
-#include "runtime/data/progress.h"
+#include "runtime/data/epoch_iterator.h"
+#include "runtime/data/epoch_order.h"
+#include "runtime/data/partitioner.h"
 #include "runtime/data/samplers_in_use.h"
 
 namespace allstep {
 namespace {
 
 using detail::concat;
+using detail::Cursor;
+using detail::EpochIterator;
 
-bool is_amount(double amount) { return amount >= 0 && std::isfinite(amount); }
-
-/// `ranks` is unset if they may be others than those that the shares were written for.
-void check_shares(const std::vector<double>& shares, std::optional<int> ranks) {
-  if (shares.empty()) return;
-  if (ranks && std::ssize(shares) != *ranks) {
-    throw Error(concat("shares needs a number for each of the ", *ranks, " ranks, but has ",
-                       shares.size()));
-  }
-  const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
-  if (!std::ranges::all_of(shares, is_amount) || total == 0 || !is_amount(total)) {
-    throw Error(concat("shares must be finite, not negative and not all 0, but are ",
-                       detail::join(shares)));
-  }
+Cursor cursor_after(std::int64_t batches, std::int64_t per_epoch) {
+  if (per_epoch == 0) return {};
+  return {batches / per_epoch, batches % per_epoch, batches / per_epoch};
 }
 
-/// A copy, in float32 on the CPU.
-at::Tensor checked_costs(const at::Tensor& given, std::int64_t size) {
-  if (!given.defined()) return {};
-  if (given.dim() != 1 || given.numel() != size) {
-    throw Error(concat("costs needs a number for each of the ", size, " samples, but has shape ",
-                       given.sizes()));
+/// Release 0.1 saved a position in batches, and its first checkpoints had only their step.
+Value cursor_from_position(const Value& place, std::int64_t per_epoch) {
+  const Cursor cursor = cursor_after(place["position"].as<std::int64_t>(), per_epoch);
+  Dict fields{{"epoch", cursor.epoch}, {"batch", cursor.batch}};
+  for (const auto& [old_key, key] : {std::pair("first_epoch", "epochs_trained"),
+                                     {"next_epoch", "next_epoch"},
+                                     {"trained", "feeds_steps"}}) {
+    if (const Value* value = place.find(old_key)) fields.emplace_back(key, *value);
   }
-  at::Tensor costs = given.detach().to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true,
-                                       at::MemoryFormat::Contiguous);
-  const auto* first = costs.const_data_ptr<float>();
-  if (const auto* bad = std::find_if_not(first, first + size, is_amount); bad != first + size) {
-    throw Error(concat("costs must be finite and not negative, but that of sample ", bad - first,
-                       " is ", *bad));
-  }
-  return costs;
-}
-
-detail::Batching checked_batching(std::int64_t size, SamplerOptions options) {
-  if (size < 0) throw Error(concat("a data set cannot have ", size, " samples"));
-  if (options.batch_size < 1) {
-    throw Error(concat("batch_size must be at least 1, not ", options.batch_size));
-  }
-  if (options.min_batch < 1 || options.min_batch > options.batch_size) {
-    throw Error(concat("min_batch must be between 1 and the batch size of ", options.batch_size,
-                       ", not ", options.min_batch));
-  }
-  std::int64_t steps = size / options.batch_size;
-  const std::int64_t rest = options.drop_last ? 0 : size % options.batch_size;
-  if (rest >= options.min_batch || (rest > 0 && steps == 0)) ++steps;
-  options.costs = checked_costs(options.costs, size);
-  return {size, std::move(options), steps};
-}
-
-void check_epoch(std::int64_t epoch) {
-  if (epoch < 0) throw Error(concat("there is no epoch ", epoch));
+  return fields;
 }
 
 }  // namespace
+
+namespace detail {
+
+/// Cuts this rank's shares of an epoch, from a cursor on.
+class ShareReader {
+ public:
+  ShareReader(std::shared_ptr<BatchPartitioner> partitioner, const Cursor& cursor)
+      : partitioner_(std::move(partitioner)),
+        order_(partitioner_->order(cursor.epoch)),
+        batch_(cursor.at_end ? partitioner_->batching().steps : cursor.batch) {}
+
+  std::int64_t batch() const { return batch_; }
+  bool at_end() const { return batch_ >= partitioner_->batching().steps; }
+
+  std::optional<DistributedSampler::Indices> next() {
+    if (at_end()) return std::nullopt;
+    return partitioner_->share(*order_, batch_++);
+  }
+
+ private:
+  std::shared_ptr<BatchPartitioner> partitioner_;
+  std::shared_ptr<EpochOrder> order_;
+  std::int64_t batch_;
+};
+
+LoaderRequests::LoaderRequests(const DistributedSampler& sampler)
+    : tracker_(sampler.tracker()),
+      partitioner_(sampler.partitioner()),
+      shares_(std::make_shared<std::shared_ptr<ShareReader>>()) {}
+
+std::function<void(bool)> LoaderRequests::begin_pass() {
+  const auto iterator = std::make_shared<EpochIterator>(tracker_);
+  *shares_ = std::make_shared<ShareReader>(partitioner_, iterator->begin());
+  return [iterator, batch = (*shares_)->batch(),
+          batches = partitioner_->batching().steps](bool delivered) mutable {
+    if (!delivered) return iterator->end();
+    ++batch;
+    iterator->advance_to(batch, batch == batches);
+  };
+}
+
+std::optional<LoaderRequests::BatchRequestType> LoaderRequests::next(std::size_t /*batch_size*/) {
+  const auto share = (*shares_)->next();
+  if (!share) return std::nullopt;
+  return BatchRequestType{{share->begin(), share->end()}};
+}
+
+}  // namespace detail
 
 DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
                                        const SamplerOptions& options) {
   detail::Comm& state = group.state();
   const int first_generation = state.is_elastic() ? 1 : 0;
-  // The shares are then for the ranks that the job was started with, by their ids.
+  // The shares are then for the ranks that the job was started with, by global rank.
   const bool by_id = state.connection.generation > first_generation || state.is_joining() ||
                      (state.is_elastic() &&
                       std::ssize(options.shares) == state.connection.membership->ranks_started());
-  check_shares(options.shares, by_id ? std::nullopt : std::optional(group.size()));
-  progress_ = std::make_shared<detail::SamplerProgress>(checked_batching(size, options),
-                                                        state.host().members(), by_id,
-                                                        /*in_group=*/true);
-  detail::SamplersInUse::of(state).add(progress_, group.device());
-}
-
-DistributedSampler::DistributedSampler(int rank, int ranks, std::int64_t size,
-                                       const SamplerOptions& options) {
-  if (rank < 0 || rank >= ranks) throw Error(concat("there is no rank ", rank, " among ", ranks));
-  if (options.balance) throw Error("balance measures a group's steps: make the sampler from one");
-  check_shares(options.shares, ranks);
-  progress_ = std::make_shared<detail::SamplerProgress>(
-      checked_batching(size, options), detail::Members(rank, ranks), /*shares_by_id=*/false,
-      /*in_group=*/false);
-}
-
-std::int64_t DistributedSampler::steps_per_epoch() const { return progress_->batching().steps; }
-
-std::vector<double> DistributedSampler::shares() const { return progress_->dealer().shares(); }
-
-std::vector<DistributedSampler::Indices> DistributedSampler::epoch(std::int64_t epoch) const {
-  check_epoch(epoch);
-  detail::Dealer& dealer = progress_->dealer();
-  const auto order = dealer.order(epoch);
-  std::vector<Indices> listed;
-  for (std::int64_t batch = progress_->list(epoch); batch < steps_per_epoch(); ++batch) {
-    listed.push_back(dealer.share(*order, batch));
+  if (!by_id && !options.shares.empty() && std::ssize(options.shares) != group.size()) {
+    throw Error(concat("shares needs a number for each of the ", group.size(), " ranks, but has ",
+                       options.shares.size()));
   }
-  return listed;
+  partitioner_ = std::make_shared<detail::BatchPartitioner>(detail::make_batching(size, options),
+                                                            state.host().members(), by_id);
+  tracker_ = detail::SamplersInUse::of(state).add({.checks_read_ahead = options.check_read_ahead},
+                                                  partitioner_, group.device());
+}
+
+std::int64_t DistributedSampler::steps_per_epoch() const { return partitioner_->batching().steps; }
+std::vector<double> DistributedSampler::shares() const { return partitioner_->shares(); }
+std::int64_t DistributedSampler::first_epoch() const { return tracker_->first_epoch(); }
+void DistributedSampler::set_epoch(std::int64_t epoch) { tracker_->set_epoch(epoch); }
+void DistributedSampler::on_track() { tracker_->track(); }
+
+void DistributedSampler::seek(std::int64_t steps) {
+  if (steps < 0) throw Error(concat("a sampler cannot seek to step ", steps));
+  tracker_->seek(cursor_after(steps, steps_per_epoch()));
+  partitioner_->start_over();
 }
 
 DistributedSampler::Iterator DistributedSampler::begin() const {
   Iterator first;
-  first.reading_ = std::make_shared<detail::Reading>(progress_, detail::Pass::Kind::Delivered);
-  first.reading_->begin();
+  first.cursor_ = std::make_shared<EpochIterator>(tracker_);
+  first.shares_ = std::make_shared<detail::ShareReader>(partitioner_, first.cursor_->begin());
   ++first;
   return first;
 }
 
 DistributedSampler::Iterator& DistributedSampler::Iterator::operator++() {
-  share_ = reading_->next();
+  share_ = shares_->next();
+  share_ ? cursor_->advance_to(shares_->batch(), shares_->at_end()) : cursor_->end();
   return *this;
 }
 
-void DistributedSampler::seek(std::int64_t steps) {
-  if (steps < 0) throw Error(concat("a sampler cannot seek to step ", steps));
-  progress_->seek(steps);
+DistributedSampler::Epoch DistributedSampler::epoch(std::int64_t epoch) const {
+  if (epoch < 0) throw Error(concat("there is no epoch ", epoch));
+  Epoch listed;
+  detail::ShareReader shares(partitioner_, tracker_->start_of(epoch));
+  listed.tracker_ = tracker_;
+  listed.epoch_ = epoch;
+  listed.first_ = shares.batch();
+  while (auto share = shares.next()) listed.push_back(std::move(*share));
+  // A loop over a plain copy cannot be followed: for the tracker it has taken all batches at once.
+  const auto whole = listed.new_cursor();
+  listed.empty() ? whole->end() : whole->take_all(shares.batch());
+  return listed;
 }
 
-void DistributedSampler::set_epoch(std::int64_t epoch) {
-  check_epoch(epoch);
-  progress_->set_epoch(epoch);
+std::shared_ptr<EpochIterator> DistributedSampler::Epoch::new_cursor() const {
+  if (!tracker_) return nullptr;
+  auto cursor = std::make_shared<EpochIterator>(tracker_);
+  cursor->begin_at(tracker_->start_of(epoch_));
+  return cursor;
 }
 
-std::int64_t DistributedSampler::first_epoch() const { return progress_->first_epoch(); }
-
-void DistributedSampler::reset() {
-  reading_.reset();
-  reading_ = std::make_shared<detail::Reading>(progress_, detail::Pass::Kind::Requested);
-  reading_->begin();
+void DistributedSampler::Epoch::hand_out(EpochIterator* cursor, std::ptrdiff_t index) const {
+  if (cursor == nullptr) return;
+  if (index == std::ssize(*this)) return cursor->end();
+  cursor->advance_to(first_ + index + 1, index + 1 == std::ssize(*this));
 }
 
-std::optional<DistributedSampler::BatchRequestType> DistributedSampler::next(
-    std::size_t /*unused_batch_size*/) {
-  const std::optional<Indices> share = reading_ ? reading_->next() : std::nullopt;
-  if (!share) return std::nullopt;
-  return BatchRequestType{{share->begin(), share->end()}};
+DistributedSampler::Epoch::Iterator DistributedSampler::Epoch::begin() const {
+  const std::shared_ptr<EpochIterator> cursor = new_cursor();
+  loop_ = cursor;
+  return {this, cursor, 0};
 }
 
-void DistributedSampler::save_state(detail::StateWriter& writer) { progress_->save(writer); }
-void DistributedSampler::load_state(const detail::StateReader& reader) { progress_->load(reader); }
-void DistributedSampler::mark(std::int64_t step) { progress_->mark(step); }
-void DistributedSampler::rewind() { progress_->rewind(); }
+const DistributedSampler::Indices& DistributedSampler::Epoch::operator[](std::size_t index) const {
+  if (loop_.expired()) {
+    if (!by_index_) by_index_ = new_cursor();
+    hand_out(by_index_.get(), static_cast<std::ptrdiff_t>(index));
+  }
+  return at(index);
+}
+
+Value DistributedSampler::state() const {
+  Dict fields{{"settings", partitioner_->batching().settings()}, {"cursor", tracker_->state()}};
+  if (partitioner_->balances()) fields.emplace_back("balance", partitioner_->measured_shares());
+  return fields;
+}
+
+void DistributedSampler::restore(const Value& state) {
+  for (const auto& [key, value] : partitioner_->batching().settings()) {
+    const auto saved = state["settings"][key].as<std::int64_t>();
+    if (saved == value.as<std::int64_t>()) continue;
+    throw Error(concat("the sampler's ", key, " is ", value.as<std::int64_t>(), ", but was ", saved,
+                       " when its state was saved"));
+  }
+  const Value* cursor = state.find("cursor");
+  tracker_->load_state(cursor != nullptr ? *cursor
+                                         : cursor_from_position(state["place"], steps_per_epoch()));
+  partitioner_->start_over();
+  if (const Value* shares = state.find("balance")) partitioner_->restore_shares(*shares);
+}
+
+void DistributedSampler::save_state(detail::StateWriter& writer) {
+  const Value fields = state();
+  for (const auto& [key, value] : fields.as<Dict>()) writer.value(key, value);
+}
+
+void DistributedSampler::load_state(const detail::StateReader& reader) {
+  Dict fields;
+  for (const char* key : {"settings", "cursor", "place", "balance"}) {
+    if (reader.has_value(key)) fields.emplace_back(key, reader.value(key));
+  }
+  if (!reader.has_value("place")) fields.emplace_back("place", Dict{{"position", reader.step()}});
+  restore(fields);
+}
 
 }  // namespace allstep

@@ -1,11 +1,11 @@
 #include "runtime/data/samplers_in_use.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "common/text.h"
 #include "runtime/comm/comm.h"
 #include "runtime/data/balancer.h"
-#include "runtime/data/progress.h"
 
 namespace allstep::detail {
 namespace {
@@ -16,6 +16,23 @@ constexpr const char* kSamplerRemedy =
     "options on all ranks: it splits each batch by itself. Call set_epoch() and seek() on all "
     "ranks or none, and skip() a batch in place of leaving it out. A whole pass on one rank alone "
     "uses up an epoch there, unless set_epoch() follows.";
+constexpr const char* kLoaderRemedy =
+    "Some samples would be used twice and others never. Give all ranks the same data set and "
+    "sampler, with a generator of the same seed or with none: the loader splits each batch.";
+
+/// What the ranks must agree on, given what a sampler's tracker has described.
+std::optional<Dict> shared_settings_of(const BatchPartitioner* partitioner,
+                                       std::optional<Dict> place) {
+  const bool shuffles = partitioner != nullptr && partitioner->batching().options.shuffle;
+  if (!place && (partitioner == nullptr || !partitioner->balances())) return std::nullopt;
+  Dict values = partitioner != nullptr ? partitioner->settings() : Dict();
+  if (place) std::ranges::move(*place, std::back_inserter(values));
+  // These two matter only through the order, and the checksum covers an order of the user's.
+  std::erase_if(values, [&](const auto& field) {
+    return !shuffles && (field.first == "seed" || field.first == "the epoch");
+  });
+  return values;
+}
 
 }  // namespace
 
@@ -28,48 +45,57 @@ SamplersInUse::SamplersInUse(Comm& group) : settings_(SharedSettings::of(group))
   group.profiler.on_wait = [this](bool waiting) { waiting ? begin_wait() : end_wait(); };
 }
 
-void SamplersInUse::add(std::shared_ptr<SamplerProgress> progress, c10::Device device) {
+std::shared_ptr<CursorTracker> SamplersInUse::add(CursorTracker::Options options,
+                                                  std::shared_ptr<BatchPartitioner> partitioner,
+                                                  c10::Device device) {
   const std::lock_guard lock(mutex_);
-  if (progress->dealer().balances() && !balancer_) {
+  if (partitioner && partitioner->balances() && !balancer_) {
     balancer_ = std::make_shared<Balancer>(device);
     balancing_ = true;
   }
   if (entries_.size() >= kMostSamplers) {
     std::erase_if(entries_, [&](const Entry& entry) {
-      if (entry.progress.use_count() > 1) return false;
-      settings_.forget(entry.topic);
-      return true;
+      if (entry.is_orphan()) settings_.forget(entry.topic);
+      return entry.is_orphan();
     });
   }
-  entries_.push_back({std::move(progress), concat("the DistributedSampler#", ++added_)});
+  std::string topic = concat(partitioner ? "the DistributedSampler#" : "the DataLoader#", ++added_);
+  entries_.push_back({std::make_shared<CursorTracker>(activity_, options), std::move(partitioner),
+                      std::move(topic)});
+  return entries_.back().tracker;
 }
 
-std::vector<std::shared_ptr<SamplerProgress>> SamplersInUse::all() {
+std::vector<std::shared_ptr<BatchPartitioner>> SamplersInUse::partitioners() {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<SamplerProgress>> samplers;
-  samplers.reserve(entries_.size());
+  std::vector<std::shared_ptr<BatchPartitioner>> found;
   for (const Entry& entry : entries_) {
-    if (entry.progress.use_count() > 1) samplers.push_back(entry.progress);
+    if (entry.partitioner && !entry.is_orphan()) found.push_back(entry.partitioner);
   }
-  return samplers;
+  return found;
 }
 
 void SamplersInUse::follow(const Members& members) {
-  for (const auto& sampler : all()) sampler->dealer().follow(members);
+  for (const auto& partitioner : partitioners()) partitioner->follow(members);
+}
+
+void SamplersInUse::interrupt() {
+  const std::lock_guard lock(mutex_);
+  for (const Entry& entry : entries_) entry.tracker->interrupt();
 }
 
 void SamplersInUse::start_over() {
   const std::lock_guard lock(mutex_);
-  for (const auto& [progress, topic] : entries_) {
-    progress->start_over();
+  for (const auto& [tracker, partitioner, topic] : entries_) {
+    tracker->start_over();
+    if (partitioner) partitioner->start_over();
     settings_.forget(topic);
   }
 }
 
 std::vector<std::int64_t> SamplersInUse::fixed_counts(std::int64_t samples, int ranks) {
   Shares shares = in_proportion_to(std::vector<double>(ranks));
-  for (const auto& sampler : all()) {
-    const Batching& batching = sampler->batching();
+  for (const auto& partitioner : partitioners()) {
+    const Batching& batching = partitioner->batching();
     const std::int64_t last =
         batching.samples_in(batching.steps) - batching.samples_in(batching.steps - 1);
     if (samples != batching.options.batch_size && samples != last) continue;
@@ -78,7 +104,7 @@ std::vector<std::int64_t> SamplersInUse::fixed_counts(std::int64_t samples, int 
           "state for each sample needs a position in the batch to stay on its rank, which a "
           "sampler's costs and balance prevent: give it fixed shares");
     }
-    if (!batching.options.shares.empty()) shares = sampler->dealer().shares();
+    if (!batching.options.shares.empty()) shares = partitioner->shares();
   }
   return sample_counts(shares, samples);
 }
@@ -86,22 +112,23 @@ std::vector<std::int64_t> SamplersInUse::fixed_counts(std::int64_t samples, int 
 bool SamplersInUse::wants_balance(double own_weight) {
   if (!balancing_) return false;
   const std::lock_guard lock(mutex_);
-  balancing_ = std::ranges::any_of(
-      entries_, [](const Entry& entry) { return entry.progress->dealer().balances(); });
+  balancing_ = std::ranges::any_of(entries_, [](const Entry& entry) {
+    return entry.partitioner && entry.partitioner->balances();
+  });
   if (!balancing_) balancer_.reset();
   return balancer_ && balancer_->note_step(own_weight);
 }
 
 void SamplersInUse::balance(Comm& group, const Call& call) {
-  const auto samplers = all();
-  std::vector<Dealer*> dealers;
-  for (const auto& sampler : samplers) {
-    if (sampler->dealer().balances()) dealers.push_back(&sampler->dealer());
+  const auto all = partitioners();
+  std::vector<BatchPartitioner*> balanced;
+  for (const auto& partitioner : all) {
+    if (partitioner->balances()) balanced.push_back(partitioner.get());
   }
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Balancer> balancer = balancer_;
   lock.unlock();
-  Balancer::review(group, balancer.get(), dealers, call);
+  Balancer::review(group, balancer.get(), balanced, call);
 }
 
 void SamplersInUse::begin_wait() {
@@ -123,35 +150,36 @@ void SamplersInUse::declare(bool for_step) {
   const std::lock_guard lock(mutex_);
   for (const std::string& topic : expired_topics_) settings_.forget(topic);
   expired_topics_.clear();
-  const int running = count_running();
-  for (const auto& [progress, topic] : entries_) {
-    auto values = for_step ? progress->in_use_for_step(running) : progress->in_use_for_evaluation();
+  const CursorTracker::Step step = usage(0);
+  for (const auto& [tracker, partitioner, topic] : entries_) {
+    auto values = shared_settings_of(partitioner.get(), for_step ? tracker->describe_step(step)
+                                                                 : tracker->describe_evaluation());
     if (values) {
-      settings_.declare(topic, std::move(*values), kSamplerRemedy);
+      settings_.declare(topic, std::move(*values), partitioner ? kSamplerRemedy : kLoaderRemedy);
     } else {
       settings_.forget(topic);
     }
   }
   std::erase_if(entries_, [&](const Entry& entry) {
-    if (entry.progress.use_count() > 1) return false;
-    expired_topics_.push_back(entry.topic);
-    return true;
+    if (entry.is_orphan()) expired_topics_.push_back(entry.topic);
+    return entry.is_orphan();
   });
 }
 
-void SamplersInUse::end_step(int replica, int micro_batches, const std::vector<double>& weights) {
+void SamplersInUse::end_step(int micro_batches) {
   const std::lock_guard lock(mutex_);
-  const StepRecord step{replica, micro_batches, weights.empty() ? 0 : weights[0]};
-  const int running = count_running();
-  bool fed = false;
-  for (const Entry& entry : entries_) fed = entry.progress->end_step(step, running) || fed;
-  if (!fed) return;
-  for (const Entry& entry : entries_) entry.progress->passed_over();
+  const CursorTracker::Step step = usage(micro_batches);
+  activity_->epoch_just_ended = false;
+  for (const Entry& entry : entries_) entry.tracker->end_step(step);
 }
 
-int SamplersInUse::count_running() const {
-  return std::ranges::count_if(entries_,
-                               [](const Entry& entry) { return entry.progress->running(); });
+CursorTracker::Step SamplersInUse::usage(int micro_batches) const {
+  CursorTracker::Step step{.micro_batches = micro_batches};
+  for (const Entry& entry : entries_) {
+    step.running_samplers += entry.tracker->is_running() ? 1 : 0;
+    step.has_new_batches = step.has_new_batches || entry.tracker->has_new_batches();
+  }
+  return step;
 }
 
 }  // namespace allstep::detail

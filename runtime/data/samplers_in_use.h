@@ -10,25 +10,33 @@
 #include <vector>
 
 #include "collectives/members.h"
+#include "runtime/data/cursor_tracker.h"
 #include "runtime/objects/shared_settings.h"
 
 namespace allstep::detail {
 
 class Balancer;
-class SamplerProgress;
+class BatchPartitioner;
 struct Comm;
 
-/// A group's samplers. It tells them of steps, and declares those that were just used as settings
-/// that the ranks share. Only balance() is collective.
+/// A group's samplers and loaders. It tells them of steps, and declares those that were just used
+/// as settings that the ranks share. Only balance() is collective.
 class SamplersInUse {
  public:
   static SamplersInUse& of(Comm& group);
   explicit SamplersInUse(Comm& group);
 
-  void add(std::shared_ptr<SamplerProgress> progress, c10::Device device);
-  /// Call it when ranks have left or joined. Shares that are asked for later are for these.
+  /// Registers a new sampler. One that reads an order of the user's has no `partitioner`.
+  std::shared_ptr<CursorTracker> add(CursorTracker::Options options,
+                                     std::shared_ptr<BatchPartitioner> partitioner,
+                                     c10::Device device);
+  /// Says that the group has a replica, whose steps the samplers can follow.
+  void expect_steps() { activity_->has_replica = true; }
+  /// Ranks have left or joined. Shares that are asked for later are for `members`.
   void follow(const Members& members);
-  /// Takes all back to their beginning, and forgets what was declared of them.
+  /// A failure has thrown the program out of its loops. Call it before reading any state.
+  void interrupt();
+  /// Takes all samplers back to their beginning, and forgets what was declared of them.
   void start_over();
   /// How many of a batch of `samples` each of `ranks` takes. Throws if that changes between
   /// batches.
@@ -41,25 +49,30 @@ class SamplersInUse {
   void begin_wait();
   void end_wait();
 
-  /// Call these before taking the settings' digest: the first as a step opens, the second before
-  /// results are joined or saved.
+  /// Declares the samplers that feed a step. Call it before taking the settings' digest.
   void declare_for_step();
+  /// Declares the samplers that were read last, before results are joined or saved.
   void declare_for_evaluation();
 
-  /// `micro_batches` are this rank's, and `weights` the totals of the step's terms.
-  void end_step(int replica, int micro_batches, const std::vector<double>& weights);
+  /// `micro_batches` are this rank's. Throws if a loop reads ahead of a tracked sampler.
+  void end_step(int micro_batches);
 
  private:
   struct Entry {
-    std::shared_ptr<SamplerProgress> progress;  ///< Outlives its sampler until it was compared.
+    /// An entry outlives its sampler until the ranks have compared it.
+    bool is_orphan() const { return tracker.use_count() == 1; }
+
+    std::shared_ptr<CursorTracker> tracker;
+    std::shared_ptr<BatchPartitioner> partitioner;
     std::string topic;
   };
 
   void declare(bool for_step);
-  int count_running() const;
-  std::vector<std::shared_ptr<SamplerProgress>> all();
+  CursorTracker::Step usage(int micro_batches) const;
+  std::vector<std::shared_ptr<BatchPartitioner>> partitioners();
 
   SharedSettings& settings_;
+  const std::shared_ptr<LoopActivity> activity_ = std::make_shared<LoopActivity>();
   std::mutex mutex_;
   std::vector<Entry> entries_;
   std::vector<std::string> expired_topics_;

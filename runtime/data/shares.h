@@ -19,8 +19,8 @@ std::vector<std::int64_t> sample_counts(const Shares& shares, std::int64_t sampl
 /// The positions in a batch that `rank` takes, if the ranks take turns until each has its count.
 std::vector<std::int64_t> positions_by_turns(std::span<const std::int64_t> counts, int rank);
 
-/// The same, if each sample, dearest first, goes to the rank that lacks most of its share of the
-/// total cost.
+/// The positions in a batch that `rank` takes, if each sample, dearest first, goes to the rank that
+/// lacks most of its share of the total cost.
 std::vector<std::int64_t> positions_by_cost(const Shares& shares, std::span<const double> costs,
                                             int rank);
 

@@ -24,10 +24,10 @@ class WorkClock {
 
   void pause();
   void resume();
-  /// It also ends a pause, as after a wait that threw. The first call only starts the clock.
+  /// Also ends a pause, as after a wait that threw. The first call only starts the clock.
   void end_lap(double weight);
 
-  /// Those that are known to have ended since the last call.
+  /// The laps that are known to have ended since the last call.
   std::vector<Lap> take_laps();
 
  private:

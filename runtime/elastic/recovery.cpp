@@ -190,6 +190,7 @@ bool Recovery::recover(std::exception_ptr failure) {
   Comm& group = group_.state();
   TrainingContext::of(group).peer_errors_to_defer = 0;
   for (ReplicaRollback& replica : replicas_) replica.abandon_step();
+  SamplersInUse::of(group).interrupt();
   for (bool lost = false;;) {
     const Regrouped now = group.regroup(failure);
     SamplersInUse::of(group).follow(group.host().members());

@@ -2,6 +2,7 @@
 
 #include "collectives/diagnosis.h"
 #include "common/text.h"
+#include "runtime/data/samplers_in_use.h"
 
 namespace allstep::detail {
 
@@ -23,7 +24,9 @@ ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& opti
           call),
       check(this->group, model, options.verify_replicas),
       update(*this),
-      generation(this->group.state().connection.generation) {}
+      generation(this->group.state().connection.generation) {
+  SamplersInUse::of(this->group.state()).expect_steps();
+}
 
 void ReplicaState::require_membership(const Call& call) const {
   const Comm& comm = group.state();

@@ -372,7 +372,7 @@ bool Step::check_finite(const Reducer::Outcome& outcome, const Summary& summary,
 void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& call) {
   Reducer& reducer = replica_.reducer;
   const Parameters& parameters = replica_.model.parameters();
-  SamplersInUse::of(group_.state()).end_step(replica_.number, done_, step_totals_);
+  SamplersInUse::of(group_.state()).end_step(done_);
   replica_.last_step.weights = std::move(step_totals_);
   const bool applies = check_finite(outcome, summary, call);
 

@@ -2,7 +2,7 @@ set(pytest "${ALLSTEP_PYTHON}" -m pytest)
 set(offline -k "not distilgpt2")
 
 # The files of ranks/ that say little of a device, and so run on one only with one rank.
-set(host_files loader published_models rank_zero sampler saved_state)
+set(host_files cursor loader published_models rank_zero sampler saved_state)
 # The stages of gpu-check.sh in which files run on two ranks. Any other file is in "long".
 set(stage_of_device_exact exactness)
 set(stage_of_device_safety faults)
@@ -38,6 +38,7 @@ allstep_pytest(test_ddp_scripts.py)
 allstep_pytest(test_last_steps.py DEVICES standin gpu)
 allstep_pytest(test_endings.py STAGE faults DEVICES standin gpu)
 allstep_pytest(test_survivors.py DEVICES cpu)
+allstep_pytest(releases/test_releases.py DEVICES cpu)
 allstep_pytest(frameworks/test_frameworks.py DEVICES cpu)
 file(READ "${PROJECT_SOURCE_DIR}/pyproject.toml" metadata)
 string(REGEX MATCHALL "(accelerate|lightning|transformers)~=[0-9.]+" frameworks "${metadata}")

@@ -86,7 +86,8 @@ struct Job {
     checkpoints.resume();
     for (std::int64_t epoch = sampler.first_epoch(); replica.steps() < steps; ++epoch) {
       for (const auto& indices : sampler.epoch(epoch)) {
-        if (replica.steps() < steps) step(indices);
+        if (replica.steps() == steps) break;
+        step(indices);
       }
     }
     checkpoints.save(steps);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "tests/runtime/harness.h"
+#include "tests/runtime/shares_of.h"
 
 namespace testing_allstep {
 namespace {
@@ -19,9 +20,9 @@ using Indices = DistributedSampler::Indices;
 /// Puts the shares of `ranks` samplers together again.
 std::vector<Indices> global_batches(int ranks, std::int64_t size,
                                     const allstep::SamplerOptions& options) {
-  std::vector<Indices> batches(DistributedSampler(0, 1, size, options).steps_per_epoch());
+  std::vector<Indices> batches(DistributedSampler(world(), size, options).steps_per_epoch());
   for (int rank = 0; rank < ranks; ++rank) {
-    const std::vector<Indices> shares = DistributedSampler(rank, ranks, size, options).epoch(3);
+    const std::vector<Indices> shares = shares_of(rank, ranks, size, options, 3);
     EXPECT_EQ(shares.size(), batches.size());
     for (std::size_t step = 0; step < shares.size(); ++step) {
       for (std::size_t sample = 0; sample < shares[step].size(); ++sample) {

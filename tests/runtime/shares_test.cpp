@@ -15,6 +15,7 @@
 #include "runtime/comm/comm.h"
 #include "runtime/data/samplers_in_use.h"
 #include "tests/runtime/harness.h"
+#include "tests/runtime/shares_of.h"
 
 namespace testing_allstep {
 namespace {
@@ -28,9 +29,9 @@ std::vector<std::vector<Batch>> dealt(int ranks, std::int64_t size, const Sample
   std::vector<std::vector<Batch>> shares;
   shares.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    shares.push_back(DistributedSampler(rank, ranks, size, options).epoch(1));
+    shares.push_back(shares_of(rank, ranks, size, options, 1));
   }
-  const auto batches = DistributedSampler(0, 1, size, {.batch_size = options.batch_size}).epoch(1);
+  const auto batches = shares_of(0, 1, size, {.batch_size = options.batch_size}, 1);
   for (std::size_t step = 0; step < batches.size(); ++step) {
     Batch joined;
     for (const auto& own : shares) joined.insert(joined.end(), own[step].begin(), own[step].end());
@@ -43,8 +44,7 @@ TEST(Shares, TheOrderIsThatOfRandperm) {
   for (const std::int64_t size : {1, 2, 33, 1000}) {
     for (const std::uint64_t seed : {std::uint64_t{0}, std::uint64_t{1} << 40, UINT64_MAX}) {
       Batch order;
-      for (const Batch& batch :
-           DistributedSampler(0, 1, size, {.batch_size = 70, .seed = seed}).epoch(2)) {
+      for (const Batch& batch : shares_of(0, 1, size, {.batch_size = 70, .seed = seed}, 2)) {
         order.insert(order.end(), batch.begin(), batch.end());
       }
       const at::Generator generator = at::detail::createCPUGenerator(seed + 2);
@@ -60,7 +60,7 @@ TEST(Shares, AHugeEpochBeginsWithoutTouchingItsMemory) {
     return usage.ru_minflt;
   };
   const auto before = page_faults();
-  const DistributedSampler sampler(0, 2, 100'000'000, {.batch_size = 16});
+  const DistributedSampler sampler(world(), 100'000'000, {.batch_size = 8L * world().size()});
   EXPECT_EQ((*sampler.begin()).size(), 8);
   EXPECT_LT(page_faults() - before, 150);  // The whole order has 190 pages even if they are huge.
 }
@@ -93,14 +93,13 @@ TEST(Shares, CostsAreSpreadInProportion) {
 
 TEST(Shares, BadOptionsAreNamed) {
   const auto refuses = [](const SamplerOptions& options, const std::string& words) {
-    return throws([&] { DistributedSampler(0, 2, 3, options); }, {words});
+    return throws([&] { DistributedSampler(*world().split(world().rank()), 3, options); }, {words});
   };
-  EXPECT_TRUE(refuses({.shares = {1}}, "each of the 2 ranks"));
-  EXPECT_TRUE(refuses({.shares = {0, 0}}, "not all 0"));
-  EXPECT_TRUE(refuses({.shares = {2, -1}}, "2, -1"));
+  EXPECT_TRUE(refuses({.shares = {1, 1}}, "each of the 1 ranks"));
+  EXPECT_TRUE(refuses({.shares = {0}}, "not all 0"));
+  EXPECT_TRUE(refuses({.shares = {-1}}, "are -1"));
   EXPECT_TRUE(refuses({.costs = at::ones({2})}, "each of the 3 samples"));
   EXPECT_TRUE(refuses({.costs = at::tensor({1.0F, NAN, 1.0F})}, "sample 1 is nan"));
-  EXPECT_TRUE(refuses({.balance = true}, "group"));
 }
 
 TEST(Shares, MoveTowardsTheSpeedsWithinTheirBounds) {
@@ -132,9 +131,8 @@ TEST(Shares, FollowTheRanksInMidEpoch) {
   std::iota(ids.begin(), ids.end(), 1);
   allstep::detail::SamplersInUse::of(group.state()).follow({group.rank() - 1, ids});
   shares.erase(shares.begin());
-  const DistributedSampler fewer(group.rank() - 1, group.size() - 1, 60,
-                                 {.batch_size = 20, .shares = shares});
-  EXPECT_EQ(*++pass, fewer.epoch(0)[1]);
+  EXPECT_EQ(*++pass, shares_of(group.rank() - 1, group.size() - 1, 60,
+                               {.batch_size = 20, .shares = shares}, 0)[1]);
 }
 
 TEST(Shares, StateForEachSampleIsSplitAsTheyAre) {
@@ -162,7 +160,7 @@ TEST(Shares, StateForEachSampleIsSplitAsTheyAre) {
 
 TEST(Shares, BalanceSparesASlowRankAndKeepsTheWeights) {
   const Tensor data = normal({480, 6}, 1);
-  const SamplerOptions options{.batch_size = 30, .balance = true};
+  const SamplerOptions options{.batch_size = 30, .balance = true, .check_read_ahead = false};
   Mlp model;
   Mlp reference;
   allstep::Replica replica(world(), model);
@@ -171,16 +169,16 @@ TEST(Shares, BalanceSparesASlowRankAndKeepsTheWeights) {
   const auto rows = [&](const Batch& batch) { return data.index({at::tensor(batch, at::kLong)}); };
 
   DistributedSampler sampler(world(), 480, options);
-  const auto batches = DistributedSampler(0, 1, 480, {.batch_size = 30}).epoch(0);
+  const auto batches = shares_of(0, 1, 480, {.batch_size = 30}, 0);
   // Each rank reads ahead by another amount.
   std::deque<Batch> ahead;
-  sampler.reset();
+  auto pass = sampler.begin();
   for (const Batch& batch : batches) {
-    while (std::ssize(ahead) <= world().rank()) {
-      const auto request = sampler.next(0);
-      if (!request) break;
-      ahead.emplace_back(request->indices.begin(), request->indices.end());
-    }
+    std::thread([&] {
+      for (; std::ssize(ahead) <= world().rank() && pass != DistributedSampler::end(); ++pass) {
+        ahead.push_back(*pass);
+      }
+    }).join();
     const Batch share = ahead.front();
     ahead.pop_front();
     if (is_last_rank() && replica.steps() < 9)

@@ -65,8 +65,7 @@ struct ReadingJob {
 };
 
 TEST(Position, IsRightWithSeveralBatchesToAStepAndWorkersThatReadAhead) {
-  const allstep::DistributedSampler reference(world().rank(), world().size(), 60,
-                                              {.batch_size = 5});
+  const allstep::DistributedSampler reference(world(), 60, {.batch_size = 5});
   std::vector<Batch> expected;
   for (const int epoch : {0, 1, 2})
     std::ranges::copy(reference.epoch(epoch), std::back_inserter(expected));
@@ -81,6 +80,42 @@ TEST(Position, IsRightWithSeveralBatchesToAStepAndWorkersThatReadAhead) {
       EXPECT_EQ(seen, expected) << workers << " workers, " << batches << " batches to a step";
     }
   }
+}
+
+TEST(Position, ASaveOnTheLastBatchStaysInItsEpochAndOneAfterTheLoopDoesNot) {
+  for (const int workers : {-2, -1, 0, 2}) {
+    const SharedFolder folder;
+    ReadingJob job(folder.path(), workers, 1);
+    allstep::Value within;
+    const auto train = [&](const Batch& batch) {
+      job.train_on(batch);
+      within = job.sampler.state();
+    };
+    if (workers == -2) {
+      const auto shares = job.sampler.epoch(0);
+      for (std::size_t index = 0; index != 12; ++index) train(shares[index]);
+    } else if (workers == -1) {
+      for (const Batch& batch : job.sampler.epoch(0)) train(batch);
+    } else {
+      const auto loader = torch::data::make_data_loader(
+          IndexSet(), job.sampler, torch::data::DataLoaderOptions().workers(workers));
+      for (const Batch& batch : *loader) train(batch);
+    }
+    const allstep::Value after = job.sampler.state();
+    job.sampler.restore(within);
+    EXPECT_EQ(job.sampler.first_epoch(), 0) << workers;
+    EXPECT_TRUE(job.sampler.begin() == allstep::DistributedSampler::end()) << workers;
+    job.sampler.restore(after);
+    EXPECT_EQ(job.sampler.first_epoch(), 1) << workers;
+    EXPECT_EQ(*job.sampler.begin(), job.sampler.epoch(1).front()) << workers;
+  }
+}
+
+TEST(Position, ATrackedSamplerRefusesALoopThatItCannotFollow) {
+  const SharedFolder folder;
+  ReadingJob job(folder.path(), -1, 1);
+  const std::vector<Batch> copy = job.sampler.epoch(0);
+  EXPECT_TRUE(throws([&] { job.train_on(copy[0]); }, {"ahead of its steps", "epoch()"}));
 }
 
 TEST(SharedSettings, NameWhatDiffersAndLeaveOutWhatOnlySomeRanksHave) {

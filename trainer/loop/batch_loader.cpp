@@ -10,7 +10,7 @@
 #include "common/hash.h"
 #include "common/seconds.h"
 #include "runtime/base/change_tensors.h"
-#include "runtime/data/progress.h"
+#include "runtime/data/partitioner.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/foreign.h"
 
@@ -97,20 +97,21 @@ BatchLoader::BatchLoader(const TrainerJob& job, Split split, DistributedSampler 
     : job_(job),
       split_(split),
       sampler_(std::move(sampler)),
-      order_(sampler_.progress()->dealer().order(epoch)),
+      order_(sampler_.partitioner()->order(epoch)),
       epoch_(epoch),
       micro_batches_(micro_batches),
       seed_(detail::mix(detail::mix(job.config.train.seed, static_cast<int>(split)), epoch)),
       position_(passed),
+      cursor_(sampler_.tracker()),
       prefetcher_(passed, sampler_.steps_per_epoch(), threads_for(job, split),
                   [this](std::int64_t step) { return load(step); }) {
-  // So that the ranks compare their samplers.
-  sampler_.progress()->list(epoch);
+  cursor_.begin_at({.epoch = epoch, .batch = passed});
 }
 
 Share BatchLoader::next() {
   Share share;
   ++position_;
+  cursor_.advance_to(position_, empty());
   together(job_.group, [&] {
     const Span span(job_.group, "data");
     const auto asked = std::chrono::steady_clock::now();
@@ -124,14 +125,14 @@ Share BatchLoader::next() {
 }
 
 std::int64_t BatchLoader::samples_before(std::int64_t step) const {
-  return sampler_.progress()->batching().samples_in(step);
+  return sampler_.partitioner()->batching().samples_in(step);
 }
 
 std::int64_t BatchLoader::count_micro_batches(std::int64_t step, std::int64_t own_samples) const {
   if (!job_.task->collective()) return std::min(micro_batches_, own_samples);
   // All ranks need the same number, and each micro-batch two samples among them. With uneven shares
   // only the largest is sure to have any.
-  const SamplerOptions& options = sampler_.progress()->batching().options;
+  const SamplerOptions& options = sampler_.partitioner()->batching().options;
   const bool even = options.shares.empty() && !options.costs.defined() && !options.balance;
   const std::int64_t samples = samples_before(step + 1) - samples_before(step);
   const int ranks = job_.group.size();
@@ -141,7 +142,7 @@ std::int64_t BatchLoader::count_micro_batches(std::int64_t step, std::int64_t ow
 
 Share BatchLoader::load(std::int64_t step) const {
   const Span span(job_.group, "load");
-  const DistributedSampler::Indices indices = sampler_.progress()->dealer().share(*order_, step);
+  const DistributedSampler::Indices indices = sampler_.partitioner()->share(*order_, step);
   const std::int64_t count = count_micro_batches(step, std::ssize(indices));
   const auto cut = [&](std::int64_t part) {
     return indices.begin() + std::ssize(indices) * part / count;

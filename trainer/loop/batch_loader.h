@@ -3,6 +3,7 @@
 #include <allstep/sampler.h>
 #include <c10/core/Event.h>
 
+#include "runtime/data/epoch_iterator.h"
 #include "runtime/data/epoch_order.h"
 #include "trainer/data/prefetcher.h"
 #include "trainer/loop/job.h"
@@ -54,6 +55,7 @@ class BatchLoader {
   std::int64_t micro_batches_;
   std::uint64_t seed_;
   std::int64_t position_;
+  detail::EpochIterator cursor_;
   Prefetcher<Share> prefetcher_;
 };
 

@@ -8,7 +8,7 @@
 
 #include "common/cpus.h"
 #include "runtime/comm/comm.h"
-#include "runtime/data/progress.h"
+#include "runtime/data/partitioner.h"
 #include "trainer/report/text.h"
 #include "trainer/report/waiting.h"
 
@@ -72,7 +72,7 @@ std::string Stopwatch::summary(const DistributedSampler& sampler) {
   // The cores of the machine, since this rank may be pinned to some.
   const auto cores = std::min<std::int64_t>(::sysconf(_SC_NPROCESSORS_CONF), detail::cpu_quota());
   Waiting waiting{.seconds = total,
-                  .balanced = sampler.progress()->dealer().balances(),
+                  .balanced = sampler.partitioner()->balances(),
                   .one_host = group_.local_size() == group_.size(),
                   .more_ranks_than_cores = group_.local_size() > cores};
   const std::vector<double> shares = sampler.shares();

@@ -10,7 +10,7 @@
 
 #include "runtime/checkpoint/directory.h"
 #include "runtime/comm/comm.h"
-#include "runtime/data/progress.h"
+#include "runtime/data/partitioner.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"
@@ -132,13 +132,13 @@ class Training {
 
   void track_progress() {
     const auto take = [this] {
-      progress_.shares = sampler_.progress()->dealer().measured_shares();
+      progress_.shares = sampler_.partitioner()->measured_shares();
       const Value state = progress_.to_value();
       return detail::TrackedValue::Taken{.state = state, .compared = state};
     };
     const auto restore = [this](const Value& saved) {
       progress_ = Progress::from_value(saved);
-      sampler_.progress()->dealer().restore_shares(progress_.shares);
+      sampler_.partitioner()->restore_shares(progress_.shares);
       changes_ = check_resumable(job_.config, progress_.identity, identity_);
     };
     checkpoints_->track_value(kProgressName, {.take = take,

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch.utils import data
 
-from allstep import _batches, _random
-from allstep._fetching import Fetcher, Request, Share
+from allstep import _random
+from allstep._data.batch import count_rows, without_rows
+from allstep._data.fetch import Fetcher, Request, Share
 from allstep._trainer.task import InputError, Split, Task
 
 _CHUNK = 16  # Samples between two exchanges of the generators' states, which are slow.
@@ -153,7 +154,7 @@ class SplitReader:
             samples = [sample for sample in samples if sample is not None]
             if not samples:
                 return Loaded(None, 0, [], None, skipped)
-        count = len(samples) if isinstance(samples, list) else _batches.count_rows(samples)
+        count = len(samples) if isinstance(samples, list) else count_rows(samples)
         batch = self._task.collate(samples)
         weights = self._task.weights(batch)
         return Loaded(batch, count, *_as_numbers(count if weights is None else weights), skipped)
@@ -164,6 +165,6 @@ class SplitReader:
             one = next((loaded for loaded in tried if loaded.samples > 0), None)
             if one is None:
                 raise InputError(f"all of the {self._split} samples are None")
-            batch = _batches.without_rows(one.batch, 1)
+            batch = without_rows(one.batch, 1)
             self._empty = Loaded(batch, 0, [0.0] * len(one.weights), one.terms, {})
         return self._empty

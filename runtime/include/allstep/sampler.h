@@ -1,20 +1,25 @@
 #pragma once
 
+#include <allstep/detail/loader_requests.h>
 #include <allstep/detail/stateful.h>
 #include <allstep/group.h>
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 namespace allstep {
 
 namespace detail {
-class Reading;
-class SamplerProgress;
+class BatchPartitioner;
+class CursorTracker;
+class EpochIterator;
+class ShareReader;
 }  // namespace detail
 
 struct SamplerOptions {
@@ -29,6 +34,9 @@ struct SamplerOptions {
   at::Tensor costs = {};
   /// Moves the shares towards the ranks' measured speeds, up to twice what a rank began with.
   bool balance = false;
+  /// Refuses, in the first steps, a loop that seems to take batches ahead of its steps while the
+  /// sampler is tracked. Turn it off for a loop that only passes over its first batches.
+  bool check_read_ahead = true;
 };
 
 /// Splits each global batch among the ranks, without padding or repeating a sample.
@@ -39,75 +47,141 @@ struct SamplerOptions {
 /// asked for, for the ranks that the group has by then.
 ///
 /// Making one is not collective. A step, gather() or Metrics::compute() throws on all ranks if the
-/// samplers that they have just used differ in their options, epoch or position. The sampler
-/// follows the group's steps, so a checkpoint knows which batches are done.
+/// samplers that they have just used differ in their options, epoch or position. The sampler counts
+/// the batches that its iterators hand to the loop, so a checkpoint knows which are done. Copies of
+/// a sampler share that position.
+///
+/// torch::data::make_data_loader() takes it as its sampler. The loader's batch size is not used.
 class DistributedSampler : public detail::Stateful {
  public:
   using Indices = std::vector<std::int64_t>;
+  class Epoch;
+  class Iterator;
 
   DistributedSampler(const Group& group, std::int64_t size, const SamplerOptions& options);
-  /// Without a group nothing is compared, and a checkpoint's step is the number of batches done.
-  DistributedSampler(int rank, int ranks, std::int64_t size, const SamplerOptions& options);
 
   std::int64_t steps_per_epoch() const;
 
   /// Each rank's part of the batches to come. They add up to 1.
   std::vector<double> shares() const;
 
-  /// This rank's share of each batch of an epoch, counted from 0, less those that seek() passed.
-  std::vector<Indices> epoch(std::int64_t epoch) const;
+  /// This rank's share of each batch of an epoch, counted from 0, less the batches that are done.
+  Epoch epoch(std::int64_t epoch) const;
 
-  class Iterator {
-   public:
-    using value_type = Indices;
-    using difference_type = std::ptrdiff_t;
-
-    const Indices& operator*() const { return *share_; }
-    Iterator& operator++();
-    void operator++(int) { ++*this; }
-    bool operator==(std::default_sentinel_t /*end*/) const { return !share_; }
-
-   private:
-    friend DistributedSampler;
-
-    std::shared_ptr<detail::Reading> reading_;
-    std::optional<Indices> share_;
-  };
-  /// A loop over the sampler is a pass, like a data loader's. Unlike epoch() it makes one share at
-  /// a time, so it starts at once and follows `balance` within the epoch.
+  /// Each loop over the sampler, or over a data loader, reads the next epoch, unless the one before
+  /// was dropped early and fed no step. Unlike epoch() it makes one share at a time, so it starts
+  /// at once and follows `balance` within the epoch.
   Iterator begin() const;
   static std::default_sentinel_t end() { return {}; }
 
-  /// Leaves out the job's first `steps` batches. Checkpoints::resume() does so if it is tracked.
-  /// Copies of the sampler, such as a data loader's, follow.
+  /// Leaves out the job's first `steps` batches.
   void seek(std::int64_t steps);
-  /// Chooses the epoch of a data loader's next pass, from which later ones count on.
+  /// Chooses the epoch of the next loop over the sampler, from which later ones count on.
   void set_epoch(std::int64_t epoch);
-  /// The first epoch that has batches left.
+  /// Where the loop over epochs starts after a resume. That epoch may have no batch left.
   std::int64_t first_epoch() const;
 
-  /// What torch::data::make_data_loader() needs. Each pass over the loader is the next epoch,
-  /// unless the one before was dropped early and fed no step. The loader's own batch size is not
-  /// used.
-  struct BatchRequestType {
-    std::vector<std::size_t> indices;
-    /// The loader rejects an empty request, and may drop a short one on some ranks only.
-    static std::size_t size() { return SIZE_MAX; }
-    operator c10::ArrayRef<std::size_t>() const { return indices; }
-  };
-  void reset();
-  std::optional<BatchRequestType> next(std::size_t unused_batch_size);
+  /// The position, and the options to check it against. It is the same on all ranks.
+  Value state() const;
+  void restore(const Value& state);
 
+  void on_track() override;
   void save_state(detail::StateWriter& writer) override;
   void load_state(const detail::StateReader& reader) override;
-  void mark(std::int64_t step) override;
-  void rewind() override;
+  void mark(std::int64_t /*step*/) override { marked_ = state(); }
+  void rewind() override { restore(marked_); }
 
-  const std::shared_ptr<detail::SamplerProgress>& progress() const { return progress_; }
+  const std::shared_ptr<detail::CursorTracker>& tracker() const { return tracker_; }
+  const std::shared_ptr<detail::BatchPartitioner>& partitioner() const { return partitioner_; }
 
  private:
-  std::shared_ptr<detail::SamplerProgress> progress_;
-  std::shared_ptr<detail::Reading> reading_;
+  std::shared_ptr<detail::BatchPartitioner> partitioner_;
+  std::shared_ptr<detail::CursorTracker> tracker_;
+  Value marked_;
+};
+
+class DistributedSampler::Iterator {
+ public:
+  using value_type = Indices;
+  using difference_type = std::ptrdiff_t;
+
+  const Indices& operator*() const { return *share_; }
+  Iterator& operator++();
+  void operator++(int) { ++*this; }
+  bool operator==(std::default_sentinel_t /*end*/) const { return !share_; }
+
+ private:
+  friend DistributedSampler;
+
+  std::shared_ptr<detail::EpochIterator> cursor_;
+  std::shared_ptr<detail::ShareReader> shares_;
+  std::optional<Indices> share_;
+};
+
+/// A vector of shares that tells its sampler which of them the loop takes, by iterator or by index.
+/// A copy into a plain vector tells nothing, so a prefetcher can read that.
+class DistributedSampler::Epoch : public std::vector<Indices> {
+ public:
+  class Iterator {
+   public:
+    using iterator_category = std::random_access_iterator_tag;
+    using value_type = Indices;
+    using difference_type = std::ptrdiff_t;
+
+    Iterator() = default;
+    Iterator(const Epoch* epoch, std::shared_ptr<detail::EpochIterator> cursor,
+             difference_type index)
+        : epoch_(epoch), cursor_(std::move(cursor)), index_(index) {}
+
+    Indices& operator*() const {
+      epoch_->hand_out(cursor_.get(), index_);
+      return (*this)[0];
+    }
+    Indices* operator->() const { return &**this; }
+    /// Looks at a share without handing it to the loop.
+    Indices& operator[](difference_type ahead) const {
+      return const_cast<Indices&>(epoch_->at(index_ + ahead));
+    }
+
+    Iterator& operator++() {
+      if (++index_ == std::ssize(*epoch_)) epoch_->hand_out(cursor_.get(), index_);
+      return *this;
+    }
+    Iterator operator++(int) { return ++*this - 1; }
+    Iterator& operator--() { return *this -= 1; }
+    Iterator operator--(int) { return --*this + 1; }
+    Iterator& operator+=(difference_type count) { return *this = *this + count; }
+    Iterator& operator-=(difference_type count) { return *this += -count; }
+    Iterator operator+(difference_type count) const { return {epoch_, cursor_, index_ + count}; }
+    Iterator operator-(difference_type count) const { return *this + -count; }
+    friend Iterator operator+(difference_type count, const Iterator& from) { return from + count; }
+    difference_type operator-(const Iterator& other) const { return index_ - other.index_; }
+    bool operator==(const Iterator& other) const { return index_ == other.index_; }
+    std::strong_ordering operator<=>(const Iterator& other) const {
+      return index_ <=> other.index_;
+    }
+
+   private:
+    const Epoch* epoch_ = nullptr;
+    std::shared_ptr<detail::EpochIterator> cursor_;
+    difference_type index_ = 0;
+  };
+
+  Iterator begin() const;
+  Iterator end() const { return {this, nullptr, std::ssize(*this)}; }
+  const Indices& operator[](std::size_t index) const;
+
+ private:
+  friend DistributedSampler;
+
+  std::shared_ptr<detail::EpochIterator> new_cursor() const;
+  void hand_out(detail::EpochIterator* cursor, std::ptrdiff_t index) const;
+
+  std::shared_ptr<detail::CursorTracker> tracker_;
+  std::int64_t epoch_ = 0;
+  std::int64_t first_ = 0;                             ///< The batch of the first share.
+  mutable std::weak_ptr<detail::EpochIterator> loop_;  ///< While a loop runs, an index is a peek.
+  mutable std::shared_ptr<detail::EpochIterator> by_index_;
 };
 
 }  // namespace allstep

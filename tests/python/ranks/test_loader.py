@@ -235,11 +235,11 @@ def test_mistakes_are_named(group):
             list(loader)
 
 
-def test_the_samplers_state_dict_counts_deliveries_and_no_look_or_evaluation(group):
+def test_the_samplers_state_dict_counts_deliveries_and_no_peek_or_evaluation(group):
     sampler = allstep.DistributedSampler(group, SIZE, BATCH)
     options = {"batch_sampler": sampler, "collate_fn": allstep.collate}
     next(iter(data.DataLoader(NUMBERS, **options)))
-    assert sampler.state_dict()["position"] == 0
+    assert sampler.state_dict()["cursor"]["batch"] == 0
     training = iter(data.DataLoader(NUMBERS, num_workers=1, **options))
     next(training), next(training)
     list(sampler)

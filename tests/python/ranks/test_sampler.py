@@ -90,12 +90,14 @@ def all_shares(group, epochs=range(EPOCHS)):
     return [share for epoch in epochs for share in sampler.epoch(epoch)]
 
 
+READ_AHEAD = ["one ahead", "thread", "list"]
 STEPS = [{}, {"batches": 3}, {"split": 2}, {"split": 3, "tokens": 7}]
 
 
 @pytest.mark.parametrize(
     ("reader", "how"),
-    [(reader, how) for reader in READERS for how in (STEPS[:2] if reader == "workers" else STEPS)],
+    [(reader, how) for reader in ("direct", "epoch") for how in STEPS]
+    + [("workers", how) for how in STEPS[:2]],
 )
 def test_a_job_resumes_with_the_batch_after_its_last(group, folder, reader, how):
     seen = []
@@ -104,7 +106,25 @@ def test_a_job_resumes_with_the_batch_after_its_last(group, folder, reader, how)
     assert seen == all_shares(group)
 
 
-@pytest.mark.parametrize("reader", ["direct", "one ahead"])
+@pytest.mark.parametrize("how", STEPS)
+@pytest.mark.parametrize("reader", READ_AHEAD)
+def test_a_tracked_sampler_refuses_a_reader_that_is_ahead(group, folder, reader, how):
+    job = Job(group)
+    with pytest.raises(allstep.Error, match="ahead of its steps.*read_ahead=prefetcher"):
+        job.run(folder, READERS[reader], 99, **how)
+    assert job.replica.steps <= 1
+
+
+def test_a_prefetcher_can_read_a_copy_of_an_epoch(group, folder):
+    def read(sampler, epoch):
+        shares = sampler.epoch(epoch)
+        return (loaded for _, loaded in zip(shares, from_a_thread(shares[:]), strict=True))
+
+    seen = [it for steps in (1, 2, 5, 99) for it in Job(group).run(folder, read, steps)]
+    assert seen == all_shares(group)
+
+
+@pytest.mark.parametrize("reader", ["direct", "epoch"])
 def test_several_batches_to_a_step_need_no_weights_that_count_samples(group, folder, reader):
     seen = []
     for steps in (2, 3, 99):
@@ -113,10 +133,10 @@ def test_several_batches_to_a_step_need_no_weights_that_count_samples(group, fol
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_look_at_a_batch_changes_nothing(group, folder, workers):
+def test_a_peek_at_a_batch_changes_nothing(group, folder, workers):
     kept = []
 
-    def look(job):
+    def peek(job):
         if group.rank == 0:
             next(iter(loader_of(job.sampler, workers)))
             kept.append(iter(loader_of(job.sampler)))
@@ -129,7 +149,7 @@ def test_a_look_at_a_batch_changes_nothing(group, folder, workers):
             yield share
 
     # The second job starts with one batch left in its epoch.
-    seen = [it for steps in (7, 99) for it in Job(group).run(folder, read, steps, before=look)]
+    seen = [it for steps in (7, 99) for it in Job(group).run(folder, read, steps, before=peek)]
     assert seen == all_shares(group)
 
 

@@ -75,6 +75,9 @@ class Stateful {
  public:
   virtual ~Stateful() = default;
 
+  /// Checkpoints::track() was given this object.
+  virtual void on_track() {}
+
   /// Both are collective.
   virtual void save_state(StateWriter& writer) = 0;
   virtual void load_state(const StateReader& reader) = 0;

@@ -1,0 +1,189 @@
+"""allstep's DataLoader."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
+
+import torch
+from torch.utils import data
+
+from allstep import _core
+from allstep._arguments import require_group
+from allstep._data import sources, torch_loader
+from allstep._data.batch import without_rows
+from allstep._data.fetch import Fetched, Share
+from allstep._data.reader import Reader
+from allstep._data.sampler import DistributedSampler
+
+Prefetcher = Callable[[Iterator[Any]], Iterable[Any]]
+
+_USAGE = "DataLoader(group, dataset, batch_size=GLOBAL)"
+_SAMPLER_OPTIONS = ("min_batch", "shares", "costs", "balance")
+
+
+def is_split_already(sampler: object) -> bool:
+    sampler = getattr(sampler, "sampler", sampler) if not hasattr(sampler, "rank") else sampler
+    return isinstance(sampler, DistributedSampler) or getattr(sampler, "num_replicas", 1) != 1
+
+
+class DataLoader(data.DataLoader[Any]):
+    """torch's DataLoader for one process, of whose batches each rank gets its share.
+
+    `batch_size` is global. A `sampler` or `batch_sampler` gives one global sequence, the same for
+    any number of ranks. An empty share is None, or with `zero_rows` a batch without samples.
+
+    An IterableDataset is this rank's own, and where it ends first the rank gets empty shares until
+    all have ended. With `split_stream` all ranks read the same one, and each keeps its share.
+
+    Random numbers in the sampler, the data set and the collation come from `seed` and the epoch.
+
+    `read_ahead` is a prefetcher: a function that takes an iterator over batches, and yields each of
+    them in turn. The loader runs it, and so knows which batches have reached the loop. False says
+    that the loop takes no batch ahead of its steps, although it may pass over its first ones.
+
+    Other keywords are those of torch's DataLoader and of DistributedSampler.
+    """
+
+    def __init__(
+        self,
+        group: _core.Group,
+        dataset: Any = None,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        *,
+        seed: int | None = None,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        generator: torch.Generator | None = None,
+        zero_rows: bool = False,
+        split_stream: bool | None = None,
+        read_ahead: Prefetcher | Literal[False] | None = None,
+        **options: Any,
+    ) -> None:
+        require_group(group, _USAGE)
+        is_stream = isinstance(dataset, data.IterableDataset)
+        if dataset is None or (batch_size is None and not is_stream):
+            raise TypeError(f"write {_USAGE}, with a data set and the batch size of all ranks")
+        if not options.get("in_order", True):
+            raise ValueError("the ranks take each batch together, so in_order cannot be False")
+        if split_stream is not None and not is_stream:
+            raise TypeError("split_stream is for an IterableDataset: any other is always split")
+        if read_ahead and not callable(read_ahead):
+            raise TypeError(
+                "read_ahead is the prefetcher itself, a function that takes an iterator over "
+                "batches: a number could not tell when the loop reaches the end of an epoch"
+            )
+        for given in (sampler, batch_sampler):
+            if is_split_already(given):
+                raise TypeError(
+                    f"the loader splits each batch by itself, so leave out the "
+                    f"{type(given).__name__}: write {_USAGE}, with shuffle=True if you want that"
+                )
+        has_own_order = is_stream or sampler is not None or batch_sampler is not None
+        for_sampler = {name: options.pop(name) for name in _SAMPLER_OPTIONS if name in options}
+        if has_own_order and for_sampler:
+            raise TypeError(
+                f"{', '.join(for_sampler)} cannot be used with an IterableDataset, a sampler or a "
+                "batch_sampler"
+            )
+        if seed is None:
+            seed = 0 if generator is None else generator.initial_seed()
+        options |= {"drop_last": drop_last, "collate_fn": collate_fn}
+        super().__init__(dataset, batch_size, shuffle, sampler, batch_sampler, **options)
+        self._plain = plain = torch_loader.plain_copy(self)
+        self._group, self._zero_rows, self._prefetcher = group, zero_rows, read_ahead
+
+        source: sources.Source
+        # What holds the place, for state_dict() and Checkpoints.
+        self._stateful: DistributedSampler | Reader
+        if not has_own_order:
+            for_sampler |= {"shuffle": bool(shuffle), "seed": seed, "drop_last": drop_last}
+            for_sampler["read_ahead"] = None if read_ahead is None else False
+            self._stateful = own = DistributedSampler(
+                group, dataset, batch_size or 0, **for_sampler
+            )
+            source = sources.SamplerIndices(group, plain, own, pads=zero_rows)
+            self._reader = Reader(own._tracker, source, seed)
+            vars(self).update(sampler=own, batch_sampler=own)
+            return
+        if is_stream and not split_stream:
+            source = sources.OwnStream(group, plain, pads=zero_rows, compares=split_stream is None)
+        else:
+            source = sources.shared_order(sources.Split(group, plain), pads=zero_rows)
+        tracker = _core.CursorTracker(
+            group, follows_steps=True, checks_read_ahead=read_ahead is None
+        )
+        self._stateful = self._reader = Reader(tracker, source, seed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_plain" in vars(self) and name in vars(self._plain):
+            setattr(self._plain, name, value)
+
+    @property
+    def first_epoch(self) -> int:
+        """Where the loop over epochs starts after a resume. That epoch may have no batch left."""
+        return self._reader.tracker.first_epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass, from which later ones count on."""
+        self._reader.tracker.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the latest step's batches. It is the same on all ranks."""
+        return self._stateful.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stateful.load_state_dict(state)
+
+    def __len__(self) -> int:
+        if isinstance(self._reader.source, sources.OwnStream):
+            raise TypeError("the number of batches is known only when all streams have ended")
+        if self.batch_sampler is None:  # The stream has whole batches, one for each rank in turn.
+            return -(-super().__len__() // self._group.size)
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return map(_batch_of, self._reader.read(finish=self._finish))
+
+    def _finish(self, fetched: Iterator[Fetched]) -> Iterator[Fetched]:
+        if self._zero_rows:
+            fetched = map(_with_zero_rows, fetched)
+        return _prefetched(fetched, self._prefetcher) if self._prefetcher else fetched
+
+
+def _batch_of(fetched: Fetched) -> Any:
+    return fetched[1]
+
+
+def _with_zero_rows(fetched: Fetched) -> Fetched:
+    share, batch = fetched
+    if share.size:
+        return fetched
+    if batch is None:
+        raise _core.Error(
+            "this rank's stream is empty, so the loader cannot tell what a batch of zero rows "
+            "looks like"
+        )
+    return share, without_rows(batch, share.padding_rows)
+
+
+def _prefetched(fetched: Iterator[Fetched], prefetcher: Prefetcher) -> Iterator[Fetched]:
+    """Passes the batches through the prefetcher, while their shares wait for them."""
+    waiting: deque[Share] = deque()
+
+    def batches() -> Iterator[Any]:
+        for share, batch in fetched:
+            waiting.append(share)
+            yield batch
+
+    rule = "the function given as read_ahead must yield each batch once, in order"
+    given = batches()
+    for batch in prefetcher(given):
+        if not waiting:
+            raise _core.Error(f"{rule}, but has yielded more than it took")
+        yield waiting.popleft(), batch
+    if left := len(waiting) or sum(1 for _ in given):
+        raise _core.Error(f"{rule}, but has left out {left}")
