@@ -35,15 +35,14 @@ class _Tracked:
     decode: Callable[[Any], Any] = lambda saved: saved
     # With --min-ranks: gives what can change outside an update, and takes a copy of it back.
     volatile: tuple[Callable[[], Any], Restore] | None = None
-    marked: Any = None
 
-    def mark(self) -> None:
-        assert self.volatile is not None
-        self.marked = _state_dicts.copy_of(self.volatile[0]())
-
-    def rewind(self) -> None:
-        if self.volatile is not None:
-            self.volatile[1](_state_dicts.copy_of(self.marked))
+    def keep(self) -> Callable[[], object] | None:
+        """Copies what is volatile, and returns the function that brings it back."""
+        if self.volatile is None:
+            return None
+        save, restore = self.volatile
+        kept = _state_dicts.copy_of(save())
+        return lambda: restore(_state_dicts.copy_of(kept))
 
     def load(self, saved: Any) -> None:
         self.restore(self.decode(saved))
@@ -167,12 +166,7 @@ class Checkpoints(_core.Checkpoints):
         self, name: str, tracked: _Tracked, *, per_rank: bool = False, optional: bool = False
     ) -> None:
         self._track_value(
-            name,
-            weakref.proxy(tracked),
-            tracked.regroup is not None,
-            per_rank,
-            optional,
-            tracked.volatile is not None,
+            name, weakref.proxy(tracked), tracked.regroup is not None, per_rank, optional
         )
         self._tracked.append(tracked)
 

@@ -45,22 +45,18 @@ detail::TrackedValue::Taken take_from(const py::object& tracked) {
 }
 
 void track_python_value(BoundCheckpoints& checkpoints, const std::string& name,
-                        const py::object& tracked, bool regroups, bool per_rank, bool optional,
-                        bool marks) {
+                        const py::object& tracked, bool regroups, bool per_rank, bool optional) {
   const auto calling = [tracked](const char* method, const Value& saved) {
     const py::gil_scoped_acquire held;
     tracked.attr(method)(from_value(saved));
   };
-  const auto plainly = [tracked](const char* method) {
-    return [tracked, name = py::str(method)] {
-      const py::gil_scoped_acquire held;
-      tracked.attr(name)();
-    };
+  const auto keep = [tracked] {
+    const py::gil_scoped_acquire held;
+    return tracked.attr("keep")().cast<std::function<void()>>();
   };
   detail::TrackedValue value{.take = [tracked] { return take_from(tracked); },
                              .restore = [calling](const Value& saved) { calling("load", saved); },
-                             .mark = marks ? plainly("mark") : std::function<void()>([] {}),
-                             .rewind = plainly("rewind"),
+                             .keep = keep,
                              .per_rank = per_rank,
                              .optional = optional};
   if (regroups) {

@@ -11,7 +11,7 @@
 #include "collectives/diagnosis.h"
 #include "common/deadline.h"
 #include "common/text.h"
-#include "runtime/api/adapters.h"
+#include "runtime/api/tracked_states.h"
 #include "runtime/checkpoint/resume.h"
 #include "runtime/checkpoint/snapshot.h"
 #include "runtime/checkpoint/writer.h"
@@ -117,7 +117,8 @@ class Checkpoints::State {
     wait(call);
     run_on_all(group_, call, [&] { directory_->require_same(); });
     const std::optional<std::int64_t> step = detail::resume_latest(
-        group_, *directory_, [&](detail::Stored& stored) { restore(stored, call); }, call);
+        group_, *directory_, [&](detail::CheckpointReader& stored) { restore(stored, call); },
+        call);
     if (step) resumed_step_ = *step;
     return step;
   }
@@ -125,11 +126,11 @@ class Checkpoints::State {
   void save(std::int64_t step, std::optional<double> score, const Call& call) {
     if (step < 0) throw Error(concat("cannot save step ", step, " at ", call.place()));
     // A loop that was taken back over several saves comes to the earlier ones again.
-    if (group_.joining() || (recovery_ && step < saved_before_loss_)) return;
+    if (group_.joining() || (recovery_ && step < saved_before_regroup_)) return;
     try {
       start_saving({step, score}, call);
       // The best weights could not be saved a second time, if a rank were lost with its part.
-      if (recovery_ && score) settle(retrying(), call);
+      if (recovery_ && score) finish_save(retrying(), call);
       if (lost_saves_ >= kMostLostSaves) wait(call);
     } catch (const PeerError&) {
       request_ = {step, score};
@@ -138,14 +139,14 @@ class Checkpoints::State {
   }
 
   void wait(const Call& call) {
-    settle(retrying(), call);
+    finish_save(retrying(), call);
     if (!problem_.empty())
       throw Error("a checkpoint was not saved: " + std::exchange(problem_, ""));
   }
 
   void clear(const Call& call) {
     if (group_.joining()) return;
-    settle(Seconds(0), call);
+    finish_save(Seconds(0), call);
     problem_.clear();
     run_on_rank_zero(group_, call, [&] {
       directory_->require_same();
@@ -161,8 +162,8 @@ class Checkpoints::State {
                          " is the job's second, and a rank that joins can only enter the first: "
                          "put all training into one"));
     }
-    const auto after_loss = [&](std::int64_t step) {
-      const std::optional<Request> lost = follow_group(call);
+    const auto after_rank_lost = [&](std::int64_t step) {
+      const std::optional<Request> lost = on_reconfigure(call);
       if (!lost || lost->step > step) return;
       save(step, lost->step == step ? lost->score : std::nullopt, call);
     };
@@ -171,9 +172,9 @@ class Checkpoints::State {
       wait(call);
       if (group_.rank() > 0) return;
       detail::warn(concat("fewer ranks than --min-ranks are left, so the job has saved step ",
-                          std::max(step, saved_before_loss_), " and ends"));
+                          std::max(step, saved_before_regroup_), " and ends"));
     };
-    recovery_.emplace(group_, tracked_, detail::Recovery::Saving{after_loss, before_exit},
+    recovery_.emplace(group_, tracked_, detail::Recovery::Saving{after_rank_lost, before_exit},
                       commit_copies_, call);
     const auto end = c10::make_scope_exit([&] { recovery_.reset(); });
     return recovery_->run(loop, resumed_step_);
@@ -199,8 +200,8 @@ class Checkpoints::State {
   Seconds retrying() const { return std::min(kRetrying, timeout() / 2); }
 
   /// Collective. Ends the save that is under way, and notes in `problem_` why if it has failed.
-  void settle(Seconds patience, const Call& call) {
-    if (const std::optional<Request> lost = follow_group(call); lost && group_.rank() == 0) {
+  void finish_save(Seconds patience, const Call& call) {
+    if (const std::optional<Request> lost = on_reconfigure(call); lost && group_.rank() == 0) {
       detail::warn(concat("the checkpoint of step ", lost->step, " was lost with a rank"));
     }
     if (!writer_) return;
@@ -247,7 +248,7 @@ class Checkpoints::State {
 
   /// Collective if the ranks have changed. Ends the save that the old ones began, and hands the
   /// directory to the new rank 0. Returns the last save that was asked for, if it is not on disk.
-  std::optional<Request> follow_group(const Call& call) {
+  std::optional<Request> on_reconfigure(const Call& call) {
     const int generation = group_.state().connection.generation;
     if (generation == generation_) return std::nullopt;
     problem_ = first_problem(group_, writer_ ? writer_->wait_for_file(Seconds(0)) : problem_, call);
@@ -269,7 +270,7 @@ class Checkpoints::State {
     latest = broadcast(group_, latest, 0, call).as<std::int64_t>();
     choose_token(call);
     generation_ = generation;
-    saved_before_loss_ = latest;
+    saved_before_regroup_ = latest;
     return request_ && request_->step > latest ? request_ : std::nullopt;
   }
 
@@ -277,7 +278,7 @@ class Checkpoints::State {
     const Span span(group_, "checkpoint");
     const std::int64_t step = request.step;
     std::optional<double>& score = request.score;
-    settle(Seconds(0), call);
+    finish_save(Seconds(0), call);
     pass_over_failure();
     std::uint64_t names = 0;
     for (const auto& [name, object] : tracked_) names = detail::stable_hash(name + "/", names);
@@ -290,7 +291,7 @@ class Checkpoints::State {
                            " is later. Call resume() or clear() first"));
       }
     });
-    take_snapshot(step, labelled);
+    take_snapshot(labelled);
     if (score && !std::isfinite(*score)) score.reset();
     partial_ = directory_->partial(step, concat(token_, '-', ++saves_));
     request_ = request;
@@ -307,17 +308,19 @@ class Checkpoints::State {
 
   /// Collective. One object at a time, since the next one's collectives must not meet a rank that
   /// has failed.
-  void take_snapshot(std::int64_t step, const Call& call) {
+  void take_snapshot(const Call& call) {
     detail::Comm& group = group_.state();
     detail::SharedSettings& settings = detail::SharedSettings::of(group);
     settings.declare_for_results();
     settings.check(group_, call);
-    snapshot_.start(step);
+    snapshot_.start();
     for (const Tracked& tracked : tracked_) {
-      run_on_all(group_, call, [&] { snapshot_.add(tracked.first, *tracked.second); });
+      run_on_all(group_, call, [&] {
+        snapshot_.add(tracked.first, tracked.second->state_dict(detail::Scope::Checkpoint));
+      });
     }
     run_on_all(group_, call, [&] {
-      snapshot_.add(kRandomName, *random_);
+      snapshot_.add(kRandomName, random_->state_dict(detail::Scope::Checkpoint));
       snapshot_.finish();
       group.throw_if_failed();
     });
@@ -338,12 +341,12 @@ class Checkpoints::State {
   }
 
   /// Collective.
-  void restore(detail::Stored& stored, const Call& call) {
+  void restore(detail::CheckpointReader& stored, const Call& call) {
     const auto load = [&](const std::string& name, detail::Stateful& object) {
-      if (optional_.contains(name) && !stored.has(name)) return;
+      if (optional_.contains(name) && !stored.has_object(name)) return;
       run_on_all(group_, call, [&] {
         stored.select(name);
-        object.load_state(stored);
+        object.load_state_dict(stored, detail::Scope::Checkpoint);
       });
     };
     // A replica must find the job's own initial_seed(), or it takes that for a later manual_seed().
@@ -372,7 +375,7 @@ class Checkpoints::State {
 
   std::int64_t resumed_step_ = 0;
   int generation_ = group_.state().connection.generation;
-  std::int64_t saved_before_loss_ = -1;
+  std::int64_t saved_before_regroup_ = -1;
   bool has_run_ = false;
   std::optional<detail::Recovery> recovery_;
 };

@@ -8,12 +8,11 @@
 
 #include "common/hash.h"
 #include "common/text.h"
-#include "runtime/api/adapters.h"
-#include "runtime/base/dict_index.h"
+#include "runtime/api/tracked_states.h"
 #include "runtime/base/fingerprint.h"
 #include "runtime/checkpoint/snapshot.h"
 #include "runtime/comm/comm.h"
-#include "runtime/elastic/parcel.h"
+#include "runtime/objects/difference.h"
 
 namespace allstep::detail {
 namespace {
@@ -51,33 +50,20 @@ std::uint64_t arrangement_of(const Value& value, std::uint64_t hash = 0) {
 }
 
 /// Collective. Says where the ranks' values first differ.
-std::string first_difference(const Group& group, const Value& value, const Call& call) {
+std::string describe_difference(const Group& group, const Value& value, const Call& call) {
   Dict mine;
   list_leaves(value, "", mine);
-  const std::vector<Value> all = gather_each(group, mine, call);
-  const std::vector<DictIndex> leaves(all.begin(), all.end());
-  for (const Value& side : all) {
-    for (const auto& [path, unused] : side.as<Dict>()) {
-      const auto leaf_of = [&, &path = path](int rank) {
-        const Value* leaf = leaves[rank].find(path);
-        return leaf == nullptr
-                   ? std::pair<std::int64_t, std::string>(0, "nothing")
-                   : std::pair((*leaf)[0].as<std::int64_t>(), (*leaf)[1].as<std::string>());
-      };
-      std::vector<int> others;
-      for (int rank = 1; rank < group.size(); ++rank) {
-        if (leaf_of(rank) != leaf_of(0)) others.push_back(rank);
-      }
-      if (others.empty()) continue;
-      const std::string first = leaf_of(0).second;
-      const std::string other = leaf_of(others[0]).second;
-      return concat(path.empty() ? "its value" : path, " differs between rank ",
-                    group.state().global_rank(0), " and ",
-                    name_ranks(group.state().global_ranks(others)),
-                    first.empty() || other.empty() ? "" : concat(" (", first, " and ", other, ')'));
-    }
-  }
-  return "its structure differs between ranks";
+  const std::optional<Difference> found = compare_ranks(group, mine, call);
+  if (!found) return "its structure differs between ranks";
+  const auto text_of = [&](int side) {
+    const Value& leaf = found->sides[side].value;
+    return leaf.is_none() ? "nothing" : leaf[1].as<std::string>();
+  };
+  return concat(found->key.empty() ? "its value" : found->key, " differs between rank ",
+                group.state().global_rank(0), " and ", name_ranks(found->dissenters()),
+                text_of(0).empty() || text_of(1).empty()
+                    ? ""
+                    : concat(" (", text_of(0), " and ", text_of(1), ')'));
 }
 
 class UserValue : public Stateful {
@@ -85,9 +71,39 @@ class UserValue : public Stateful {
   UserValue(Group group, std::string name, TrackedValue tracked)
       : group_(std::move(group)), name_(std::move(name)), tracked_(std::move(tracked)) {}
 
-  void save_state(StateWriter& writer) override {
-    if (writer.is_in_memory()) return writer.value("value", tracked_.take().state);
-    const Group& group = writer.group();
+  StateDict state_dict(Scope scope) override {
+    if (scope == Scope::Checkpoint) return compared_state();
+    if (!tracked_.per_rank) {
+      if (scope == Scope::Rollback && tracked_.keep) return {.undo = tracked_.keep()};
+      return {.fields = {{"value", tracked_.take().state}}};
+    }
+    if (!tracked_.restore_from_all) {
+      throw Error(concat("with --min-ranks the number of ranks can change, so track_per_rank(\"",
+                         name_, "\") needs a `regroup` function"));
+    }
+    return {.fields = {{"value", tracked_.take().state, Placement::PerRank}}};
+  }
+
+  void load_state_dict(const StateSource& source, Scope scope) override {
+    if (!(scope == Scope::Checkpoint ? source.has("ranks") : tracked_.per_rank)) {
+      if (scope != Scope::Rollback || !tracked_.keep) tracked_.restore(source.get("value"));
+      return;
+    }
+    if (const std::optional<Value> own = source.own("value")) return tracked_.restore(*own);
+    if (tracked_.restore_from_all) return tracked_.restore_from_all(source.of_all_ranks("value"));
+    const Value difference = source.get("difference");
+    const auto ranks = source.get("ranks").as<std::int64_t>();
+    throw Error(concat('"', name_, "\" was saved for each of ", ranks, " ranks",
+                       difference.is_none() ? "" : concat(", as ", difference.as<std::string>()),
+                       ". Resume on ", ranks,
+                       " ranks, or track it with track_per_rank() and a `regroup` function, which "
+                       "makes a rank's state from all the saved ones"));
+  }
+
+ private:
+  /// Collective. The state, placed by whether the ranks have the same.
+  StateDict compared_state() const {
+    const Group& group = group_;
     const Call call(concat("state of ", name_));
     TrackedValue::Taken taken;
     Tuple report;
@@ -118,66 +134,25 @@ class UserValue : public Stateful {
     };
     if (differs(1)) {
       throw Error(concat("cannot save \"", name_,
-                         "\": ", first_difference(group, taken.identical, call),
+                         "\": ", describe_difference(group, taken.identical, call),
                          ", so the ranks have not been training one model. Train it through a "
                          "Replica, with the same settings and updates on all ranks. If each rank "
                          "is meant to have its own, use track_per_rank()"));
     }
     if (!tracked_.per_rank && !differs(2)) {
-      return differs(3) ? writer.value("value", taken.state)
-                        : writer.dealt_value("value", taken.state);
+      return {.fields = {{"value", taken.state,
+                          differs(3) ? Placement::FirstRank : Placement::Replicated}}};
     }
-    writer.value("ranks", group.size());
-    writer.value("difference",
-                 tracked_.per_rank ? Value() : first_difference(group, taken.compared, call));
-    writer.own_value("value", taken.state);
+    const Value difference =
+        tracked_.per_rank ? Value() : describe_difference(group, taken.compared, call);
+    return {.fields = {{"ranks", group.size()},
+                       {"difference", difference},
+                       {"value", taken.state, Placement::PerRank}}};
   }
 
-  void load_state(const StateReader& reader) override {
-    if (!reader.has_value("ranks")) return tracked_.restore(reader.value("value"));
-    if (const std::optional<Value> own = reader.own_value("value")) return tracked_.restore(*own);
-    if (tracked_.restore_from_all)
-      return tracked_.restore_from_all(reader.values_of_ranks("value"));
-    const Value difference = reader.value("difference");
-    const auto ranks = reader.value("ranks").as<std::int64_t>();
-    throw Error(concat('"', name_, "\" was saved for each of ", ranks, " ranks",
-                       difference.is_none() ? "" : concat(", as ", difference.as<std::string>()),
-                       ". Resume on ", ranks,
-                       " ranks, or track it with track_per_rank() and a `regroup` function, which "
-                       "makes a rank's state from all the saved ones"));
-  }
-
-  void mark(std::int64_t /*step*/) override {
-    if (tracked_.per_rank) return;
-    if (tracked_.mark) return tracked_.mark();
-    marked_ = cloned(tracked_.take().state, /*to_cpu=*/false);
-  }
-
-  void rewind() override {
-    if (tracked_.per_rank) return;
-    tracked_.mark ? tracked_.rewind() : tracked_.restore(cloned(marked_, /*to_cpu=*/true));
-  }
-
-  bool has_own_part() const override { return tracked_.per_rank; }
-
-  Value own_part() override {
-    if (!tracked_.restore_from_all) {
-      throw Error(concat("with --min-ranks the number of ranks can change, so track_per_rank(\"",
-                         name_, "\") needs a `regroup` function"));
-    }
-    return tracked_.take().state;
-  }
-
-  void deal_parts(const std::vector<Value>& of_ranks) override {
-    std::ssize(of_ranks) == group_.size() ? tracked_.restore(of_ranks[group_.rank()])
-                                          : tracked_.restore_from_all(of_ranks);
-  }
-
- private:
   Group group_;
   std::string name_;
   TrackedValue tracked_;
-  Value marked_;
 };
 
 }  // namespace

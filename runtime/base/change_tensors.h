@@ -1,6 +1,7 @@
 #pragma once
 
 #include <allstep/value.h>
+#include <c10/core/InferenceMode.h>
 
 #include <functional>
 #include <type_traits>
@@ -27,6 +28,14 @@ inline Value change_tensors(const Value& value,
         }
       },
       value.variant());
+}
+
+/// The same nest with a copy of each tensor, where it was or on the CPU.
+inline Value cloned(const Value& value, bool to_cpu) {
+  return change_tensors(value, [to_cpu](const at::Tensor& tensor) {
+    const c10::InferenceMode ordinary(false);
+    return to_cpu && !tensor.is_cpu() ? tensor.detach().cpu() : tensor.detach().clone();
+  });
 }
 
 }  // namespace allstep::detail

@@ -13,8 +13,8 @@ namespace allstep::detail {
 namespace {
 
 /// Collective. Returns the damage that any rank finds, or "".
-std::string open_checkpoint(const Group& group, const Path& folder, std::optional<Stored>& stored,
-                            const Call& call) {
+std::string open_checkpoint(const Group& group, const Path& folder,
+                            std::optional<CheckpointReader>& stored, const Call& call) {
   std::string damage;
   run_on_all(group, call, [&] {
     try {
@@ -34,7 +34,7 @@ std::string open_checkpoint(const Group& group, const Path& folder, std::optiona
 }  // namespace
 
 std::optional<std::int64_t> resume_latest(const Group& group, const Directory& directory,
-                                          const std::function<void(Stored&)>& restore,
+                                          const std::function<void(CheckpointReader&)>& restore,
                                           const Call& call) {
   List steps;
   run_on_rank_zero(group, call,
@@ -43,7 +43,7 @@ std::optional<std::int64_t> resume_latest(const Group& group, const Directory& d
 
   std::vector<std::string> problems;
   for (const Value& step : steps) {
-    std::optional<Stored> stored;
+    std::optional<CheckpointReader> stored;
     const std::string problem =
         open_checkpoint(group, directory.folder(step.as<std::int64_t>()), stored, call);
     if (!problem.empty()) {

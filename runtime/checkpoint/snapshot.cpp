@@ -25,8 +25,7 @@ void refuse_opaque(const std::string& key, const at::Tensor& tensor) {
 
 }  // namespace
 
-void Snapshot::start(std::int64_t step) {
-  step_ = step;
+void Snapshot::start() {
   notes_.clear();
   for (const std::size_t place : std::exchange(from_device_, {})) tensors_[place] = {};
   spare_ = {std::make_move_iterator(tensors_.begin()), std::make_move_iterator(tensors_.end())};
@@ -37,26 +36,37 @@ void Snapshot::start(std::int64_t step) {
   dealt_.assign(group_.size(), 0);
 }
 
-void Snapshot::add(const std::string& name, Stateful& object) {
-  prefix_ = name + "/";
+void Snapshot::add(const std::string& name, const StateDict& state) {
   values_[name] = nlohmann::json::object();
-  object.save_state(*this);
+  for (const Entry& entry : state.tensors) add_tensor(concat(name, '/', entry.key), entry);
+  for (const Entry& field : state.fields) add_field(name, field);
 }
 
-nlohmann::json& Snapshot::field(const std::string& name) {
-  return values_[prefix_.substr(0, prefix_.size() - 1)][name];
-}
-
-void Snapshot::value(const std::string& name, const Value& value) {
-  if (rank_ == 0) field(name) = to_json(prefix_ + name, value);
-}
-
-void Snapshot::dealt_value(const std::string& name, const Value& same) {
+void Snapshot::add_field(const std::string& object, const Entry& field) {
+  const std::string key = concat(object, '/', field.key);
+  if (field.placement == Placement::PerRank) {
+    const std::string own = own_key(rank_, key);
+    std::string text = nlohmann::json{{"value", to_json(own, field.value)}}.dump();
+    return copy(own, at::from_blob(text.data(), {std::ssize(text)}, at::kByte));
+  }
+  const bool deals = field.placement == Placement::Replicated;
+  if (!deals && rank_ != 0) return;
   nlohmann::json outline =
-      to_json(prefix_ + name, same, [&](const std::string& key, const at::Tensor& tensor) {
-        if (is_worth_dealing(tensor) ? deal(tensor) : rank_ == 0) copy(key, tensor);
+      to_json(key, field.value, [&](const std::string& name, const at::Tensor& tensor) {
+        if (deals && is_worth_dealing(tensor) ? deal(tensor) : rank_ == 0) copy(name, tensor);
       });
-  if (rank_ == 0) field(name) = std::move(outline);
+  if (rank_ == 0) values_[object][field.key] = std::move(outline);
+}
+
+void Snapshot::add_tensor(const std::string& key, const Entry& entry) {
+  const auto& tensor = entry.value.as<at::Tensor>();
+  refuse_opaque(key, tensor);
+  if (entry.placement != Placement::Sharded) {
+    if (entry.placement == Placement::Replicated ? deal(tensor) : rank_ == 0) copy(key, tensor);
+  } else if (tensor.numel() > 0) {
+    copy(key, tensor);
+    shards_.emplace_back(key, entry.shard);
+  }
 }
 
 nlohmann::json Snapshot::to_json(const std::string& key, const Value& value, const Keep& keep) {
@@ -78,28 +88,6 @@ bool Snapshot::deal(const at::Tensor& tensor) {
   const auto writer = std::ranges::min_element(dealt_);
   *writer += dense_parts(tensor.detach()).back().nbytes();
   return writer - dealt_.begin() == rank_;
-}
-
-void Snapshot::tensor(const std::string& name, const at::Tensor& tensor) {
-  refuse_opaque(prefix_ + name, tensor);
-  if (deal(tensor)) copy(prefix_ + name, tensor);
-}
-
-void Snapshot::shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
-                     const at::Tensor& elements) {
-  if (elements.numel() == 0) return;
-  copy(prefix_ + name, elements);
-  shards_.push_back({prefix_ + name, whole.sizes().vec(), whole.strides().vec(), begin});
-}
-
-void Snapshot::first_ranks_tensor(const std::string& name, const at::Tensor& tensor) {
-  if (rank_ == 0) copy(prefix_ + name, tensor);
-}
-
-void Snapshot::own_value(const std::string& name, const Value& value) {
-  const std::string key = own_key(rank_, prefix_ + name);
-  std::string text = nlohmann::json{{"value", to_json(key, value)}}.dump();
-  copy(key, at::from_blob(text.data(), {std::ssize(text)}, at::kByte));
 }
 
 void Snapshot::copy(const std::string& key, const at::Tensor& tensor) {
@@ -150,9 +138,10 @@ void Snapshot::finish() {
 
 TensorFile Snapshot::file() const {
   TensorFile file{tensors_, notes_};
-  for (const auto& [name, shape, strides, begin] : shards_) {
+  for (const auto& [name, shard] : shards_) {
     file.metadata[name] =
-        nlohmann::json{{"shape", shape}, {"strides", strides}, {"begin", begin}}.dump();
+        nlohmann::json{{"shape", shard.sizes}, {"strides", shard.strides}, {"begin", shard.begin}}
+            .dump();
   }
   return file;
 }

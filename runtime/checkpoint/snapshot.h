@@ -12,7 +12,7 @@
 
 namespace allstep::detail {
 
-/// The tensors in a value that StateWriter::dealt_value() deals out.
+/// The tensors in a value of Placement::Replicated that the ranks write in turns.
 inline bool is_worth_dealing(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.nbytes() >= (1 << 16);
 }
@@ -21,14 +21,14 @@ inline bool is_worth_dealing(const at::Tensor& tensor) {
 ///
 /// Tensors that all ranks have are dealt out among them, so that they copy and write in parallel.
 /// The copies' memory serves the next checkpoint too.
-class Snapshot : public StateWriter {
+class Snapshot {
  public:
   explicit Snapshot(const Group& group) : group_(group) {}
 
   /// Begins the copy for another checkpoint.
-  void start(std::int64_t step);
+  void start();
   /// Takes an object's state, with names that start with "`name`/".
-  void add(const std::string& name, Stateful& object);
+  void add(const std::string& name, const StateDict& state);
 
   /// Copies what lies on the device, and frees what is left of the copy before.
   void finish();
@@ -37,26 +37,10 @@ class Snapshot : public StateWriter {
   const nlohmann::json& values() const { return values_; }
 
  private:
-  struct Placement {
-    std::string name;
-    std::vector<std::int64_t> shape;
-    std::vector<std::int64_t> strides;
-    std::int64_t begin;
-  };
-
-  const Group& group() const override { return group_; }
-  std::int64_t step() const override { return step_; }
-  void value(const std::string& name, const Value& value) override;
-  void dealt_value(const std::string& name, const Value& same) override;
-  void tensor(const std::string& name, const at::Tensor& tensor) override;
-  void shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
-             const at::Tensor& elements) override;
-  void first_ranks_tensor(const std::string& name, const at::Tensor& tensor) override;
-  void own_value(const std::string& name, const Value& value) override;
-
   using Keep = std::function<void(const std::string& key, const at::Tensor&)>;
 
-  nlohmann::json& field(const std::string& name);
+  void add_field(const std::string& object, const Entry& field);
+  void add_tensor(const std::string& key, const Entry& entry);
   /// By default, the value's tensors are copied.
   nlohmann::json to_json(const std::string& key, const Value& value, const Keep& keep = {});
   /// Whether this rank is the one to write a tensor that all have.
@@ -66,12 +50,10 @@ class Snapshot : public StateWriter {
 
   Group group_;
   int rank_ = 0;
-  std::int64_t step_ = 0;
   std::vector<std::size_t> dealt_;  ///< Bytes per rank.
-  std::string prefix_;
   nlohmann::json values_;
   NamedTensors tensors_;
-  std::vector<Placement> shards_;
+  std::vector<std::pair<std::string, ShardInfo>> shards_;
   std::map<std::string, std::string> notes_;  ///< How to turn stored tensors back.
   std::unordered_map<std::string, at::Tensor> spare_;
   PinnedCopies pinned_;

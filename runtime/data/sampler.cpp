@@ -186,17 +186,20 @@ void DistributedSampler::restore(const Value& state) {
   if (const Value* shares = state.find("balance")) partitioner_->restore_shares(*shares);
 }
 
-void DistributedSampler::save_state(detail::StateWriter& writer) {
+detail::StateDict DistributedSampler::state_dict(detail::Scope /*scope*/) {
   const Value fields = state();
-  for (const auto& [key, value] : fields.as<Dict>()) writer.value(key, value);
+  detail::StateDict result;
+  for (const auto& [key, value] : fields.as<Dict>()) result.fields.push_back({key, value});
+  return result;
 }
 
-void DistributedSampler::load_state(const detail::StateReader& reader) {
+void DistributedSampler::load_state_dict(const detail::StateSource& source,
+                                         detail::Scope /*scope*/) {
   Dict fields;
   for (const char* key : {"settings", "cursor", "place", "balance"}) {
-    if (reader.has_value(key)) fields.emplace_back(key, reader.value(key));
+    if (source.has(key)) fields.emplace_back(key, source.get(key));
   }
-  if (!reader.has_value("place")) fields.emplace_back("place", Dict{{"position", reader.step()}});
+  if (!source.has("place")) fields.emplace_back("place", Dict{{"position", source.step()}});
   restore(fields);
 }
 

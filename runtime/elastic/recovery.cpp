@@ -12,9 +12,10 @@
 #include "collectives/diagnosis.h"
 #include "common/exit_codes.h"
 #include "common/text.h"
+#include "runtime/base/change_tensors.h"
 #include "runtime/base/generators.h"
 #include "runtime/data/samplers_in_use.h"
-#include "runtime/elastic/parcel.h"
+#include "runtime/objects/message.h"
 #include "runtime/replica/replica_state.h"
 
 namespace allstep::detail {
@@ -26,21 +27,41 @@ std::int64_t number_in(const Value& fields, const char* key) {
   return fields[key].as<std::int64_t>();
 }
 
+std::string joined_names(const TrackedObjects& objects) {
+  std::vector<std::string> names;
+  for (const auto& [name, object] : objects) names.push_back(name);
+  return join(names);
+}
+
+/// The state that all ranks have alike, as this one sees it. The tensors are the objects' own.
+Value whole_state(const TrackedObjects& objects) {
+  List state;
+  for (const auto& [name, object] : objects)
+    state.push_back(StateCopy::as_value(object->state_dict(Scope::Copy)));
+  return state;
+}
+
+void load_whole_state(const Value& state, const TrackedObjects& objects, std::int64_t step) {
+  for (std::size_t index = 0; index < objects.size(); ++index) {
+    StateCopy(state[index], step).load_into(*objects[index].second, Scope::Copy);
+  }
+}
+
 std::int64_t seed_of_generator() { return static_cast<std::int64_t>(initial_seed()); }
 
 }  // namespace
 
 struct Recovery::Report {
   explicit Report(const Value& fields)
-      : standing(static_cast<Standing>(number_in(fields, "standing"))),
-        mark(number_in(fields, "mark"), number_in(fields, "generation")),
+      : status(static_cast<RecoveryStatus>(number_in(fields, "status"))),
+        point(number_in(fields, "point"), number_in(fields, "generation")),
         complete(fields["complete"].as<bool>()),
         place(number_in(fields, "place")),
         part(fields["part"].as<std::string>()),
         names(fields["names"].as<std::string>()) {}
 
-  Standing standing;
-  std::pair<std::int64_t, std::int64_t> mark;
+  RecoveryStatus status;
+  std::pair<std::int64_t, std::int64_t> point;
   bool complete;
   std::int64_t place;
   std::string part;
@@ -53,6 +74,7 @@ Recovery::Recovery(const Group& group, TrackedObjects objects, Saving saving,
       objects_(std::move(objects)),
       saving_(std::move(saving)),
       call_(call.as("recovery")),
+      names_(joined_names(objects_)),
       parts_(group, objects_),
       chooses_(!copies),
       copies_(copies),
@@ -93,9 +115,9 @@ int Recovery::run(const std::function<int()>& loop, std::int64_t step) {
     std::exception_ptr failure;
     try {
       if (!std::exchange(started, true)) {
-        mark_.step = step;
-        mark(step);
-        complete_mark(mark_.parts[mark_.place], call_);
+        point_.step = step;
+        set_point(step);
+        complete_point(point_.parts[point_.place], call_);
       }
       const int result = loop();
       group_.barrier(call_.as("the end of run()"));
@@ -109,8 +131,8 @@ int Recovery::run(const std::function<int()>& loop, std::int64_t step) {
 }
 
 void Recovery::commit(std::int64_t step, const Call& call) {
-  if (step < mark_.step) {
-    throw Error(concat("commit(", step, ") at ", call.place(), " comes after step ", mark_.step,
+  if (step < point_.step) {
+    throw Error(concat("commit(", step, ") at ", call.place(), " comes after step ", point_.step,
                        ": the function given to run() must go on from the tracked state, such as "
                        "replica.steps, each time it is called"));
   }
@@ -123,49 +145,53 @@ void Recovery::commit(std::int64_t step, const Call& call) {
     accumulating = accumulating || replica.has_unapplied_gradients();
   }
   TrainingContext::of(group_.state()).peer_errors_to_defer = 0;
-  if (accumulating) return;  // A mark holds no gradients, so the one before must serve.
+  if (accumulating) return;  // A point holds no gradients, so the one before must serve.
   if (chooses_ && steps > 0) copies_ = steps > 1 || replicas_.size() > 1 || copies_ == true;
-  mark(step);
-  admitting_ = complete_mark(mark_.parts[mark_.place], call.as("commit"));
+  set_point(step);
+  admitting_ = complete_point(point_.parts[point_.place], call.as("commit"));
   if (admitting_) throw Error("a rank joins the job: let this exception reach run()");
 }
 
-void Recovery::mark(std::int64_t step) {
-  ++mark_.number;
-  mark_.generation = group_.state().connection.generation;
-  if (step > mark_.step) mark_.stride = step - mark_.step;
-  mark_.step = step;
-  mark_.parts = parts_.table();
-  mark_.parts.resize(std::max<std::size_t>(mark_.parts.size(), place_ + 1));
-  mark_.place = place_;
-  const std::string before = std::exchange(mark_.parts[place_], parts_.take());
-  mark_.part_changed = before != mark_.parts[place_];
-  mark_.complete = false;
-  mark_objects();
+void Recovery::set_point(std::int64_t step) {
+  ++point_.number;
+  point_.generation = group_.state().connection.generation;
+  if (step > point_.step) point_.stride = step - point_.step;
+  point_.step = step;
+  point_.parts = parts_.table();
+  point_.parts.resize(std::max<std::size_t>(point_.parts.size(), place_ + 1));
+  point_.place = place_;
+  const std::string before = std::exchange(point_.parts[place_], parts_.take());
+  point_.part_changed = before != point_.parts[place_];
+  point_.complete = false;
+  copy_objects();
 }
 
-void Recovery::mark_objects() {
-  for (const auto& [name, object] : objects_) object->mark(mark_.step);
+void Recovery::copy_objects() {
+  point_.objects.resize(objects_.size());
+  for (std::size_t index = 0; index < objects_.size(); ++index) {
+    point_.objects[index].copy(objects_[index].second->state_dict(Scope::Rollback), point_.step);
+  }
   for (ReplicaRollback& replica : replicas_) replica.set_point();
-  mark_.generators = default_generator_states(group_.device());
-  mark_.copy.reset();
+  point_.generators = default_generator_states(group_.device());
+  point_.copy.reset();
   if (copies_ == false) return;
   // A copy that is made only once should not take a device's memory.
-  mark_.copy = cloned(take_state(group_, objects_, mark_.step), /*to_cpu=*/!copies_);
+  point_.copy = cloned(whole_state(objects_), /*to_cpu=*/!copies_);
 }
 
-bool Recovery::complete_mark(const std::string& own_part, const Call& call) {
+bool Recovery::complete_point(const std::string& own_part, const Call& call) {
   const bool joins = parts_.exchange(own_part, group_.state().membership().joiner_waits(), call);
-  mark_.parts = parts_.table();
-  mark_.complete = true;
-  place_ = mark_.place = group_.rank();
+  point_.parts = parts_.table();
+  point_.complete = true;
+  place_ = point_.place = group_.rank();
   return joins;
 }
 
 void Recovery::rewind() {
-  for (const auto& [name, object] : objects_) object->rewind();
-  for (ReplicaRollback& replica : replicas_) replica.rewind();
-  set_default_generator_states(group_.device(), mark_.generators);
+  for (std::size_t index = 0; index < objects_.size(); ++index) {
+    point_.objects[index].load_into(*objects_[index].second, Scope::Rollback);
+  }
+  set_default_generator_states(group_.device(), point_.generators);
 }
 
 std::exception_ptr Recovery::cause_of_interruption() {
@@ -197,9 +223,9 @@ bool Recovery::recover(std::exception_ptr failure) {
     try {
       agree_on_state();
       lost = group_.any(lost || failure || !now.lost.empty(), call_);
-      if (lost) saving_.after_loss(mark_.step);
+      if (lost) saving_.after_rank_lost(point_.step);
       if (!now.too_few) return true;
-      saving_.before_exit(mark_.step);
+      saving_.before_exit(point_.step);
       return false;
     } catch (const std::exception&) {
       failure = cause_of_interruption();
@@ -207,29 +233,27 @@ bool Recovery::recover(std::exception_ptr failure) {
   }
 }
 
-Recovery::Standing Recovery::standing() {
-  if (group_.state().is_joining()) return Standing::Joining;
-  if (mark_.copy || std::ranges::none_of(replicas_, &ReplicaRollback::has_other_weights)) {
-    return Standing::AtMark;
+Recovery::RecoveryStatus Recovery::status() {
+  if (group_.state().is_joining()) return RecoveryStatus::Joining;
+  if (point_.copy || std::ranges::none_of(replicas_, &ReplicaRollback::has_other_weights)) {
+    return RecoveryStatus::AtPoint;
   }
   const bool one_step = replicas_.size() == 1 && replicas_.front().has_taken_one_step();
-  return one_step ? Standing::Updated : Standing::Spoiled;
+  return one_step ? RecoveryStatus::Updated : RecoveryStatus::Diverged;
 }
 
 void Recovery::agree_on_state() {
-  const Standing own = standing();
-  std::vector<std::string> names;
-  for (const auto& [name, object] : objects_) names.push_back(name);
-  const bool at_mark = own == Standing::AtMark;
-  const Dict mine{{"standing", static_cast<int>(own)},
-                  {"mark", mark_.number},
-                  {"generation", mark_.generation},
-                  {"complete", mark_.complete},
-                  {"place", at_mark ? mark_.place : place_},
-                  {"part", !at_mark         ? parts_.take()
-                           : mark_.complete ? ""
-                                            : mark_.parts[mark_.place]},
-                  {"names", join(names)}};
+  const RecoveryStatus own = status();
+  const bool at_point = own == RecoveryStatus::AtPoint;
+  const Dict mine{{"status", static_cast<int>(own)},
+                  {"point", point_.number},
+                  {"generation", point_.generation},
+                  {"complete", point_.complete},
+                  {"place", at_point ? point_.place : place_},
+                  {"part", !at_point         ? parts_.take()
+                           : point_.complete ? ""
+                                             : point_.parts[point_.place]},
+                  {"names", names_}};
   std::vector<Report> reports;
   for (const Value& fields : gather_each(group_, mine, call_)) reports.emplace_back(fields);
   for (int rank = 1; rank < group_.size(); ++rank) {
@@ -239,22 +263,23 @@ void Recovery::agree_on_state() {
                        group_.state().global_rank(rank), ": track everything before run()"));
   }
   const auto best = std::ranges::min_element(reports, {}, [](const Report& report) {
-    return std::tuple(report.standing, report.mark, !report.complete);
+    return std::tuple(report.status, report.point, !report.complete);
   });
-  if (best->standing >= Standing::Spoiled) {
-    throw Error(concat("the job cannot go back to commit(", mark_.step, ") in run() at ",
+  if (best->status >= RecoveryStatus::Diverged) {
+    throw Error(concat("the job cannot go back to commit(", point_.step, ") in run() at ",
                        call_.place(),
                        ": its weights have changed since on all ranks, and not by one step and its "
                        "update. Call commit() after each step, or turn commit_copies on"));
   }
   const auto source = static_cast<int>(best - reports.begin());
   const bool sends = group_.rank() == source;
-  const bool goes_on = best->standing == Standing::Updated;
+  const bool goes_on = best->status == RecoveryStatus::Updated;
   const auto lacks_state = [&](const Report& report) {
-    return &report != &*best && (report.standing != Standing::AtMark || report.mark != best->mark);
+    return &report != &*best &&
+           (report.status != RecoveryStatus::AtPoint || report.point != best->point);
   };
   const bool receives = lacks_state(reports[group_.rank()]);
-  const bool has_same_mark = !goes_on && reports[group_.rank()].mark == best->mark;
+  const bool has_same_point = !goes_on && reports[group_.rank()].point == best->point;
 
   const Value plan =
       broadcast(group_, sends ? make_plan(reports, goes_on) : Value(), source, call_);
@@ -263,71 +288,71 @@ void Recovery::agree_on_state() {
   }
   SamplersInUse::of(group_.state()).start_over();
   if (!receives) {
-    if (mark_.copy && std::ranges::any_of(replicas_, &ReplicaRollback::has_other_weights)) {
-      load_state(*mark_.copy, objects_, mark_.step);
+    if (point_.copy && std::ranges::any_of(replicas_, &ReplicaRollback::has_other_weights)) {
+      load_whole_state(*point_.copy, objects_, point_.step);
     }
     rewind();
   }
   Value state;
   if (std::ranges::any_of(reports, lacks_state)) {
     if (sends) {
-      state = Tuple{take_state(group_, objects_, mark_.step), seed_of_generator(),
-                    List(mark_.generators.begin(), mark_.generators.end())};
+      state = Tuple{whole_state(objects_), seed_of_generator(),
+                    List(point_.generators.begin(), point_.generators.end())};
     }
-    state = send_parcel(group_, state, source, call_.as("the job's state"));
+    state = broadcast_state(group_, state, source, call_.as("the job's state"));
   }
 
-  // No collective comes before the mark is whole again.
-  mark_.number = number_in(plan, "mark");
-  mark_.generation = static_cast<int>(number_in(plan, "generation"));
-  mark_.step = number_in(plan, "step");
-  mark_.stride = number_in(plan, "stride");
-  mark_.parts.clear();
-  for (const Value& part : plan["parts"].as<List>()) mark_.parts.push_back(part.as<std::string>());
-  mark_.complete = true;
+  // Do not communicate from here on: a second failure would leave `point_` half written.
+  point_.number = number_in(plan, "point");
+  point_.generation = static_cast<int>(number_in(plan, "generation"));
+  point_.step = number_in(plan, "step");
+  point_.stride = number_in(plan, "stride");
+  point_.parts.clear();
+  for (const Value& part : plan["parts"].as<List>()) point_.parts.push_back(part.as<std::string>());
+  point_.complete = true;
   copies_ = plan["copies"].is_none() ? std::nullopt : std::optional(plan["copies"].as<bool>());
   if (receives) take_peers_state(state);
-  if (receives && has_same_mark) rewind();  // It has its own buffers and generators of that mark.
-  parts_.deal(mark_.parts);
-  mark_objects();
-  if (own == Standing::Joining) group_.state().membership().caught_up();
-  complete_mark(parts_.take(), call_);
+  if (receives && has_same_point) rewind();  // It has its own buffers and generators of that point.
+  parts_.deal(point_.parts, point_.step);
+  copy_objects();
+  if (own == RecoveryStatus::Joining) group_.state().membership().caught_up();
+  complete_point(parts_.take(), call_);
 }
 
-// The source's mark, with the parts that the other survivors know better.
+// The source's point, with the parts that the other survivors know better.
 Value Recovery::make_plan(const std::vector<Report>& reports, bool goes_on) {
   const Report& own = reports[group_.rank()];
   if (goes_on) {
-    mark(mark_.step + mark_.stride);
-    warn(concat("a rank was lost between the update of step ", mark_.step,
+    set_point(point_.step + point_.stride);
+    warn(concat("a rank was lost between the update of step ", point_.step,
                 " and its commit(), so the job goes on without the rest of that iteration. What "
                 "must not be left out belongs before the step or after the loop over batches, "
                 "unless commit_copies is on"));
   }
-  if (!mark_.complete) {
+  if (!point_.complete) {
     std::size_t known = 0;
     for (const Report& report : reports) {
-      if (report.standing != own.standing || report.mark != own.mark) continue;
-      mark_.parts.resize(std::max<std::size_t>(mark_.parts.size(), report.place + 1));
-      if (!report.part.empty()) mark_.parts[report.place] = report.part;
+      if (report.status != own.status || report.point != own.point) continue;
+      point_.parts.resize(std::max<std::size_t>(point_.parts.size(), report.place + 1));
+      if (!report.part.empty()) point_.parts[report.place] = report.part;
       ++known;
     }
-    if (mark_.part_changed && known < mark_.parts.size()) {
+    if (point_.part_changed && known < point_.parts.size()) {
       warn(
           concat("what the lost rank added to its metrics or its own state after the update of "
                  "step ",
-                 mark_.step, " is missing. Nothing is if that comes before the update"));
+                 point_.step, " is missing. Nothing is if that comes before the update"));
     }
-    std::erase(mark_.parts, "");  // Of ranks that were lost before the first exchange.
-    mark_.complete = true;
+    std::erase(point_.parts, "");  // Of ranks that were lost before the first exchange.
+    point_.complete = true;
   }
   List replicas;
   for (const ReplicaRollback& replica : replicas_) replicas.push_back(replica.plan_for_peers());
-  return Dict{{"mark", mark_.number},
-              {"generation", mark_.generation},
-              {"step", mark_.step},
-              {"stride", mark_.stride},
-              {"parts", List(mark_.parts.begin(), mark_.parts.end())},
+  return Dict{{"point", point_.number},
+              {"generation", point_.generation},
+              {"step", point_.step},
+              {"stride", point_.stride},
+              {"parts", List(point_.parts.begin(), point_.parts.end())},
               {"copies", copies_ ? Value(*copies_) : Value()},
               {"replicas", std::move(replicas)}};
 }
@@ -339,7 +364,7 @@ void Recovery::take_peers_state(const Value& state) {
     for (const Value& one : state[2].as<List>()) generators.push_back(one.as<at::Tensor>());
     set_default_generator_states(group_.device(), generators);
   }
-  load_state(state[std::size_t{0}], objects_, mark_.step);
+  load_whole_state(state[std::size_t{0}], objects_, point_.step);
 }
 
 }  // namespace allstep::detail

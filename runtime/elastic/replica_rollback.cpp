@@ -1,12 +1,8 @@
 #include "runtime/elastic/replica_rollback.h"
 
-#include <ATen/core/grad_mode.h>
-#include <ATen/ops/_foreach_copy.h>
-#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
-#include <map>
 
 namespace allstep::detail {
 namespace {
@@ -19,27 +15,6 @@ constexpr int kPeerErrorsToDefer = 4;
 Fingerprints glance_at(const Parameters& parameters) {
   constexpr std::int64_t kParts = std::int64_t{1} << 40;
   return Fingerprints(parameters.tensors(), {.parts = kParts});
-}
-
-/// Uses the memory of the last `copies` again, in one call for each type.
-void copy_buffers(const NamedTensors& buffers, NamedTensors& copies) {
-  const c10::InferenceMode ordinary(false);
-  const at::NoGradGuard no_grad;
-  copies.resize(buffers.size());
-  std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> batches;
-  for (std::size_t index = 0; index < buffers.size(); ++index) {
-    const auto& [name, buffer] = buffers[index];
-    const at::Tensor& copy = copies[index].second;
-    if (copies[index].first != name || buffer.layout() != at::kStrided ||
-        !copy.options().type_equal(buffer.options()) || copy.sizes() != buffer.sizes()) {
-      copies[index] = {name, buffer.detach().clone()};
-      continue;
-    }
-    auto& [targets, sources] = batches[buffer.scalar_type()];
-    targets.push_back(copy);
-    sources.push_back(buffer);
-  }
-  for (const auto& [type, batch] : batches) at::_foreach_copy_(batch.first, batch.second);
 }
 
 }  // namespace
@@ -75,23 +50,6 @@ void ReplicaRollback::set_point() {
   point_.steps = replica_.steps;
   point_.updates = replica_.update.count();
   point_.weights = glance_at(replica_.model.parameters());
-  point_.scaler = replica_.scaler.save_all();
-  point_.last_step = replica_.last_step;
-  copy_buffers(replica_.model.module().buffers(), point_.buffers);
-  replica_.rng.mark();
-}
-
-void ReplicaRollback::rewind() {
-  const std::map<std::string, at::Tensor> marked(point_.buffers.begin(), point_.buffers.end());
-  for (const auto& [name, buffer] : replica_.model.module().buffers()) {
-    if (const auto found = marked.find(name); found != marked.end()) {
-      assign_tensor(buffer, found->second);
-    }
-  }
-  replica_.steps = point_.steps;
-  replica_.scaler.load(point_.scaler);
-  replica_.last_step = point_.last_step;
-  replica_.rng.rewind();
 }
 
 bool ReplicaRollback::has_other_weights() {

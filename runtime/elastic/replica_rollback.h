@@ -20,7 +20,6 @@ class ReplicaRollback final : Update::Observer {
   void confirm_results() override;
 
   void set_point();
-  void rewind();
   std::int64_t steps_since_point() const { return replica_.steps - point_.steps; }
   /// True if an optimizer has stepped, or anything else has changed the weights, since the point.
   bool has_other_weights();
@@ -39,9 +38,6 @@ class ReplicaRollback final : Update::Observer {
     std::int64_t steps = 0;
     std::int64_t updates = 0;
     Fingerprints weights{{}};
-    NamedTensors buffers;
-    Value scaler;
-    StepResult last_step;
   };
 
   void before_update(bool first, const Call& call) override;

@@ -1,99 +1,96 @@
 #include "runtime/elastic/state_copy.h"
 
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/_foreach_copy.h>
+
 #include "common/text.h"
-#include "runtime/base/dict_index.h"
-#include "runtime/elastic/parcel.h"
+#include "runtime/base/change_tensors.h"
 
 namespace allstep::detail {
-namespace {
 
-[[noreturn]] void refuse_divided(const std::string& name) {
-  throw Error(concat(name, " is divided among the ranks, so one of them cannot pass it on"));
+Value StateCopy::as_value(const StateDict& state) {
+  const auto as_dict = [](const std::vector<Entry>& entries) {
+    Dict dict;
+    for (const Entry& entry : entries) {
+      if (entry.placement == Placement::Sharded || entry.placement == Placement::PerRank) {
+        throw Error(entry.key + " is divided among the ranks, so one of them cannot pass it on");
+      }
+      dict.emplace_back(entry.key, entry.value);
+    }
+    return dict;
+  };
+  return Tuple{as_dict(state.fields), as_dict(state.tensors)};
 }
 
-class MemoryWriter final : public StateWriter {
- public:
-  MemoryWriter(const Group& group, std::int64_t step) : group_(group), step_(step) {}
-
-  Value take() { return Tuple{std::move(values_), std::move(tensors_)}; }
-
- private:
-  const Group& group() const override { return group_; }
-  std::int64_t step() const override { return step_; }
-  bool is_in_memory() const override { return true; }
-
-  void value(const std::string& name, const Value& value) override {
-    values_.emplace_back(name, value);
-  }
-  void tensor(const std::string& name, const at::Tensor& tensor) override {
-    tensors_.emplace_back(name, tensor.detach());
-  }
-  void first_ranks_tensor(const std::string& name, const at::Tensor& own) override {
-    tensor(name, own);
-  }
-  void shard(const std::string& name, const at::Tensor& /*whole*/, std::int64_t /*begin*/,
-             const at::Tensor& /*elements*/) override {
-    refuse_divided(name);
-  }
-  void own_value(const std::string& name, const Value& /*value*/) override { refuse_divided(name); }
-
-  const Group& group_;
-  std::int64_t step_;
-  Dict values_;
-  Dict tensors_;
-};
-
-class MemoryReader final : public StateReader {
- public:
-  MemoryReader(const Value& state, std::int64_t step)
-      : values_(state[std::size_t{0}]), tensors_(state[1]), step_(step) {}
-
- private:
-  std::int64_t step() const override { return step_; }
-  bool is_in_memory() const override { return true; }
-
-  bool has_value(const std::string& name) const override { return values_.find(name) != nullptr; }
-  Value value(const std::string& name) const override {
-    return cloned(values_[name], /*to_cpu=*/true);
-  }
-  at::Tensor tensor(const std::string& name) const override {
-    const Value* found = tensors_by_name_.find(name);
-    if (found == nullptr) throw Error("the job's state has no tensor " + name);
-    return found->as<at::Tensor>().cpu();
-  }
-  std::vector<std::string> tensor_names() const override {
-    std::vector<std::string> names;
-    for (const auto& [name, tensor] : tensors_.as<Dict>()) names.push_back(name);
-    return names;
-  }
-  std::optional<Value> own_value(const std::string& name) const override { refuse_divided(name); }
-  std::vector<Value> values_of_ranks(const std::string& name) const override {
-    refuse_divided(name);
-  }
-
-  const Value& values_;
-  const Value& tensors_;
-  DictIndex tensors_by_name_{tensors_};
-  std::int64_t step_;
-};
-
-}  // namespace
-
-Value take_state(const Group& group, const TrackedObjects& objects, std::int64_t step) {
-  Dict state;
-  for (const auto& [name, object] : objects) {
-    if (object->has_own_part()) continue;
-    MemoryWriter writer(group, step);
-    object->save_state(writer);
-    state.emplace_back(name, writer.take());
-  }
-  return state;
+StateCopy::StateCopy(const Value& state, std::int64_t step) : step_(step) {
+  for (const auto& [key, value] : state[std::size_t{0}].as<Dict>()) fields_[key] = value;
+  for (const auto& [key, value] : state[1].as<Dict>()) tensors_[key] = value.as<at::Tensor>();
 }
 
-void load_state(const Value& state, const TrackedObjects& objects, std::int64_t step) {
-  for (const auto& [name, object] : objects) {
-    if (!object->has_own_part()) object->load_state(MemoryReader(state[name], step));
+StateCopy::StateCopy(std::vector<Value> of_ranks, std::optional<int> rank, std::int64_t step)
+    : step_(step), of_ranks_(std::move(of_ranks)), rank_(rank) {}
+
+void StateCopy::copy(StateDict state, std::int64_t step) {
+  step_ = step;
+  undo_ = std::move(state.undo);
+  fields_.clear();
+  for (const Entry& field : state.fields)
+    fields_[field.key] = cloned(field.value, /*to_cpu=*/false);
+  if (state.tensors.empty()) return tensors_.clear();
+
+  const c10::InferenceMode ordinary(false);
+  const at::NoGradGuard no_grad;
+  auto old = std::exchange(tensors_, {});
+  // One launch copies all tensors of a type.
+  std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> batches;
+  for (const Entry& entry : state.tensors) {
+    const auto& tensor = entry.value.as<at::Tensor>();
+    auto copy = old.extract(entry.key);
+    if (!copy || tensor.layout() != at::kStrided ||
+        !copy.mapped().options().type_equal(tensor.options()) ||
+        copy.mapped().sizes() != tensor.sizes()) {
+      tensors_[entry.key] = tensor.detach().clone();
+      continue;
+    }
+    auto& [targets, sources] = batches[tensor.scalar_type()];
+    targets.push_back(tensors_.insert(std::move(copy)).position->second);
+    sources.push_back(tensor);
   }
+  for (const auto& [type, batch] : batches) at::_foreach_copy_(batch.first, batch.second);
+}
+
+void StateCopy::load_into(Stateful& object, Scope scope) const {
+  object.load_state_dict(*this, scope);
+  if (undo_) undo_();
+}
+
+Value StateCopy::get(const std::string& field) const {
+  if (!has(field)) throw Error("the job's state has no " + field);
+  return cloned(fields_.at(field), /*to_cpu=*/true);
+}
+
+std::optional<Value> StateCopy::own(const std::string& field) const {
+  return rank_ ? std::optional(of_ranks_[*rank_][field]) : std::nullopt;
+}
+
+std::vector<Value> StateCopy::of_all_ranks(const std::string& field) const {
+  std::vector<Value> values;
+  values.reserve(of_ranks_.size());
+  for (const Value& fields : of_ranks_) values.push_back(fields[field]);
+  return values;
+}
+
+std::vector<std::string> StateCopy::tensor_names() const {
+  std::vector<std::string> names;
+  names.reserve(tensors_.size());
+  for (const auto& [name, tensor] : tensors_) names.push_back(name);
+  return names;
+}
+
+at::Tensor StateCopy::tensor(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) throw Error("the job's state has no tensor " + name);
+  return found->second.detach().cpu();
 }
 
 }  // namespace allstep::detail

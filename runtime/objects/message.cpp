@@ -1,11 +1,13 @@
 #include "runtime/objects/message.h"
 
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/base/tensor_parts.h"
 #include "runtime/base/value_json.h"
 
 namespace allstep::detail {
@@ -35,11 +37,19 @@ void Message::advance(std::span<std::byte> memory, const Copy& copy) {
   }
 }
 
-OutgoingMessage::OutgoingMessage(const Value& value) {
+// A dense tensor's form is [type, sizes], and a sparse one's [indices, values, sizes, coalesced].
+OutgoingMessage::OutgoingMessage(const Value& value, Sparse sparse) {
   tensors_.resize(1);
+  const auto add = [&](const at::Tensor& dense) {
+    tensors_.push_back(as_plain(dense));
+    return nlohmann::json{static_cast<int>(dense.scalar_type()), dense.sizes().vec()};
+  };
   const auto outline = nlohmann::json::to_cbor(value_to_json(value, [&](const at::Tensor& tensor) {
-    tensors_.push_back(tensor.detach().to_dense());
-    return nlohmann::json{static_cast<int>(tensor.scalar_type()), tensor.sizes().vec()};
+    if (tensor.layout() == at::kStrided || sparse == Sparse::MadeDense)
+      return add(tensor.detach().to_dense());
+    const at::Tensor coo = tensor.is_sparse() ? tensor.detach() : tensor.detach().to_sparse();
+    return nlohmann::json::array(
+        {add(coo._indices()), add(coo._values()), coo.sizes().vec(), coo.is_coalesced()});
   }));
   tensors_[0] = at::empty({std::ssize(outline)}, at::kByte);
   std::ranges::copy(outline, tensors_[0].data_ptr<std::uint8_t>());
@@ -71,11 +81,37 @@ void IncomingMessage::receive_from(std::span<std::byte> memory) {
     std::memcpy(bytes + first, source.data(), source.size());
     if (current_ > 0 || first + std::ssize(source) < tensor.numel()) return;
     const auto outline = nlohmann::json::from_cbor(bytes, bytes + tensor.numel());
-    value_ = value_from_json(outline, [&](const nlohmann::json& form) {
+    const auto add = [&](const nlohmann::json& form) {
       return tensors_.emplace_back(at::empty(form[1].get<std::vector<std::int64_t>>(),
                                              static_cast<at::ScalarType>(form[0].get<int>())));
+    };
+    value_ = value_from_json(outline, [&](const nlohmann::json& form) {
+      if (form.size() == 2) return add(form);
+      const at::Tensor indices = add(form[0]);
+      const at::Tensor values = add(form[1]);
+      return at::_sparse_coo_tensor_unsafe(
+          indices, values, form[2].get<std::vector<std::int64_t>>(),
+          values.options().layout(at::kSparse), form[3].get<bool>());
     });
   });
+}
+
+std::string to_bytes(const Value& value) {
+  OutgoingMessage message(value, OutgoingMessage::Sparse::Kept);
+  const MessageSize size = message.size();
+  std::string bytes(sizeof size + size.total, '\0');
+  std::memcpy(bytes.data(), &size, sizeof size);
+  message.send_into(std::as_writable_bytes(std::span(bytes)).subspan(sizeof size));
+  return bytes;
+}
+
+Value from_bytes(std::string_view bytes) {
+  MessageSize size;
+  std::memcpy(&size, bytes.data(), sizeof size);
+  IncomingMessage message(size);
+  std::string body(bytes.substr(sizeof size));
+  message.receive_from(std::as_writable_bytes(std::span(body)));
+  return message.take();
 }
 
 }  // namespace allstep::detail

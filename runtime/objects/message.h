@@ -1,5 +1,6 @@
 #pragma once
 
+#include <allstep/group.h>
 #include <allstep/value.h>
 
 #include <cstddef>
@@ -38,7 +39,9 @@ class Message {
 
 class OutgoingMessage : public Message {
  public:
-  explicit OutgoingMessage(const Value& value);
+  enum class Sparse : std::uint8_t { MadeDense, Kept };
+
+  explicit OutgoingMessage(const Value& value, Sparse sparse = Sparse::MadeDense);
 
   MessageSize size() const { return size_; }
   /// Fills `memory`, as far as there are bytes left.
@@ -59,5 +62,13 @@ class IncomingMessage : public Message {
  private:
   Value value_;
 };
+
+// For a job's state, in which a sparse tensor stays sparse.
+
+std::string to_bytes(const Value& value);
+Value from_bytes(std::string_view bytes);
+
+/// Collective. The root's value, with its tensors on the CPU. The root gets its own back, uncopied.
+Value broadcast_state(const Group& group, const Value& value, int root, const Call& call);
 
 }  // namespace allstep::detail

@@ -48,13 +48,17 @@ void Metrics::add(const std::string& name, const at::Tensor& mean, double weight
   total.add_(mean.detach().reshape({}), weight);
 }
 
-std::vector<Value> Metrics::sums_of_all_ranks(const Call& call) const {
+Dict Metrics::own_sums() const {
   Dict mine;
   for (const auto& [name, sum] : sums_) {
     const double on_device = sum.on_device.defined() ? sum.on_device.item<double>() : 0;
     mine.emplace_back(name, List{sum.total + on_device, sum.weight});
   }
-  return detail::gather_results(group_, mine, std::nullopt,
+  return mine;
+}
+
+std::vector<Value> Metrics::sums_of_all_ranks(const Call& call) const {
+  return detail::gather_results(group_, own_sums(), std::nullopt,
                                 call.label.empty() ? call.as("metrics") : call)
       .values;
 }
@@ -82,50 +86,43 @@ std::map<std::string, Metrics::Mean> Metrics::compute(const Call& call) const {
   return means;
 }
 
-// Each rank's sums are kept apart, so that a resumed job adds them up in the same order.
-void Metrics::save_state(detail::StateWriter& writer) {
-  const std::vector<Value> sums = sums_of_all_ranks({});
-  writer.value("sums", List(sums.begin(), sums.end()));
-}
-
 void Metrics::reset() {
   sums_.clear();
   ++resets_;
 }
 
-Value Metrics::own_part() {
-  List part;
-  part.emplace_back(resets_);
+// Each rank's sums are kept apart, so that a resumed job adds them up in the same order.
+detail::StateDict Metrics::state_dict(detail::Scope scope) {
+  using detail::Placement;
+  if (scope == detail::Scope::Checkpoint) {
+    const std::vector<Value> sums = sums_of_all_ranks({});
+    return {.fields = {{"sums", List(sums.begin(), sums.end())}}};
+  }
   for (auto& [name, sum] : sums_) {
-    // Taken to the host, it need not be waited for again.
+    // Taken to the host, a sum need not be waited for again.
     if (sum.on_device.defined()) sum.total += std::exchange(sum.on_device, {}).item<double>();
-    part.insert(part.end(), {name, sum.total, sum.weight});
   }
-  return part;
+  return {.fields = {{"sums", own_sums(), Placement::PerRank},
+                     {"resets", resets_, Placement::PerRank}}};
 }
 
-// A lost rank's part may be from before a reset() that the others have made.
-void Metrics::deal_parts(const std::vector<Value>& of_ranks) {
-  sums_.clear();
-  generation_ = group_.state().connection.generation;
-  resets_ = 0;
-  for (const Value& part : of_ranks)
-    resets_ = std::max(resets_, part.as<List>()[0].as<std::int64_t>());
-  for (std::size_t rank = group_.rank(); rank < of_ranks.size(); rank += group_.size()) {
-    const List& part = of_ranks[rank].as<List>();
-    if (part[0].as<std::int64_t>() < resets_) continue;
-    for (std::size_t field = 1; field < part.size(); field += 3) {
-      Sum& sum = sums_[part[field].as<std::string>()];
-      sum.total += part[field + 1].as<double>();
-      sum.weight += part[field + 2].as<double>();
-    }
-  }
-}
-
-void Metrics::load_state(const detail::StateReader& reader) {
+void Metrics::load_state_dict(const detail::StateSource& source, detail::Scope scope) {
   reset();
   generation_ = group_.state().connection.generation;
-  const List sums = reader.value("sums").as<List>();
+  std::vector<Value> sums;
+  if (scope == detail::Scope::Checkpoint) {
+    sums = source.get("sums").as<List>();
+  } else {
+    // A dead rank's sums may be from before a reset() that the others have made.
+    sums = source.of_all_ranks("sums");
+    std::vector<std::int64_t> resets;
+    for (const Value& count : source.of_all_ranks("resets"))
+      resets.push_back(count.as<std::int64_t>());
+    resets_ = resets.empty() ? 0 : std::ranges::max(resets);
+    for (std::size_t rank = 0; rank < sums.size(); ++rank) {
+      if (resets[rank] < resets_) sums[rank] = Dict();
+    }
+  }
   for (std::size_t rank = group_.rank(); rank < sums.size(); rank += group_.size()) {
     add_sums(sums[rank]);
   }

@@ -33,13 +33,27 @@ Call labelled(const Call& call, const char* label) {
   return call.label.empty() ? call.as(label) : call;
 }
 
-/// Collective. The next piece of the root's message.
-void broadcast_piece(const Group& group, int root, OutgoingMessage& mine, IncomingMessage& roots,
-                     const Call& call) {
-  const at::Tensor piece = at::empty({std::min(roots.left(), kRoundBytes)}, at::kByte);
+/// Collective. The next piece of the root's message, of which `left` bytes are still to come.
+at::Tensor broadcast_piece(const Group& group, int root, OutgoingMessage& mine, std::int64_t left,
+                           const Call& call) {
+  at::Tensor piece = at::empty({std::min(left, kRoundBytes)}, at::kByte);
   if (group.rank() == root) mine.send_into(memory_of(piece));
   group.broadcast(piece, root, call);
-  roots.receive_from(memory_of(piece));
+  return piece;
+}
+
+/// Collective.
+Value broadcast_message(const Group& group, OutgoingMessage& mine, int root, bool root_receives,
+                        const Call& call) {
+  const at::Tensor size = at::tensor({mine.size().outline, mine.size().total});
+  group.broadcast(size, root, call);
+  const auto* lengths = size.const_data_ptr<std::int64_t>();
+  IncomingMessage roots({lengths[0], lengths[1]});
+  for (std::int64_t left = lengths[1]; left > 0; left -= kRoundBytes) {
+    const at::Tensor piece = broadcast_piece(group, root, mine, left, call);
+    if (root_receives || group.rank() != root) roots.receive_from(memory_of(piece));
+  }
+  return roots.take();
 }
 
 /// One gather of values. Making it is collective, and tells each rank what the others will send.
@@ -84,7 +98,8 @@ class Gathering {
     const std::int64_t useful = std::reduce(filled.begin(), filled.end());
     if (!to_ && part * group_.size() > 2 * useful + kHarmlessPadding) {
       const auto root = static_cast<int>(longest - left_.begin());
-      broadcast_piece(group_, root, mine_, incoming_[root], call_);
+      incoming_[root].receive_from(
+          memory_of(broadcast_piece(group_, root, mine_, *longest, call_)));
       *longest = incoming_[root].left();
       return;
     }
@@ -129,15 +144,17 @@ detail::Gathered detail::gather_results(const Group& group, const Value& value,
 }
 
 Value broadcast(const Group& group, const Value& value, int root, const Call& caller) {
-  const Call call = labelled(caller, "broadcast");
   const Value nothing;
   OutgoingMessage mine(group.rank() == root ? value : nothing);
-  const at::Tensor size = at::tensor({mine.size().outline, mine.size().total});
-  group.broadcast(size, root, call);
-  const auto* lengths = size.const_data_ptr<std::int64_t>();
-  IncomingMessage roots({lengths[0], lengths[1]});
-  while (roots.left() > 0) broadcast_piece(group, root, mine, roots, call);
-  return roots.take();
+  return broadcast_message(group, mine, root, /*root_receives=*/true,
+                           labelled(caller, "broadcast"));
+}
+
+Value detail::broadcast_state(const Group& group, const Value& value, int root, const Call& call) {
+  const Value nothing;
+  OutgoingMessage mine(group.rank() == root ? value : nothing, OutgoingMessage::Sparse::Kept);
+  const Value received = broadcast_message(group, mine, root, /*root_receives=*/false, call);
+  return group.rank() == root ? value : received;
 }
 
 }  // namespace allstep

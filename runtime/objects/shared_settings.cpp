@@ -10,6 +10,7 @@
 #include "common/text.h"
 #include "runtime/base/fingerprint.h"
 #include "runtime/comm/comm.h"
+#include "runtime/objects/difference.h"
 
 namespace allstep::detail {
 namespace {
@@ -51,24 +52,24 @@ Declarations without_partner(const Declarations& mine, const Declarations& their
                                   const Declaration& one, const Declaration& other,
                                   const Call& call) {
   const std::string key = differing_keys(one, other).front();
-  std::vector<std::pair<std::string, std::vector<int>>> holders;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const Value* value = ranks[rank].empty() ? nullptr : closest(ranks[rank], one).values.find(key);
-    if (value == nullptr) continue;
-    const std::string text = show(*value);
-    auto found = std::ranges::find(holders, text, [](const auto& entry) { return entry.first; });
-    if (found == holders.end()) found = holders.insert(found, {text, {}});
-    found->second.push_back(group.state().global_rank(rank));
+  std::vector<Value> of_ranks;
+  for (const Declarations& theirs : ranks) {
+    const Value* value = theirs.empty() ? nullptr : closest(theirs, one).values.find(key);
+    of_ranks.push_back(value != nullptr ? Value(Dict{{key, *value}}) : Value());
   }
+  const Difference difference = first_difference(group, of_ranks).value_or(Difference());
   std::string message = concat("the ranks disagree on ", key, " of ", shared_name(one.topic),
                                " at ", call.place(), ':');
-  for (const auto& [text, who] : holders) message += concat("\n  ", name_ranks(who), ": ", text);
+  for (const auto& [value, who] : difference.sides) {
+    message += concat("\n  ", name_ranks(who), ": ", show(value));
+  }
   throw Error(concat(message, '\n',
                      one.remedy.empty() ? "Set it to the same value on all ranks." : one.remedy));
 }
 
 /// Throws if two ranks each have something that the other lacks.
-void compare_ranks(const Group& group, const std::vector<Declarations>& ranks, const Call& call) {
+void require_partners(const Group& group, const std::vector<Declarations>& ranks,
+                      const Call& call) {
   const Declarations* fewest = nullptr;
   for (const Declarations& of_rank : ranks) {
     if (!of_rank.empty() && (fewest == nullptr || of_rank.size() < fewest->size())) {
@@ -127,7 +128,7 @@ void SharedSettings::check(const Group& group, const Call& call) {
   }
   std::set<std::string> unpaired;
   for (const auto& [name, ranks] : by_name) {
-    compare_ranks(group, ranks, call);
+    require_partners(group, ranks, call);
     for (const Declarations& theirs : ranks) {
       for (const Declaration& left : without_partner(ranks[group.rank()], theirs)) {
         unpaired.insert(left.topic);

@@ -141,7 +141,8 @@ void Moments::replace(WholeState state) {
   if (all_steps_.defined()) all_steps_.zero_();
 }
 
-void Moments::save(const Exchange& exchange, StateWriter& writer) {
+StateDict Moments::state_dict(const Exchange& exchange) {
+  StateDict saved;
   const at::Tensor counts = all_steps_.cpu();
   Dict steps;
   for (int index = 0; index < parameters_.count(); ++index) {
@@ -152,9 +153,13 @@ void Moments::save(const Exchange& exchange, StateWriter& writer) {
       const std::string name = parameters_.name(index) + "/" + kind;
       const at::Tensor& whole = exchange.block().view(index);
       if (exchange.sharded()) {
-        writer.shard(name, whole, exchange.slice(index).begin, state.of(index));
+        saved.tensors.push_back(
+            {name,
+             state.of(index),
+             Placement::Sharded,
+             {whole.sizes().vec(), whole.strides().vec(), exchange.slice(index).begin}});
       } else {
-        writer.tensor(name, state.of(index).as_strided(whole.sizes(), whole.strides()));
+        saved.tensors.push_back({name, state.of(index).as_strided(whole.sizes(), whole.strides())});
       }
     }
   }
@@ -163,28 +168,29 @@ void Moments::save(const Exchange& exchange, StateWriter& writer) {
     if (!index) continue;
     steps.emplace_back(parameters_.name(*index), own.steps);
     for (const auto& [kind, whole] : own.kinds) {
-      writer.tensor(parameters_.name(*index) + "/" + kind, whole);
+      saved.tensors.push_back({parameters_.name(*index) + "/" + kind, whole});
     }
   }
-  writer.value("steps", std::move(steps));
+  saved.fields.push_back({"steps", std::move(steps)});
+  return saved;
 }
 
-std::vector<int> Moments::saved_parameters(const StateReader& reader) const {
+std::vector<int> Moments::saved_parameters(const StateSource& source) const {
   const auto indices = by_saved_name(parameters_);
   std::vector<int> saved;
-  for (const std::string& name : reader.tensor_names()) {
+  for (const std::string& name : source.tensor_names()) {
     saved.push_back(index_of(indices, name.substr(0, name.rfind('/'))));
   }
   return saved;
 }
 
-void Moments::load(const Exchange& exchange, const StateReader& reader) {
+void Moments::load(const Exchange& exchange, const StateSource& source) {
   kinds_.clear();
   aside_.clear();
   follow_parameters();
   const auto indices = by_saved_name(parameters_);
   const at::Tensor counts = at::zeros({parameters_.count()}, at::kFloat);
-  const Value steps = reader.value("steps");
+  const Value steps = source.get("steps");
   for (const auto& [name, count] : steps.as<Dict>()) {
     counts.data_ptr<float>()[index_of(indices, name)] =
         static_cast<float>(count.as<std::int64_t>());
@@ -198,20 +204,20 @@ void Moments::load(const Exchange& exchange, const StateReader& reader) {
     return std::pair(what != kMaster || master_weights_ ? &kind(what, exchange, {}) : nullptr,
                      index_of(indices, name.substr(0, slash)));
   };
-  for (const std::string& name : reader.tensor_names()) {
+  for (const std::string& name : source.tensor_names()) {
     const auto [state, index] = place_of(name);
     const at::Tensor& parameter = parameters_.tensor(index);
-    if (const at::Tensor saved = reader.outline(name); saved.sizes() != parameter.sizes()) {
+    if (const at::Tensor saved = source.outline(name); saved.sizes() != parameter.sizes()) {
       throw Error(concat("the saved optimizer's ", name, " has shape ", saved.sizes(), ", not ",
                          parameter.sizes()));
     }
     if (state == nullptr || !exchange.sharded()) continue;
     const Slice own = exchange.slice(index);
     state->of(index).copy_(
-        reader.elements(name, exchange.layout().shape(index).strides, own.begin, own.count));
+        source.slice(name, exchange.layout().shape(index).strides, own.begin, own.count));
   }
   if (exchange.sharded()) return;
-  reader.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
+  source.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
     if (const auto [state, index] = place_of(name); state != nullptr) state->assign(index, saved);
   });
 }

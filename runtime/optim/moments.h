@@ -48,10 +48,10 @@ class Moments {
   /// Never collective: the state is set aside until follow() finds its parameters in a bucket.
   void replace(WholeState state);
 
-  void save(const Exchange& exchange, StateWriter& writer);
+  StateDict state_dict(const Exchange& exchange);
   /// The parameters of which a checkpoint has state. They need buckets before load().
-  std::vector<int> saved_parameters(const StateReader& reader) const;
-  void load(const Exchange& exchange, const StateReader& reader);
+  std::vector<int> saved_parameters(const StateSource& source) const;
+  void load(const Exchange& exchange, const StateSource& source);
 
  private:
   void follow_parameters();

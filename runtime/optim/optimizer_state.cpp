@@ -237,21 +237,25 @@ void OptimizerState::update(const Groups& groups, const std::vector<int>& assign
   }
 }
 
-void OptimizerState::save(StateWriter& writer) {
+StateDict OptimizerState::state_dict() {
   const Call call = Call();
   require_current(call);
   replica_->scaler.catch_up();
   moments_.follow(replica_->reducer.exchange(), call);
-  moments_.save(replica_->reducer.exchange(), writer);
+  return moments_.state_dict(replica_->reducer.exchange());
 }
 
-void OptimizerState::load(const StateReader& reader) {
+void OptimizerState::load_state_dict(const StateSource& source, Scope scope) {
+  if (scope == Scope::Rollback) {
+    replica_steps_seen_ = -1;  // The replica's count goes back.
+    return;
+  }
   require_current({});
-  if (!reader.is_in_memory()) replica_->sync_model({});
-  replica_->lay_out(moments_.saved_parameters(reader), {});
+  if (scope == Scope::Checkpoint) replica_->sync_model({});
+  replica_->lay_out(moments_.saved_parameters(source), {});
   consolidated_.reset();
   loaded_.reset();
-  moments_.load(replica_->reducer.exchange(), reader);
+  moments_.load(replica_->reducer.exchange(), source);
 }
 
 WholeState OptimizerState::read_whole(const Call& call) const {

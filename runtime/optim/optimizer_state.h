@@ -27,11 +27,9 @@ class OptimizerState {
   bool sharded() const { return sharded_; }
   std::size_t bytes() const { return moments_.bytes(); }
 
-  /// Collective.
-  void save(StateWriter& writer);
-  void load(const StateReader& reader);
-  /// The replica's count of steps has gone back.
-  void forget_steps() { replica_steps_seen_ = -1; }
+  /// Collective if sharded.
+  StateDict state_dict();
+  void load_state_dict(const StateSource& source, Scope scope);
 
   /// Never collective. Throws if the other ranks' slices are out of reach.
   WholeState read_whole(const Call& call) const;

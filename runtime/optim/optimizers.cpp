@@ -113,30 +113,26 @@ void Optimizer::set_lr(double rate) {
 bool Optimizer::sharded() const { return shards_->sharded(); }
 std::size_t Optimizer::state_bytes() const { return shards_->bytes(); }
 
-void Optimizer::save_state(detail::StateWriter& writer) {
-  shards_->save(writer);
+detail::StateDict Optimizer::state_dict(detail::Scope scope) {
+  detail::StateDict state =
+      scope == detail::Scope::Rollback ? detail::StateDict() : shards_->state_dict();
   List rates;
   for (const auto& group : param_groups_) rates.emplace_back(group.options().get_lr());
-  writer.value("lr", std::move(rates));
+  state.fields.push_back({"lr", std::move(rates)});
+  return state;
 }
 
-void Optimizer::load_state(const detail::StateReader& reader) {
-  const List rates = reader.value("lr").as<List>();
-  if (rates.size() != param_groups_.size()) {
+void Optimizer::load_state_dict(const detail::StateSource& source, detail::Scope scope) {
+  const List rates = source.get("lr").as<List>();
+  // A group that was added after the rollback point stays.
+  if (scope != detail::Scope::Rollback && rates.size() != param_groups_.size()) {
     throw Error(detail::concat("the saved optimizer has ", rates.size(),
                                " groups of parameters, not ", param_groups_.size()));
   }
-  shards_->load(reader);
+  shards_->load_state_dict(source, scope);
   for (std::size_t group = 0; group < rates.size(); ++group) {
-    param_groups_[group].options().set_lr(rates[group].as<double>());
+    param_groups_.at(group).options().set_lr(rates[group].as<double>());
   }
-}
-
-void Optimizer::mark(std::int64_t /*step*/) { marked_rates_ = detail::learning_rates(*this); }
-
-void Optimizer::rewind() {
-  detail::set_learning_rates(*this, marked_rates_);
-  shards_->forget_steps();
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }

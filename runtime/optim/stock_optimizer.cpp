@@ -166,24 +166,19 @@ void restore_stock_state(torch::optim::Optimizer& optimizer, const Value& saved)
 }  // namespace
 
 TrackedValue stock_optimizer_state(torch::optim::Optimizer& optimizer) {
-  const auto rates = std::make_shared<std::vector<double>>();
   return {.take = [&optimizer] { return take_stock_state(optimizer); },
           .restore = [&optimizer](const Value& saved) { restore_stock_state(optimizer, saved); },
-          .mark = [&optimizer, rates] { *rates = learning_rates(optimizer); },
-          .rewind = [&optimizer, rates] { set_learning_rates(optimizer, *rates); }};
-}
-
-std::vector<double> learning_rates(const torch::optim::Optimizer& optimizer) {
-  std::vector<double> rates;
-  for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
-  return rates;
-}
-
-void set_learning_rates(torch::optim::Optimizer& optimizer, const std::vector<double>& rates) {
-  for (std::size_t group = 0; group < std::min(rates.size(), optimizer.param_groups().size());
-       ++group) {
-    optimizer.param_groups()[group].options().set_lr(rates[group]);
-  }
+          .keep =
+              [&optimizer] {
+                std::vector<double> rates;
+                for (const auto& group : optimizer.param_groups())
+                  rates.push_back(group.options().get_lr());
+                return [&optimizer, rates] {
+                  for (std::size_t group = 0; group < rates.size(); ++group) {
+                    optimizer.param_groups().at(group).options().set_lr(rates[group]);
+                  }
+                };
+              }};
 }
 
 }  // namespace allstep::detail

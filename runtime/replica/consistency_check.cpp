@@ -1,13 +1,13 @@
 #include "runtime/replica/consistency_check.h"
 
 #include <ATen/core/grad_mode.h>
-#include <allstep/gather.h>
 
 #include <algorithm>
 #include <bit>
 
 #include "common/text.h"
 #include "runtime/comm/comm.h"
+#include "runtime/objects/difference.h"
 
 namespace allstep::detail {
 namespace {
@@ -183,11 +183,8 @@ bool ConsistencyCheck::heal(const std::vector<int>& differing, const Call& call)
 void ConsistencyCheck::refuse(const std::vector<int>& differing, std::uint64_t mine,
                               const Call& call) const {
   constexpr std::size_t kNamed = 4;
-  const std::vector<Value> all = gather_each(group_, mine, call.as("compare replicas"));
-  std::vector<int> others;
-  for (int rank = 1; rank < group_.size(); ++rank) {
-    if (all[rank].as<std::int64_t>() != all[0].as<std::int64_t>()) others.push_back(rank);
-  }
+  const std::vector<int> others =
+      compare_ranks(group_, Dict{{"hash", mine}}, call.as("compare replicas"))->dissenters();
   std::vector<std::string> more;
   for (std::size_t place = 1; place < std::min(differing.size(), kNamed); ++place) {
     more.push_back(parameters_.name(differing[place]));
@@ -195,8 +192,7 @@ void ConsistencyCheck::refuse(const std::vector<int>& differing, std::uint64_t m
   if (differing.size() > kNamed) more.push_back(concat(differing.size() - kNamed, " more"));
   throw Error(concat(
       "the replicas have come to differ, as found at ", call.place(), ": parameter ",
-      parameters_.name(differing[0]), " is not the same on ",
-      name_ranks(group_.state().global_ranks(others)), " as on rank ",
+      parameters_.name(differing[0]), " is not the same on ", name_ranks(others), " as on rank ",
       group_.state().global_rank(0), more.empty() ? "" : ". Also different: ", join(more),
       ".\nAll ranks must change it alike. Call the replica's backward() and not the loss's; load "
       "weights and add layers before making the Replica, or broadcast them; give the optimizer the "

@@ -9,6 +9,7 @@
 #include "common/hash.h"
 #include "common/text.h"
 #include "runtime/kernels/fingerprints.h"
+#include "runtime/objects/difference.h"
 
 namespace allstep::detail {
 namespace {
@@ -17,11 +18,6 @@ namespace {
 at::Tensor comparable(const at::Tensor& tensor) {
   const at::NoGradGuard no_grad;
   return tensor.to_dense().add(0).contiguous();
-}
-
-std::int64_t number_at(const Value& dict, const std::string& key) {
-  const Value* found = dict.find(key);
-  return found != nullptr ? found->as<std::int64_t>() : 0;
 }
 
 }  // namespace
@@ -61,29 +57,20 @@ void ExternalGradients::require_agreement(const Group& group, const Parameters& 
     fingerprints.emplace_back(parameters.name(index), hash);
   }
   for (const int index : kept_) kept.emplace_back(parameters.name(index), 1);
-  const std::vector<Value> all =
-      gather_each(group, count ? Tuple{fingerprints, kept} : Value(), call.as("compare gradients"));
-  const auto first = std::ranges::find_if_not(all, &Value::is_none);
-  for (const std::size_t kind : {0, 1}) {
-    for (auto other = first; other != all.end(); ++other) {
-      if (other->is_none()) continue;
-      for (const Value* side : {&(*first)[kind], &(*other)[kind]}) {
-        for (const auto& [name, unused] : side->as<Dict>()) {
-          if (number_at((*first)[kind], name) == number_at((*other)[kind], name)) continue;
-          throw Error(concat(
-              "at ", call.place(), ", the gradient of ", name, " differs between rank ",
-              group.state().global_rank(static_cast<int>(first - all.begin())), " and rank ",
-              group.state().global_rank(static_cast<int>(other - all.begin())), ": ",
-              kind == 0
-                  ? "each has put something of its own there, by a plain backward() or by "
-                    "hand. Give a loss on a rank's own samples to the replica's backward(), "
-                    "with begin_step() if there are several, and zero what a local pass leaves"
-                  : "only one of them has cleared or replaced it. Call zero_grad() on all "
-                    "ranks alike"));
-        }
-      }
-    }
-  }
+  const auto require_equal = [&](const Dict& mine, const char* cause) {
+    const auto difference =
+        compare_ranks(group, count ? mine : Value(), call.as("compare gradients"));
+    if (!difference) return;
+    throw Error(concat("at ", call.place(), ", the gradient of ", difference->key,
+                       " differs between rank ", difference->sides[0].global_ranks[0], " and rank ",
+                       difference->sides[1].global_ranks[0], ": ", cause));
+  };
+  require_equal(fingerprints,
+                "each has put something of its own there, by a plain backward() or by hand. Give a "
+                "loss on a rank's own samples to the replica's backward(), with begin_step() if "
+                "there are several, and zero what a local pass leaves");
+  require_equal(kept,
+                "only one of them has cleared or replaced it. Call zero_grad() on all ranks alike");
 }
 
 void ExternalParameters::note(const std::vector<at::Tensor>& leaves, const Parameters& parameters) {

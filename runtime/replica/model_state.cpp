@@ -35,18 +35,18 @@ std::set<std::string> differing_buffers(const Group& group, const NamedTensors& 
   return names;
 }
 
-std::set<std::string> listed_names(const StateReader& reader, const std::string& field) {
+std::set<std::string> listed_names(const StateSource& source, const std::string& field) {
   std::set<std::string> names;
-  if (!reader.has_value(field)) return names;
-  const Value list = reader.value(field);
+  if (!source.has(field)) return names;
+  const Value list = source.get(field);
   for (const Value& name : list.as<List>()) names.insert(uncompiled_name(name.as<std::string>()));
   return names;
 }
 
 /// The parameters that the checkpoint is to supply. Throws unless the others are as they were.
-NamedTensors without_left_out(const NamedTensors& parameters, const StateReader& reader) {
-  if (!reader.has_value("frozen")) return parameters;
-  const Value frozen = reader.value("frozen");
+NamedTensors without_left_out(const NamedTensors& parameters, const StateSource& source) {
+  if (!source.has("frozen")) return parameters;
+  const Value frozen = source.get("frozen");
   LeftOut unseen;
   for (const auto& [name, print] : frozen.as<Dict>()) unseen[name] = print.as<std::string>();
   NamedTensors wanted;
@@ -118,51 +118,54 @@ std::string weight_fingerprint(const at::Tensor& parameter) {
   return concat(std::hex, fingerprint(parameter));
 }
 
-void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
-                const BufferShapes& first_shapes, const LeftOut& left_out) {
+StateDict model_state_dict(const Group& group, const NamedTensors& parameters,
+                           const NamedTensors& buffers, Scope scope,
+                           const BufferShapes& first_shapes, const LeftOut& left_out) {
   const std::set<std::string> differing =
-      writer.is_in_memory() ? std::set<std::string>() : differing_buffers(writer.group(), buffers);
+      scope == Scope::Checkpoint ? differing_buffers(group, buffers) : std::set<std::string>();
+  StateDict state;
   Dict frozen;
   for (const auto& [name, tensor] : parameters) {
     if (const auto found = left_out.find(name); found != left_out.end()) {
       frozen.emplace_back(uncompiled_name(name), found->second);
     } else {
-      writer.tensor(name, tensor);
+      state.tensors.push_back({name, tensor});
     }
   }
-  if (!frozen.empty()) writer.value("frozen", std::move(frozen));
+  if (!frozen.empty()) state.fields.push_back({"frozen", std::move(frozen)});
   Dict own;
   List resized;
   for (const auto& [name, buffer] : buffers) {
     if (differing.contains(name)) {
-      writer.first_ranks_tensor(name, buffer);
+      state.tensors.push_back({name, buffer, Placement::FirstRank});
       own.emplace_back(uncompiled_name(name), buffer);
     } else {
-      writer.tensor(name, buffer);
+      state.tensors.push_back({name, buffer});
     }
     const auto first = first_shapes.find(name);
     if (first == first_shapes.end() || first->second != describe_buffer(buffer)) {
       resized.emplace_back(name);
     }
   }
-  writer.value("resized_buffers", std::move(resized));
-  if (differing.empty()) return;
-  writer.value("own_buffers", List(differing.begin(), differing.end()));
-  writer.own_value("buffers", std::move(own));
+  state.fields.push_back({"resized_buffers", std::move(resized)});
+  if (differing.empty()) return state;
+  state.fields.push_back({"own_buffers", List(differing.begin(), differing.end())});
+  state.fields.push_back({"buffers", std::move(own), Placement::PerRank});
+  return state;
 }
 
 void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
-                const StateReader& reader) {
+                const StateSource& source) {
   std::map<std::string, at::Tensor> unused;
-  for (const std::string& name : reader.tensor_names()) {
-    unused[uncompiled_name(name)] = reader.outline(name);
+  for (const std::string& name : source.tensor_names()) {
+    unused[uncompiled_name(name)] = source.outline(name);
   }
   std::map<std::string, at::Tensor> own_buffers;
-  std::set<std::string> resizable = listed_names(reader, "resized_buffers");
+  std::set<std::string> resizable = listed_names(source, "resized_buffers");
   // On another number of ranks all get rank 0's.
-  if (const std::set<std::string> differing = listed_names(reader, "own_buffers");
+  if (const std::set<std::string> differing = listed_names(source, "own_buffers");
       !differing.empty()) {
-    if (const std::optional<Value> own = reader.own_value("buffers")) {
+    if (const std::optional<Value> own = source.own("buffers")) {
       for (const std::string& name : differing) unused.erase(name);
       for (const auto& [name, buffer] : own->as<Dict>())
         unused[name] = own_buffers[name] = buffer.as<at::Tensor>();
@@ -171,7 +174,7 @@ void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
   }
 
   std::map<std::string, at::Tensor> targets;
-  const NamedTensors wanted = without_left_out(parameters, reader);
+  const NamedTensors wanted = without_left_out(parameters, source);
   for (const NamedTensors* tensors : {&wanted, &buffers}) {
     for (const auto& [name, tensor] : *tensors) {
       const auto entry = unused.extract(uncompiled_name(name));
@@ -195,7 +198,7 @@ void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
   }
   for (const auto& [name, saved] : own_buffers)
     assign_tensor(targets.extract(name).mapped(), saved);
-  reader.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
+  source.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
     const auto target = targets.find(uncompiled_name(name));
     if (target != targets.end()) assign_tensor(target->second, saved);
   });

@@ -22,13 +22,14 @@ using LeftOut = std::map<std::string, std::string>;
 
 std::string weight_fingerprint(const at::Tensor& parameter);
 
-/// Collective. A buffer that differs between ranks is saved for each of them. One whose shape is no
-/// longer that in `first_shapes` will be resized when it is loaded.
-void save_model(const NamedTensors& parameters, const NamedTensors& buffers, StateWriter& writer,
-                const BufferShapes& first_shapes = {}, const LeftOut& left_out = {});
+/// For a checkpoint, a buffer that differs between ranks is saved for each of them. One whose shape
+/// is no longer that in `first_shapes` will be resized when it is loaded.
+StateDict model_state_dict(const Group& group, const NamedTensors& parameters,
+                           const NamedTensors& buffers, Scope scope,
+                           const BufferShapes& first_shapes, const LeftOut& left_out);
 
 /// Changes nothing if it throws.
 void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
-                const StateReader& reader);
+                const StateSource& source);
 
 }  // namespace allstep::detail

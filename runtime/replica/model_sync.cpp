@@ -2,7 +2,6 @@
 
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/cat.h>
-#include <allstep/gather.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -14,6 +13,7 @@
 #include "common/text.h"
 #include "runtime/base/tensor_parts.h"
 #include "runtime/comm/comm.h"
+#include "runtime/objects/difference.h"
 #include "runtime/replica/buffer_sync.h"
 
 namespace allstep::detail {
@@ -38,10 +38,6 @@ List describe(const Model& model, at::Device device) {
   return lines;
 }
 
-std::string line_at(const Value& lines, std::size_t index) {
-  return index < lines.as<List>().size() ? lines[index].as<std::string>() : "nothing more";
-}
-
 }  // namespace
 
 void check_same_model(const Group& group, const Model& model, const Call& call) {
@@ -53,17 +49,16 @@ void check_same_model(const Group& group, const Model& model, const Call& call) 
       group.state().reduce<std::int64_t>({mine, -mine}, ReduceOp::Max, call.as("make a Replica"));
   if (extremes[0] == -extremes[1]) return;
 
-  const std::vector<Value> all = gather_each(group, lines, call);
-  for (int rank = 1; rank < group.size(); ++rank) {
-    const std::size_t most = std::max(all[0].as<List>().size(), all[rank].as<List>().size());
-    for (std::size_t index = 0; index < most; ++index) {
-      if (line_at(all[0], index) == line_at(all[rank], index)) continue;
-      throw Error(concat("the model of the Replica at ", call.place(),
-                         " differs between ranks:", "\n  rank ", group.state().global_rank(0),
-                         " has ", line_at(all[0], index), "\n  rank ",
-                         group.state().global_rank(rank), " has ", line_at(all[rank], index)));
-    }
+  Dict numbered;
+  for (const Value& line : lines) numbered.emplace_back(concat(numbered.size()), line);
+  std::string message =
+      concat("the model of the Replica at ", call.place(), " differs between ranks:");
+  const Difference difference = compare_ranks(group, numbered, call).value();
+  for (const auto& [line, ranks] : std::span(difference.sides).first(2)) {
+    message += concat("\n  rank ", ranks[0], " has ",
+                      line.is_none() ? "nothing more" : line.as<std::string>());
   }
+  throw Error(message);
 }
 
 NamedTensors distinct_parameters(const NamedTensors& parameters) {

@@ -47,7 +47,10 @@ std::int64_t Replica::skipped_steps() const {
   return state_->scaler.skipped_steps();
 }
 
-void Replica::save_state(detail::StateWriter& writer) { state_->save(writer); }
-void Replica::load_state(const detail::StateReader& reader) { state_->load(reader); }
+detail::StateDict Replica::state_dict(detail::Scope scope) { return state_->state_dict(scope); }
+
+void Replica::load_state_dict(const detail::StateSource& source, detail::Scope scope) {
+  state_->load_state_dict(source, scope);
+}
 
 }  // namespace allstep

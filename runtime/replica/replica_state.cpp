@@ -107,35 +107,45 @@ void ReplicaState::lay_out(const std::vector<int>& also, const Call& call) {
   reducer.rebuild(update.optimizer().sharded, call);
 }
 
-void ReplicaState::save(StateWriter& writer) {
-  require_between_steps("saving a checkpoint", {});
+StateDict ReplicaState::state_dict(Scope scope) {
   const Call call = Call();
-  if (!writer.is_in_memory()) {
+  require_between_steps("saving a checkpoint", call);
+  if (scope == Scope::Checkpoint) {
     scaler.catch_up();
     sync_model(call);
     check.verify(ConsistencyCheck::Moment::Save, call);
   }
-  model.save(writer);
-  rng.save(writer);
-  writer.value("steps", steps);
-  writer.value("buckets", reducer.order().save());
-  writer.value("loss_scaling", writer.is_in_memory() ? scaler.save_all() : scaler.save());
+  StateDict state = model.state_dict(scope);
+  state.fields.push_back({"steps", steps});
+  state.fields.push_back(
+      {"loss_scaling", scope == Scope::Checkpoint ? scaler.save() : scaler.save_all()});
+  if (scope == Scope::Rollback) {
+    state.undo = [this, result = last_step, undo_streams = rng.keep()] {
+      last_step = result;
+      undo_streams();
+    };
+    return state;
+  }
+  rng.add_to(state, scope);
+  if (scope == Scope::Checkpoint) state.fields.push_back({"buckets", reducer.order().save()});
+  return state;
 }
 
-void ReplicaState::load(const StateReader& reader) {
+void ReplicaState::load_state_dict(const StateSource& source, Scope scope) {
   require_between_steps("resuming", {});
-  if (!reader.is_in_memory()) sync_model({});
-  model.load(reader);
+  if (scope == Scope::Checkpoint) sync_model({});
+  model.load_state_dict(source, scope);
+  steps = source.get("steps").as<std::int64_t>();
+  scaler.load(source.get("loss_scaling"));
+  if (scope == Scope::Rollback) return;
   reducer.gradients().discard();
-  steps = reader.value("steps").as<std::int64_t>();
-  if (!reader.is_in_memory()) {
-    reducer.order().load(reader.value("buckets"));
+  if (scope == Scope::Checkpoint) {
+    reducer.order().load(source.get("buckets"));
     lay_out({}, {});
   }
-  scaler.load(reader.value("loss_scaling"));
   check.start_over();
   check.forget_writes();
-  rng.load(reader, steps);
+  rng.load(source, scope, steps);
 }
 
 void ReplicaState::continue_at(std::int64_t steps_done) {

@@ -41,9 +41,8 @@ struct ReplicaState {
   /// `also`.
   void lay_out(const std::vector<int>& also, const Call& call);
 
-  /// Collective.
-  void save(StateWriter& writer);
-  void load(const StateReader& reader);
+  StateDict state_dict(Scope scope);
+  void load_state_dict(const StateSource& source, Scope scope);
   /// For a job that resumes from a framework's checkpoint, so that its random streams go on.
   void continue_at(std::int64_t steps_done);
 

@@ -103,43 +103,42 @@ void RngStreams::stop_sharing() {
   set_default_generator_states(group_.device(), own_states_);
 }
 
-void RngStreams::save(StateWriter& writer) const {
+void RngStreams::add_to(StateDict& state, Scope scope) const {
   const Value mine = seeded_at_ ? Tuple{users_seed_, *seeded_at_} : Value();
-  const std::vector<Value> all = writer.is_in_memory()
-                                     ? std::vector<Value>(1, mine)
-                                     : gather_each(group_, mine, "random streams");
-  if (writer.is_in_memory()) writer.value("shared_generator", shared_generator_.get_state());
-  writer.value("seed", seed_);
-  writer.value("later_seeds", List(all.begin(), all.end()));
+  const std::vector<Value> all = scope == Scope::Checkpoint
+                                     ? gather_each(group_, mine, "random streams")
+                                     : std::vector<Value>(1, mine);
+  if (scope == Scope::Copy)
+    state.fields.push_back({"shared_generator", shared_generator_.get_state()});
+  state.fields.push_back({"seed", seed_});
+  state.fields.push_back({"later_seeds", List(all.begin(), all.end())});
 }
 
-void RngStreams::mark() {
-  mark_ = {users_seed_, seeded_at_, stream_, shared_generator_.get_state()};
+std::function<void()> RngStreams::keep() {
+  return [this, seed = users_seed_, seeded_at = seeded_at_, stream = stream_,
+          shared = shared_generator_.get_state()] {
+    users_seed_ = seed;
+    users_seed_for_model_ = for_model(seed);
+    seeded_at_ = seeded_at;
+    stream_ = stream;
+    shared_generator_.set_state(shared);
+    sharing_ = 0;
+  };
 }
 
-void RngStreams::rewind() {
-  users_seed_ = mark_.users_seed;
-  users_seed_for_model_ = for_model(users_seed_);
-  seeded_at_ = mark_.seeded_at;
-  stream_ = mark_.stream;
-  shared_generator_.set_state(mark_.shared);
-  sharing_ = 0;
-}
-
-void RngStreams::load(const StateReader& reader, std::int64_t step) {
-  load_seeds(reader);
+void RngStreams::load(const StateSource& source, Scope scope, std::int64_t step) {
+  load_seeds(source);
   start(step, 0);
-  if (reader.is_in_memory()) {
-    shared_generator_.set_state(reader.value("shared_generator").as<at::Tensor>());
-  }
+  if (scope == Scope::Copy)
+    shared_generator_.set_state(source.get("shared_generator").as<at::Tensor>());
 }
 
-void RngStreams::load_seeds(const StateReader& reader) {
-  seed_ = reader.value("seed").as<std::int64_t>();
+void RngStreams::load_seeds(const StateSource& source) {
+  seed_ = source.get("seed").as<std::int64_t>();
   users_seed_ = initial_seed();
   seeded_at_.reset();
-  if (!reader.has_value("later_seeds")) return;
-  const List all = reader.value("later_seeds").as<List>();
+  if (!source.has("later_seeds")) return;
+  const List all = source.get("later_seeds").as<List>();
   const Value& mine = all.at(group_.rank() % all.size());
   if (mine.is_none()) return;
   users_seed_ = mine[0].as<std::int64_t>();

@@ -28,24 +28,14 @@ class RngStreams {
 
   const at::Generator& shared_generator() const { return shared_generator_; }
 
-  /// Collective.
-  void save(StateWriter& writer) const;
-  /// And starts `step`.
-  void load(const StateReader& reader, std::int64_t step);
-
-  /// These leave the default generators to the caller.
-  void mark();
-  void rewind();
+  void add_to(StateDict& state, Scope scope) const;
+  /// Also starts `step`.
+  void load(const StateSource& source, Scope scope, std::int64_t step);
+  /// Returns what brings the streams back to this point, apart from the default generators.
+  std::function<void()> keep();
 
  private:
-  struct Mark {
-    std::uint64_t users_seed = 0;
-    std::optional<std::int64_t> seeded_at;
-    std::uint64_t stream = 0;
-    at::Tensor shared;
-  };
-
-  void load_seeds(const StateReader& reader);
+  void load_seeds(const StateSource& source);
   std::uint64_t for_model(std::uint64_t seed) const;
   void notice_manual_seed(std::int64_t step);
 
@@ -65,7 +55,6 @@ class RngStreams {
   std::uint64_t next_shared_ = 0;
   int sharing_ = 0;
   std::vector<at::Tensor> own_states_;
-  Mark mark_;
 };
 
 }  // namespace allstep::detail

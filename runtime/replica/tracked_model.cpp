@@ -73,12 +73,24 @@ void TrackedModel::broadcast_new(const std::vector<int>& indices, const Call& ca
   broadcast_tensors(group_, added, 0, call.as("new parameters"));
 }
 
-void TrackedModel::save(StateWriter& writer) const {
-  save_model(model_.parameters, model_.buffers(), writer, first_buffer_shapes_, left_out_);
+StateDict TrackedModel::state_dict(Scope scope) const {
+  if (scope != Scope::Rollback) {
+    return model_state_dict(group_, model_.parameters, model_.buffers(), scope,
+                            first_buffer_shapes_, left_out_);
+  }
+  StateDict state;
+  for (auto& [name, buffer] : model_.buffers()) state.tensors.push_back({std::move(name), buffer});
+  return state;
 }
 
-void TrackedModel::load(const StateReader& reader) const {
-  load_model(model_.parameters, model_.buffers(), reader);
+void TrackedModel::load_state_dict(const StateSource& source, Scope scope) const {
+  if (scope != Scope::Rollback) return load_model(model_.parameters, model_.buffers(), source);
+  const NamedTensors buffers = model_.buffers();
+  const std::map<std::string, at::Tensor> by_name(buffers.begin(), buffers.end());
+  source.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
+    if (const auto found = by_name.find(name); found != by_name.end())
+      assign_tensor(found->second, saved);
+  });
 }
 
 }  // namespace allstep::detail

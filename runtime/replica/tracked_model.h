@@ -27,8 +27,8 @@ class TrackedModel {
 
   /// Holds for the saves that follow.
   void leave_out(LeftOut parameters) { left_out_ = std::move(parameters); }
-  void save(StateWriter& writer) const;
-  void load(const StateReader& reader) const;
+  StateDict state_dict(Scope scope) const;
+  void load_state_dict(const StateSource& source, Scope scope) const;
 
  private:
   const Group& group_;

@@ -1,7 +1,7 @@
 #include "trainer/commands/provenance.h"
 
+#include "runtime/checkpoint/checkpoint_reader.h"
 #include "runtime/checkpoint/directory.h"
-#include "runtime/checkpoint/stored.h"
 #include "trainer/loop/progress.h"
 #include "trainer/report/output_folder.h"
 
@@ -10,7 +10,7 @@ namespace {
 
 std::optional<TrainedJob> job_in_checkpoint(const Path& folder) {
   if (!detail::read_manifest(folder).values.contains(kProgressName)) return std::nullopt;
-  detail::Stored stored(folder, 0, 1);
+  detail::CheckpointReader stored(folder, 0, 1);
   stored.select(kProgressName);
   Progress progress = Progress::from_value(stored.value("value"));
   return TrainedJob{std::move(progress.config), progress.identity["data.path"],

@@ -33,9 +33,9 @@ struct TrackedValue {
   std::function<void(const Value&)> restore;
   /// In place of `restore`, if each rank's state was kept and the number of ranks has changed.
   std::function<void(const std::vector<Value>&)> restore_from_all;
-  /// Cheaper ways to remember the state after each step, and to go back, than those above.
-  std::function<void()> mark;
-  std::function<void()> rewind;
+  /// Optional, and cheaper than `take`: copies what changes outside the optimizer's step, and
+  /// returns the function that brings that back.
+  std::function<std::function<void()>()> keep;
   bool per_rank = false;  ///< Each rank's state is kept in any case.
   bool optional = false;  ///< A checkpoint may lack it.
 };

@@ -28,11 +28,8 @@ class Metrics : public detail::Stateful {
   std::map<std::string, Mean> compute(const Call& call = {}) const;
   void reset();
 
-  void save_state(detail::StateWriter& writer) override;
-  void load_state(const detail::StateReader& reader) override;
-  bool has_own_part() const override { return true; }
-  Value own_part() override;
-  void deal_parts(const std::vector<Value>& of_ranks) override;
+  detail::StateDict state_dict(detail::Scope scope) override;
+  void load_state_dict(const detail::StateSource& source, detail::Scope scope) override;
 
  private:
   struct Sum {
@@ -42,6 +39,7 @@ class Metrics : public detail::Stateful {
   };
 
   std::vector<Value> sums_of_all_ranks(const Call& call) const;
+  Dict own_sums() const;
   void add_sums(const Value& sums);
 
   Group group_;

@@ -91,11 +91,10 @@ class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
   /// The size of this rank's momentum and moment estimates.
   std::size_t state_bytes() const;
 
-  void save_state(detail::StateWriter& writer) override;
-  void load_state(const detail::StateReader& reader) override;
-  void mark(std::int64_t step) override;
-  void rewind() override;
-  /// These throw: Checkpoints stores the state, in a form that any number of ranks can load.
+  detail::StateDict state_dict(detail::Scope scope) override;
+  void load_state_dict(const detail::StateSource& source, detail::Scope scope) override;
+
+  /// Both throw: Checkpoints stores the state, in a form that any number of ranks can load.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
@@ -110,7 +109,6 @@ class Optimizer : public torch::optim::Optimizer, public detail::Stateful {
 
  private:
   std::unique_ptr<detail::OptimizerState> shards_;
-  std::vector<double> marked_rates_;
 };
 
 /// The constructors are collective.

@@ -137,8 +137,8 @@ class Replica : public detail::Stateful {
   /// A CPU generator that starts each micro-batch in a state that depends on the step alone.
   at::Generator shared_generator() const;
 
-  void save_state(detail::StateWriter& writer) override;
-  void load_state(const detail::StateReader& reader) override;
+  detail::StateDict state_dict(detail::Scope scope) override;
+  void load_state_dict(const detail::StateSource& source, detail::Scope scope) override;
 
   const std::shared_ptr<detail::ReplicaState>& state() const { return state_; }
 

@@ -86,10 +86,8 @@ class DistributedSampler : public detail::Stateful {
   void restore(const Value& state);
 
   void on_track() override;
-  void save_state(detail::StateWriter& writer) override;
-  void load_state(const detail::StateReader& reader) override;
-  void mark(std::int64_t /*step*/) override { marked_ = state(); }
-  void rewind() override { restore(marked_); }
+  detail::StateDict state_dict(detail::Scope scope) override;
+  void load_state_dict(const detail::StateSource& source, detail::Scope scope) override;
 
   const std::shared_ptr<detail::CursorTracker>& tracker() const { return tracker_; }
   const std::shared_ptr<detail::BatchPartitioner>& partitioner() const { return partitioner_; }
@@ -97,7 +95,6 @@ class DistributedSampler : public detail::Stateful {
  private:
   std::shared_ptr<detail::BatchPartitioner> partitioner_;
   std::shared_ptr<detail::CursorTracker> tracker_;
-  Value marked_;
 };
 
 class DistributedSampler::Iterator {

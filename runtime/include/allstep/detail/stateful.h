@@ -1,9 +1,10 @@
 #pragma once
 
+// The one protocol by which state is saved, passed to a rank that joins, and rolled back.
+
 #include <allstep/group.h>
 #include <allstep/value.h>
 
-#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -11,63 +12,73 @@
 
 namespace allstep::detail {
 
-/// Takes one object's state for a checkpoint. Tensors are copied before save() returns.
-class StateWriter {
- public:
-  virtual ~StateWriter() = default;
-
-  virtual const Group& group() const = 0;
-  /// The number given to Checkpoints::save().
-  virtual std::int64_t step() const = 0;
-  /// Whether this rank alone writes, for its peers or for itself. No collective may be called then.
-  virtual bool is_in_memory() const { return false; }
-
-  /// These two are the same on all ranks.
-  virtual void value(const std::string& name, const Value& value) = 0;
-  virtual void tensor(const std::string& name, const at::Tensor& tensor) = 0;
-
-  /// What value() does, for one whose large tensors are known to be the same on all ranks, and
-  /// in the same order. They can then be dealt out.
-  virtual void dealt_value(const std::string& name, const Value& same) { value(name, same); }
-
-  /// This rank's part of a tensor laid out like `whole`: elements from `begin` on, in memory order.
-  virtual void shard(const std::string& name, const at::Tensor& whole, std::int64_t begin,
-                     const at::Tensor& elements) = 0;
-
-  /// What tensor() does, for one that only rank 0 has or that differs: rank 0's is kept.
-  virtual void first_ranks_tensor(const std::string& name, const at::Tensor& tensor) = 0;
-  /// All ranks call it, each with a value of its own.
-  virtual void own_value(const std::string& name, const Value& value) = 0;
+enum class Scope : std::uint8_t {
+  /// All of the state, for a checkpoint. All ranks ask together, so collectives may be called.
+  Checkpoint,
+  /// All of the state that the ranks have alike, as one rank alone sees it.
+  Copy,
+  /// Only what changes outside the optimizer's step, after each step of a job with --min-ranks. An
+  /// object gives either PerRank fields alone here, or none.
+  Rollback,
 };
 
-/// Gives back what a StateWriter took, with shards joined, in CPU memory that the caller must copy.
-class StateReader {
+enum class Placement : std::uint8_t {
+  Replicated,  ///< The same on all ranks, which may share the work of writing it.
+  FirstRank,   ///< It may differ between the ranks, and rank 0's is kept.
+  Sharded,     ///< A tensor of which each rank has some elements.
+  PerRank,     ///< A field of which each rank has its own, and all are kept.
+};
+
+/// Where a shard's elements lie in the whole tensor: from `begin` on, in memory order.
+struct ShardInfo {
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;
+  std::int64_t begin = 0;
+};
+
+struct Entry {
+  std::string key;
+  Value value;
+  Placement placement = Placement::Replicated;
+  ShardInfo shard;
+};
+
+/// An object's state. Its tensors are the object's own, and whoever keeps them copies them.
+struct StateDict {
+  std::vector<Entry> fields;
+  std::vector<Entry>
+      tensors;  ///< Named apart from the fields, since a user's names are among them.
+  /// For Scope::Rollback: brings back state that is no Value.
+  std::function<void()> undo;
+};
+
+/// Gives back a StateDict, with shards joined, in CPU memory that the caller must copy.
+class StateSource {
  public:
-  virtual ~StateReader() = default;
+  virtual ~StateSource() = default;
 
+  /// The number given to Checkpoints' save() or commit().
   virtual std::int64_t step() const = 0;
-  /// Whether one rank wrote it, and only some read it. No collective may be called then.
-  virtual bool is_in_memory() const { return false; }
-  virtual bool has_value(const std::string& name) const = 0;
-  virtual Value value(const std::string& name) const = 0;
-  virtual at::Tensor tensor(const std::string& name) const = 0;
-  /// The names given to StateWriter::tensor() and shard().
+
+  virtual bool has(const std::string& field) const = 0;
+  virtual Value get(const std::string& field) const = 0;
+  /// This rank's PerRank field. Nothing if the number of ranks has changed.
+  virtual std::optional<Value> own(const std::string& field) const = 0;
+  virtual std::vector<Value> of_all_ranks(const std::string& field) const = 0;
+
   virtual std::vector<std::string> tensor_names() const = 0;
+  virtual at::Tensor tensor(const std::string& name) const = 0;
 
-  /// The next three spare a rank from reading what it does not need, or what another has read.
-  /// This one has the sizes, type and layout of tensor(), and perhaps no values.
-  virtual at::Tensor outline(const std::string& name) const;
+  // A source may spare a rank from reading what it does not need, or what another has read.
+
+  /// Has the sizes, type and layout of tensor(), and perhaps no values.
+  virtual at::Tensor outline(const std::string& name) const { return tensor(name); }
   /// `count` elements from `begin` on, in the order in which memory with `strides` has them.
-  virtual at::Tensor elements(const std::string& name, at::IntArrayRef strides, std::int64_t begin,
-                              std::int64_t count) const;
+  virtual at::Tensor slice(const std::string& name, at::IntArrayRef strides, std::int64_t begin,
+                           std::int64_t count) const;
   using Visit = std::function<void(const std::string& name, const at::Tensor& tensor)>;
-  /// Collective. Each of tensor_names() in turn, for ranks that all need all of them.
+  /// Each of tensor_names() in turn. Collective for Scope::Checkpoint.
   virtual void visit_tensors(const Visit& visit) const;
-
-  /// What this rank gave to StateWriter::own_value(). Nothing if the number of ranks has changed.
-  virtual std::optional<Value> own_value(const std::string& name) const = 0;
-  /// What each rank gave to it.
-  virtual std::vector<Value> values_of_ranks(const std::string& name) const = 0;
 };
 
 /// Something that Checkpoints can track.
@@ -75,24 +86,10 @@ class Stateful {
  public:
   virtual ~Stateful() = default;
 
-  /// Checkpoints::track() was given this object.
+  /// Checkpoints has begun to track the object.
   virtual void on_track() {}
-
-  /// Both are collective.
-  virtual void save_state(StateWriter& writer) = 0;
-  virtual void load_state(const StateReader& reader) = 0;
-
-  // The rest serves a job with --min-ranks, and is not collective.
-
-  /// Remembers, after each step, all that rewind() brings back: what changes outside an update.
-  virtual void mark(std::int64_t /*step*/) {}
-  virtual void rewind() {}
-
-  /// Whether each rank has a part of the state alone. The next two then take the place of all the
-  /// above: all ranks keep all parts, and deal them out when their number has changed.
-  virtual bool has_own_part() const { return false; }
-  virtual Value own_part() { return {}; }
-  virtual void deal_parts(const std::vector<Value>& /*of_ranks*/) {}
+  virtual StateDict state_dict(Scope scope) = 0;
+  virtual void load_state_dict(const StateSource& source, Scope scope) = 0;
 };
 
 }  // namespace allstep::detail

@@ -1,4 +1,4 @@
-#include "runtime/elastic/own_parts.h"
+#include "runtime/elastic/per_rank_state.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "runtime/comm/comm.h"
-#include "runtime/elastic/parcel.h"
+#include "runtime/objects/message.h"
 
 namespace allstep::detail {
 namespace {
@@ -18,20 +18,28 @@ struct PartHeader {
 
 }  // namespace
 
-bool OwnParts::exist() const {
-  return std::ranges::any_of(objects_,
-                             [](const auto& named) { return named.second->has_own_part(); });
+PerRankState::PerRankState(const Group& group, TrackedObjects& objects) : group_(group) {
+  std::erase_if(objects, [&](const auto& named) {
+    const std::vector<Entry> fields = named.second->state_dict(Scope::Rollback).fields;
+    if (fields.empty() || fields[0].placement != Placement::PerRank) return false;
+    objects_.push_back(named.second);
+    return true;
+  });
 }
 
-std::string OwnParts::take() const {
+std::string PerRankState::take() const {
   List parts;
-  for (const auto& [name, object] : objects_) {
-    if (object->has_own_part()) parts.push_back(object->own_part());
+  for (Stateful* object : objects_) {
+    Dict fields;
+    for (Entry& field : object->state_dict(Scope::Rollback).fields) {
+      fields.emplace_back(std::move(field.key), std::move(field.value));
+    }
+    parts.emplace_back(std::move(fields));
   }
   return parts.empty() ? "" : to_bytes(std::move(parts));
 }
 
-bool OwnParts::exchange(const std::string& mine, bool flag, const Call& call) {
+bool PerRankState::exchange(const std::string& mine, bool flag, const Call& call) {
   Comm& group = group_.state();
   const std::size_t slot = sizeof(PartHeader) + room_;
   const auto all = std::make_shared<std::string>(slot * group_.size(), '\0');
@@ -57,18 +65,18 @@ bool OwnParts::exchange(const std::string& mine, bool flag, const Call& call) {
   return flag;
 }
 
-void OwnParts::deal(const Table& table) {
+void PerRankState::deal(const Table& table, std::int64_t step) {
   room_ = 0;
   if (!exist()) return;
   std::vector<Value> of_ranks;
   for (const std::string& bytes : table) of_ranks.push_back(from_bytes(bytes));
-  for (std::size_t place = 0; const auto& [name, object] : objects_) {
-    if (!object->has_own_part()) continue;
+  const auto rank =
+      std::ssize(table) == group_.size() ? std::optional(group_.rank()) : std::nullopt;
+  for (std::size_t place = 0; place < objects_.size(); ++place) {
     std::vector<Value> parts;
     parts.reserve(of_ranks.size());
     for (const Value& of_rank : of_ranks) parts.push_back(of_rank[place]);
-    object->deal_parts(parts);
-    ++place;
+    StateCopy(std::move(parts), rank, step).load_into(*objects_[place], Scope::Rollback);
   }
 }
 

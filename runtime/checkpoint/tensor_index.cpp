@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/catalogue.h"
+#include "runtime/checkpoint/tensor_index.h"
 
 #include <tuple>
 
@@ -23,8 +23,8 @@ std::vector<std::int64_t> read_numbers(wire::Reader& listing) {
 
 }  // namespace
 
-std::string Catalogue::listing_of(const TensorFile& content, int file,
-                                  const std::filesystem::path& path) {
+std::string TensorIndex::listing_of(const TensorFile& content, int file,
+                                    const std::filesystem::path& path) {
   std::string listing;
   for (const auto& [key, tensor] : content.tensors) {
     const auto placement = content.metadata.find(key);
@@ -43,7 +43,7 @@ std::string Catalogue::listing_of(const TensorFile& content, int file,
   return listing;
 }
 
-void Catalogue::add(std::string_view listing) {
+void TensorIndex::add(std::string_view listing) {
   const auto form_of = [](const Entry& of) {
     return std::tie(of.type, of.sparse, of.sharded, of.shape, of.strides);
   };
@@ -62,7 +62,7 @@ void Catalogue::add(std::string_view listing) {
   }
 }
 
-void Catalogue::Entry::check_whole() const {
+void TensorIndex::Entry::check_whole() const {
   if (!sharded) {
     if (pieces.size() > 1) throw Error("it is stored twice");
     return;

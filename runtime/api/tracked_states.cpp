@@ -1,4 +1,4 @@
-#include "runtime/api/adapters.h"
+#include "runtime/api/tracked_states.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
@@ -22,24 +22,26 @@ class PerSample : public Stateful {
   PerSample(Group group, at::Tensor& state, std::int64_t dim)
       : group_(std::move(group)), state_(state), dim_(dim) {}
 
-  void save_state(StateWriter& writer) override {
+  StateDict state_dict(Scope scope) override {
+    if (scope != Scope::Checkpoint) return {.fields = {{"share", state_, Placement::PerRank}}};
     Comm& group = group_.state();
     std::vector<std::int64_t> counts(group_.size());
     counts[group_.rank()] = state_.defined() ? state_.size(dim_) : 0;
     counts = group.reduce(std::move(counts), ReduceOp::Sum, "state per sample");
-    // It throws now what a resume would.
+    // Throws now what a resume would.
     SamplersInUse::of(group).fixed_counts(std::reduce(counts.begin(), counts.end()), group_.size());
     const std::vector<std::int64_t> positions = positions_by_turns(counts, group_.rank());
-    writer.value("batch",
-                 gather(group_, state_, {.dim = dim_, .indices = positions}, "state per sample"));
+    return {.fields = {{"batch", gather(group_, state_, {.dim = dim_, .indices = positions},
+                                        "state per sample")}}};
   }
 
-  void load_state(const StateReader& reader) override { take_share(reader.value("batch")); }
+  void load_state_dict(const StateSource& source, Scope scope) override {
+    take_share(scope == Scope::Checkpoint ? source.get("batch")
+                                          : join_shares(source.of_all_ranks("share")));
+  }
 
-  bool has_own_part() const override { return true; }
-  Value own_part() override { return state_; }
-
-  void deal_parts(const std::vector<Value>& of_ranks) override {
+ private:
+  Value join_shares(const std::vector<Value>& of_ranks) const {
     std::vector<at::Tensor> shares;
     std::vector<std::int64_t> counts;
     counts.reserve(of_ranks.size());
@@ -51,11 +53,10 @@ class PerSample : public Stateful {
     for (int rank = 0; rank < std::ssize(counts); ++rank) {
       positions.push_back(at::tensor(positions_by_turns(counts, rank), at::kLong));
     }
-    if (shares.empty()) return state_.reset();
-    take_share(at::cat(shares, dim_).index_select(dim_, at::cat(positions).argsort()));
+    if (shares.empty()) return {};
+    return at::cat(shares, dim_).index_select(dim_, at::cat(positions).argsort());
   }
 
- private:
   void take_share(const Value& batch) {
     if (batch.is_none()) return state_.reset();
     const at::Device device = state_.defined() ? state_.device() : group_.device();
@@ -75,20 +76,22 @@ class Random : public Stateful {
  public:
   explicit Random(Group group) : group_(std::move(group)) {}
 
-  void save_state(StateWriter& writer) override {
-    writer.value("job", job());
+  StateDict state_dict(Scope /*scope*/) override {
+    StateDict state{.fields = {{"job", job()}}};
     for (at::Generator& generator : default_generators(group_.device())) {
       const std::lock_guard lock(generator.mutex());
-      const at::Tensor state = generator.get_state();
-      writer.shard(name_of(generator), state, 0, state);
+      const at::Tensor own = generator.get_state();
+      state.tensors.push_back(
+          {name_of(generator), own, Placement::Sharded, {own.sizes().vec(), own.strides().vec()}});
     }
+    return state;
   }
 
-  void load_state(const StateReader& reader) override {
-    if (reader.value("job").as<std::string>() != job()) return;
+  void load_state_dict(const StateSource& source, Scope /*scope*/) override {
+    if (source.get("job").as<std::string>() != job()) return;
     for (at::Generator& generator : default_generators(group_.device())) {
       const std::lock_guard lock(generator.mutex());
-      const at::Tensor state = reader.tensor(name_of(generator));
+      const at::Tensor state = source.tensor(name_of(generator));
       // Another LibTorch may have another layout; a replica's seed then stands.
       if (state.sizes() == generator.get_state().sizes()) generator.set_state(state.clone());
     }

@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/stored.h"
+#include "runtime/checkpoint/checkpoint_reader.h"
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
@@ -69,35 +69,21 @@ at::Tensor as_it_was(const std::string& key, at::Tensor tensor, const TensorFile
 
 }  // namespace
 
-at::Tensor StateReader::outline(const std::string& name) const { return tensor(name); }
-
-at::Tensor StateReader::elements(const std::string& name, at::IntArrayRef strides,
-                                 std::int64_t begin, std::int64_t count) const {
-  at::Tensor whole = tensor(name);
-  if (whole.strides() != strides)
-    whole = whole.new_empty_strided(whole.sizes(), strides).copy_(whole);
-  return whole.as_strided({count}, {1}, whole.storage_offset() + begin);
-}
-
-void StateReader::visit_tensors(const Visit& visit) const {
-  for (const std::string& name : tensor_names()) visit(name, tensor(name));
-}
-
-Stored::Stored(std::filesystem::path folder, int reader, int readers)
+CheckpointReader::CheckpointReader(std::filesystem::path folder, int reader, int readers)
     : folder_(std::move(folder)),
       reader_(reader),
       readers_(readers),
       manifest_(read_manifest(folder_)) {
   for (int rank = reader; rank < ranks(); rank += readers) {
     const TensorFile content = open(rank, /*verify=*/true);
-    own_listing_ += Catalogue::listing_of(content, rank, folder_ / rank_file_name(rank));
+    own_listing_ += TensorIndex::listing_of(content, rank, folder_ / rank_file_name(rank));
     files_[rank] = {content.tensors.begin(), content.tensors.end()};
   }
   if (readers > 1) return;
-  if (const std::string damage = catalogue({own_listing_}); !damage.empty()) throw Error(damage);
+  if (const std::string damage = build_index({own_listing_}); !damage.empty()) throw Error(damage);
 }
 
-TensorFile Stored::open(int rank, bool verify) const {
+TensorFile CheckpointReader::open(int rank, bool verify) const {
   const std::filesystem::path path = folder_ / rank_file_name(rank);
   const auto mapped = std::make_shared<MappedFile>(path);
   if (mapped->bytes().size() != manifest_.files[rank].bytes) {
@@ -120,7 +106,7 @@ TensorFile Stored::open(int rank, bool verify) const {
   return content;
 }
 
-void Stored::make_room(const Catalogue::Entry& whole) const {
+void CheckpointReader::make_room(const TensorIndex::Entry& whole) const {
   if (bytes_resident_ > kMostResident) {
     for (const auto& mapping : mappings_) mapping->drop_pages();
     bytes_resident_ = 0;
@@ -130,7 +116,7 @@ void Stored::make_room(const Catalogue::Entry& whole) const {
   }
 }
 
-const Stored::Tensors& Stored::file(int rank) const {
+const CheckpointReader::Tensors& CheckpointReader::file(int rank) const {
   if (!files_.contains(rank)) {
     const TensorFile content = open(rank, /*verify=*/false);
     files_[rank] = {content.tensors.begin(), content.tensors.end()};
@@ -138,19 +124,19 @@ const Stored::Tensors& Stored::file(int rank) const {
   return files_.at(rank);
 }
 
-std::string Stored::meet(const Group& readers, const Call& call) {
+std::string CheckpointReader::meet(const Group& readers, const Call& call) {
   if (readers_ == 1) return "";
   group_ = readers;
   std::vector<std::string> listings;
   for (const Value& listing : gather_each(readers, own_listing_, call)) {
     listings.push_back(listing.as<std::string>());
   }
-  return catalogue(listings);
+  return build_index(listings);
 }
 
-std::string Stored::catalogue(const std::vector<std::string>& listings) {
-  for (const std::string& listing : listings) catalogue_.add(listing);
-  for (const auto& [key, entry] : catalogue_.entries()) {
+std::string CheckpointReader::build_index(const std::vector<std::string>& listings) {
+  for (const std::string& listing : listings) index_.add(listing);
+  for (const auto& [key, entry] : index_.entries()) {
     try {
       entry.check_whole();
     } catch (const Error& error) {
@@ -160,23 +146,23 @@ std::string Stored::catalogue(const std::vector<std::string>& listings) {
   return "";
 }
 
-void Stored::select(const std::string& name) {
-  if (!has(name)) {
+void CheckpointReader::select(const std::string& name) {
+  if (!has_object(name)) {
     throw Error(concat("the checkpoint ", folder_.string(), " has nothing named \"", name, '"'));
   }
   selected_ = name;
 }
 
-const Catalogue::Entry& Stored::entry(const std::string& key) const {
-  const auto found = catalogue_.entries().find(key);
-  if (found == catalogue_.entries().end()) {
+const TensorIndex::Entry& CheckpointReader::entry(const std::string& key) const {
+  const auto found = index_.entries().find(key);
+  if (found == index_.entries().end()) {
     throw Error(concat("the checkpoint ", folder_.string(), " has no tensor ", key));
   }
   return found->second;
 }
 
-at::Tensor Stored::join(const std::string& key) const {
-  const Catalogue::Entry& whole = entry(key);
+at::Tensor CheckpointReader::join(const std::string& key) const {
+  const TensorIndex::Entry& whole = entry(key);
   make_room(whole);
   std::vector<at::Tensor> parts;
   for (const auto& [begin, piece] : whole.pieces) parts.push_back(file(piece.file).at(key));
@@ -184,19 +170,19 @@ at::Tensor Stored::join(const std::string& key) const {
   return (parts.size() == 1 ? parts[0] : at::cat(parts)).as_strided(whole.shape, whole.strides);
 }
 
-at::Tensor Stored::outline(const std::string& name) const {
-  const Catalogue::Entry& whole = entry(selected_ + "/" + name);
+at::Tensor CheckpointReader::outline(const std::string& name) const {
+  const TensorIndex::Entry& whole = entry(selected_ + "/" + name);
   return whole.sparse ? tensor(name)
                       : at::empty(whole.shape, at::dtype(whole.type).device(at::kMeta));
 }
 
-at::Tensor Stored::elements(const std::string& name, at::IntArrayRef strides, std::int64_t begin,
-                            std::int64_t count) const {
+at::Tensor CheckpointReader::slice(const std::string& name, at::IntArrayRef strides,
+                                   std::int64_t begin, std::int64_t count) const {
   const std::string key = selected_ + "/" + name;
-  const Catalogue::Entry& whole = entry(key);
+  const TensorIndex::Entry& whole = entry(key);
   if (count == 0) return at::empty({0}, whole.type);
   if (!whole.sharded || strides != whole.strides) {
-    return StateReader::elements(name, strides, begin, count);
+    return StateSource::slice(name, strides, begin, count);
   }
   make_room(whole);
   std::vector<at::Tensor> parts;
@@ -210,8 +196,8 @@ at::Tensor Stored::elements(const std::string& name, at::IntArrayRef strides, st
   return parts.size() == 1 ? parts[0] : at::cat(parts);
 }
 
-at::Tensor Stored::from_its_readers(const std::string& key) const {
-  const Catalogue::Entry& whole = entry(key);
+at::Tensor CheckpointReader::from_its_readers(const std::string& key) const {
+  const TensorIndex::Entry& whole = entry(key);
   if (whole.sparse) return join(key);
   make_room(whole);
   const bool has_all =
@@ -227,8 +213,8 @@ at::Tensor Stored::from_its_readers(const std::string& key) const {
   return whole.sharded ? flat.as_strided(whole.shape, whole.strides) : flat.view(whole.shape);
 }
 
-void Stored::visit_tensors(const Visit& visit) const {
-  if (!group_) return StateReader::visit_tensors(visit);
+void CheckpointReader::visit_tensors(const Visit& visit) const {
+  if (!group_) return StateSource::visit_tensors(visit);
   // A rank that fails goes on sending, so that all reach the point at which they hear of it.
   std::exception_ptr failure;
   for (const std::string& name : tensor_names()) {
@@ -242,16 +228,15 @@ void Stored::visit_tensors(const Visit& visit) const {
   if (failure) std::rethrow_exception(failure);
 }
 
-bool Stored::has_value(const std::string& name) const {
+bool CheckpointReader::has(const std::string& name) const {
   return manifest_.values.at(selected_).contains(name);
 }
 
-Value Stored::value(const std::string& name) const {
-  return value_in(has_value(name) ? manifest_.values.at(selected_).at(name)
-                                  : nlohmann::json::object());
+Value CheckpointReader::get(const std::string& name) const {
+  return value_in(has(name) ? manifest_.values.at(selected_).at(name) : nlohmann::json::object());
 }
 
-Value Stored::value_in(const nlohmann::json& outline) const {
+Value CheckpointReader::value_in(const nlohmann::json& outline) const {
   try {
     return value_from_json(outline, [&](const nlohmann::json& key) {
       const at::Tensor stored = join(key.get<std::string>());
@@ -264,30 +249,32 @@ Value Stored::value_in(const nlohmann::json& outline) const {
   }
 }
 
-Value Stored::value_of_rank(const std::string& name, int rank) const {
+Value CheckpointReader::value_of_rank(const std::string& name, int rank) const {
   const at::Tensor text = join(own_key(rank, concat(selected_, '/', name))).contiguous();
   const nlohmann::json fields =
       parse_json({static_cast<const char*>(text.const_data_ptr()), text.nbytes()});
   return value_in(fields.value("value", nlohmann::json::object()));
 }
 
-std::optional<Value> Stored::own_value(const std::string& name) const {
+std::optional<Value> CheckpointReader::own(const std::string& name) const {
   return readers_ == ranks() ? std::optional(value_of_rank(name, reader_)) : std::nullopt;
 }
 
-std::vector<Value> Stored::values_of_ranks(const std::string& name) const {
+std::vector<Value> CheckpointReader::of_all_ranks(const std::string& name) const {
   std::vector<Value> values;
   values.reserve(ranks());
   for (int rank = 0; rank < ranks(); ++rank) values.push_back(value_of_rank(name, rank));
   return values;
 }
 
-at::Tensor Stored::tensor(const std::string& name) const { return join(selected_ + "/" + name); }
+at::Tensor CheckpointReader::tensor(const std::string& name) const {
+  return join(selected_ + "/" + name);
+}
 
-std::vector<std::string> Stored::tensor_names() const {
+std::vector<std::string> CheckpointReader::tensor_names() const {
   const std::string prefix = selected_ + "/";
   std::vector<std::string> names;
-  const auto& entries = catalogue_.entries();
+  const auto& entries = index_.entries();
   for (auto entry = entries.lower_bound(prefix);
        entry != entries.end() && entry->first.starts_with(prefix); ++entry) {
     names.push_back(entry->first.substr(prefix.size()));
@@ -298,7 +285,7 @@ std::vector<std::string> Stored::tensor_names() const {
 }  // namespace detail
 
 NamedTensors read_checkpoint(const std::filesystem::path& folder, const std::string& name) {
-  detail::Stored stored(folder, 0, 1);
+  detail::CheckpointReader stored(folder, 0, 1);
   stored.select(name);
   NamedTensors tensors;
   for (const std::string& key : stored.tensor_names())

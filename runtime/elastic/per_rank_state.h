@@ -10,15 +10,16 @@ namespace allstep::detail {
 
 /// Keeps on every rank what each has alone, such as its sums of metrics, so that it outlives that
 /// rank.
-class OwnParts {
+class PerRankState {
  public:
   /// Each rank's bytes.
   using Table = std::vector<std::string>;
 
-  OwnParts(const Group& group, const TrackedObjects& objects) : group_(group), objects_(objects) {}
+  /// Takes those of the `objects` that have PerRank fields out of the list.
+  PerRankState(const Group& group, TrackedObjects& objects);
 
-  bool exist() const;
-  /// This rank's, as they are now.
+  bool exist() const { return !objects_.empty(); }
+  /// This rank's fields, as they are now.
   std::string take() const;
 
   /// Collective; one small all-gather, unless a rank's part has grown. Returns whether any rank has
@@ -28,11 +29,11 @@ class OwnParts {
   const Table& table() const { return table_; }
 
   /// Deals a table of any number of ranks out among those of the group.
-  void deal(const Table& table);
+  void deal(const Table& table, std::int64_t step);
 
  private:
   const Group& group_;
-  const TrackedObjects& objects_;
+  std::vector<Stateful*> objects_;
   std::size_t room_ = 0;  ///< For each rank's bytes. It is the same on all.
   Table table_;
 };

@@ -12,7 +12,7 @@
 namespace allstep::detail {
 
 /// What a checkpoint's files hold, and where, without the data.
-class Catalogue {
+class TensorIndex {
  public:
   struct Piece {
     int file = 0;
