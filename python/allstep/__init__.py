@@ -6,7 +6,7 @@ import torch
 # With another torch, loading the binding would fail on some symbol, or crash later.
 _allstep_installation.check_torch(torch.__version__)
 
-from allstep import _distributed  # noqa: E402
+from allstep import _core, _distributed, _rank_zero, _spawned, _torchmetrics  # noqa: E402
 from allstep._checkpoints import Checkpoints  # noqa: E402
 from allstep._core import (  # noqa: E402
     Error,
@@ -38,6 +38,14 @@ from allstep._stop_signal import StopSignal  # noqa: E402
 from allstep._sync_batch_norm import SyncBatchNorm  # noqa: E402
 from allstep._trainer.task import InputError, Outcome, Task, TaskContext  # noqa: E402
 
+_core.set_callbacks(
+    _from_process_group=_distributed.from_process_group,
+    _init_process_group=_distributed.init_process_group,
+    _job_variables=_spawned.job_variables,
+    _on_join=_torchmetrics.serve,
+    _on_rank_zero=_rank_zero.on_rank_zero,
+    _rank_zero_first=_rank_zero.RankZeroFirst,
+)
 _distributed.register()
 
 __all__ = [

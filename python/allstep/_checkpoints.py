@@ -295,10 +295,14 @@ class Checkpoints(_core.Checkpoints):
 
     def _track_optimizer(self, name: str, optimizer: Optimizer) -> None:
         def take_options() -> tuple[Any, Any, Any]:
+            optimizer._state.flush()
             options = _options_of(optimizer)
             return options, options, None
 
-        restore = partial(_set_options, optimizer)
+        def restore(options: list[dict[str, Any]]) -> None:
+            optimizer._state.forget_copy()
+            _set_options(optimizer, options)
+
         self._add(
             f"{name}.options", _Tracked(take_options, restore, volatile=_volatile_of(optimizer))
         )

@@ -3,14 +3,11 @@
 import os
 import secrets
 import socket
-import sys
-import warnings
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
@@ -154,17 +151,3 @@ def _serve_store(group: Group) -> Store:
     host, port = group.on_rank_zero(serve)
     with group.rank_zero_first():
         return servers[0] if servers else TCPStore(host, port)
-
-
-def warn_of_local_metrics(group: Group, module: nn.Module) -> None:
-    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    if metric is None or group.size == 1 or (dist.is_initialized() and dist.get_world_size() > 1):
-        return
-    for name, part in module.named_modules():
-        if isinstance(part, metric) and getattr(part, "sync_on_compute", True):
-            warnings.warn(
-                f"the torchmetrics metric {name} will count only this rank's samples, since "
-                "torch.distributed is not initialised: call group.init_process_group() first",
-                stacklevel=3,
-            )
-            return

@@ -51,7 +51,7 @@ def _read_options(saved: Options, own: Options, algorithm: str) -> Options:
     return options
 
 
-def _read_entry(entry: dict[str, Any], parameter: torch.Tensor, algorithm: str) -> ParameterState:
+def read_entry(entry: dict[str, Any], parameter: torch.Tensor, algorithm: str) -> ParameterState:
     steps = 1 if algorithm == "sgd" else entry.get("step")
     kinds = {kind: value for kind, value in entry.items() if kind != "step"}
     moments = kinds.keys() - {_MASTER}
@@ -76,5 +76,5 @@ def read(
         for key, parameter in zip(group["params"], own["params"], strict=True):
             entry = {k: v for k, v in saved["state"].get(key, {}).items() if v is not None}
             if entry:
-                state.append(_read_entry(entry, parameter, algorithm))
+                state.append(read_entry(entry, parameter, algorithm))
     return options, state

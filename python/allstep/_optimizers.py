@@ -1,3 +1,4 @@
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, overload
 
@@ -6,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from allstep import _core, _optimizer_format, _stock_optimizers
+from allstep._optimizer_state import State
 from allstep._replica import Replica
 
 Sharding = Literal["auto", "on", "off"]
@@ -85,6 +87,34 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(groups, defaults)
         self._replica = replica
         self._core = _core.Optimizer(replica, self._algorithm, self.param_groups, sharding)
+        self._state = State(self._core, self._algorithm)
+
+    @property  # type: ignore[override]
+    def state(self) -> Any:
+        """Each parameter's moments, as in torch.optim. Reading an entry copies all of them."""
+        return vars(self).get("_state", {})
+
+    @state.setter
+    def state(self, entries: Any) -> None:
+        if "_state" in vars(self) and entries is not self._state:
+            self._state.replace(dict(entries))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy or a pickle has no replica, so it is torch.optim's optimizer of the same name."""
+        if self.defaults.get("master_weights"):
+            raise _core.Error(
+                "an optimizer with master_weights cannot be pickled or copied: use state_dict()"
+            )
+        groups = [dict(group) for group in self.param_groups]
+        for options in (*groups, defaults := dict(self.defaults)):
+            _optimizer_format.complete(options, self._algorithm)
+        fields = {
+            "defaults": defaults,
+            "state": defaultdict(dict, self.state),
+            "param_groups": groups,
+        }
+        stock = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+        return object.__new__, (stock[self._algorithm],), fields
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for option in ("amsgrad", "maximize"):
@@ -110,6 +140,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._state.flush()
         self._core.step(self.param_groups)
         return loss
 
@@ -120,13 +151,12 @@ class Optimizer(torch.optim.Optimizer):
         `consolidate_state_dict()` has been called since the last step.
         """
         held = {id(parameter) for group in self.param_groups for parameter in group["params"]}
+        entries = {key: entry for key, entry in self._state.on_cpu().items() if id(key) in held}
+        view, vars(self)["_state"] = self._state, entries
         try:
-            for own in self._core.read_whole():
-                if id(own.parameter) in held:
-                    self.state[own.parameter] = _optimizer_format.entry_of(own, self._algorithm)
             state = super().state_dict()
         finally:
-            self.state.clear()
+            self._state = view
         for group in state["param_groups"]:
             _optimizer_format.complete(group, self._algorithm)
         return state
@@ -136,6 +166,7 @@ class Optimizer(torch.optim.Optimizer):
         group = self._replica.group
         if to is not None and not 0 <= to < group.size:
             raise ValueError(f"there is no rank {to} among {group.size}")
+        self._state.flush()
         self._core.consolidate(to is None or to == group.rank)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -144,6 +175,7 @@ class Optimizer(torch.optim.Optimizer):
         # The last of the hooks, since torch.optim would round the state to its parameter's type.
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             groups, state = _optimizer_format.read(saved, self.param_groups, self._algorithm)
+            self._state.forget_copy()
             self._core.load_whole(state)
             return {"state": {}, "param_groups": groups}
 

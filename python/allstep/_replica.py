@@ -7,7 +7,7 @@ from typing import Any, Literal, SupportsFloat, cast
 import torch
 from torch import Tensor, nn
 
-from allstep import _core, _distributed, _stock_optimizers
+from allstep import _core, _stock_optimizers
 from allstep._buffers import Buffers
 from allstep._parameters import Parameters
 
@@ -74,7 +74,7 @@ class Replica(_core.Replica):
             raise TypeError(
                 f"a Replica takes the place of {type(module).__name__}: pass its .module"
             )
-        _distributed.warn_of_local_metrics(group, module)
+        self._group = group  # Keeps it known to torchmetrics.
         self.module = module.to(group.device)
         # The garbage collector cannot follow references from C++, so the strong ones are here.
         self._parameters = Parameters(module)

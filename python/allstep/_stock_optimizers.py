@@ -39,6 +39,9 @@ def replicas_of(tensors: Callable[[], Iterator[Tensor]]) -> "list[Replica]":
 
 def is_trained(tensor: Tensor) -> bool:
     """Tells weights from inputs that need a gradient, such as an adversarial perturbation."""
+    replicas = filter(None, (reference() for reference in _replicas))
+    if any(replica._parameters.leaves_alone(tensor) for replica in replicas):
+        return False
     return isinstance(tensor, nn.Parameter) or any(
         tensor is other for optimizer in _stepped for other in _tensors_of(optimizer)
     )

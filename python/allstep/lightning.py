@@ -24,6 +24,7 @@ from allstep._bridge import Bridge, replaced
 from allstep._data.sources import sum_over_ranks
 from allstep._lightning_data import Loader, NoBatch
 from allstep._lightning_logs import Results
+from allstep._optimizers import Optimizer
 
 __all__ = ["AllstepStrategy"]
 
@@ -121,7 +122,10 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
             running, self._running = self._running, None
             if running is not None:
                 running.close()
-            super().teardown()
+            # Lightning moves optimizers' state to the CPU. allstep's keep theirs where it is.
+            stock = [each for each in self.optimizers if not isinstance(each, Optimizer)]
+            with replaced(self, "_optimizers", stock):
+                super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_running": None, "_group": None}

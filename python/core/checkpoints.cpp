@@ -37,7 +37,7 @@ detail::TrackedValue::Taken take_from(const py::object& tracked) {
     return {state, part(1), part(2)};
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    const bool ours = error.matches(py::module_::import("allstep._core").attr("Error"));
+    const bool ours = error.matches(core_attribute("Error"));
     throw Error(ours ? py::str(error.value()).cast<std::string>() : error.what());
   } catch (const py::builtin_exception& error) {
     throw Error(error.what());

@@ -37,7 +37,7 @@ py::object to_text(const char* bytes) {
 }
 
 void raise(const char* kind, const Error& error, const py::dict& fields = {}) {
-  const py::object type = py::module_::import("allstep._core").attr(kind);
+  const py::object type = core_attribute(kind);
   const py::object instance = type(to_text(error.what()));
   for (const auto& [name, value] : fields) py::setattr(instance, name, value);
   py::set_error(type, instance);
@@ -104,7 +104,7 @@ Group join(const std::string& backend, const std::string& device, std::optional<
            bool pin) {
   Variables table;
   if (launched_size() <= 1) {
-    table = py::module_::import("allstep._spawned").attr("job_variables")().cast<Variables>();
+    table = core_attribute("_job_variables")().cast<Variables>();
   }
   return join_with(table, {backend, device, std::optional<detail::Seconds>(timeout), pin},
                    detail::connect);
@@ -158,38 +158,28 @@ void all_reduce(const Group& group, const at::Tensor& tensor, const std::string&
       label.empty() ? "mean" : "mean of " + label);
 }
 
-py::object written_in_python(const char* module, const char* function) {
-  return py::module_::import(module).attr(function);
-}
-
 /// The methods that join a group to torch.distributed, or run the user's code.
 void bind_python_methods(py::class_<Group>& type) {
   type.def_static(
           "from_process_group",
           [](const py::object& process_group, const std::string& device) {
-            return written_in_python("allstep._distributed", "from_process_group")(process_group,
-                                                                                   device);
+            return core_attribute("_from_process_group")(process_group, device);
           },
           "process_group"_a = py::none(), py::kw_only(), "device"_a = "auto",
           "Collective. The ranks of a process group of torch.distributed: by default, all.")
       .def(
           "init_process_group",
-          [](const py::object& group) {
-            written_in_python("allstep._distributed", "init_process_group")(group);
-          },
+          [](const py::object& group) { core_attribute("_init_process_group")(group); },
           "Collective. Initialises torch.distributed with these ranks, unless it has them already.")
       .def(
           "rank_zero_first",
-          [](const py::object& group) {
-            return written_in_python("allstep._rank_zero", "RankZeroFirst")(group);
-          },
+          [](const py::object& group) { return core_attribute("_rank_zero_first")(group); },
           "Collective. Rank 0 runs the `with` block before the others. If any fails, all raise.")
       .def(
           "on_rank_zero",
           [](const py::object& group, const py::function& function, const py::args& args,
              const py::kwargs& kwargs) {
-            return written_in_python("allstep._rank_zero", "on_rank_zero")(group, function, args,
-                                                                           kwargs);
+            return core_attribute("_on_rank_zero")(group, function, args, kwargs);
           },
           "Collective. Calls a function on rank 0 alone. All ranks get its result, or raise.")
       .def("_part", part_of)
@@ -244,7 +234,13 @@ void bind_group(py::module_& module) {
   });
   py::class_<Group> type(module, "Group", "The processes of one job, or some of them.");
   bind_python_methods(type);
-  type.def_static("from_environment", join, py::kw_only(), "backend"_a = "auto",
+  const auto from_environment = [](const std::string& backend, const std::string& device,
+                                   std::optional<double> timeout, bool pin) {
+    py::object group = py::cast(join(backend, device, timeout, pin));
+    core_attribute("_on_join")(group);
+    return group;
+  };
+  type.def_static("from_environment", from_environment, py::kw_only(), "backend"_a = "auto",
                   "device"_a = "auto", "timeout"_a = py::none(), "pin"_a = false,
                   "Collective. Joins the job that allstep run, torchrun, mpirun or srun started.")
       .def_property_readonly("rank", &Group::rank)

@@ -96,11 +96,22 @@ void bind_trace(py::module_& module) {
       .def("__exit__", [](SpanBlock& block, const py::args& /*details*/) { block.span.reset(); });
 }
 
+/// Python never unloads an extension module.
+py::handle this_module;
+
 }  // namespace
+
+py::object core_attribute(const char* name) { return this_module.attr(name); }
+
 }  // namespace allstep::python
 
 PYBIND11_MODULE(_core, module) {
   using namespace allstep::python;
+  this_module = module;
+  module.def(
+      "set_callbacks",
+      [](const py::kwargs& functions) { this_module.attr("__dict__").attr("update")(functions); },
+      "Gives the binding the parts of Group that are written in Python.");
   module.attr("__version__") = ALLSTEP_VERSION;
   module.def("tune_allocator", allstep::tune_allocator,
              "Makes this process keep the memory that one step frees for the next.");

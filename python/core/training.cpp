@@ -14,15 +14,15 @@ using namespace py::literals;
 
 void raise_in_operator(const char* message) {
   const py::gil_scoped_acquire held;
-  py::set_error(py::module_::import("allstep._core").attr("Error"), message);
+  py::set_error(core_attribute("Error"), message);
   throw py::error_already_set();
 }
 
 std::unique_ptr<Replica> make_replica(
     const Group& group, NamedTensors parameters,
-    std::function<std::optional<NamedTensors>()> changed_parameters,
-    std::function<NamedTensors()> buffers, std::function<bool(const at::Tensor&)> is_trained,
-    double bucket_mb, std::optional<std::uint64_t> seed, const std::string& non_finite,
+    std::function<std::optional<NamedTensors>()> changed_parameters, const py::object& buffers,
+    std::function<bool(const at::Tensor&)> is_trained, double bucket_mb,
+    std::optional<std::uint64_t> seed, const std::string& non_finite,
     std::optional<std::pair<double, std::int64_t>> scaling, bool sync_buffers, bool verify_replicas,
     bool reseed, const std::optional<std::string>& wire) {
   ReplicaOptions options{.bucket_mb = bucket_mb,
@@ -40,12 +40,21 @@ std::unique_ptr<Replica> make_replica(
                                           {{"bfloat16", at::kBFloat16}, {"float32", at::kFloat}});
   }
   if (scaling) options.loss_scaling = {scaling->first, scaling->second};
+  // These keep only the weak proxy, and take the GIL when they are called or destroyed.
+  const auto listing = [&](const char* method) {
+    return py::module_::import("functools")
+        .attr("partial")(py::module_::import("operator").attr("methodcaller")(method), buffers)
+        .cast<std::function<NamedTensors()>>();
+  };
+  detail::Model model{.parameters = std::move(parameters),
+                      .buffers = buffers.cast<std::function<NamedTensors()>>(),
+                      .compared_buffers = listing("compared"),
+                      .local_tensors = listing("local"),
+                      .changed_parameters = std::move(changed_parameters),
+                      .is_trained = std::move(is_trained),
+                      .raise = raise_in_operator};
   return collective([&](const Call& call) {
-    return std::make_unique<Replica>(
-        group,
-        detail::Model{std::move(parameters), std::move(buffers), std::move(changed_parameters),
-                      std::move(is_trained), raise_in_operator},
-        options, call);
+    return std::make_unique<Replica>(group, std::move(model), options, call);
   });
 }
 
@@ -227,6 +236,8 @@ void bind_optimizer(py::module_& module) {
              return collective(
                  [&](const Call& call) { return optimizer.shards().read_whole(call); });
            })
+      .def("parameters_with_state",
+           [](GroupedOptimizer& optimizer) { return optimizer.shards().parameters_with_state(); })
       .def("consolidate",
            [](GroupedOptimizer& optimizer, bool want) {
              collective([&](const Call& call) { optimizer.shards().consolidate(want, call); });

@@ -141,8 +141,14 @@ GradientHook::GradientHook(const at::Tensor& parameter,
 
 GradientHook::~GradientHook() { remove_(); }
 
-bool GradientHook::is_on(const at::Tensor& parameter) const {
-  return autograd::impl::try_get_grad_accumulator(parameter).get() == accumulator_;
+bool GradientHook::follow(const at::Tensor& parameter) const {
+  const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(parameter);
+  if (accumulator.get() != accumulator_) return false;
+  if (accumulator->input_metadata(0).shape_as_dim_vector() != parameter.sym_sizes()) {
+    accumulator->clear_input_metadata();
+    accumulator->add_input_metadata(parameter);
+  }
+  return true;
 }
 
 std::function<void()> suspend_post_accumulate_hooks(const std::vector<at::Tensor>& parameters) {

@@ -22,7 +22,8 @@ class GradientHook {
   ~GradientHook();
 
   /// False once autograd has given the parameter a new accumulator, as it does after a conversion.
-  bool is_on(const at::Tensor& parameter) const;
+  /// An accumulator that stays is told of a new shape, as after `parameter.data = resized`.
+  bool follow(const at::Tensor& parameter) const;
 
  private:
   std::function<void()> remove_;

@@ -67,6 +67,16 @@ detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   const auto contents = std::make_shared<ModuleContents>(module);
   Model model{.parameters = contents->parameters()};
   model.buffers = [contents] { return contents->buffers(); };
+  model.compared_buffers = [contents] {
+    NamedTensors buffers = contents->buffers();
+    // Batch norm's statistics are global, or else were asked to be local.
+    std::erase_if(buffers, [](const auto& named) {
+      const std::string_view name = named.first;
+      return name.ends_with("running_mean") || name.ends_with("running_var") ||
+             name.ends_with("num_batches_tracked");
+    });
+    return buffers;
+  };
   model.changed_parameters = [contents] {
     return contents->follow() ? std::optional(contents->parameters()) : std::nullopt;
   };

@@ -109,6 +109,16 @@ std::size_t Moments::bytes() const {
   return total;
 }
 
+std::vector<at::Tensor> Moments::owners() const {
+  std::vector<at::Tensor> parameters;
+  for (int index = 0; index < std::ssize(owners_); ++index) {
+    const auto has = [&](const auto& kind) { return kind.second.has(index); };
+    if (std::ranges::any_of(kinds_, has)) parameters.push_back(owners_[index]);
+  }
+  for (const ParameterState& own : aside_) parameters.push_back(own.parameter);
+  return parameters;
+}
+
 bool Moments::is_readable() const {
   return std::ranges::all_of(kinds_, [](const auto& kind) { return kind.second.is_readable(); });
 }

@@ -42,6 +42,8 @@ class Moments {
 
   std::size_t bytes() const;
 
+  /// The parameters that have any state. It is the same on all ranks, and needs no wait.
+  std::vector<at::Tensor> owners() const;
   bool is_readable() const;
   /// Collective unless is_readable(). A copy, which is empty for a rank that does not `want` it.
   WholeState read(bool want, const Call& call) const;

@@ -25,6 +25,7 @@ class OptimizerState {
 
   void step(const Groups& groups, const Call& call);
   bool sharded() const { return sharded_; }
+  std::vector<at::Tensor> parameters_with_state() const { return moments_.owners(); }
   std::size_t bytes() const { return moments_.bytes(); }
 
   /// Collective if sharded.

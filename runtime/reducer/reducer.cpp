@@ -1,4 +1,5 @@
 #include "runtime/reducer/reducer.h"
+#include "runtime/reducer/hook_check.h"
 
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
@@ -50,7 +51,7 @@ void Reducer::watch_parameters() {
   hooks_.resize(parameters_.count());
   for (int index = 0; index < parameters_.count(); ++index) {
     const at::Tensor& parameter = parameters_.tensor(index);
-    if (hooks_[index] && hooks_[index]->is_on(parameter)) continue;
+    if (hooks_[index] && hooks_[index]->follow(parameter)) continue;
     hooks_[index].reset();
     if (!parameter.requires_grad()) continue;
     hooks_[index] = std::make_unique<GradientHook>(
@@ -69,6 +70,7 @@ void Reducer::open(Settings settings, const std::vector<GradState>& grads, const
   const Buckets::Check check = !settings.check_finite          ? Buckets::Check::None
                                : settings.loss_scale.defined() ? Buckets::Check::FiniteSum
                                                                : Buckets::Check::Finite;
+  check_hooks_ = settings.check_hooks;
   arrived_ = 0;
   collectives_ = 0;
   step_.emplace(Outcome{{group_, exchange, parameters_.count(), check, std::move(settings.call)},
@@ -136,7 +138,10 @@ void Reducer::collect(const std::function<void()>& backward, const Factor& scale
     context_.before_graph_collective = std::move(outer);
   });
   const auto resume = c10::make_scope_exit(suspend_post_accumulate_hooks(parameters_.tensors()));
+  std::optional<HookCheck> hooks;
+  if (check_hooks_) hooks.emplace(parameters_);
   backward();
+  if (hooks) hooks->verify(step_->buckets.call());
   take_stray_gradients(/*from_backward=*/true);
 }
 

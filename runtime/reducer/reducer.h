@@ -25,6 +25,7 @@ class Reducer {
   struct Settings {
     bool sharded = false;
     bool check_finite = false;
+    bool check_hooks = false;
     /// If defined, the buckets hold the gradients times this, until they have been summed.
     at::Tensor loss_scale;
     int source_rank = 0;  ///< The rank that contributes what all ranks have.
@@ -91,6 +92,7 @@ class Reducer {
   std::optional<Outcome> step_;
   bool collecting_ = false;
   bool sending_ = false;
+  bool check_hooks_ = false;
   Factor scale_;
   Factor outside_scale_;               ///< For gradients that did not come from the scaled loss.
   std::vector<std::uint8_t> awaited_;  ///< By parameter.

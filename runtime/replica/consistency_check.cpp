@@ -113,11 +113,14 @@ void ConsistencyCheck::notice_local_pass() {
   before_local_pass_.emplace(parameters_.tensors());
 }
 
+bool ConsistencyCheck::is_thorough() const {
+  constexpr int kPeriod = 97;  // A prime, so that it falls in step with nothing that the user does.
+  return enabled_ &&
+         (steps_with_this_model_ < kWholeSteps || steps_with_this_model_ % kPeriod == 0);
+}
+
 void ConsistencyCheck::observe_leaves(const std::vector<SeededLoss>& losses) {
-  // Walking the graph takes time.
-  if (enabled_ && (steps_with_this_model_ < kWholeSteps || steps_with_this_model_ % 100 == 0)) {
-    external_.note(leaves_under(losses), parameters_);
-  }
+  if (is_thorough()) external_.note(leaves_under(losses), parameters_);
 }
 
 void ConsistencyCheck::close_step() {

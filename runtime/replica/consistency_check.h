@@ -55,6 +55,8 @@ class ConsistencyCheck {
   void notice_local_pass();
   void close_step();
 
+  /// True in a model's first steps, and seldom after them. It is the time for checks that are slow.
+  bool is_thorough() const;
   /// Now and then, looks under the losses for trained tensors that the model lacks.
   void observe_leaves(const std::vector<SeededLoss>& losses);
   /// Whether it has found any. If some rank has, all must call verify_leaves().

@@ -8,6 +8,7 @@
 #include "collectives/diagnosis.h"
 #include "common/text.h"
 #include "runtime/data/samplers_in_use.h"
+#include "runtime/replica/buffer_check.h"
 #include "runtime/replica/buffer_sync.h"
 #include "runtime/replica/loss_weights.h"
 #include "runtime/replica/replica_state.h"
@@ -184,6 +185,7 @@ void Step::open(const std::vector<double>& weights, const Call& call) {
   }
   replica_.reducer.open({.sharded = sum[shard] == group_.size(),
                          .check_finite = replica_.scaler.checks(),
+                         .check_hooks = check.is_thorough(),
                          .loss_scale = loss_scale_,
                          .source_rank = source_rank,
                          .call = replica_.labelled(call, "gradients")},
@@ -321,6 +323,11 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   SamplersInUse::of(comm).declare_for_step();
   SharedSettings& shared = SharedSettings::of(comm);
 
+  const bool compares_buffers =
+      had_samples_ && replica_.options.sync_buffers && replica_.check.is_thorough();
+  const BufferCheck own_buffers =
+      compares_buffers ? BufferCheck(replica_.model.module().compared_buffers()) : BufferCheck();
+
   FusedAllReduce all;
   const auto uses = all.add_numbers(outcome.buckets.uses());
   const auto flags = all.add_numbers(own_flags);
@@ -331,6 +338,7 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   const auto external =
       all.add_digest(has_a_say ? std::optional(external_.digest()) : std::nullopt);
   const auto parameters = all.add_digest(replica_.check.take_digest());
+  const auto buffers = all.add_digest(own_buffers.digest());
   all.run(comm, replica_.labelled(call, "end of a step"));
 
   replica_.check.close_step();
@@ -343,6 +351,7 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   }
   comm.withdraw_blame();
   if (all.differs(settings)) shared.check(group_, call);
+  if (all.differs(buffers)) own_buffers.verify(group_, call);
   if (all.differs(external)) {
     external_.require_agreement(group_, replica_.model.parameters(), has_a_say, call);
   }

@@ -28,7 +28,7 @@ TrackedModel::TrackedModel(const Group& group, Model model, const Call& call)
   broadcast_tensors(group, distinct, 0, call.as("initial weights"));
   broadcast_tensors(group, model_.buffers(), 0, call.as("initial buffers"));
   parameters_.follow(distinct);
-  first_buffer_shapes_ = shapes_of(model_.buffers());
+  first_buffer_shapes_ = shapes_of(saved_buffers());
 }
 
 bool TrackedModel::has_changed() {
@@ -73,19 +73,25 @@ void TrackedModel::broadcast_new(const std::vector<int>& indices, const Call& ca
   broadcast_tensors(group_, added, 0, call.as("new parameters"));
 }
 
+NamedTensors TrackedModel::saved_buffers() const {
+  NamedTensors tensors = model_.buffers();
+  std::ranges::move(model_.local_tensors(), std::back_inserter(tensors));
+  return tensors;
+}
+
 StateDict TrackedModel::state_dict(Scope scope) const {
   if (scope != Scope::Rollback) {
-    return model_state_dict(group_, model_.parameters, model_.buffers(), scope,
-                            first_buffer_shapes_, left_out_);
+    return model_state_dict(group_, model_.parameters, saved_buffers(), scope, first_buffer_shapes_,
+                            left_out_);
   }
   StateDict state;
-  for (auto& [name, buffer] : model_.buffers()) state.tensors.push_back({std::move(name), buffer});
+  for (auto& [name, buffer] : saved_buffers()) state.tensors.push_back({std::move(name), buffer});
   return state;
 }
 
 void TrackedModel::load_state_dict(const StateSource& source, Scope scope) const {
-  if (scope != Scope::Rollback) return load_model(model_.parameters, model_.buffers(), source);
-  const NamedTensors buffers = model_.buffers();
+  if (scope != Scope::Rollback) return load_model(model_.parameters, saved_buffers(), source);
+  const NamedTensors buffers = saved_buffers();
   const std::map<std::string, at::Tensor> by_name(buffers.begin(), buffers.end());
   source.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
     if (const auto found = by_name.find(name); found != by_name.end())

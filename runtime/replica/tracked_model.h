@@ -31,6 +31,8 @@ class TrackedModel {
   void load_state_dict(const StateSource& source, Scope scope) const;
 
  private:
+  NamedTensors saved_buffers() const;
+
   const Group& group_;
   Model model_;
   Parameters parameters_;

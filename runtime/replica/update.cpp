@@ -70,7 +70,10 @@ Update::Ready Update::absorb_grad_edits(const Settings* settings, bool after_ste
   for (int index = 0; index < parameters.count(); ++index) {
     if (!exchange.layout().has(index)) grads[index] = {};
     if (!grads[index].defined) continue;
-    if (grads[index].is_partial || (!after_step && grads[index].external_grad.defined())) {
+    // torch.distributed.checkpoint starts an optimizer's state by a step on zeros.
+    const at::Tensor& external = grads[index].external_grad;
+    if (grads[index].is_partial ||
+        (!after_step && external.defined() && external.to_dense().any().item<bool>())) {
       throw Error(concat("at ", call.place(), ", the gradient of ", parameters.name(index),
                          " is this rank's alone: call the backward() of its own replica, and not "
                          "the loss's or another replica's"));

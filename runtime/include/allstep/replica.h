@@ -22,6 +22,10 @@ struct ReplicaState;
 struct Model {
   NamedTensors parameters;
   std::function<NamedTensors()> buffers = [] { return NamedTensors(); };
+  /// The buffers that forward must change alike on all ranks, whether they are saved or not.
+  std::function<NamedTensors()> compared_buffers = [] { return NamedTensors(); };
+  /// What each rank keeps for itself, and is in none of the other lists. It is only saved.
+  std::function<NamedTensors()> local_tensors = [] { return NamedTensors(); };
   /// The parameters, if any has been added, replaced, renamed or removed since the last call.
   std::function<std::optional<NamedTensors>()> changed_parameters = [] { return std::nullopt; };
   /// Whether a leaf that is no parameter of the model is meant to be trained, unlike an input.
@@ -61,7 +65,7 @@ struct ReplicaOptions {
   std::optional<LossScaling> loss_scaling;
   /// Whether each step ends by giving all ranks the buffers of the first one that had samples.
   bool sync_buffers = true;
-  /// Whether steps and saves compare the ranks' weights, and throw if they have come to differ.
+  /// Whether steps and saves compare the ranks' weights and buffers, and throw if they differ.
   bool verify_replicas = true;
   /// Whether the default random generators get a stream for each step, rank and micro-batch.
   bool reseed = true;

@@ -1,6 +1,7 @@
 """Work that rank 0 does first or alone, and other small parts of a Group."""
 
 import time
+import warnings
 from pathlib import Path
 
 import allstep
@@ -72,9 +73,17 @@ def test_objects_describe_themselves(group):
     assert repr(mean) == f"Mean(value=0.25, weight={float(group.size)})"
 
 
-def test_a_replica_warns_of_a_metric_that_would_see_one_rank(group, recwarn):
-    from torchmetrics import MeanMetric
+def test_torchmetrics_sees_all_ranks_without_torch_distributed(group):
+    from torchmetrics import CatMetric, MeanMetric
 
-    allstep.Replica(group, nn.ModuleDict({"net": nn.Linear(1, 1), "seen": MeanMetric()}))
-    advice = [it for it in recwarn if "metric seen" in str(it.message) and it.filename == __file__]
-    assert len(advice) == (group.size > 1)
+    values = torch.arange(7.0)
+    mean, alone, listed = MeanMetric(), MeanMetric(sync_on_compute=False), CatMetric()
+    for metric in (mean, alone):
+        metric.update(values[group.rank :: group.size].square())
+    if group.rank == 0:
+        listed.update(values)
+    assert mean.compute().item() == pytest.approx(13)
+    assert alone.compute() == values[group.rank :: group.size].square().mean()
+    with warnings.catch_warnings(action="ignore"):  # Of compute() before update().
+        assert listed.compute().tolist() == values.tolist()
+    assert not torch.distributed.is_initialized()
