@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
 
 #include "runtime/comm/comm.h"
 #include "runtime/context/hidden_collectives.h"

@@ -3,6 +3,7 @@
 #include <allstep/value.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -15,8 +16,16 @@
 
 namespace allstep::detail {
 
+/// An iterator has handed out its first batch, or has ended.
+struct PassEvent {
+  bool opened = false;
+  bool has_unused_batch = false;  ///< The loop has had a batch since its last step.
+};
+
 /// What the samplers of one group know in common.
 struct LoopActivity {
+  std::atomic<int> open_passes = 0;
+  std::function<void(PassEvent)> on_pass;  ///< Called in the iterator's thread, if set.
   std::atomic<bool> has_replica = false;
   /// The latest event was that an iterator which feeds the steps ran out.
   std::atomic<bool> epoch_just_ended = false;

@@ -78,8 +78,34 @@ void EpochIterator::set_random_state(std::string state) {
   pass_->random_state = std::move(state);
 }
 
+void EpochIterator::announce(bool is_open) {
+  if (!tracker_->options_.follows_steps) return;
+  LoopActivity& activity = *tracker_->activity_;
+  activity.open_passes += int{is_open} - int{std::exchange(announced_, is_open)};
+  std::unique_lock lock(tracker_->mutex_);
+  const PassEvent event{is_open, pass_->fresh};
+  lock.unlock();
+  if (activity.on_pass) activity.on_pass(event);
+}
+
 void EpochIterator::advance_to(std::int64_t batch, bool at_end,
                                std::optional<std::int64_t> checksum) {
+  move_cursor(batch, at_end, checksum);
+  if (!announced_) announce(/*is_open=*/true);
+}
+
+void EpochIterator::end() {
+  end_pass();
+  announce(/*is_open=*/false);
+}
+
+void EpochIterator::close() {
+  close_pass();
+  if (announced_) announce(/*is_open=*/false);
+}
+
+void EpochIterator::move_cursor(std::int64_t batch, bool at_end,
+                                std::optional<std::int64_t> checksum) {
   const std::lock_guard lock(tracker_->mutex_);
   pass_->cursor.batch = batch;
   pass_->cursor.at_end = at_end;
@@ -94,12 +120,12 @@ void EpochIterator::advance_to(std::int64_t batch, bool at_end,
 }
 
 void EpochIterator::take_all(std::int64_t batch) {
-  advance_to(batch, /*at_end=*/true);
+  move_cursor(batch, /*at_end=*/true, {});
   const std::lock_guard lock(tracker_->mutex_);
   pass_->exhausted = true;
 }
 
-void EpochIterator::end() {
+void EpochIterator::end_pass() {
   CursorTracker& tracker = *tracker_;
   const std::lock_guard lock(tracker.mutex_);
   if (std::ranges::count(tracker.passes_, pass_) == 0) return;  // It is from before a seek().
@@ -113,7 +139,7 @@ void EpochIterator::end() {
   if (pass_->cursor.epoch >= tracker.start_.epoch) tracker.last_closed_ = pass_;
 }
 
-void EpochIterator::close() {
+void EpochIterator::close_pass() {
   CursorTracker& tracker = *tracker_;
   const std::lock_guard lock(tracker.mutex_);
   if (!std::exchange(pass_->alive, false) || pass_->exhausted) return;

@@ -42,11 +42,16 @@ class EpochIterator {
 
  private:
   void enter(const Cursor& cursor);
+  void move_cursor(std::int64_t batch, bool at_end, std::optional<std::int64_t> checksum);
+  void end_pass();
+  void close_pass();
   void finish_resumed_rest();
+  void announce(bool is_open);
 
   const std::shared_ptr<CursorTracker> tracker_;
   const CursorTracker::PassPointer pass_ = std::make_shared<CursorTracker::Pass>();
   std::int64_t passes_begun_before_ = 0;  ///< When this iterator was made.
+  bool announced_ = false;                ///< It counts in LoopActivity::open_passes.
 };
 
 }  // namespace allstep::detail

@@ -57,6 +57,8 @@ class SamplersInUse {
   /// `micro_batches` are this rank's. Throws if a loop reads ahead of a tracked sampler.
   void end_step(int micro_batches);
 
+  const std::shared_ptr<LoopActivity>& activity() const { return activity_; }
+
  private:
   struct Entry {
     /// An entry outlives its sampler until the ranks have compared it.

@@ -151,7 +151,7 @@ void ReplicaState::load_state_dict(const StateSource& source, Scope scope) {
 void ReplicaState::continue_at(std::int64_t steps_done) {
   require_between_steps("resuming", {});
   steps = steps_done;
-  rng.start(steps, 0);
+  rng.end_step(steps, /*any_rank_has_drawn=*/true);
 }
 
 const StepResult& ReplicaState::read_last_step() {

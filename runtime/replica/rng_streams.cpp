@@ -43,6 +43,7 @@ void jump_on_device(at::Generator generator, std::uint64_t stream) {
 RngStreams::RngStreams(const Group& group, const ReplicaOptions& options,
                        const Parameters& parameters, const Call& call)
     : group_(group),
+      switch_(StreamSwitch::of(group.state())),
       reseeds_(options.reseed),
       has_own_seed_(options.seed.has_value()),
       shared_generator_(make_cpu_generator(0)),
@@ -52,7 +53,8 @@ RngStreams::RngStreams(const Group& group, const ReplicaOptions& options,
   }
   const Value first = broadcast(group, options.seed.value_or(users_seed_), 0, call.as("seed"));
   seed_ = for_model(first.as<std::int64_t>());
-  start(0, 0);
+  begin_step(0);
+  if (reseeds_) switch_.attach(*this);
 }
 
 std::uint64_t RngStreams::for_model(std::uint64_t seed) const {
@@ -60,26 +62,46 @@ std::uint64_t RngStreams::for_model(std::uint64_t seed) const {
   return seed;
 }
 
-void RngStreams::notice_manual_seed(std::int64_t step) {
+void RngStreams::notice_manual_seed() {
   // Some checkpoints restore a generator whose seed is the stream's.
   if (const std::uint64_t now = initial_seed(); now != users_seed_ && now != stream_) {
     users_seed_ = now;
     users_seed_for_model_ = for_model(now);
-    seeded_at_ = step;
+    seeded_at_ = step_;
   }
 }
 
-void RngStreams::start(std::int64_t step, int phase) {
-  const std::uint64_t of_step = mix(seed_, step);
-  reseed(shared_generator_, of_step);
-  next_shared_ = of_step;
-  if (!reseeds_) return;
-  if (sharing_ > 0) {
-    sharing_ = 1;  // An update has thrown.
-    stop_sharing();
-  }
-  notice_manual_seed(step);
-  const std::uint64_t own = seeded_at_ ? mix(users_seed_for_model_, step - *seeded_at_) : of_step;
+void RngStreams::begin_step(std::int64_t step) {
+  step_ = step;
+  next_shared_ = mix(seed_, step);
+  reseed(shared_generator_, next_shared_);
+  if (sharing_ == 0) return;
+  sharing_ = 1;  // An update has thrown.
+  stop_sharing();
+}
+
+void RngStreams::begin_micro_batch(int number) {
+  begin_step(step_);
+  if (reseeds_ && switch_.begin_micro_batch()) start_own(number);
+}
+
+void RngStreams::end_step(std::int64_t steps, bool any_rank_has_drawn) {
+  begin_step(steps);
+  if (reseeds_ && switch_.end_step(*this, any_rank_has_drawn)) start_own(0);
+}
+
+void RngStreams::start_common() {
+  notice_manual_seed();
+  stream_ = mix(mix(seed_, step_), UINT64_MAX - 1);
+  start_on_cpu(stream_, users_seed_);
+  if (!group_.device().is_cpu())
+    jump_on_device(default_generators(group_.device()).back(), stream_);
+}
+
+void RngStreams::start_own(int phase) {
+  notice_manual_seed();
+  const std::uint64_t own =
+      seeded_at_ ? mix(users_seed_for_model_, step_ - *seeded_at_) : mix(seed_, step_);
   stream_ = mix(mix(own, group_.state().global_rank(group_.rank())), phase);
   start_on_cpu(stream_, users_seed_);
   if (group_.device().is_cpu()) return;
@@ -111,24 +133,35 @@ void RngStreams::add_to(StateDict& state, Scope scope) const {
   if (scope == Scope::Copy)
     state.fields.push_back({"shared_generator", shared_generator_.get_state()});
   state.fields.push_back({"seed", seed_});
+  state.fields.push_back({"streams", static_cast<int>(switch_.mode())});
   state.fields.push_back({"later_seeds", List(all.begin(), all.end())});
 }
 
 std::function<void()> RngStreams::keep() {
-  return [this, seed = users_seed_, seeded_at = seeded_at_, stream = stream_,
-          shared = shared_generator_.get_state()] {
+  return [this, step = step_, mode = switch_.mode(), seed = users_seed_, seeded_at = seeded_at_,
+          stream = stream_, shared = shared_generator_.get_state()] {
     users_seed_ = seed;
     users_seed_for_model_ = for_model(seed);
     seeded_at_ = seeded_at;
     stream_ = stream;
     shared_generator_.set_state(shared);
     sharing_ = 0;
+    step_ = step;
+    if (reseeds_) switch_.restore(mode);
   };
 }
 
 void RngStreams::load(const StateSource& source, Scope scope, std::int64_t step) {
   load_seeds(source);
-  start(step, 0);
+  begin_step(step);
+  using Mode = StreamSwitch::Mode;
+  const auto mode = source.has("streams")
+                        ? static_cast<Mode>(source.get("streams").as<std::int64_t>())
+                        : Mode::Own;
+  if (reseeds_) {
+    if (mode != Mode::Common) start_own(0);
+    switch_.restore(mode);
+  }
   if (scope == Scope::Copy)
     shared_generator_.set_state(source.get("shared_generator").as<at::Tensor>());
 }

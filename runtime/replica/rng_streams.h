@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 #include "runtime/reducer/parameters.h"
+#include "runtime/replica/stream_switch.h"
 
 namespace allstep::detail {
 
@@ -19,10 +20,23 @@ class RngStreams {
   RngStreams(const Group& group, const ReplicaOptions& options, const Parameters& parameters,
              const Call& call);
 
-  /// Phase 0 is between steps; from 1 on they are the micro-batches after begin_step().
-  void start(std::int64_t step, int phase);
+  RngStreams(const RngStreams&) = delete;
+  RngStreams& operator=(const RngStreams&) = delete;
+  ~RngStreams() { switch_.detach(*this); }
 
-  /// Between these two, which nest, the default generators draw the same on all ranks.
+  /// `number` counts the micro-batches of a step from 1, and is for those that are told of in time.
+  void begin_micro_batch(int number);
+  /// For the step's collective. If any rank says true, all must tell end_step().
+  bool has_drawn() const { return reseeds_ && switch_.has_drawn(); }
+  /// `steps` is how many have ended.
+  void end_step(std::int64_t steps, bool any_rank_has_drawn);
+
+  /// Starts the default generators on this rank's stream of the step. Phase 0 is the first.
+  void start_own(int phase);
+  /// Starts them on a stream of the step that all ranks have.
+  void start_common();
+
+  /// Between these two calls, which nest, the default generators draw the same on all ranks.
   void share();
   void stop_sharing();
 
@@ -36,10 +50,13 @@ class RngStreams {
 
  private:
   void load_seeds(const StateSource& source);
+  void begin_step(std::int64_t step);
   std::uint64_t for_model(std::uint64_t seed) const;
-  void notice_manual_seed(std::int64_t step);
+  void notice_manual_seed();
 
   const Group& group_;
+  StreamSwitch& switch_;
+  std::int64_t step_ = 0;
   bool reseeds_;
   bool has_own_seed_;
   std::vector<std::pair<std::string, std::int64_t>> model_;

@@ -80,7 +80,7 @@ std::string Step::progress() const {
 // A sound step opens with its first micro-batch, so that zero_grad() may still come before that.
 void Step::begin(const Call& call) {
   const auto& [weights, micro_batches] = *declared_;
-  if (micro_batches > 0 && are_weights(weights)) return replica_.rng.start(replica_.steps, 1);
+  if (micro_batches > 0 && are_weights(weights)) return replica_.rng.begin_micro_batch(1);
   explaining_skips([&] { open(weights, call); });
   complete_ = true;
   attempt([&] {
@@ -104,7 +104,7 @@ void Step::backward(const MicroBatch& micro_batch, const Call& call) {
     if (declared_) check_declared(micro_batch.terms, call);
     if (!micro_batch.terms.empty()) run_backward(micro_batch, call);
   });
-  if (!complete_) replica_.rng.start(replica_.steps, 1 + done_);
+  if (!complete_) replica_.rng.begin_micro_batch(1 + done_);
 }
 
 void Step::finish(const Call& call) {
@@ -334,6 +334,7 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   const auto any_gradient =
       all.add_flag(std::ranges::any_of(outcome.arrivals, [](int when) { return when > 0; }));
   const auto needs_plan = all.add_flag(!outcome.full_after.empty());
+  const auto has_drawn = all.add_flag(replica_.rng.has_drawn());
   const auto settings = all.add_digest(shared.digest());
   const auto external =
       all.add_digest(has_a_say ? std::optional(external_.digest()) : std::nullopt);
@@ -359,7 +360,8 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
           .with_samples = ranks_with(HadSamples, all.highest(flags)),
           .not_finite = ranks_with(NotFinite, all.highest(flags)),
           .any_gradient = all.any(any_gradient),
-          .needs_plan = all.any(needs_plan)};
+          .needs_plan = all.any(needs_plan),
+          .has_drawn = all.any(has_drawn)};
 }
 
 bool Step::check_finite(const Reducer::Outcome& outcome, const Summary& summary, const Call& call) {
@@ -415,7 +417,7 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
   }
 
   replica_.has_begun_another = false;
-  replica_.rng.start(++replica_.steps, 0);
+  replica_.rng.end_step(++replica_.steps, summary.has_drawn);
   replica_.update.notice_step(call);
   // Only now is there the gradient that one process would have accumulated.
   for (const int index : used) {

@@ -61,6 +61,7 @@ class Step {
     std::vector<int> not_finite;
     bool any_gradient = false;
     bool needs_plan = false;
+    bool has_drawn = false;  ///< From a default random generator.
   };
 
   void open(const std::vector<double>& weights, const Call& call);

@@ -91,8 +91,8 @@ struct StepResult {
 /// It is one call of backward() or skip() on every rank, or begin_step() and one such call for each
 /// micro-batch. Forward is not wrapped: call the model as always.
 ///
-/// After each call the default random generators go on in a stream that depends on the seed, step,
-/// rank and micro-batch, so that dropout differs between ranks and repeats after a resume.
+/// In training, the default random generators have a stream for each step, rank and micro-batch, so
+/// that dropout differs between ranks and repeats after a resume. Elsewhere the ranks draw alike.
 class Replica : public detail::Stateful {
  public:
   /// Collective. Moves the module to the group's device and gives it rank 0's parameters and
