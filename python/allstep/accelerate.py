@@ -18,8 +18,11 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor, nn
 from torch.utils import data
 
-from allstep import _bridge, _core
-from allstep._adapted_loader import (
+from allstep import _core
+from allstep._data.batch import leaves
+from allstep._data.fetch import Share
+from allstep._integrations import bridge
+from allstep._integrations.adapted_loader import (
     AdaptedLoader,
     FrameworkReader,
     FrameworkSplit,
@@ -27,8 +30,6 @@ from allstep._adapted_loader import (
     sampler_of,
     with_sampler,
 )
-from allstep._data.batch import leaves
-from allstep._data.fetch import Share
 
 __all__ = ["Accelerator"]
 
@@ -162,8 +163,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         on_cpu = arguments.get("cpu") or utils.parse_flag_from_env("ACCELERATE_USE_CPU")
-        group = _bridge.join("cpu" if on_cpu else "auto")
-        _bridge.export_ranks(group)
+        group = bridge.join("cpu" if on_cpu else "auto")
+        bridge.export_ranks(group)
         # Without a GPU and unless it is told, Accelerate lets each process train alone.
         if group.size > 1 and group.device.type == "cpu":
             arguments["cpu"] = True
@@ -175,7 +176,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "allstep's Accelerator is for data parallelism on CPUs and GPUs, not for FSDP, "
                 "DeepSpeed, Megatron-LM or a parallelism_config: use accelerate's own"
             )
-        self._bridge = _bridge.Bridge(group)
+        self._bridge = bridge.Bridge(group)
         self._passes = _Passes()
         self._is_holding_back = False
         self._was_restored = False
@@ -196,8 +197,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
             if self.ddp_handler and self.ddp_handler.comm_hook.value != "no":
                 raise ValueError("allstep sends gradients by itself, so it takes no comm_hook")
-            options = _bridge.replica_options(options)
-            scales_loss = _bridge.skips_overflows(self.scaler)
+            options = bridge.replica_options(options)
+            scales_loss = bridge.skips_overflows(self.scaler)
             self._bridge.replicate(self._passes.trained, scales_loss, **options)
         return prepared
 
@@ -289,7 +290,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with _bridge.replaced(self, "_is_holding_back", True):
+        with bridge.replaced(self, "_is_holding_back", True):
             yield
 
     @contextmanager

@@ -19,12 +19,13 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 from torchmetrics import Metric
 
-from allstep import _bridge, _core, _lightning_data
-from allstep._bridge import Bridge, replaced
+from allstep import _core
 from allstep._data.sources import sum_over_ranks
-from allstep._lightning_data import Loader, NoBatch
-from allstep._lightning_logs import Results
-from allstep._optimizers import Optimizer
+from allstep._integrations import bridge, lightning_data
+from allstep._integrations.bridge import Bridge, replaced
+from allstep._integrations.lightning_data import Loader, NoBatch
+from allstep._integrations.lightning_logs import Results
+from allstep._optim.optimizers import Optimizer
 
 __all__ = ["AllstepStrategy"]
 
@@ -95,7 +96,7 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
             variables |= {"MASTER_ADDR": cluster.main_address, "MASTER_PORT": cluster.main_port}
         timeout = self._timeout.total_seconds() if isinstance(self._timeout, timedelta) else None
         with _variables(variables):
-            group = _bridge.join("cpu" if self.root_device.type == "cpu" else "cuda", timeout)
+            group = bridge.join("cpu" if self.root_device.type == "cpu" else "cuda", timeout)
         group.init_process_group()
         if group.device != self.root_device:
             raise _core.Error(
@@ -136,12 +137,12 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
         return self._running
 
     def configure_ddp(self) -> None:
-        options = _bridge.replica_options(self._ddp_kwargs)
+        options = bridge.replica_options(self._ddp_kwargs)
         self._run.bridge.replicate([self.lightning_module], self._scales_loss, **options)
 
     @property
     def _scales_loss(self) -> bool:
-        return _bridge.skips_overflows(getattr(self.precision_plugin, "scaler", None))
+        return bridge.skips_overflows(getattr(self.precision_plugin, "scaler", None))
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         # Lightning averages its counts of samples, whose mean need not be whole.
@@ -265,7 +266,7 @@ class _Run:
     def adapt(self, given: Any) -> Loader:
         if isinstance(given, Loader):  # A CombinedLoader keeps them from call to call.
             given = given._reader.loader
-        loader = _lightning_data.adapt(
+        loader = lightning_data.adapt(
             self.trainer, self.bridge, given, self._splits, self._split_stream
         )
         if self.trainer.training and self._batches_done:
@@ -282,7 +283,7 @@ class _Run:
             self._batches_done = loop.epoch_loop.batch_progress.current.processed
 
     def _notice(self, batch: Any) -> None:
-        self.size = _lightning_data.size_of(batch, self._loaders)
+        self.size = lightning_data.size_of(batch, self._loaders)
         self.weight, self._has_data = float(self.size), not isinstance(batch, NoBatch)
         self.results.is_on_filler = self.size == 0
         self._batches_done = 0

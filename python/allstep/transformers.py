@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from allstep import _bridge
 from allstep._data.batch import count_rows, without_rows
 from allstep._data.fetch import Share
 from allstep._data.sources import sum_over_ranks
+from allstep._integrations import bridge
 from allstep.accelerate import Accelerator
 
 __all__ = ["Trainer"]
@@ -75,9 +75,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
         if not dist.is_initialized():
-            group = _bridge.join("cpu" if args.use_cpu else "auto")
+            group = bridge.join("cpu" if args.use_cpu else "auto")
             if group.size > 1:  # The arguments have settled on one process.
-                _bridge.export_ranks(group)
+                bridge.export_ranks(group)
                 args.use_cpu = group.device.type == "cpu"
                 vars(args).pop("_setup_devices", None)
         if args.n_gpu > 1:
@@ -127,7 +127,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _as_if_alone(self) -> Any:
         """Makes each rank's loss the mean over its own share, and leaves the weighting to us."""
-        return _bridge.replaced(self.args, "average_tokens_across_devices", False)
+        return bridge.replaced(self.args, "average_tokens_across_devices", False)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -162,7 +162,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         micro = self._micro_batches.popleft()
         self._is_on_filler = micro.is_filler
         told = micro.weight, micro.total, len(self._micro_batches)
-        with self._as_if_alone(), _bridge.replaced(self.accelerator, "_told", told):
+        with self._as_if_alone(), bridge.replaced(self.accelerator, "_told", told):
             loss = step(model, inputs, micro.items)
         if micro.weight == 0:
             return torch.zeros_like(loss)
@@ -175,7 +175,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not self.accelerator.gradient_state.in_dataloader:
             return step(model, inputs, *args, **kwargs)
         (batch,) = self._weigh([inputs], [self._share_of(inputs)], 1)
-        counted = _bridge.replaced(self, "_get_num_items_in_batch", lambda *_: batch.items)
+        counted = bridge.replaced(self, "_get_num_items_in_batch", lambda *_: batch.items)
         with self._as_if_alone(), counted:
             loss, *rest = step(model, inputs, *args, **kwargs)
         if loss is not None:

@@ -1,5 +1,6 @@
 """The shape of the source tree, and of what is installed."""
 
+import ast
 import re
 
 import pytest
@@ -8,6 +9,31 @@ from support.programs import BUILD, SOURCE, run
 # From the top down. A folder includes only those after it.
 LAYERS = ["python", "trainer", "runtime", "launcher", "collectives", "common"]
 WITHOUT_TORCH = LAYERS[LAYERS.index("launcher") :]
+# From the bottom up. A folder uses only itself and those of earlier rows.
+RUNTIME_LEVELS = [
+    ["base"],
+    ["kernels", "comm"],
+    ["bootstrap", "objects"],
+    ["context", "checkpoint"],
+    ["reducer", "nn", "data", "loss"],
+    ["replica"],
+    ["optim"],
+    ["elastic"],
+    ["api"],
+]
+PYTHON_LEVELS = [
+    ["_core"],
+    ["_util"],
+    ["_dist"],
+    ["_nn", "_data"],
+    ["_replica"],
+    ["_optim"],
+    ["_checkpoint"],
+    ["_trainer", "_integrations"],
+    ["lightning", "accelerate"],
+    ["transformers"],
+    ["__init__"],
+]
 
 
 def includes(folder):
@@ -35,6 +61,46 @@ def test_includes_point_only_down(layer):
 @pytest.mark.parametrize("layer", WITHOUT_TORCH)
 def test_the_lower_folders_need_no_libtorch(layer):
     assert [(f, h) for f, h in includes(layer) if h.startswith(("ATen/", "c10/", "torch/"))] == []
+
+
+def test_the_launcher_needs_no_collectives():
+    assert [(f, h) for f, h in includes("launcher") if owner(h) == "collectives"] == []
+
+
+def against_the_levels(uses, levels):
+    """Those of the (file, its part, the part that it uses) that do not point down."""
+    level = {part: number for number, parts in enumerate(levels) for part in parts}
+    assert len(uses) > len(level)
+    return [use for use in uses if use[1] != use[2] and level[use[2]] >= level[use[1]]]
+
+
+def test_the_runtime_includes_only_lower_levels():
+    uses = [
+        (file, file.parts[1], header.split("/")[1])
+        for file, header in includes("runtime")
+        if header.startswith("runtime/")
+    ]
+    assert against_the_levels(uses, RUNTIME_LEVELS) == []
+
+
+def imported_parts(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("allstep."))
+
+
+def test_the_python_package_imports_only_lower_levels():
+    package = SOURCE / "python" / "allstep"
+    uses = [
+        (file, file.relative_to(package).parts[0].removesuffix(".py"), part)
+        for file in sorted(package.rglob("*.py"))
+        for part in imported_parts(file)
+    ]
+    assert against_the_levels(uses, PYTHON_LEVELS) == []
 
 
 def test_the_runtime_has_no_loose_file():

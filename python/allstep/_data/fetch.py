@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from allstep import _random
 from allstep._data import torch_loader
 from allstep._data.batch import count_rows, digest
+from allstep._util import rng
 
 # Given the size of a global batch, the positions in it that are this rank's.
 Positions = Callable[[int], range]
@@ -76,21 +76,21 @@ class _Indexed(data.Dataset[Fetched]):
         if not request.indices:
             return request.share, None
         collation_may_draw = self._collate is not data.default_collate
-        with _random.kept_states() if self._may_draw or collation_may_draw else nullcontext():
+        with rng.kept_states() if self._may_draw or collation_may_draw else nullcontext():
             samples = self._read(request)
             if collation_may_draw:
-                _random.seed_all(request.key, request.collation_salt, 1)
+                rng.seed_all(request.key, request.collation_salt, 1)
             batch, rows = _collate(self._collate, samples, self._batched)
         return _with_rows(request.share, rows), batch
 
     def _read(self, request: Request) -> list[Any]:
         if self._reads_whole_batches:
-            _random.seed_all(request.key, request.collation_salt, 2)
+            rng.seed_all(request.key, request.collation_salt, 2)
             return self.dataset.__getitems__(list(request.indices))  # type: ignore[no-any-return]
         samples = []
         for index, salt in zip(request.indices, request.salts, strict=True):
             if self._may_draw:
-                _random.seed_all(request.key, salt)
+                rng.seed_all(request.key, salt)
             samples.append(self.dataset[index])
         return samples
 
@@ -111,7 +111,7 @@ class _SplitStream(data.IterableDataset[Fetched]):
 
     def __iter__(self) -> Iterator[Fetched]:
         worker = getattr(data.get_worker_info(), "id", 0)
-        reading = _random.PrivateRandom(_random.seeded_states(self.key, worker))
+        reading = rng.PrivateRandom(rng.seeded_states(self.key, worker))
         with reading:
             stream = iter(self.dataset)
         for number in itertools.count():
@@ -124,8 +124,8 @@ class _SplitStream(data.IterableDataset[Fetched]):
             if not mine and not self.pads:
                 yield share, None
                 continue
-            with _random.kept_states():
-                _random.seed_all(self.key, worker, number, self.rank)
+            with rng.kept_states():
+                rng.seed_all(self.key, worker, number, self.rank)
                 batch, rows = _collate(self.collate, mine or samples[:1], self.batched)
             yield _with_rows(share, rows), batch
 

@@ -8,12 +8,12 @@ import torch
 from torch.utils import data
 
 from allstep import _core
-from allstep._arguments import require_group
 from allstep._data import sources, torch_loader
 from allstep._data.batch import without_rows
 from allstep._data.fetch import Fetched, Share
 from allstep._data.reader import Reader
 from allstep._data.sampler import DistributedSampler
+from allstep._util.arguments import require_group
 
 Prefetcher = Callable[[Iterator[Any]], Iterable[Any]]
 

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from allstep import _core, _random
+from allstep import _core
 from allstep._data.fetch import Fetched
 from allstep._data.sources import RandomState, Source
+from allstep._util import rng
 
 # Changes the batches on their way from the source to the loop, one for one.
 Finish = Callable[[Iterator[Fetched]], Iterator[Fetched]]
@@ -47,7 +48,7 @@ def cursor_in(state: dict[str, Any]) -> dict[str, Any]:
         "batch": state["batches"],
         "next_epoch": state["epoch"] + (state["batches"] > 0),
         "checksum": state["digest"] if "globals" in (state["start"] or ()) else None,
-        "random_state": _random.to_text(state["start"]) if state["start"] else "",
+        "random_state": rng.to_text(state["start"]) if state["start"] else "",
     }
 
 
@@ -96,7 +97,7 @@ class EpochIterator:
         reader.source.set_epoch(cursor.epoch)
         self._generators_before = reader.source.generators().save()
         if not self._cursor.random_state:
-            self._cursor.random_state = _random.to_text(reader.draw_random_state(cursor.epoch))
+            self._cursor.random_state = rng.to_text(reader.draw_random_state(cursor.epoch))
         random = json.loads(self._cursor.random_state)
         reader.source.generators().restore(random["generators"])
         return self._finish(reader.source.batches(cursor, random))

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import default_collate
 
 from allstep import _core
-from allstep._arguments import require_group
 from allstep._data import torch_loader
+from allstep._util.arguments import require_group
 
 _USAGE = "DistributedSampler(group, dataset, batch_size=GLOBAL)"
 _LOADER = "DataLoader(dataset, batch_sampler=sampler, collate_fn=allstep.collate)"

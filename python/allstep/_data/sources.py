@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from allstep import _core, _random
+from allstep import _core
 from allstep._data.batch import digest
 from allstep._data.fetch import Fetched, Fetcher, Request, Share, with_sizes, worker_options
 from allstep._data.sampler import DistributedSampler, shares_from
+from allstep._util import rng
 
 T = TypeVar("T")
 
@@ -49,9 +50,9 @@ class Source:
     def random_state(self, key: int) -> RandomState:
         return {"key": key, "generators": self.generators().save()}
 
-    def generators(self) -> _random.OwnGenerators:
+    def generators(self) -> rng.OwnGenerators:
         """The user's generators on which the order depends."""
-        return _random.OwnGenerators([])
+        return rng.OwnGenerators([])
 
     def set_epoch(self, epoch: int) -> None:
         for owner in self._order_makers() if self.announces_epochs else ():
@@ -113,7 +114,7 @@ class Split:
             batch, held = held[0], list(itertools.islice(batches, 1))
             yield batch, not held
 
-    def note_first_draw(self, states: _random.States) -> None:
+    def note_first_draw(self, states: rng.States) -> None:
         """A pass has drawn its first indices, which has left the global generators in `states`."""
 
     def refuse_other_order(self, cursor: _core.Cursor) -> None:
@@ -135,10 +136,10 @@ class _SharedOrder(Source):
         self._split, self._fetcher = split, Fetcher(split.loader)
 
     def random_state(self, key: int) -> RandomState:
-        return super().random_state(key) | {"globals": _random.encode(_random.seeded_states(key))}
+        return super().random_state(key) | {"globals": rng.encode(rng.seeded_states(key))}
 
-    def generators(self) -> _random.OwnGenerators:
-        return _random.OwnGenerators([self.loader, *self._order_makers()])
+    def generators(self) -> rng.OwnGenerators:
+        return rng.OwnGenerators([self.loader, *self._order_makers()])
 
     def _from_cursor(
         self, cursor: _core.Cursor, batches: Iterable[T], checksum_of: Callable[[T], int | None]
@@ -162,7 +163,7 @@ class UsersIndices(_SharedOrder):
         def checksum_of(drawn: tuple[list[Any], range]) -> int:
             return zlib.crc32(repr(drawn[0]).encode())
 
-        private = _random.PrivateRandom(_random.decode(random["globals"]))
+        private = rng.PrivateRandom(rng.decode(random["globals"]))
         with private:
             batches = self._from_cursor(cursor, self._split.index_batches(), checksum_of)
         for number in itertools.count(cursor.batch):

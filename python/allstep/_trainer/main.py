@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from allstep import _core
-from allstep._sync_batch_norm import SyncBatchNorm
+from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts, seed_beside_torch
 from allstep._trainer.runner import TaskRunner
 from allstep._trainer.task import Settings, Task, TaskContext

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from allstep import _core
-from allstep._buffers import Buffers
-from allstep._module_state import ExtraState
-from allstep._parameters import Parameters
-from allstep._state_dicts import uncompiled_name
-from allstep._sync_batch_norm import SyncBatchNorm
+from allstep._checkpoint.module_state import ExtraState
+from allstep._checkpoint.state_dicts import uncompiled_name
+from allstep._nn.sync_batch_norm import SyncBatchNorm
+from allstep._replica.buffers import Buffers
+from allstep._replica.parameters import Parameters
 from allstep._trainer.task import InputError
 from allstep._trainer.user_code import DescribedError, describe
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch.utils import data
 
-from allstep import _random
 from allstep._data.batch import count_rows, without_rows
 from allstep._data.fetch import Fetcher, Request, Share
 from allstep._trainer.task import InputError, Split, Task
+from allstep._util import rng
 
 _CHUNK = 16  # Samples between two exchanges of the generators' states, which are slow.
 _SECONDS_TO_WARN = 10
@@ -42,7 +42,7 @@ class Loaded:
 
 def _read_stream(dataset: Any, seed: int, epoch: int) -> Iterator[Any]:
     """An IterableDataset's samples, with random numbers that nothing else draws from."""
-    private = _random.PrivateRandom(_random.seeded_states(seed, epoch))
+    private = rng.PrivateRandom(rng.seeded_states(seed, epoch))
     with private:
         samples = iter(dataset)
     while True:

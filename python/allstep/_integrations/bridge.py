@@ -11,9 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from allstep import _core, _random, _stock_optimizers
-from allstep._replica import Replica
-from allstep._sync_batch_norm import SyncBatchNorm
+from allstep import _core
+from allstep._nn.sync_batch_norm import SyncBatchNorm
+from allstep._replica import stock_optimizers
+from allstep._replica.replica import Replica
+from allstep._util import rng
 
 _DDP_NAMES = {"bucket_cap_mb": "bucket_mb", "broadcast_buffers": "sync_buffers"}
 _NEEDLESS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
@@ -97,20 +99,20 @@ class OneProcessRandom:
         seed = torch.empty((), dtype=torch.int64, device="cpu")
         return int(seed.random_(generator=generator or self._current()))
 
-    def states(self) -> _random.States:
-        return self._current().get_state(), *_random.get_states()[1:]
+    def states(self) -> rng.States:
+        return self._current().get_state(), *rng.get_states()[1:]
 
-    def go_on_from(self, states: _random.States) -> None:
+    def go_on_from(self, states: rng.States) -> None:
         if self._rank == 0:
-            _random.set_states((torch.get_rng_state(), *states[1:]))
+            rng.set_states((torch.get_rng_state(), *states[1:]))
         if self._rank == 0 or self.is_detached:
             self._current().set_state(states[0])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"states": _random.encode(self.states()), "seed": torch.initial_seed()}
+        return {"states": rng.encode(self.states()), "seed": torch.initial_seed()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.go_on_from(_random.decode(state["states"]))
+        self.go_on_from(rng.decode(state["states"]))
         self._seeds = [torch.initial_seed(), state["seed"]]
 
 
@@ -165,7 +167,7 @@ class Bridge:
         if not self.random.is_detached:
             self.random.detach()
         whole = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
-        latest = next(iter(_stock_optimizers.replicas_of(whole.parameters)), None)
+        latest = next(iter(stock_optimizers.replicas_of(whole.parameters)), None)
         if type(latest) is Replica and latest.module is whole:
             self.replica = latest  # The user has made it, for an optimizer of allstep's.
         else:

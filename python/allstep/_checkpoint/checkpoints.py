@@ -12,13 +12,14 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 import torch
 from torch import nn
 
-from allstep import _core, _large_tensors, _state_dicts
-from allstep._arguments import require_group
+from allstep import _core
+from allstep._checkpoint import large_tensors, state_dicts
+from allstep._checkpoint.module_state import ExtraState, FrozenWeights, LateBuffers
 from allstep._data.loader import DataLoader
 from allstep._data.reader import Reader
-from allstep._module_state import ExtraState, FrozenWeights, LateBuffers
-from allstep._optimizers import Optimizer
-from allstep._replica import Replica
+from allstep._optim.optimizers import Optimizer
+from allstep._replica.replica import Replica
+from allstep._util.arguments import require_group
 
 Result = TypeVar("Result")
 Restore = Callable[[Any], object]
@@ -41,8 +42,8 @@ class _Tracked:
         if self.volatile is None:
             return None
         save, restore = self.volatile
-        kept = _state_dicts.copy_of(save())
-        return lambda: restore(_state_dicts.copy_of(kept))
+        kept = state_dicts.copy_of(save())
+        return lambda: restore(state_dicts.copy_of(kept))
 
     def load(self, saved: Any) -> None:
         self.restore(self.decode(saved))
@@ -62,7 +63,7 @@ def _of_functions(save: Callable[[], Any], restore: Restore, regroup: Regroup | 
         return state, None, state
 
     def go_back(state: Any) -> None:
-        restore(_state_dicts.copy_of(state, "cpu"))
+        restore(state_dicts.copy_of(state, "cpu"))
 
     return _Tracked(take, restore, regroup, volatile=(save, go_back))
 
@@ -104,20 +105,20 @@ def _of_object(name: str, owner: Any, regroup: Regroup | None) -> _Tracked:
 
     def take() -> tuple[Any, Any, Any]:
         state = owner.state_dict()
-        compared = _state_dicts.leaves(state)
+        compared = state_dicts.leaves(state)
         trained: list[str] = []
         if isinstance(owner, torch.optim.Optimizer):
             trained = list(compared)
         elif isinstance(owner, nn.Module):
             trained = [key for key, _ in owner.named_parameters(remove_duplicate=False)]
         identical = {key: compared.pop(key) for key in trained if key in compared}
-        return _large_tensors.pack(state), identical, compared
+        return large_tensors.pack(state), identical, compared
 
     def restore(saved: Any) -> None:
         is_module = isinstance(owner, nn.Module)
-        owner.load_state_dict(_state_dicts.renamed_for(owner, saved) if is_module else saved)
+        owner.load_state_dict(state_dicts.renamed_for(owner, saved) if is_module else saved)
 
-    return _Tracked(take, restore, regroup, _large_tensors.unpack, _volatile_of(owner))
+    return _Tracked(take, restore, regroup, large_tensors.unpack, _volatile_of(owner))
 
 
 def _check_name(name: object, state: object, method: str) -> None:

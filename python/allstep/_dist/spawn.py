@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from allstep import _core
-from allstep._pickling import classes_of_main, load, save
+from allstep._dist.pickling import classes_of_main, load, save
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def _launch(folder: Path, ranks: int) -> tuple[int, str]:
     package_path = str(Path(__file__).resolve().parent.parent)
     start = (
         f"import sys; sys.path.append({package_path!r}); "
-        "from allstep._spawn import _run_rank; _run_rank(sys.argv[1])"
+        "from allstep._dist.spawn import _run_rank; _run_rank(sys.argv[1])"
     )
     flags = ["--standalone", f"--nproc-per-node={ranks}", f"--shutdown-timeout={_SECONDS_TO_STOP}"]
     command = [_launcher(), "run", *flags, "--no-python", sys.executable, "-uc", start, str(folder)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allstep import _state_dicts
+from allstep._checkpoint import state_dicts
 
 _LEAST_BYTES = 1 << 16
 _MARK = "allstep: a tensor beside the pickle"
@@ -25,9 +25,7 @@ def _with_leaves(state: Any, change: Callable[[Any, str], Any], path: str = "") 
     if kind is dict or kind is OrderedDict:
         fields = copy.copy(state)  # With its _metadata.
         for index, (key, value) in enumerate(state.items()):
-            fields[key] = _with_leaves(
-                value, change, f"{path}/{_state_dicts._key_name(key, index)}"
-            )
+            fields[key] = _with_leaves(value, change, f"{path}/{state_dicts._key_name(key, index)}")
         return fields
     if kind is list or (kind is tuple and not _is_reference(state)):
         return kind(_with_leaves(item, change, f"{path}/{n}") for n, item in enumerate(state))
@@ -38,7 +36,7 @@ def _is_large_and_plain(value: object) -> bool:
     return (
         type(value) is Tensor
         and value.layout == torch.strided
-        and value.dtype in _state_dicts._USUAL_TYPES
+        and value.dtype in state_dicts._USUAL_TYPES
         and not (value.requires_grad or value.is_meta or value.is_nested or value.is_neg())
         and not vars(value)
         and value.untyped_storage().nbytes() >= _LEAST_BYTES
@@ -68,16 +66,16 @@ def pack(state: object) -> Packed:
 
     outline = _with_leaves(state, take_out)
     if not storages:
-        return _state_dicts.to_bytes(state)
-    return _state_dicts.to_bytes(outline), dict(zip(map(" ".join, uses), storages, strict=True))
+        return state_dicts.to_bytes(state)
+    return state_dicts.to_bytes(outline), dict(zip(map(" ".join, uses), storages, strict=True))
 
 
 def unpack(saved: Packed) -> Any:
     if isinstance(saved, Tensor):
-        return _state_dicts.from_bytes(saved)
+        return state_dicts.from_bytes(saved)
     storages = list(saved[1].values())
 
     def put_back(value: Any, _path: str) -> Any:
         return storages[value[1]].as_strided(*value[2:]) if _is_reference(value) else value
 
-    return _with_leaves(_state_dicts.from_bytes(saved[0]), put_back)
+    return _with_leaves(state_dicts.from_bytes(saved[0]), put_back)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from allstep import _core, _optimizer_format, _stock_optimizers
-from allstep._optimizer_state import State
-from allstep._replica import Replica
+from allstep import _core
+from allstep._optim import state_format
+from allstep._optim.state import State
+from allstep._replica import stock_optimizers
+from allstep._replica.replica import Replica
 
 Sharding = Literal["auto", "on", "off"]
 
@@ -29,7 +31,7 @@ def _find_replica(params: list[Any]) -> Replica:
             for item in entry["params"] if isinstance(entry, dict) else [entry]:
                 yield item[1] if isinstance(item, tuple) else item
 
-    replicas = _stock_optimizers.replicas_of(tensors)
+    replicas = stock_optimizers.replicas_of(tensors)
     if len(replicas) != 1:
         raise _core.Error(
             "allstep's optimizers work on the parameters of one Replica: make "
@@ -107,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         groups = [dict(group) for group in self.param_groups]
         for options in (*groups, defaults := dict(self.defaults)):
-            _optimizer_format.complete(options, self._algorithm)
+            state_format.complete(options, self._algorithm)
         fields = {
             "defaults": defaults,
             "state": defaultdict(dict, self.state),
@@ -158,7 +160,7 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self._state = view
         for group in state["param_groups"]:
-            _optimizer_format.complete(group, self._algorithm)
+            state_format.complete(group, self._algorithm)
         return state
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
@@ -174,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
 
         # The last of the hooks, since torch.optim would round the state to its parameter's type.
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, state = _optimizer_format.read(saved, self.param_groups, self._algorithm)
+            groups, state = state_format.read(saved, self.param_groups, self._algorithm)
             self._state.forget_copy()
             self._core.load_whole(state)
             return {"state": {}, "param_groups": groups}

@@ -12,7 +12,7 @@ from torch.optim import optimizer as hooks
 from allstep import _core
 
 if TYPE_CHECKING:
-    from allstep._replica import Replica
+    from allstep._replica.replica import Replica
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

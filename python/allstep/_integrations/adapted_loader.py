@@ -9,13 +9,14 @@ from typing import Any
 
 from torch.utils import data
 
-from allstep import _core, _random
-from allstep._bridge import Bridge
+from allstep import _core
 from allstep._data import sources
 from allstep._data.batch import without_rows
 from allstep._data.fetch import Fetched, Share, with_sizes
 from allstep._data.loader import DataLoader, is_split_already
 from allstep._data.reader import EpochIterator, Finish, Reader, cursor_in
+from allstep._integrations.bridge import Bridge
+from allstep._util import rng
 
 
 class _Undistributed(data.Sampler[int]):
@@ -118,7 +119,7 @@ class FrameworkSplit(sources.Split):
             end = sum(map(len, parts[: self.group.rank + 1]))
             yield list(itertools.chain.from_iterable(parts)), range(first, end)
 
-    def note_first_draw(self, states: _random.States) -> None:
+    def note_first_draw(self, states: rng.States) -> None:
         if self.draws_anew and not self.is_repeatable:
             self.bridge.random.go_on_from(states)
         self.draws_anew = False
@@ -185,7 +186,7 @@ class FrameworkReader(AdaptedReader):
         self.split.draws_anew, self._has_workers_already = True, self.loader.persistent_workers
         random = {
             "key": hash((self.seed, epoch)),
-            "globals": _random.encode(self.split.bridge.random.states()),
+            "globals": rng.encode(self.split.bridge.random.states()),
             "generators": self.source.generators().save(),
         }
         if self.split.is_repeatable and not sources.is_stream(self.loader):

@@ -3,8 +3,8 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from allstep import _core
-from allstep._parameters import ignored_names
-from allstep._sync_batch_norm import SyncBatchNorm
+from allstep._nn.sync_batch_norm import SyncBatchNorm
+from allstep._replica.parameters import ignored_names
 
 Named = list[tuple[str, Tensor]]
 

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
-from allstep import _core, _spawned
+from allstep import _core
 from allstep._core import Error, Group
+from allstep._dist import spawned
 
 NAME = "allstep"
 
@@ -69,7 +70,7 @@ def _join(store: Store, rank: int, size: int, device: str, timeout: float | None
     """Collective. A group of all the job's processes, numbered as torch.distributed has them."""
     variables = None
     if _core.launched_size() != size:
-        variables = _spawned.variables_for(store, rank, size)
+        variables = spawned.variables_for(store, rank, size)
     group = _core.join(variables, device, timeout)
     ranks = _core.gather_each(group, rank, label="ranks in torch.distributed")
     if ranks == sorted(ranks):

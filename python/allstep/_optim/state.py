@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allstep import _core, _optimizer_format
+from allstep import _core
+from allstep._optim import state_format
 
 Entries = dict[Tensor, dict[str, Any]]
 
@@ -38,7 +39,7 @@ class State(MutableMapping[Tensor, dict[str, Any]]):
 
     def replace(self, entries: Entries) -> None:
         self._copy = None
-        read = _optimizer_format.read_entry
+        read = state_format.read_entry
         self._core.load_whole([read(it, key, self._algorithm) for key, it in entries.items() if it])
 
     def forget_copy(self) -> None:
@@ -48,7 +49,7 @@ class State(MutableMapping[Tensor, dict[str, Any]]):
         self.replace({})
 
     def _read(self) -> Entries:
-        entry_of = _optimizer_format.entry_of
+        entry_of = state_format.entry_of
         return {own.parameter: entry_of(own, self._algorithm) for own in self._core.read_whole()}
 
     def _entries(self) -> Entries:

@@ -7,9 +7,10 @@ from typing import Any, Literal, SupportsFloat, cast
 import torch
 from torch import Tensor, nn
 
-from allstep import _core, _stock_optimizers
-from allstep._buffers import Buffers
-from allstep._parameters import Parameters
+from allstep import _core
+from allstep._replica import stock_optimizers
+from allstep._replica.buffers import Buffers
+from allstep._replica.parameters import Parameters
 
 Term = tuple[Tensor | None, SupportsFloat]
 
@@ -84,7 +85,7 @@ class Replica(_core.Replica):
             self._parameters.named,
             weakref.proxy(self._parameters),
             weakref.proxy(self._buffers),
-            _stock_optimizers.is_trained,
+            stock_optimizers.is_trained,
             bucket_mb or 0.0,
             seed,
             non_finite,
@@ -95,7 +96,7 @@ class Replica(_core.Replica):
             None if wire is None else str(wire).removeprefix("torch."),
         )
         self._buffers.broadcast_constants(group)
-        _stock_optimizers.watch(self)
+        stock_optimizers.watch(self)
 
     def begin_step(
         self,
@@ -154,7 +155,7 @@ class Replica(_core.Replica):
 
         Its graphs are cut where buckets end, so that these still leave during backward.
         """
-        from allstep._compile import compile_in_parts  # Importing Dynamo takes seconds.
+        from allstep._replica.compilation import compile_in_parts  # Importing Dynamo takes seconds.
 
         return compile_in_parts(self.module, weakref.ref(self), options)
 

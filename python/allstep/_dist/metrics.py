@@ -3,7 +3,7 @@ from typing import SupportsFloat
 from torch import Tensor
 
 from allstep import _core
-from allstep._arguments import require_group
+from allstep._util.arguments import require_group
 
 
 class Metrics(_core.Metrics):

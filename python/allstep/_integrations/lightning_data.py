@@ -11,7 +11,8 @@ from lightning.pytorch import Trainer
 from torch.utils import data
 
 from allstep import _core
-from allstep._adapted_loader import (
+from allstep._data.fetch import Share
+from allstep._integrations.adapted_loader import (
     AdaptedLoader,
     AdaptedReader,
     FrameworkReader,
@@ -20,8 +21,7 @@ from allstep._adapted_loader import (
     for_one_process,
     start_of_epoch,
 )
-from allstep._bridge import Bridge
-from allstep._data.fetch import Share
+from allstep._integrations.bridge import Bridge
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from allstep import _core
-from allstep._replica import Replica
-from allstep._state_dicts import renamed_for, uncompiled_name
+from allstep._checkpoint.state_dicts import renamed_for, uncompiled_name
+from allstep._replica.replica import Replica
 
 
 class ExtraState:

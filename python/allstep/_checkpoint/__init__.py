@@ -1,0 +1,1 @@
+"""Checkpoints, and the state of Python objects in them."""

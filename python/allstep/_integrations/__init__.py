@@ -1,0 +1,1 @@
+"""What the adapters for Lightning, Accelerate and transformers are made of."""

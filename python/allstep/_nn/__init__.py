@@ -1,0 +1,1 @@
+"""Layers that see the global batch."""

@@ -1,0 +1,1 @@
+"""The replica, and what it watches of the model."""
