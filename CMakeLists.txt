@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(allstep VERSION 0.1.0 LANGUAGES C CXX
+project(allstep VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "Exact data-parallel training on LibTorch")
 
 option(ALLSTEP_LAUNCHER_ONLY "Build the allstep command and nothing else" OFF)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the formatters' checks, the linters and the type checker. It needs scripts/test.sh's build.
+# Runs the checks that need no build: the formatters, ruff, shellcheck and mypy.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/.venv/bin:$PATH
@@ -8,14 +8,6 @@ files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
 ruff check
 ruff format --check
-mypy
 files '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
-
-# What the compiler is given, mostly batches of files, and then each file that is in none of those.
-mapfile -t units < <(sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' build/compile_commands.json | sort -u)
-((${#units[@]})) || exit 1
-covered=$(printf '%s\n' "${units[@]}"; sed -n 's/^#include "\(.*\.cpp\)"/\1/p' "${units[@]}")
-while IFS= read -r -d '' file; do
-  grep -qF "/$file" <<<"$covered" || units+=("$file")
-done < <(files '*.cpp')
-printf '%s\0' "${units[@]}" | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet --extra-arg=-w
+files '*.sh' .ci/run | xargs -0 shellcheck
+mypy

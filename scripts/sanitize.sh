@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# Builds the parts that need no LibTorch with a sanitizer, and runs their tests.
+# Builds the parts that need no LibTorch with a sanitizer, and runs their tests. The address
+# sanitizer also gets the runtime's suite on two ranks. The thread sanitizer cannot, since it would
+# not see LibTorch's locks.
 #
 #   scripts/sanitize.sh address,undefined
 #   scripts/sanitize.sh thread
@@ -12,3 +14,11 @@ cmake -S . -B "$build" -G Ninja -DALLSTEP_SANITIZE="$sanitizers" -DALLSTEP_BUILD
   -DALLSTEP_WITH_TORCH=OFF -DALLSTEP_WITH_MPI=OFF
 cmake --build "$build" --parallel "$(nproc)"
 ctest --test-dir "$build" --parallel 2 --output-on-failure --no-tests=error -L native
+[[ $sanitizers == address* ]] || exit 0
+
+cmake -S . -B "$build-runtime" -G Ninja -DALLSTEP_SANITIZE="$sanitizers" -DALLSTEP_BUILD_TESTS=ON \
+  -DALLSTEP_WITH_CUDA=OFF -DALLSTEP_WITH_MPI=OFF -DALLSTEP_BUILD_EXAMPLES=OFF
+cmake --build "$build-runtime" --parallel "$(nproc)" --target allstep runtime_test
+# LibTorch keeps much until the process ends, which would be reported as leaks.
+ASAN_OPTIONS=detect_leaks=0 \
+  ctest --test-dir "$build-runtime" --output-on-failure --no-tests=error -R '^runtime_test_on_2$'

@@ -16,7 +16,8 @@ dev=${1-}
 case $dev in
   "") [[ -z ${LibTorch_ROOT-} ]] || wheels=() ;;
   --dev)
-    packages+=(fortunes git iproute2 libgtest-dev nftables pocketsphinx-en-us python3-dev util-linux)
+    packages+=(fortunes git iproute2 libgtest-dev nftables pocketsphinx-en-us python3-dev
+               shellcheck util-linux)
     mapfile -t -O ${#wheels[@]} wheels < <(grep -v '^#' scripts/requirements-dev.txt) ;;
   *) echo "usage: scripts/setup.sh [--dev]" >&2; exit 2 ;;
 esac

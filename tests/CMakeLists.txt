@@ -13,13 +13,13 @@ function(allstep_test_program name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} allstep_common)
 endfunction()
 
-# A GoogleTest program, run as one test. Those labelled "native" need no LibTorch and are also run
-# under the sanitizers.
+# A GoogleTest program, run as one test with the label "quick". Those labelled "native" need no
+# LibTorch and are also run under the sanitizers.
 function(allstep_gtest name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
   allstep_test_program(${name} SOURCES ${arg_SOURCES} LIBRARIES ${arg_LIBRARIES} GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS "quick;${arg_LABELS}")
 endfunction()
 
 # A test that shows as skipped if it exits with 77. DEVICE is cpu, standin or gpu.

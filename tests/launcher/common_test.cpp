@@ -99,6 +99,7 @@ TEST(AwakeClock, LeavesOutStopsButNotASlowReader) {
 TEST(LocalSockets, ServeOnlyTheirOwnUser) {
   constexpr uid_t kNobody = 65534;
   if (in_child([] { return setuid(kNobody); }) != 0 || getuid() == kNobody) {
+    ASSERT_EQ(std::getenv("CI"), nullptr) << "CI must be able to become another user";
     GTEST_SKIP() << "needs the right to become another user";
   }
   StatusListener listener;

@@ -1,5 +1,5 @@
 allstep_pytest(test_cmake.py)
-allstep_pytest(test_layout.py)
+allstep_pytest(test_layout.py LABELS quick)
 allstep_pytest(test_skips.py)
 if(ALLSTEP_BUILD_PYTHON)
   allstep_pytest(test_gpu_check.py)

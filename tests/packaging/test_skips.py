@@ -1,4 +1,4 @@
-"""A file whose tests all skip never shows as passed."""
+"""A file whose tests all skip never shows as passed, and CI skips only for want of a GPU."""
 
 import sys
 
@@ -13,7 +13,8 @@ from support.programs import SOURCE, run
         ("def test(): pytest.skip('no privileges')", ALL_SKIPPED, 1),
         ("pytest.importorskip('a_package_that_is_absent')", ALL_SKIPPED, 1),
         ("def test(): pytest.skip('needs 2 GPU(s), found 0')", ALL_SKIPPED, ALL_SKIPPED),
-        ("def test_a(): pytest.skip('no privileges')\ndef test_b(): pass", 0, 0),
+        ("def test_a(): pytest.skip('no privileges')\ndef test_b(): pass", 0, 1),
+        ("def test_a(): pytest.skip('needs a GPU')\ndef test_b(): pass", 0, 0),
     ],
 )
 def test_the_exit_code_tells(tmp_path, body, locally, in_ci):

@@ -28,9 +28,11 @@ foreach(file IN LISTS files)
 endforeach()
 # The further runs of those files share a job, since importing torch takes longer than most of them.
 allstep_ranks_test(python/ranks COMMAND ${pytest} -x ${device_files} CPU 3)
+set_property(TEST python/ranks_on_3 APPEND PROPERTY LABELS quick)
 allstep_ranks_test(python/ranks STAGE exactness NEEDS torchmetrics torchvision transformers
                    COMMAND ${pytest} ${offline} "${CMAKE_CURRENT_SOURCE_DIR}/ranks" STANDIN 1)
 
+allstep_pytest(test_stub.py DEVICES cpu LABELS quick)
 allstep_pytest(test_processes.py)
 allstep_pytest(test_spawn.py)
 allstep_pytest(test_spawned.py)

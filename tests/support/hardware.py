@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -108,17 +109,16 @@ def pytest_configure(config):
 
 
 def pytest_sessionfinish(session, exitstatus):
-    """A run in which nothing ran shows as skipped. In CI it fails, unless it only lacked GPUs."""
+    """A run in which nothing ran shows as skipped. CI may skip only what needs another device."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if exitstatus not in (0, pytest.ExitCode.NO_TESTS_COLLECTED) or reporter.stats.get("passed"):
+    if exitstatus not in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
         return
-    reasons = [report.longrepr[2] for report in reporter.stats.get("skipped", [])]
-    if not reasons:
-        return
-    if IN_CI and not all("GPU" in reason for reason in reasons):
-        reporter.write_line("\nEvery test was skipped, which CI allows only for want of a GPU.")
+    reasons = {report.longrepr[2] for report in reporter.stats.get("skipped", [])}
+    unexcused = sorted(why for why in reasons if not re.search("GPU|stand-in device", why))
+    if IN_CI and unexcused:
+        reporter.write_line(f"\nCI allows a skip only for want of a GPU, not for: {unexcused}")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
-    else:
+    elif reasons and not reporter.stats.get("passed"):
         session.exitstatus = ALL_SKIPPED
 
 

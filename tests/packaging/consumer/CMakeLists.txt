@@ -10,7 +10,7 @@ if(ALLSTEP_SOURCE)
   FetchContent_MakeAvailable(allstep)
   unset(CMAKE_CXX_COMPILER_LAUNCHER)
 else()
-  find_package(allstep 0.1 REQUIRED)
+  find_package(allstep 0.2 REQUIRED)
 endif()
 
 add_executable(train "${MAIN}")

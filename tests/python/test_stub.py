@@ -1,0 +1,53 @@
+"""_core.pyi against the binding, whose signatures pybind11 writes into its docstrings."""
+
+import ast
+import re
+
+from allstep import _core
+from support.programs import SOURCE
+
+STUB = ast.parse((SOURCE / "python" / "allstep" / "_core.pyi").read_text())
+
+
+def declared(scope):
+    """The names that a module or class of the stub declares, each with its nodes."""
+    names = {}
+    for node in scope.body:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            names.setdefault(node.name, []).append(node)
+        elif isinstance(node, ast.AnnAssign):
+            names.setdefault(node.target.id, []).append(node)
+    return names
+
+
+def pairs(scope=STUB, bound=_core):
+    yield declared(scope), bound
+    for node in scope.body:
+        if isinstance(node, ast.ClassDef) and hasattr(bound, node.name):
+            yield from pairs(node, getattr(bound, node.name))
+
+
+def test_both_have_the_same_names():
+    missing, undeclared = [], []
+    for names, bound in pairs():
+        missing += [f"{bound.__name__}.{name}" for name in names if not hasattr(bound, name)]
+        own = [name for name in vars(bound) if not name.startswith(("__", "_pybind11"))]
+        undeclared += [f"{bound.__name__}.{name}" for name in own if name not in names]
+    assert (missing, undeclared) == ([], [])
+
+
+def test_both_name_the_arguments_alike():
+    compared, different = 0, []
+    for names, bound in pairs():
+        for name, nodes in names.items():
+            doc = getattr(getattr(bound, name, None), "__doc__", None) or ""
+            signatures = re.findall(rf"^(?:\d+\. )?{name}\((.*)\) ->", doc, re.MULTILINE)
+            in_binding = {word for line in signatures for word in re.findall(r"(\w+): ", line)}
+            if not signatures or "arg0" in in_binding or not isinstance(nodes[0], ast.FunctionDef):
+                continue
+            in_stub = {arg.arg for node in nodes for arg in node.args.args + node.args.kwonlyargs}
+            compared += 1
+            if in_stub - {"self"} != in_binding - {"self"}:
+                different.append((bound.__name__, name, in_stub ^ in_binding))
+    assert compared > 50
+    assert different == []
