@@ -1,5 +1,6 @@
 #include "runtime/reducer/hook_check.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/randn.h>
 #include <allstep/error.h>

@@ -12,7 +12,7 @@ std::optional<TrainedJob> job_in_checkpoint(const Path& folder) {
   if (!detail::read_manifest(folder).values.contains(kProgressName)) return std::nullopt;
   detail::CheckpointReader stored(folder, 0, 1);
   stored.select(kProgressName);
-  Progress progress = Progress::from_value(stored.value("value"));
+  Progress progress = Progress::from_value(stored.get("value"));
   return TrainedJob{std::move(progress.config), progress.identity["data.path"],
                     folder / detail::kManifestName};
 }

@@ -141,10 +141,8 @@ class Training {
       sampler_.partitioner()->restore_shares(progress_.shares);
       changes_ = check_resumable(job_.config, progress_.identity, identity_);
     };
-    checkpoints_->track_value(kProgressName, {.take = take,
-                                              .restore = restore,
-                                              .mark = [this] { committed_ = progress_; },
-                                              .rewind = [this] { progress_ = committed_; }});
+    const auto keep = [this] { return [this, kept = progress_] { progress_ = kept; }; };
+    checkpoints_->track_value(kProgressName, {.take = take, .restore = restore, .keep = keep});
   }
 
   void resume() {
@@ -395,7 +393,6 @@ class Training {
   TrainStep train_step_;
   Stopwatch stopwatch_;
   Progress progress_;
-  Progress committed_;
   Identity identity_;                   ///< Of this process's config and data.
   std::vector<std::string> changes_;    ///< How the config differs from the resumed job's.
   std::optional<OutputFolder> folder_;  ///< On rank 0.
