@@ -4,13 +4,19 @@ It prints its environment, and how far its weights are from those of a single pr
 """
 
 import copy
+import gc
 import json
 import os
+import weakref
 
 environment = dict(os.environ)
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+
+# DDP would import this later, and its default arguments would then keep the process group for ever.
+# Gloo's threads would outlive the interpreter, and abort the process if they asked for its lock.
+import torch.distributed.nn  # noqa: E402
 
 
 def train(model, inputs, targets):
@@ -34,4 +40,7 @@ together = train(torch.nn.parallel.DistributedDataParallel(model), inputs[share]
 report = {"error": (alone - together).abs().max().item(), "environment": environment}
 with open(f"report{dist.get_rank()}.json", "w") as file:
     json.dump(report, file)
+group = weakref.ref(dist.group.WORLD)
 dist.destroy_process_group()
+gc.collect()
+assert group() is None, "Gloo's threads are still running"
