@@ -7,8 +7,11 @@
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
+#include <torch/version.h>
 
+#include <array>
 #include <optional>
+#include <ranges>
 #include <vector>
 
 #include "runtime/kernels/kernels.h"
@@ -32,6 +35,9 @@ void add_all(const Tensors& targets, const Tensors& gradients, const Factor& sca
       targets, scale.on_device.defined() ? at::_foreach_mul(gradients, scale.on_device) : gradients,
       scale.on_host);
 }
+
+/// In torch 2.11, _fused_sgd_() on a CPU leaves most 16-bit weights unchanged. 2.14 is right.
+constexpr bool kCpuSgdIgnoresHalf = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14;
 
 class AtenKernels final : public Kernels {
  public:
@@ -78,8 +84,17 @@ class AtenKernels final : public Kernels {
     if (rule.algorithm == Algorithm::Sgd) {
       // Without dampening a first step is like any other, and torch warns of one without momentum.
       const bool first = batch.first && rule.beta1 != 0 && rule.dampening != 0;
-      at::_fused_sgd_(weights, gradients, moments[0], rule.weight_decay, rule.beta1, rule.lr,
+      const bool widens = kCpuSgdIgnoresHalf && !device_.is_cuda() && weights[0].itemsize() == 2;
+      const std::array lists{&weights, &gradients, &moments[0]};
+      std::array<Tensors, 3> used{weights, gradients, moments[0]};
+      for (at::Tensor& tensor : used | std::views::join) {
+        if (widens) tensor = tensor.to(at::kFloat);
+      }
+      at::_fused_sgd_(used[0], used[1], used[2], rule.weight_decay, rule.beta1, rule.lr,
                       rule.dampening, rule.nesterov, /*maximize=*/false, first, divisor, found_inf);
+      for (std::size_t kind = 0; widens && kind < used.size(); ++kind) {
+        if (!used[kind].empty()) at::_foreach_copy_(*lists[kind], used[kind]);
+      }
     } else if (rule.algorithm == Algorithm::Adam) {
       at::_fused_adam_(weights, gradients, moments[0], moments[1], {}, steps, rule.lr, rule.beta1,
                        rule.beta2, rule.weight_decay, rule.eps, /*amsgrad=*/false,

@@ -324,7 +324,7 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   SharedSettings& shared = SharedSettings::of(comm);
 
   const bool compares_buffers =
-      had_samples_ && replica_.options.sync_buffers && replica_.check.is_thorough();
+      had_samples_ && !failure_ && replica_.options.sync_buffers && replica_.check.is_thorough();
   const BufferCheck own_buffers =
       compares_buffers ? BufferCheck(replica_.model.module().compared_buffers()) : BufferCheck();
 
