@@ -153,12 +153,15 @@ class _Loader(AdaptedLoader):
         return batch
 
 
-class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+class Accelerator(accelerate.Accelerator):
     """accelerate's Accelerator, whose N ranks get the result of one process.
 
     That process's batches are N times the loader's. No batch is padded: a rank that the last one
     does not reach gets a filler, which backward() and gather_for_metrics() leave out.
     """
+
+    _bridge: bridge.Bridge
+    _passes: "_Passes"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
@@ -168,7 +171,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         # Without a GPU and unless it is told, Accelerate lets each process train alone.
         if group.size > 1 and group.device.type == "cpu":
             arguments["cpu"] = True
-        if PartialState._shared_state and PartialState().num_processes != group.size:
+        if PartialState._shared_state and vars(PartialState())["num_processes"] != group.size:
             AcceleratorState._reset_state(reset_partial_state=True)
         super().__init__(**arguments)
         if self.distributed_type not in _SUPPORTED or self.parallelism_config:
@@ -194,7 +197,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         trains = not evaluation_mode and any(each.requires_grad for each in model.parameters())
         if trains and model not in self._passes.trained:
             self._passes.trained.append(model)
-            options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
+            options: dict[str, Any] = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
             if self.ddp_handler and self.ddp_handler.comm_hook.value != "no":
                 raise ValueError("allstep sends gradients by itself, so it takes no comm_hook")
             options = bridge.replica_options(options)

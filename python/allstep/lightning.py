@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -52,7 +52,7 @@ def _metrics_unchanged(module: LightningModule) -> Iterator[None]:
         vars(metric).update(state)
 
 
-class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
+class AllstepStrategy(DDPStrategy):
     """N ranks get the result of one process whose batches are N times the loader's.
 
     `training_step` may return `{"loss": loss, "weight": weight}`, where the weight is what the loss
@@ -70,7 +70,8 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
         for name in options:
             if name.startswith(("ddp_comm_", "model_averaging", "process_group_backend")):
                 raise TypeError(f"allstep sends gradients by itself, so it takes no {name}")
-        super().__init__(**{"timeout": None, **options})
+        options.setdefault("timeout", None)
+        super().__init__(**options)
         self._split_stream = split_stream
         self._running: _Run | None = None
         self._last_state: dict[str, Any] | None = None
@@ -89,6 +90,7 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
         self.set_world_ranks()
         self._process_group_backend = "allstep"
         cluster = self.cluster_environment
+        assert cluster is not None
         variables: dict[str, object] = {}
         if not dist.is_initialized() and not isinstance(cluster, TorchElasticEnvironment):
             variables = {"RANK": self.global_rank, "WORLD_SIZE": self.world_size}
@@ -138,7 +140,9 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
 
     def configure_ddp(self) -> None:
         options = bridge.replica_options(self._ddp_kwargs)
-        self._run.bridge.replicate([self.lightning_module], self._scales_loss, **options)
+        self._run.bridge.replicate(
+            [self._run.trainer.lightning_module], self._scales_loss, **options
+        )
 
     @property
     def _scales_loss(self) -> bool:
@@ -161,7 +165,7 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         run = self._run
         output = run.step(super().training_step, args, kwargs) if run.needs_step() else None
-        if self.lightning_module.automatic_optimization:
+        if run.trainer.lightning_module.automatic_optimization:
             if output is None:
                 output = {"loss": torch.zeros((), device=self.root_device), "weight": 0}
             run.weigh(output)
@@ -175,7 +179,7 @@ class AllstepStrategy(DDPStrategy):  # type: ignore[misc]
         return self._run.evaluate(super().test_step, args, kwargs)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, **kwargs: Any) -> Tensor:
-        run, module = self._run, self.lightning_module
+        run, module = self._run, self._run.trainer.lightning_module
         given = kwargs.pop("weight", None)  # From manual_backward().
         weight = run.weight if given is None or run.size == 0 else float(given)
         to_come = 0
@@ -260,8 +264,7 @@ class _Run:
 
     @property
     def results(self) -> Results:
-        results: Results = self.trainer._results
-        return results
+        return cast(Results, self.trainer._results)
 
     def adapt(self, given: Any) -> Loader:
         if isinstance(given, Loader):  # A CombinedLoader keeps them from call to call.
@@ -280,7 +283,7 @@ class _Run:
         if state is not None:
             self.bridge.load_state_dict(state)
         elif not loop.epoch_loop.batch_progress.is_last_batch:  # Another strategy has saved it.
-            self._batches_done = loop.epoch_loop.batch_progress.current.processed
+            self._batches_done = vars(loop.epoch_loop.batch_progress.current)["processed"]
 
     def _notice(self, batch: Any) -> None:
         self.size = lightning_data.size_of(batch, self._loaders)
@@ -326,7 +329,7 @@ class _Run:
         module = self.trainer.lightning_module
         hooks = [
             callback.on_train_batch_end
-            for callback in self.trainer.callbacks
+            for callback in self.trainer.callbacks  # type: ignore[attr-defined]
             if is_overridden("on_train_batch_end", callback, Callback)
         ]
         return (

@@ -33,7 +33,7 @@ class _MicroBatch:
     is_filler: bool
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(transformers.Trainer):
     """transformers' Trainer, whose N ranks get the result of one process.
 
     That process's batches are N times `per_device_train_batch_size` and its like. To use another
@@ -68,7 +68,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     @property
     def _is_causal(self) -> bool:
         """The base class misses the models that are not named ForCausalLM, such as GPT-2."""
-        model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        model = getattr(self.model, "get_base_model", lambda: self.model)()
         names = {kind.__name__ for kind in type(getattr(model, "_orig_mod", model)).__mro__}
         return bool(self._loss_shifts_labels or names & _CAUSAL_MODELS)
 

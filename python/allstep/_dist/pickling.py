@@ -23,7 +23,7 @@ def save(value: Any, file: Path, readers_classes: Collection[str] = ()) -> None:
     """`readers_classes` go by name, since loading a copy would overwrite the reader's methods."""
     import cloudpickle
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, CodeType):  # cloudpickle drops the file, which errors must name.
                 return marshal.loads, (marshal.dumps(item),)

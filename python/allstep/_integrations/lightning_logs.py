@@ -13,7 +13,7 @@ _STEPS = ("training_step", "validation_step", "test_step")
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
-class Results(_ResultCollection):  # type: ignore[misc]
+class Results(_ResultCollection):
     """Ranks join their values by name once the step is over, so they may log different ones."""
 
     def __init__(self, training: bool, group: _core.Group) -> None:

@@ -91,7 +91,7 @@ class Optimizer(torch.optim.Optimizer):
         self._core = _core.Optimizer(replica, self._algorithm, self.param_groups, sharding)
         self._state = State(self._core, self._algorithm)
 
-    @property  # type: ignore[override]
+    @property
     def state(self) -> Any:
         """Each parameter's moments, as in torch.optim. Reading an entry copies all of them."""
         return vars(self).get("_state", {})
