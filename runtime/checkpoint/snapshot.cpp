@@ -38,11 +38,11 @@ void Snapshot::start() {
 
 void Snapshot::add(const std::string& name, const StateDict& state) {
   values_[name] = nlohmann::json::object();
-  for (const Entry& entry : state.tensors) add_tensor(concat(name, '/', entry.key), entry);
-  for (const Entry& field : state.fields) add_field(name, field);
+  for (const StateEntry& entry : state.tensors) add_tensor(concat(name, '/', entry.key), entry);
+  for (const StateEntry& field : state.fields) add_field(name, field);
 }
 
-void Snapshot::add_field(const std::string& object, const Entry& field) {
+void Snapshot::add_field(const std::string& object, const StateEntry& field) {
   const std::string key = concat(object, '/', field.key);
   if (field.placement == Placement::PerRank) {
     const std::string own = own_key(rank_, key);
@@ -58,7 +58,7 @@ void Snapshot::add_field(const std::string& object, const Entry& field) {
   if (rank_ == 0) values_[object][field.key] = std::move(outline);
 }
 
-void Snapshot::add_tensor(const std::string& key, const Entry& entry) {
+void Snapshot::add_tensor(const std::string& key, const StateEntry& entry) {
   const auto& tensor = entry.value.as<at::Tensor>();
   refuse_opaque(key, tensor);
   if (entry.placement != Placement::Sharded) {

@@ -39,8 +39,8 @@ class Snapshot {
  private:
   using Keep = std::function<void(const std::string& key, const at::Tensor&)>;
 
-  void add_field(const std::string& object, const Entry& field);
-  void add_tensor(const std::string& key, const Entry& entry);
+  void add_field(const std::string& object, const StateEntry& field);
+  void add_tensor(const std::string& key, const StateEntry& entry);
   /// By default, the value's tensors are copied.
   nlohmann::json to_json(const std::string& key, const Value& value, const Keep& keep = {});
   /// Whether this rank is the one to write a tensor that all have.

@@ -20,7 +20,7 @@ struct PartHeader {
 
 PerRankState::PerRankState(const Group& group, TrackedObjects& objects) : group_(group) {
   std::erase_if(objects, [&](const auto& named) {
-    const std::vector<Entry> fields = named.second->state_dict(Scope::Rollback).fields;
+    const std::vector<StateEntry> fields = named.second->state_dict(Scope::Rollback).fields;
     if (fields.empty() || fields[0].placement != Placement::PerRank) return false;
     objects_.push_back(named.second);
     return true;
@@ -31,7 +31,7 @@ std::string PerRankState::take() const {
   List parts;
   for (Stateful* object : objects_) {
     Dict fields;
-    for (Entry& field : object->state_dict(Scope::Rollback).fields) {
+    for (StateEntry& field : object->state_dict(Scope::Rollback).fields) {
       fields.emplace_back(std::move(field.key), std::move(field.value));
     }
     parts.emplace_back(std::move(fields));

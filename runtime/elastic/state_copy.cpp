@@ -9,9 +9,9 @@
 namespace allstep::detail {
 
 Value StateCopy::as_value(const StateDict& state) {
-  const auto as_dict = [](const std::vector<Entry>& entries) {
+  const auto as_dict = [](const std::vector<StateEntry>& entries) {
     Dict dict;
-    for (const Entry& entry : entries) {
+    for (const StateEntry& entry : entries) {
       if (entry.placement == Placement::Sharded || entry.placement == Placement::PerRank) {
         throw Error(entry.key + " is divided among the ranks, so one of them cannot pass it on");
       }
@@ -34,7 +34,7 @@ void StateCopy::copy(StateDict state, std::int64_t step) {
   step_ = step;
   undo_ = std::move(state.undo);
   fields_.clear();
-  for (const Entry& field : state.fields)
+  for (const StateEntry& field : state.fields)
     fields_[field.key] = cloned(field.value, /*to_cpu=*/false);
   if (state.tensors.empty()) return tensors_.clear();
 
@@ -43,7 +43,7 @@ void StateCopy::copy(StateDict state, std::int64_t step) {
   auto old = std::exchange(tensors_, {});
   // One launch copies all tensors of a type.
   std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> batches;
-  for (const Entry& entry : state.tensors) {
+  for (const StateEntry& entry : state.tensors) {
     const auto& tensor = entry.value.as<at::Tensor>();
     auto copy = old.extract(entry.key);
     if (!copy || tensor.layout() != at::kStrided ||

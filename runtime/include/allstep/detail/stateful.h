@@ -36,7 +36,7 @@ struct ShardInfo {
   std::int64_t begin = 0;
 };
 
-struct Entry {
+struct StateEntry {
   std::string key;
   Value value;
   Placement placement = Placement::Replicated;
@@ -45,9 +45,9 @@ struct Entry {
 
 /// An object's state. Its tensors are the object's own, and whoever keeps them copies them.
 struct StateDict {
-  std::vector<Entry> fields;
-  std::vector<Entry>
-      tensors;  ///< Named apart from the fields, since a user's names are among them.
+  std::vector<StateEntry> fields;
+  /// Named apart from the fields, since a user's names are among them.
+  std::vector<StateEntry> tensors;
   /// For Scope::Rollback: brings back state that is no Value.
   std::function<void()> undo;
 };
