@@ -23,15 +23,23 @@ def declared(scope):
 def pairs(scope=STUB, bound=_core):
     yield declared(scope), bound
     for node in scope.body:
-        if isinstance(node, ast.ClassDef) and hasattr(bound, node.name):
-            yield from pairs(node, getattr(bound, node.name))
+        kind = getattr(bound, node.name, None) if isinstance(node, ast.ClassDef) else None
+        # An exception's fields belong to its instances.
+        if kind is not None and not issubclass(kind, Exception):
+            yield from pairs(node, kind)
+
+
+def is_bound(name, value):
+    """False for what Python and pybind11 add, and for the callbacks that the package has set."""
+    is_callback = str(getattr(value, "__module__", "")).startswith("allstep._dist")
+    return not is_callback and not name.startswith(("__", "_pybind11"))
 
 
 def test_both_have_the_same_names():
     missing, undeclared = [], []
     for names, bound in pairs():
         missing += [f"{bound.__name__}.{name}" for name in names if not hasattr(bound, name)]
-        own = [name for name in vars(bound) if not name.startswith(("__", "_pybind11"))]
+        own = [name for name, value in vars(bound).items() if is_bound(name, value)]
         undeclared += [f"{bound.__name__}.{name}" for name in own if name not in names]
     assert (missing, undeclared) == ([], [])
 
