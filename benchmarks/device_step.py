@@ -129,7 +129,8 @@ def make_step(contender: str, workload: Workload, group: allstep.Group) -> Step:
         forward = nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, static_graph=True
         )
-    replica = allstep.Replica(group, model) if contender in SHARDING else None
+    # DDP's stock layers see one rank's share, so these do too.
+    replica = allstep.Replica(group, model, batch_norm="local") if contender in SHARDING else None
     optimizer = (
         torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
         if replica is None

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import accelerate
 import torch
@@ -53,13 +53,17 @@ class _Pass:
         if (first := next(tensors, None)) is not None:
             self._waiting.append((share, weakref.ref(first)))
 
-    def take(self) -> Share:
+    def peek(self) -> Share:
         """A loop may draw batches in advance. It has let go of those that it passed over."""
-        while self._waiting:
-            share, tensor = self._waiting.popleft()
-            if tensor() is not None:
-                return share
-        return self._latest
+        while self._waiting and self._waiting[0][1]() is None:
+            self._waiting.popleft()
+        return self._waiting[0][0] if self._waiting else self._latest
+
+    def take(self) -> Share:
+        share = self.peek()
+        if self._waiting:
+            self._waiting.popleft()
+        return share
 
 
 class _Passes:
@@ -75,13 +79,18 @@ class _Passes:
         others = [other for other in self._latest_first if other is not this]
         self._latest_first = [this, *others[:_MOST_PASSES]]
 
+    def _current(self) -> _Pass:
+        running = [each for each in self._latest_first if each.is_running]
+        return min(running or self._latest_first, key=lambda each: each.evaluates)
+
+    def is_on_filler(self) -> bool:
+        return bool(self._latest_first) and self._current().peek().size == 0
+
     def take(self) -> Share | None:
         if not self._latest_first:
             return None
-        running = [each for each in self._latest_first if each.is_running]
-        chosen = min(running or self._latest_first, key=lambda each: each.evaluates)
-        self._latest_first = [chosen]
-        return chosen.take()
+        self._latest_first = [self._current()]
+        return self._latest_first[0].take()
 
 
 class _NotForRebuilding:
@@ -158,12 +167,15 @@ class Accelerator(accelerate.Accelerator):
 
     That process's batches are N times the loader's. No batch is padded: a rank that the last one
     does not reach gets a filler, which backward() and gather_for_metrics() leave out.
+    `batch_norm` is a Replica's.
     """
 
     _bridge: bridge.Bridge
     _passes: "_Passes"
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, batch_norm: Literal["sync", "local"] | None = None, **kwargs: Any
+    ) -> None:
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         on_cpu = arguments.get("cpu") or utils.parse_flag_from_env("ACCELERATE_USE_CPU")
         group = bridge.join("cpu" if on_cpu else "auto")
@@ -181,6 +193,8 @@ class Accelerator(accelerate.Accelerator):
             )
         self._bridge = bridge.Bridge(group)
         self._passes = _Passes()
+        self._bridge.is_on_filler = self._passes.is_on_filler
+        self._batch_norm = batch_norm
         self._is_holding_back = False
         self._was_restored = False
         # transformers' Trainer knows each micro-batch's weight, their total, and how many follow.
@@ -200,7 +214,7 @@ class Accelerator(accelerate.Accelerator):
             options: dict[str, Any] = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
             if self.ddp_handler and self.ddp_handler.comm_hook.value != "no":
                 raise ValueError("allstep sends gradients by itself, so it takes no comm_hook")
-            options = bridge.replica_options(options)
+            options = bridge.replica_options({**options, "batch_norm": self._batch_norm})
             scales_loss = bridge.skips_overflows(self.scaler)
             self._bridge.replicate(self._passes.trained, scales_loss, **options)
         return prepared

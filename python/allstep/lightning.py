@@ -169,6 +169,7 @@ class AllstepStrategy(DDPStrategy):
             if output is None:
                 output = {"loss": torch.zeros((), device=self.root_device), "weight": 0}
             run.weigh(output)
+        run.bridge.serve_forward()
         run.results.join_step(run.weight)
         return output
 
@@ -288,7 +289,8 @@ class _Run:
     def _notice(self, batch: Any) -> None:
         self.size = lightning_data.size_of(batch, self._loaders)
         self.weight, self._has_data = float(self.size), not isinstance(batch, NoBatch)
-        self.results.is_on_filler = self.size == 0
+        self.results.is_on_filler = is_filler = self.size == 0
+        self.bridge.is_on_filler = lambda: is_filler
         self._batches_done = 0
 
     def _convert_input(self, convert: Callable[[Any], Any], batch: Any) -> Any:
@@ -334,7 +336,6 @@ class _Run:
         ]
         return (
             not module.automatic_optimization
-            or self.bridge.shares_statistics
             or not self._has_stepped  # It would lack the names that callbacks monitor.
             or is_overridden("on_train_batch_end", module)
             or any(not hook.__module__.startswith("lightning.") for hook in hooks)

@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import torch
 import torch.distributed as dist
@@ -38,13 +38,17 @@ class Trainer(transformers.Trainer):
 
     That process's batches are N times `per_device_train_batch_size` and its like. To use another
     subclass, list this one first: `class Mine(allstep.transformers.Trainer, Seq2SeqTrainer)`.
+    `batch_norm` is a Replica's.
     """
 
     accelerator: Accelerator
     args: transformers.TrainingArguments
     _is_on_filler = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, batch_norm: Literal["sync", "local"] | None = None, **kwargs: Any
+    ) -> None:
+        self._batch_norm = batch_norm
         super().__init__(*args, **kwargs)
         self._micro_batches: deque[_MicroBatch] = deque()
         # From outside, so that a subclass may override these two as it likes.
@@ -91,7 +95,7 @@ class Trainer(transformers.Trainer):
                 "ranks: use 'group_by_length'"
             )
         super().create_accelerator_and_postprocess()
-        self.accelerator = Accelerator(**self._accelerator_arguments)
+        self.accelerator = Accelerator(**self._accelerator_arguments, batch_norm=self._batch_norm)
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
         )
@@ -162,7 +166,8 @@ class Trainer(transformers.Trainer):
         micro = self._micro_batches.popleft()
         self._is_on_filler = micro.is_filler
         told = micro.weight, micro.total, len(self._micro_batches)
-        with self._as_if_alone(), bridge.replaced(self.accelerator, "_told", told):
+        filler = bridge.replaced(self.accelerator._bridge, "is_on_filler", lambda: micro.is_filler)
+        with self._as_if_alone(), bridge.replaced(self.accelerator, "_told", told), filler:
             loss = step(model, inputs, micro.items)
         if micro.weight == 0:
             return torch.zeros_like(loss)

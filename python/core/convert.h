@@ -71,6 +71,7 @@ void bind_torch_backend(py::module_& module);
 void bind_training(py::module_& module);
 void bind_sampler(py::module_& module);
 void bind_data(py::module_& module);
+void bind_batch_norm(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_trainer(py::module_& module);
 

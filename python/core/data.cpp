@@ -1,10 +1,9 @@
-// Metrics, batch norm and buffers.
+// Metrics and buffers.
 
 #include <allstep/metrics.h>
 
 #include "python/core/convert.h"
 #include "runtime/comm/comm.h"
-#include "runtime/nn/batch_norm.h"
 #include "runtime/objects/shared_settings.h"
 #include "runtime/replica/buffer_sync.h"
 
@@ -43,22 +42,6 @@ void bind_metrics(py::module_& module) {
       .def("reset", &Metrics::reset);
 }
 
-at::Tensor batch_norm(const Group& group, const std::string& name, const at::Tensor& input,
-                      MaybeTensor weight, MaybeTensor bias, MaybeTensor mean, MaybeTensor variance,
-                      MaybeTensor batches, std::optional<double> momentum, double eps) {
-  const at::Tensor none;
-  const detail::NormLayer layer{name,
-                                weight.value_or(none),
-                                bias.value_or(none),
-                                mean.value_or(none),
-                                variance.value_or(none),
-                                momentum,
-                                batches.value_or(none),
-                                eps};
-  return collective(
-      [&](const Call& call) { return detail::sync_batch_norm(group, input, layer, call); });
-}
-
 }  // namespace
 
 void bind_data(py::module_& module) {
@@ -70,9 +53,6 @@ void bind_data(py::module_& module) {
   module.def("forget_setting", [](const Group& group, const std::string& topic) {
     detail::SharedSettings::of(group.state()).forget(topic);
   });
-  module.def("sync_batch_norm", batch_norm);
-  module.def("name_new_layer", detail::name_new_layer);
-  module.def("name_layer_of_replica", detail::name_layer_of_replica);
   module.def("broadcast_matching", [](const Group& group, const NamedTensors& buffers) {
     collective([&](const Call& call) { detail::broadcast_matching(group, buffers, call); },
                "constant buffers");

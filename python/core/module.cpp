@@ -120,6 +120,7 @@ PYBIND11_MODULE(_core, module) {
   bind_torch_backend(module);
   bind_gather(module);
   bind_trace(module);
+  bind_batch_norm(module);
   bind_training(module);
   bind_sampler(module);
   bind_data(module);

@@ -186,8 +186,8 @@ class PythonInterpreter : public trainer::Interpreter {
       const auto arguments = config.document.find_table("model.arguments");
       const py::object made = callbacks_->attr("make_network")(
           key(job, "model.python", config.model.python),
-          arguments ? from_entry(*arguments) : py::dict(), placement(job),
-          config.train.sync_batch_norm, signature.input, config.data.format == "text");
+          arguments ? from_entry(*arguments) : py::dict(), placement(job), signature.input,
+          config.data.format == "text");
       const PythonModel model(made, in_python_);
       const auto forward = [this, model,
                             logits = SharedObject(made.attr("logits"))](const at::Tensor& inputs) {

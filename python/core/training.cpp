@@ -24,7 +24,9 @@ std::unique_ptr<Replica> make_replica(
     std::function<bool(const at::Tensor&)> is_trained, double bucket_mb,
     std::optional<std::uint64_t> seed, const std::string& non_finite,
     std::optional<std::pair<double, std::int64_t>> scaling, bool sync_buffers, bool verify_replicas,
-    bool reseed, const std::optional<std::string>& wire) {
+    bool reseed, const std::optional<std::string>& wire,
+    const std::optional<std::string>& batch_norm,
+    decltype(detail::Model::sync_layers) sync_layers) {
   ReplicaOptions options{.bucket_mb = bucket_mb,
                          .seed = seed,
                          .sync_buffers = sync_buffers,
@@ -39,6 +41,11 @@ std::unique_ptr<Replica> make_replica(
     options.wire = choose<at::ScalarType>("wire", *wire,
                                           {{"bfloat16", at::kBFloat16}, {"float32", at::kFloat}});
   }
+  if (batch_norm) {
+    options.batch_norm =
+        choose<BatchNormMode>("batch_norm", *batch_norm,
+                              {{"sync", BatchNormMode::Sync}, {"local", BatchNormMode::Local}});
+  }
   if (scaling) options.loss_scaling = {scaling->first, scaling->second};
   // These keep only the weak proxy, and take the GIL when they are called or destroyed.
   const auto listing = [&](const char* method) {
@@ -52,7 +59,8 @@ std::unique_ptr<Replica> make_replica(
                       .local_tensors = listing("local"),
                       .changed_parameters = std::move(changed_parameters),
                       .is_trained = std::move(is_trained),
-                      .raise = raise_in_operator};
+                      .raise = raise_in_operator,
+                      .sync_layers = std::move(sync_layers)};
   return collective([&](const Call& call) {
     return std::make_unique<Replica>(group, std::move(model), options, call);
   });
@@ -139,6 +147,18 @@ void bind_replica(py::module_& module) {
            })
       .def("_continue_at",
            [](Replica& replica, std::int64_t steps) { replica.state()->continue_at(steps); })
+      .def("_resume_batch_norm",
+           [](Replica& replica, const std::string& saved) {
+             detail::ReplicaNorms& norms = replica.state()->norms;
+             if (!norms.resume(saved)) return;
+             collective([&](const Call& call) { norms.follow(/*after_forward=*/false, call); });
+           })
+      .def("_serve_forward",
+           [](Replica& replica) {
+             collective([&](const Call& call) { replica.state()->norms.serve_until_idle(call); });
+           })
+      .def_property_readonly(
+          "_batch_norm", [](const Replica& replica) { return replica.state()->norms.mode_name(); })
       .def("_share_random_numbers",
            [](Replica& replica, bool share) {
              detail::RngStreams& random = replica.state()->rng;

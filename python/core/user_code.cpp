@@ -32,7 +32,15 @@ py::object from_literal(const detail::Literal& literal, const detail::Entry& ent
 trainer::Callbacks callbacks_of(const SharedObject& model, const InPython& in_python) {
   trainer::Callbacks callbacks{
       .set_training = [=](bool on) { in_python([&] { model->attr("set_training")(on); }); },
-      .join_replica = [=] { in_python([&] { model->attr("join_replica")(); }); }};
+      .join_replica = [=] { in_python([&] { model->attr("join_replica")(); }); },
+      .sync_layers =
+          [=](const Group& group, int replica, bool stock_too) {
+            return in_python([&] {
+              return model->attr("sync_layers")(group, replica, stock_too)
+                  .cast<std::vector<detail::SyncedLayer>>();
+            });
+          },
+      .has_batch_norm = model->attr("has_batch_norm").cast<bool>()};
   const SharedObject extra(model->attr("extra_state"));
   if (extra->is_none()) return callbacks;
   callbacks.save = [=] { return in_python([&] { return to_value(extra->attr("state_dict")()); }); };

@@ -64,12 +64,12 @@ class CollectiveNode : public autograd::Node {
 
   variable_list apply(variable_list&& gradients) override {
     if (at::GradMode::is_enabled()) {
-      throw Error("SyncBatchNorm and gather_with_grad() cannot be differentiated twice");
+      throw Error(
+          "BatchNorm over the global batch and gather_with_grad() cannot be differentiated twice. "
+          "For stock BatchNorm layers, make the Replica with batch_norm=\"local\"");
     }
     variable_list saved;
     for (const auto& variable : saved_) saved.push_back(variable.unpack());
-    // Not sooner: unpacking may recompute a forward, which other ranks have already done.
-    if (const auto& announce = context().before_graph_collective) announce();
     return backward_(gradients[0].defined() ? gradients[0] : input_metadata(0).zeros_like(), saved);
   }
 

@@ -21,6 +21,10 @@ void note_graph_collective(const Group& group) {
   if (!at::GradMode::is_enabled()) context.hidden_collectives.add(at::sequence_number::peek());
 }
 
+void announce_graph_collective(const Group& group) {
+  if (const auto& announce = TrainingContext::of(group.state()).before_graph_collective) announce();
+}
+
 bool any_needs_gradient(const std::vector<at::Tensor>& tensors) {
   return at::GradMode::is_enabled() && std::ranges::any_of(tensors, [](const at::Tensor& tensor) {
            return tensor.defined() && tensor.requires_grad();
@@ -59,6 +63,7 @@ GatheredRows gather_with_grad(const Group& group, const at::Tensor& rows, const 
     detail::set_collective_backward(
         group, result.rows, {rows}, {},
         [=, offset = result.offset, count = rows.size(0)](const at::Tensor& gradient, const auto&) {
+          detail::announce_graph_collective(group);
           const at::Tensor sum = gradient.clone(at::MemoryFormat::Contiguous);
           group.all_reduce(sum, ReduceOp::Sum, labelled);
           return std::vector{sum.narrow(0, offset, count)};

@@ -7,7 +7,7 @@
 
 namespace allstep::detail {
 
-/// The collectives that are part of a model, such as SyncBatchNorm's. A step that may run one must
+/// The collectives that are part of a model, such as BatchNorm's. A step that may run one must
 /// not send buckets in between. Sub-groups share this, since a replica on one may hold a layer on
 /// another.
 struct GraphCollectives {
@@ -27,7 +27,7 @@ struct TrainingContext {
 
   GraphCollectives& graph_collectives;
   HiddenCollectives hidden_collectives;
-  /// Set by a replica while it runs backward, and called by the node of each graph collective.
+  /// Set by a replica while it runs backward, and called before each graph collective.
   std::function<void()> before_graph_collective;
   /// How many replicas are running backward: what it gives another's parameters is weighted too.
   std::atomic<int> backwards_running = 0;

@@ -86,6 +86,7 @@ void ReplicaRollback::on_reconfigure(const Value& plan, const Call& call) {
   reducer.gradients().set_exchange(nullptr);
   replica_.scaler.on_reconfigure();
   replica_.check.on_reconfigure();
+  replica_.norms.follow(/*after_forward=*/false, call);
   if (replica_.group.any(replica_.model_has_changed(), call.as("look at the model"))) {
     replica_.sync_parameters(call);
   }

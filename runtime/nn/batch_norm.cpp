@@ -11,12 +11,15 @@
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/div.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/native_batch_norm_backward.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
 
-#include <numeric>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -30,7 +33,10 @@ namespace {
 
 struct Normalised {
   at::Tensor output;
-  CollectiveBackward backward;  ///< Of the input, the weight and the bias, given the first two.
+  /// Collective. The gradients of the input, the weight and the bias.
+  std::function<std::vector<at::Tensor>(const at::Tensor& input, const at::Tensor& weight,
+                                        const at::Tensor& of_output, const Call& call)>
+      backward;
 };
 
 at::ScalarType statistics_type(const at::Tensor& input) {
@@ -39,6 +45,15 @@ at::ScalarType statistics_type(const at::Tensor& input) {
 
 at::Tensor converted(const at::Tensor& tensor, at::ScalarType type) {
   return tensor.defined() ? tensor.to(type) : tensor;
+}
+
+/// A layout that the kernels read without a copy, if the tensor has one.
+at::MemoryFormat kernel_format(const at::Tensor& input) {
+  if (input.is_contiguous()) return at::MemoryFormat::Contiguous;
+  for (const auto format : {at::MemoryFormat::ChannelsLast, at::MemoryFormat::ChannelsLast3d}) {
+    if (input.is_contiguous(format)) return format;
+  }
+  return at::MemoryFormat::Contiguous;
 }
 
 /// Moves the running statistics towards a batch's, unless `usable` is defined and false.
@@ -59,7 +74,7 @@ void update_running(const NormLayer& layer, const at::Tensor& mean, const at::Te
 }
 
 struct Moments {
-  at::Tensor count;
+  double count;
   at::Tensor mean;
   at::Tensor variance;  ///< Biased.
 };
@@ -77,42 +92,52 @@ Moments global_moments(const Group& group, const at::Tensor& input, const Call& 
   const at::Tensor count = all[0].sum(0);
   const at::Tensor shares = all[0] / count.clamp_min(1);
   const at::Tensor mean = (shares * all[1]).sum(0);
-  return {count, mean, (shares * (all[2] + (all[1] - mean).square())).sum(0)};
+  return {count[0].item<double>(), mean, (shares * (all[2] + (all[1] - mean).square())).sum(0)};
 }
 
-std::vector<at::Tensor> backward_on_cpu(const Group& group, const at::Tensor& input,
-                                        const at::Tensor& weight, const Moments& moments,
-                                        double eps, const at::Tensor& gradient, const Call& call) {
-  const at::ScalarType type = statistics_type(input);
-  std::vector<std::int64_t> shape(input.dim(), 1);
-  shape[1] = input.size(1);
-  const auto per_channel = [&](const at::Tensor& values) { return values.to(type).view(shape); };
-  std::vector<std::int64_t> others(input.dim() - 1);
-  std::iota(others.begin() + 1, others.end(), 2);
+/// Collective. Backward on a rank that had no samples.
+std::vector<at::Tensor> backward_without_rows(const Group& group, const at::Tensor& input,
+                                              const Call& call) {
+  const std::int64_t channels = input.size(1);
+  const at::TensorOptions options = input.options().dtype(statistics_type(input));
+  group.all_reduce(at::zeros({2 * channels}, options), ReduceOp::Sum, call);
+  return {at::empty_like(input), at::zeros({channels}, options), at::zeros({channels}, options)};
+}
 
-  const at::Tensor inverse_std = (moments.variance + eps).rsqrt();
-  const at::Tensor normalised = (input - per_channel(moments.mean)).mul_(per_channel(inverse_std));
-  const at::Tensor of_weight = (normalised * gradient).sum(others);
-  const at::Tensor of_bias = gradient.sum(others, /*keepdim=*/false, type);
+// LibTorch's kernels for evaluation do each pass over the batch, given the global statistics.
+std::vector<at::Tensor> backward_on_cpu(const Group& group, const Moments& moments, double eps,
+                                        const at::Tensor& saved_input, const at::Tensor& weight,
+                                        const at::Tensor& of_output, const Call& call) {
+  const at::ScalarType type = statistics_type(saved_input);
+  const at::MemoryFormat format = kernel_format(saved_input);
+  const at::Tensor input = saved_input.to(type).contiguous(format);
+  const at::Tensor gradient = of_output.to(type).contiguous(format);
+  const at::Tensor mean = moments.mean.to(type);
+  const at::Tensor variance = moments.variance.to(type);
+  const at::Tensor scale = (variance + eps).rsqrt_();
+  if (weight.defined()) scale.mul_(weight);
+  const auto [unused, of_weight, of_bias] = at::native_batch_norm_backward(
+      gradient, input, scale, mean, variance, {}, {}, /*train=*/false, eps, {false, true, true});
 
-  const at::Tensor means = at::stack({of_weight, of_bias});
-  group.all_reduce(means, ReduceOp::Sum, call);
-  means.div_(moments.count.clamp_min(1));
-  const at::Tensor of_input =
-      normalised.mul_(per_channel(-means[0]))
-          .add_(gradient)
-          .sub_(per_channel(means[1]))
-          .mul_(per_channel(weight.defined() ? inverse_std * weight : inverse_std));
+  const at::Tensor sums = at::cat({of_weight, of_bias});
+  group.all_reduce(sums, ReduceOp::Sum, call);
+  const at::Tensor factors = sums.view({2, -1}).mul_(scale).div_(-moments.count);
+  std::vector<std::int64_t> per_channel(input.dim(), 1);
+  per_channel[1] = input.size(1);
+  const at::Tensor of_input = at::batch_norm(input, factors[0], factors[1], mean, variance,
+                                             /*training=*/false, /*momentum=*/0, eps,
+                                             /*cudnn_enabled=*/false)
+                                  .addcmul_(gradient, scale.view(per_channel));
   return {of_input, of_weight, of_bias};
 }
 
 Normalised normalise_on_cpu(const Group& group, const at::Tensor& input, const NormLayer& layer,
-                            const Call& forward, const Call& backward) {
+                            const Call& forward) {
   const at::ScalarType type = statistics_type(input);
   const Moments moments = global_moments(group, input.to(type), forward);
-  const auto count = moments.count[0].item<double>();
+  const double count = moments.count;
   if (count == 1) {
-    throw Error(concat("SyncBatchNorm at ", forward.place(), " has one value per channel on all ",
+    throw Error(concat("BatchNorm at ", forward.place(), " has one value per channel on all ",
                        "ranks together: set the sampler's min_batch to 2"));
   }
   if (count > 1) update_running(layer, moments.mean, moments.variance * (count / (count - 1)), {});
@@ -121,18 +146,7 @@ Normalised normalise_on_cpu(const Group& group, const at::Tensor& input, const N
                      moments.mean.to(type), moments.variance.to(type), /*training=*/false,
                      /*momentum=*/0, layer.eps, /*cudnn_enabled=*/false);
   return {output.to(input.scalar_type()),
-          [=, eps = layer.eps](const at::Tensor& gradient, const std::vector<at::Tensor>& saved) {
-            return backward_on_cpu(group, saved[0], saved[1], moments, eps, gradient, backward);
-          }};
-}
-
-/// A layout that CUDA's kernels read without a copy, if the tensor has one.
-at::MemoryFormat kernel_format(const at::Tensor& input) {
-  if (input.is_contiguous()) return at::MemoryFormat::Contiguous;
-  for (const auto format : {at::MemoryFormat::ChannelsLast, at::MemoryFormat::ChannelsLast3d}) {
-    if (input.is_contiguous(format)) return format;
-  }
-  return at::MemoryFormat::Contiguous;
+          std::bind_front(backward_on_cpu, group, moments, layer.eps)};
 }
 
 struct DeviceStatistics {
@@ -186,16 +200,12 @@ DeviceStatistics global_statistics(const Group& group, const at::Tensor& input,
   return statistics;
 }
 
-std::vector<at::Tensor> backward_on_device(const Group& group, const at::Tensor& saved_input,
+std::vector<at::Tensor> backward_on_device(const Group& group, const DeviceStatistics& statistics,
+                                           const at::Tensor& saved_input,
                                            const at::Tensor& saved_weight,
-                                           const DeviceStatistics& statistics,
                                            const at::Tensor& of_output, const Call& call) {
   const auto& [mean, inverse_std, counts] = statistics;
   const std::int64_t channels = saved_input.size(1);
-  if (saved_input.numel() == 0) {
-    group.all_reduce(mean.new_zeros({2 * channels}), ReduceOp::Sum, call);
-    return {at::empty_like(saved_input), mean.new_zeros({channels}), mean.new_zeros({channels})};
-  }
   const at::MemoryFormat format = kernel_format(saved_input);
   const at::Tensor input = saved_input.contiguous(format);
   const at::Tensor gradient = of_output.contiguous(format);
@@ -214,7 +224,7 @@ std::vector<at::Tensor> backward_on_device(const Group& group, const at::Tensor&
 }
 
 Normalised normalise_on_device(const Group& group, const at::Tensor& any_input,
-                               const NormLayer& layer, const Call& forward, const Call& backward) {
+                               const NormLayer& layer, const Call& forward) {
   const at::Tensor input = any_input.contiguous(kernel_format(any_input));
   const DeviceStatistics statistics = global_statistics(group, input, layer, forward);
   const auto for_kernel = [&](const at::Tensor& tensor) {
@@ -224,50 +234,111 @@ Normalised normalise_on_device(const Group& group, const at::Tensor& any_input,
               ? at::empty_like(input)
               : at::batch_norm_elemt(input, for_kernel(layer.weight), for_kernel(layer.bias),
                                      statistics.mean, statistics.inverse_std, layer.eps),
-          [=](const at::Tensor& gradient, const std::vector<at::Tensor>& saved) {
-            return backward_on_device(group, saved[0], saved[1], statistics, gradient, backward);
-          }};
+          std::bind_front(backward_on_device, group, statistics)};
+}
+
+Normalised normalise(const Group& group, const at::Tensor& input, const NormLayer& layer,
+                     const Call& call) {
+  const at::NoGradGuard no_grad;
+  return input.is_cpu() ? normalise_on_cpu(group, input, layer, call)
+                        : normalise_on_device(group, input, layer, call);
+}
+
+/// The label of a collective that an idle rank attends, which does not know the layer's name.
+Call as_served(const Call& call) { return call.as_part_of_model("a BatchNorm layer"); }
+
+/// Collective. Meets the other ranks, and says what to do if they are elsewhere.
+NormMeetings::Outcome meet_for_layer(const Group& group, const NormRequest& request, bool has_rows,
+                                     const Call& call) {
+  constexpr const char* kAdvice =
+      "\nIn training mode BatchNorm sees the global batch, so all ranks that have samples run the "
+      "same layers, and the others go straight to skip(). Call eval() before one rank runs the "
+      "model alone, or make the Replica with batch_norm=\"local\".";
+  try {
+    return NormMeetings::of(group).request(group, request, has_rows, call);
+  } catch (const MismatchError& error) {
+    throw MismatchError(concat(error.what(), kAdvice), error.calls());
+  } catch (const PeerError& error) {
+    using Cause = PeerError::Cause;
+    if (error.cause() != Cause::Left && error.cause() != Cause::TimedOut) throw;
+    throw error.with_advice(kAdvice);
+  }
+}
+
+void check_shapes(const at::Tensor& input, const NormLayer& layer, const Call& call) {
+  if (input.dim() < 2 || input.size(1) == 0) {
+    throw Error(concat("BatchNorm at ", call.place(), " needs [batch, channels, ...], not ",
+                       input.sizes()));
+  }
+  // A device's kernels would read past the end.
+  for (const auto* tensor : {&layer.weight, &layer.bias, &layer.running_mean, &layer.running_var}) {
+    if (tensor->defined() && tensor->numel() != input.size(1)) {
+      throw Error(concat("BatchNorm layer ", layer.name, " at ", call.place(), " has ",
+                         tensor->numel(), " channels, but its input is ", input.sizes()));
+    }
+  }
 }
 
 }  // namespace
 
 at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const NormLayer& layer,
                            const Call& call) {
-  if (input.dim() < 2 || input.size(1) == 0) {
-    throw Error(concat("SyncBatchNorm at ", call.place(), " needs [batch, channels, ...], not ",
-                       input.sizes()));
-  }
-  // A device's kernels would read past the end.
-  for (const auto* tensor : {&layer.weight, &layer.bias, &layer.running_mean, &layer.running_var}) {
-    if (tensor->defined() && tensor->numel() != input.size(1)) {
-      throw Error(concat("SyncBatchNorm ", layer.name, " at ", call.place(), " has ",
-                         tensor->numel(), " channels, but its input is ", input.sizes()));
-    }
-  }
+  check_shapes(input, layer, call);
   note_graph_collective(group);
-  const Call forward = call.as_part_of_model(concat("layer ", layer.name, ", a SyncBatchNorm"));
-  const Call backward = call.as_part_of_model(concat("backward of ", forward.label));
-  Normalised result;
-  {
-    const at::NoGradGuard no_grad;
-    result = input.is_cpu() ? normalise_on_cpu(group, input, layer, forward, backward)
-                            : normalise_on_device(group, input, layer, forward, backward);
-  }
+  // Grad mode is in the label so that an evaluation on one rank never pairs with another's step.
+  const Call forward = call.as_part_of_model(
+      concat("BatchNorm layer ", layer.name, at::GradMode::is_enabled() ? "" : ", without grad"));
+  NormRequest request{.layer = id_of_layer(layer.name),
+                      .channels = input.size(1),
+                      .type = statistics_type(input),
+                      .on_cpu = input.is_cpu(),
+                      .updates_running = layer.running_mean.defined(),
+                      .momentum = layer.momentum,
+                      .eps = layer.eps};
+  const bool has_rows = input.numel() > 0;
+  const NormMeetings::Outcome meeting = meet_for_layer(group, request, has_rows, forward);
+  Normalised result = normalise(group, input, layer, meeting.any_idle ? as_served(call) : forward);
   at::Tensor output = result.output.variable_data();
-  if (any_needs_gradient({input, layer.weight, layer.bias})) {
-    set_collective_backward(group, output, {input, layer.weight, layer.bias}, {input, layer.weight},
-                            std::move(result.backward));
-  }
+  if (!any_needs_gradient({input, layer.weight, layer.bias})) return output;
+
+  request.backward_of = meeting.number;
+  request.updates_running = false;
+  set_collective_backward(group, output, {input, layer.weight, layer.bias}, {input, layer.weight},
+                          [group, request, has_rows, with_rows = std::move(result.backward),
+                           backward = forward.as(concat("backward of ", forward.label))](
+                              const at::Tensor& gradient, const std::vector<at::Tensor>& saved) {
+                            const bool any_idle =
+                                meet_for_layer(group, request, has_rows, backward).any_idle;
+                            // An idle rank sends its buckets at the end of the step, so the others'
+                            // must wait too.
+                            if (!any_idle) announce_graph_collective(group);
+                            const Call labelled = any_idle ? as_served(backward) : backward;
+                            return has_rows ? with_rows(saved[0], saved[1], gradient, labelled)
+                                            : backward_without_rows(group, saved[0], labelled);
+                          });
   return output;
+}
+
+void serve_batch_norm(const Group& group, const NormRequest& request, const SyncedLayer& layer,
+                      const Call& call) {
+  const at::Device device = request.on_cpu ? at::Device(at::kCPU) : group.device();
+  const at::Tensor input = at::empty({0, request.channels}, at::device(device).dtype(request.type));
+  if (request.backward_of != 0) {
+    backward_without_rows(group, input, as_served(call));
+    return;
+  }
+  if (layer.batches_tracked.defined()) layer.batches_tracked.add_(1);
+  normalise(group, input,
+            {.running_mean = layer.running_mean,
+             .running_var = layer.running_var,
+             .momentum = request.momentum,
+             .batches_tracked = layer.batches_tracked,
+             .eps = request.eps},
+            as_served(call));
 }
 
 std::string name_new_layer(const Group& group) {
   return concat("number ", ++TrainingContext::of(group.state()).batch_norms_made);
-}
-
-std::string name_layer_of_replica(const Group& group, const std::string& path) {
-  return concat(path, path.empty() ? "" : " ", "of replica ",
-                TrainingContext::of(group.state()).replicas_made + 1);
 }
 
 }  // namespace allstep::detail

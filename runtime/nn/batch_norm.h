@@ -1,9 +1,11 @@
 #pragma once
 
-#include <allstep/group.h>
+#include <allstep/replica.h>
 
 #include <optional>
 #include <string>
+
+#include "runtime/nn/norm_meetings.h"
 
 namespace allstep::detail {
 
@@ -25,9 +27,12 @@ struct NormLayer {
 at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const NormLayer& layer,
                            const Call& call);
 
+/// Collective. Attends the other ranks' sync_batch_norm(), or its backward, without samples. This
+/// rank's `layer` gets the running statistics that theirs do.
+void serve_batch_norm(const Group& group, const NormRequest& request, const SyncedLayer& layer,
+                      const Call& call);
+
 /// A name for a new layer, which serves until a Replica gives it a better one.
 std::string name_new_layer(const Group& group);
-/// The name of the layer at `path` in the group's Replica that is being made.
-std::string name_layer_of_replica(const Group& group, const std::string& path);
 
 }  // namespace allstep::detail

@@ -1,10 +1,9 @@
-// All that needs torch::nn, whose headers are slow to compile.
-
 #include <allstep/replica.h>
 #include <allstep/safetensors.h>
 #include <allstep/sync_batch_norm.h>
 
 #include "runtime/nn/batch_norm.h"
+#include "runtime/nn/module_norms.h"
 
 namespace allstep {
 namespace {
@@ -61,9 +60,6 @@ class ModuleContents {
 
 detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   module.to(device);
-  for (const auto& item : module.named_modules("", /*include_self=*/false)) {
-    if (auto* norm = item.value()->as<SyncBatchNormImpl>()) norm->join_replica(item.key());
-  }
   const auto contents = std::make_shared<ModuleContents>(module);
   Model model{.parameters = contents->parameters()};
   model.buffers = [contents] { return contents->buffers(); };
@@ -80,6 +76,7 @@ detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   model.changed_parameters = [contents] {
     return contents->follow() ? std::optional(contents->parameters()) : std::nullopt;
   };
+  model.sync_layers = std::bind_front(&ModuleNorms::sync, std::make_shared<ModuleNorms>(module));
   model.keep_modes = [&module] {
     std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
     for (const auto& inner : module.modules(/*include_self=*/false)) {
@@ -131,8 +128,6 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input, const Call& call)
                                  call);
 }
 
-void SyncBatchNormImpl::join_replica(const std::string& path) {
-  name_ = detail::name_layer_of_replica(group_, path);
-}
+void SyncBatchNormImpl::join_replica(const std::string& name) { name_ = name; }
 
 }  // namespace allstep

@@ -14,6 +14,7 @@ ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& opti
       number(++context.replicas_made),
       scaler(this->group, options),
       model(this->group, std::move(module), call),
+      norms(this->group, model.module(), number, options.batch_norm, call),
       rng(this->group, options, model.parameters(), call),
       reducer(
           this->group.state(), model.parameters(), options, model.module().raise,
@@ -98,6 +99,7 @@ std::vector<int> ReplicaState::sync_parameters(const Call& call) {
 
 void ReplicaState::sync_model(const Call& call) {
   if (!group.any(model_has_changed(), call.as("look at the model"))) return;
+  norms.follow(/*after_forward=*/false, call);
   model.broadcast_new(sync_parameters(call), call);
   lay_out({}, call);
 }
@@ -127,6 +129,7 @@ StateDict ReplicaState::state_dict(Scope scope) {
     return state;
   }
   rng.add_to(state, scope);
+  state.fields.push_back({"batch_norm", norms.mode_name()});
   if (scope == Scope::Checkpoint) state.fields.push_back({"buckets", reducer.order().save()});
   return state;
 }
@@ -139,7 +142,9 @@ void ReplicaState::load_state_dict(const StateSource& source, Scope scope) {
   scaler.load(source.get("loss_scaling"));
   if (scope == Scope::Rollback) return;
   reducer.gradients().discard();
+  norms.resume(source.has("batch_norm") ? source.get("batch_norm").as<std::string>() : "local");
   if (scope == Scope::Checkpoint) {
+    norms.follow(/*after_forward=*/false, {});
     reducer.order().load(source.get("buckets"));
     lay_out({}, {});
   }

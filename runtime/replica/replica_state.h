@@ -5,6 +5,7 @@
 #include <memory>
 #include <set>
 
+#include "runtime/nn/replica_norms.h"
 #include "runtime/reducer/reducer.h"
 #include "runtime/replica/consistency_check.h"
 #include "runtime/replica/grad_scaler.h"
@@ -59,6 +60,7 @@ struct ReplicaState {
   const int number;  ///< Among the group's replicas, from 1.
   GradScaler scaler;
   TrackedModel model;
+  ReplicaNorms norms;
   RngStreams rng;
   Reducer reducer;
   ConsistencyCheck check;

@@ -38,7 +38,7 @@ void explaining_skips(const Action& action) {
       "\nAll ranks take each step: one without samples calls skip(), and does not `continue` or "
       "leave the loop early.";
   constexpr const char* kNoSkip =
-      "\nWith SyncBatchNorm or gather_with_grad() no rank can skip(): one without samples runs "
+      "\nWith gather_with_grad() no rank can skip(): one without samples runs "
       "forward on an empty batch, and backward() with that loss and a weight of 0.";
   try {
     action();
@@ -81,7 +81,10 @@ std::string Step::progress() const {
 void Step::begin(const Call& call) {
   const auto& [weights, micro_batches] = *declared_;
   if (micro_batches > 0 && are_weights(weights)) return replica_.rng.begin_micro_batch(1);
-  explaining_skips([&] { open(weights, call); });
+  explaining_skips([&] {
+    replica_.norms.serve_forward(has_graph_collectives(), call);
+    open(weights, call);
+  });
   complete_ = true;
   attempt([&] {
     check_weights(declared_->weights, call);
@@ -89,21 +92,25 @@ void Step::begin(const Call& call) {
     throw Error(
         concat("the step at ", call.place(), " has ", declared_->micro_batches, " micro-batches"));
   });
+  serve_backward(call);
 }
 
 void Step::backward(const MicroBatch& micro_batch, const Call& call) {
+  const bool is_last = declared_ ? done_ + 1 == declared_->micro_batches : micro_batch.last;
   explaining_skips([&] {
+    replica_.norms.serve_forward(!is_last || has_graph_collectives(), call);
     if (!is_open_)
       return open(declared_ ? declared_->weights : weights_of(micro_batch.terms), call);
     if (!declared_) attempt([&] { sum_weights(micro_batch, call); });
   });
   ++done_;
-  complete_ = complete_ || (declared_ ? done_ == declared_->micro_batches : micro_batch.last);
+  complete_ = complete_ || is_last;
   attempt([&] {
     check_weights(weights_of(micro_batch.terms), call);
     if (declared_) check_declared(micro_batch.terms, call);
     if (!micro_batch.terms.empty()) run_backward(micro_batch, call);
   });
+  serve_backward(call);
   if (!complete_) replica_.rng.begin_micro_batch(1 + done_);
 }
 
@@ -129,6 +136,20 @@ void Step::attempt(const std::function<void()>& part) {
   } catch (...) {
     failure_ = std::current_exception();
     complete_ = true;
+  }
+}
+
+bool Step::has_graph_collectives() const {
+  const GraphCollectives& in_graph = replica_.context.graph_collectives;
+  return in_graph.alive > 0 || in_graph.run != replica_.graph_collectives_seen;
+}
+
+// A rank that has failed serves too, so that the others reach the end of the step.
+void Step::serve_backward(const Call& call) {
+  try {
+    replica_.norms.serve_backward(complete_, had_samples_ && !failure_, call);
+  } catch (...) {
+    attempt([] { throw; });
   }
 }
 
@@ -226,6 +247,7 @@ int Step::choose_source_rank(bool has_samples, std::vector<GradState>& grads, co
 }
 
 void Step::sync_parameters(std::vector<GradState>& grads, const Call& call) {
+  replica_.norms.follow(/*after_forward=*/true, call);
   const Parameters& parameters = replica_.model.parameters();
   const std::vector<Shape> before = parameters.shapes();
   const std::vector<int> replaced = replica_.sync_parameters(call);
@@ -297,12 +319,11 @@ void Step::run_backward(const MicroBatch& micro_batch, const Call& call) {
   if (declared_ && declared_->micro_batches > 1 && in_graph.alive > 0) {
     replica_.warn_once("accumulation", [&] {
       return concat(
-          "SyncBatchNorm and gather_with_grad() see one micro-batch at a time, so the step at ",
+          "BatchNorm and gather_with_grad() see one micro-batch at a time, so the step at ",
           call.place(), " differs from one on the whole batch");
     });
   }
-  const bool may_send =
-      complete_ && in_graph.alive == 0 && in_graph.run == replica_.graph_collectives_seen;
+  const bool may_send = complete_ && !has_graph_collectives() && !replica_.norms.serves_backward();
   const Span span(group_, "backward");
   replica_.reducer.collect(
       [&] { detail::run_backward(replica_.context, losses, micro_batch.retain_graph); },

@@ -70,6 +70,11 @@ class Step {
   int choose_source_rank(bool has_samples, std::vector<GradState>& grads, const Call& call);
   void sync_parameters(std::vector<GradState>& grads, const Call& call);
 
+  /// Whether a collective of some model has run since the last step, or is still in a graph.
+  bool has_graph_collectives() const;
+  /// Collective. Serves the BatchNorm layers of ranks that are still in backward.
+  void serve_backward(const Call& call);
+
   /// Runs `part`, and keeps its exception.
   void attempt(const std::function<void()>& part);
   void sum_weights(const MicroBatch& micro_batch, const Call& call);

@@ -8,6 +8,7 @@ set(stage_of_device_exact exactness)
 set(stage_of_device_safety faults)
 set(stage_of_torch_backend frameworks)
 set(stage_of_training rest)
+set(needs_of_batch_norm torchvision)
 set(needs_of_published_models torchvision transformers)
 set(needs_of_rank_zero torchmetrics)
 

@@ -288,7 +288,7 @@ TEST(SyncBatchNorm, ARankWithSamplesButNoWeightStillPassesGradientsOn) {
   EXPECT_TRUE(same_gradients(model, reference));
 }
 
-TEST(SyncBatchNorm, SkippingIsAClearErrorAndAccumulationDrawsAWarning) {
+TEST(SyncBatchNorm, AccumulationDrawsAWarning) {
   const OnCpus cpus;
   const allstep::Group group = connect(Path::Shared);
   nn::Sequential model(allstep::SyncBatchNorm(group, 6));
@@ -300,16 +300,12 @@ TEST(SyncBatchNorm, SkippingIsAClearErrorAndAccumulationDrawsAWarning) {
   EXPECT_EQ(
       testing::internal::GetCapturedStderr().find("one micro-batch at a time") != std::string::npos,
       group.rank() == 0);
-  if (group.size() == 1) return;
-  EXPECT_TRUE(
-      throws([&] { is_last_rank() ? replica.skip() : void(model->forward(batch_of(0))); },
-             {"SyncBatchNorm in the model", is_last_rank() ? "no rank can skip()" : "rank"}));
 }
 
-TEST(Buffers, PlainBatchNormSurvivesTwoForwardsAndEndsEqualOnAllRanks) {
+TEST(Buffers, LocalBatchNormSurvivesTwoForwardsAndEndsEqualOnAllRanks) {
   Normalised model{nn::BatchNorm1d(6)};
   Normalised reference{nn::BatchNorm1d(6)};
-  Replica replica(world(), model);
+  Replica replica(world(), model, {.batch_norm = allstep::BatchNormMode::Local});
   // Rank 0 has no samples, so its buffers must not be the ones that count.
   const int first = world().size() > 1 ? 1 : 0;
   const int ranks = world().size() - first;

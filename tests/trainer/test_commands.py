@@ -103,8 +103,10 @@ def test_a_problem_gets_one_message_before_anything_is_written(job, tmp_path):
 def test_batch_norm_needs_two_samples(job):
     job = job.twin("normed", {"model.batch_norm": True, "train.max_steps": 1})
     assert "must be at least 2" in job.refusal("train", "train.batch_size=1")
-    assert job.train("train.batch_size=3").stderr.count("micro-batches of one sample") == 1
-    assert job.train("train.batch_size=4", "--restart").stderr == ""
+    assert job.train("train.batch_size=3").stderr == ""
+    local = "train.sync_batch_norm=false", "--restart"
+    assert job.train("train.batch_size=3", *local).stderr.count("micro-batches of one sample") == 1
+    assert job.train("train.batch_size=4", *local).stderr == ""
 
 
 def test_one_message_under_a_launcher_that_does_not_merge_them(job):

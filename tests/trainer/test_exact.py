@@ -180,9 +180,7 @@ def test_cnn(tmp_path, batch_norm, ranks):
     fit(model, optimizer, *tensors(arrays, "train"), merge_last=batch_norm)
     keys = {"optimizer.name": "sgd", "optimizer.lr": 0.01, "optimizer.momentum": 0.5}
     keys |= {"optimizer.nesterov": True, "optimizer.weight_decay": 0.1, "model.name": "cnn"}
-    job = Job(
-        tmp_path, {**BASE, **keys, "model.batch_norm": batch_norm, "train.sync_batch_norm": True}
-    )
+    job = Job(tmp_path, {**BASE, **keys, "model.batch_norm": batch_norm})
     job.train(ranks=ranks)
     assert_reaches(job, model)
 

@@ -36,7 +36,7 @@ def test_an_awkward_model_equals_one_process_through_a_lost_rank_and_ctrl_c(tmp_
     save_file({k: v.clone() for k, v in published.items()}, tmp_path / "start.safetensors")
     model.load_state_dict({k: v for k, v in published.items() if "head" not in k}, strict=False)
     keys = {**BASE, **SGD, "model.replace_head": True, "model.freeze": ["stem"]}
-    keys |= {"train.sync_batch_norm": True, "data.threads": 2, "output.log_every": 1}
+    keys |= {"data.threads": 2, "output.log_every": 1}
     keys |= {"train.epochs": None, "train.max_steps": 1e9, "checkpoint.every_steps": 1e9}
     job = python_job(tmp_path, "net.py:Awkward", keys, classes=3)
 
@@ -67,10 +67,20 @@ def test_an_awkward_model_equals_one_process_through_a_lost_rank_and_ctrl_c(tmp_
     assert job.records("eval")[-1]["loss"] == pytest.approx(loss, abs=1e-9)
 
 
+def test_a_rank_without_samples_runs_no_python_model_and_serves_its_batch_norm(tmp_path):
+    save_arrays(tmp_path / "data", train=44)
+    job = python_job(tmp_path, "net.py:Viewing", {**BASE, **SGD, "model.init": None})
+    job.train(ranks=3)
+    alone = job.twin("alone")
+    alone.train(ranks=1)
+    assert largest_difference(job.weights(), alone.weights()) < 1e-9
+
+
 def test_a_resumed_job_draws_what_it_would_have_drawn(tmp_path):
     """Each second batch has one sample, which BatchNorm alone would refuse."""
     save_arrays(tmp_path / "data")
     keys = {"train.precision": "bf16", "train.max_steps": 4, "checkpoint.every_steps": 2}
+    keys["train.sync_batch_norm"] = False
     job = python_job(
         tmp_path, "net:Drawing", {**keys, "train.batch_size": 42, "checkpoint.keep": 9}
     )

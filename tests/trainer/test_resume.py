@@ -19,7 +19,6 @@ ENDLESS = "train.max_steps=1e9"
 STOPPED = 75
 INDEPENDENT_OF_RANKS = {
     "model.dropout": 0,
-    "train.sync_batch_norm": True,
     "train.dtype": "float64",
     "optimizer.eps": 1e-4,
 }
@@ -63,6 +62,17 @@ def test_a_finished_job_says_so_and_can_be_extended(job):
     straight = job.twin("straight")
     straight.train("train.epochs=2")
     assert job.model_bytes() == straight.model_bytes()
+
+
+def test_a_job_that_began_with_local_batch_norm_goes_on_with_it(job):
+    job.train("train.max_steps=4", "train.sync_batch_norm=false")
+    assert "began with false" in job.refusal("train", "train.sync_batch_norm=true")
+    job.train("train.max_steps=8")
+    local = job.twin("local", {"train.sync_batch_norm": False})
+    local.train("train.max_steps=8")
+    assert job.model_bytes() == local.model_bytes()
+    job.train("train.max_steps=8", "--restart")
+    assert job.model_bytes() != local.model_bytes()
 
 
 def test_any_number_of_ranks_goes_on_mid_epoch(job):

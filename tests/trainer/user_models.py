@@ -30,6 +30,16 @@ class Awkward(nn.Module):
         return OrderedDict(features=x, logits=self.head(self.norm(self.second(x).tanh())))
 
 
+class Viewing(nn.Sequential):
+    """It cannot take a batch of zero rows."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 3))
+
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1))
+
+
 class Drawing(nn.Module):
     """Prints what each step draws. Its layer is lazy, and it has state that is no tensor."""
 

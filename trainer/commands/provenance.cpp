@@ -8,16 +8,35 @@
 namespace allstep::trainer {
 namespace {
 
-std::optional<TrainedJob> job_in_checkpoint(const Path& folder) {
+std::optional<Progress> progress_in_checkpoint(const Path& folder) {
   if (!detail::read_manifest(folder).values.contains(kProgressName)) return std::nullopt;
   detail::CheckpointReader stored(folder, 0, 1);
   stored.select(kProgressName);
-  Progress progress = Progress::from_value(stored.get("value"));
-  return TrainedJob{std::move(progress.config), progress.identity["data.path"],
+  return Progress::from_value(stored.get("value"));
+}
+
+std::optional<TrainedJob> job_in_checkpoint(const Path& folder) {
+  std::optional<Progress> progress = progress_in_checkpoint(folder);
+  if (!progress) return std::nullopt;
+  return TrainedJob{std::move(progress->config), progress->identity["data.path"],
                     folder / detail::kManifestName};
 }
 
 }  // namespace
+
+bool began_with_local_batch_norm(const Path& output_folder) {
+  const OutputPaths paths{output_folder};
+  if (!is_folder(paths.checkpoints)) return false;
+  const detail::Directory checkpoints(paths.checkpoints);
+  for (const std::int64_t step : checkpoints.steps()) {
+    try {
+      if (std::optional<Progress> progress = progress_in_checkpoint(checkpoints.folder(step)))
+        return progress->identity["train.sync_batch_norm"] != "true";
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): resuming deals with a damaged one.
+    }
+  }
+  return false;
+}
 
 std::optional<TrainedJob> find_trained_job(const Path& weights) {
   try {

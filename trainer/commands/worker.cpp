@@ -51,7 +51,10 @@ Config read_config(const Arguments& arguments, bool custom_task) {
     if (const std::optional<TrainedJob> trained = find_trained_job(weights))
       return resolve_as_trained(std::move(document), *trained, custom_task);
   }
-  return resolve(std::move(document), custom_task);
+  Config config = resolve(std::move(document), custom_task);
+  if (!arguments.restart && config.document.find("train.sync_batch_norm") == nullptr)
+    config.train.sync_batch_norm = !began_with_local_batch_norm(config.output.dir);
+  return config;
 }
 
 GroupOptions group_options(const Config& config, Command command) {

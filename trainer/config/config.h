@@ -67,7 +67,7 @@ struct TrainConfig {
   std::optional<double> clip_norm;
   std::string non_finite = "stop";
   double label_smoothing = 0;
-  bool sync_batch_norm = false;
+  bool sync_batch_norm = true;
 };
 
 struct OptimizerConfig {

@@ -208,7 +208,7 @@ std::vector<Key> keys_of(Config& config) {
     {"train.label_smoothing", &train.label_smoothing, "Label smoothing of the training loss.",
      Noted, kCrossEntropy, kFraction},
     {"train.sync_batch_norm", &train.sync_batch_norm,
-     "BatchNorm over the global batch, not each rank's share.", Fixed, kNotText},
+     "BatchNorm over the global batch, not each rank's share. Left out, a job resumes as it began.", Fixed},
 
     {"optimizer.name", &optimizer.name, "PyTorch's formulas and defaults.",
      Fixed, kAll, {}, {"adamw", "adam", "sgd"}},

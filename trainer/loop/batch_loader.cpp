@@ -75,7 +75,7 @@ SamplerOptions in_order(const TrainConfig& train) {
 DistributedSampler BatchLoader::training_sampler(const TrainerJob& job) {
   const Config& config = job.config;
   // Statistics over a batch, and contrasts within it, need two samples.
-  const std::int64_t least = job.task->collective() ? 2 : 1;
+  const std::int64_t least = job.mixes_samples() ? 2 : 1;
   return make_sampler(job, Split::Train,
                       {.batch_size = config.train.batch_size,
                        .shuffle = config.data.shuffle && !is_stream(job, Split::Train),
@@ -129,7 +129,7 @@ std::int64_t BatchLoader::samples_before(std::int64_t step) const {
 }
 
 std::int64_t BatchLoader::count_micro_batches(std::int64_t step, std::int64_t own_samples) const {
-  if (!job_.task->collective()) return std::min(micro_batches_, own_samples);
+  if (!job_.mixes_samples()) return std::min(micro_batches_, own_samples);
   // All ranks need the same number, and each micro-batch two samples among them. With uneven shares
   // only the largest is sure to have any.
   const SamplerOptions& options = sampler_.partitioner()->batching().options;

@@ -9,6 +9,7 @@
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/built_in_task.h"
 #include "trainer/tasks/foreign.h"
+#include "trainer/tasks/python_module_proxy.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
@@ -49,6 +50,7 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
     context.settings.reject_unread();
     convert(*model, group.device(), context.dtype);
     freeze(*model, config);
+    syncs_batch_norm = config.train.sync_batch_norm && has_batch_norm(*model);
     // Published models come in eval mode.
     if (python) set_training(*model, true);
   });

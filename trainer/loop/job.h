@@ -30,6 +30,9 @@ struct TrainerJob {
   /// Collective. Runs forward passes. Python's tracebacks are long, so if those can raise one, the
   /// ranks agree on it.
   void computing(const std::function<void()>& passes) const;
+  /// Whether a training batch's samples reach each other, through BatchNorm or the task's own
+  /// collectives. Each micro-batch then needs two, and all ranks take it together.
+  bool mixes_samples() const { return syncs_batch_norm || task->collective(); }
   /// data.threads, or its default.
   int loader_threads() const;
   /// "2 ranks on cpu (shm)".
@@ -49,6 +52,7 @@ struct TrainerJob {
   std::optional<c10::Stream> copy_stream;
   std::unique_ptr<Task> task;
   std::shared_ptr<torch::nn::Module> model;
+  bool syncs_batch_norm = false;  ///< The model has such layers, and the config leaves that on.
 };
 
 }  // namespace allstep::trainer

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "runtime/comm/comm.h"
+#include "runtime/replica/replica_state.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/foreign.h"
 #include "trainer/tasks/python_module_proxy.h"
@@ -63,6 +63,7 @@ ReplicaOptions replica_options(const Config& config) {
   options.non_finite = NonFinite::Skip;
   if (config.train.precision == "fp16") options.loss_scaling = LossScaling();
   options.verify_replicas = config.distributed.verify_replicas;
+  options.batch_norm = config.train.sync_batch_norm ? BatchNormMode::Sync : BatchNormMode::Local;
   return options;
 }
 
@@ -83,6 +84,23 @@ void sharing_failure(const TrainerJob& job, const Action& backward) {
       throw;
     });
   }
+}
+
+/// Before the ranks agree on a traceback, each lets the others through their BatchNorm layers.
+template <typename Action>
+void serving_others(const TrainerJob& job, Replica& replica, const Action& forward) {
+  if (!job.python) return forward();
+  try {
+    forward();
+  } catch (const PeerError&) {
+    throw;
+  } catch (const MismatchError&) {
+    throw;
+  } catch (const std::exception&) {
+    replica.state()->norms.serve_until_idle({});
+    throw;
+  }
+  replica.state()->norms.serve_until_idle({});
 }
 
 /// The sum of each loss term's weights over the micro-batches.
@@ -123,7 +141,9 @@ void TrainStep::run(const Share& share, double learning_rate) {
   outcomes.reserve(batches.size());
   // The first backward opens the step, after which the ranks have no point in common.
   job_.computing([&] {
-    if (!batches.empty()) outcomes.push_back(forward(job_, batches[0]));
+    serving_others(job_, replica_, [&] {
+      if (!batches.empty()) outcomes.push_back(forward(job_, batches[0]));
+    });
   });
   if (batches.empty()) sharing_failure(job_, [&] { replica_.skip(); });
   for (const Batch& batch : batches) {

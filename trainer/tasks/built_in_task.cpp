@@ -1,4 +1,5 @@
 #include "trainer/tasks/built_in_task.h"
+#include "runtime/nn/replica_norms.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/cross_entropy_loss.h>
@@ -69,12 +70,10 @@ class BuiltInTask : public Task {
                       : model.name == "cnn" ? make_cnn
                       : model.name == "gpt" ? make_gpt
                                             : make_resnet18;
-    const bool collective = job_.config.train.sync_batch_norm && has_batch_norm(model);
+    const bool spans_ranks =
+        job_.config.train.sync_batch_norm && detail::may_have_several_ranks(job_.group);
     const Node root;
-    network_ = {
-        root.module(),
-        make(root, {model, data_.signature, collective ? std::optional(job_.group) : std::nullopt}),
-        collective};
+    network_ = {root.module(), make(root, {model, data_.signature, spans_ranks})};
     return network_.module;
   }
 

@@ -9,7 +9,6 @@
 
 #include <cmath>
 
-#include "runtime/nn/batch_norm.h"
 #include "trainer/tasks/networks.h"
 
 namespace allstep::trainer {
@@ -53,17 +52,11 @@ Layer batch_norm(const Node& node, std::int64_t channels, const Blueprint& bluep
   const Tensor mean = node.buffer("running_mean", at::zeros({channels}));
   const Tensor variance = node.buffer("running_var", at::ones({channels}));
   const Tensor batches = node.buffer("num_batches_tracked", at::zeros({}, at::kLong));
-  const std::string name =
-      blueprint.sync_group ? detail::name_new_layer(*blueprint.sync_group) : "";
-  return [=, group = blueprint.sync_group](const Tensor& x) {
+  return [=, spans_ranks = blueprint.norms_span_ranks](const Tensor& x) {
     // A frozen layer keeps its statistics too, and a single value has none to give.
     const bool learns =
-        node.training() && weight.requires_grad() && (group || x.numel() > channels);
+        node.training() && weight.requires_grad() && (spans_ranks || x.numel() > channels);
     if (learns) batches.add_(1);
-    if (learns && group) {
-      return detail::sync_batch_norm(
-          *group, x, {name, weight, bias, mean, variance, kMomentum, batches, kEps}, {});
-    }
     return at::batch_norm(x, weight, bias, mean, variance, learns, kMomentum, kEps,
                           /*cudnn_enabled=*/true);
   };

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <allstep/group.h>
-
 #include <functional>
-#include <optional>
 
 #include "trainer/config/config.h"
 #include "trainer/data/dataset.h"
@@ -16,8 +13,7 @@ using Layer = std::function<at::Tensor(const at::Tensor&)>;
 struct Blueprint {
   const ModelConfig& config;
   const Signature& signature;
-  /// Set if BatchNorm spans its ranks.
-  std::optional<Group> sync_group;
+  bool norms_span_ranks = false;  ///< Whether the replica gives BatchNorm other ranks' samples too.
 };
 
 // Each network registers its tensors under `root`, and returns its forward pass.

@@ -6,6 +6,8 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/nn/module_norms.h"
+
 namespace allstep::trainer {
 namespace {
 
@@ -36,7 +38,9 @@ class PythonModuleProxy : public torch::nn::Module {
 
   detail::Model for_replica() {
     callbacks_.join_replica();
-    return {.parameters = all_parameters_, .buffers = [this] { return all_buffers_; }};
+    return {.parameters = all_parameters_,
+            .buffers = [this] { return all_buffers_; },
+            .sync_layers = callbacks_.sync_layers};
   }
 
  private:
@@ -76,6 +80,11 @@ std::uint32_t peek_at_random_stream() {
 detail::Model for_replica(torch::nn::Module& module, at::Device device) {
   auto* proxy = dynamic_cast<PythonModuleProxy*>(&module);
   return proxy ? proxy->for_replica() : detail::model_on(module, device);
+}
+
+bool has_batch_norm(const torch::nn::Module& module) {
+  const auto* proxy = dynamic_cast<const PythonModuleProxy*>(&module);
+  return proxy ? proxy->callbacks().has_batch_norm : detail::has_batch_norm(module);
 }
 
 void track_other_state(const torch::nn::Module& module, Checkpoints& checkpoints) {

@@ -14,6 +14,8 @@ struct Callbacks {
   std::function<void(bool)> set_training;
   /// Collective. Called before a replica is made of the model.
   std::function<void()> join_replica;
+  decltype(detail::Model::sync_layers) sync_layers;
+  bool has_batch_norm = false;
   /// Empty unless the model has state beside its parameters and buffers.
   std::function<Value()> save;
   std::function<void(const Value&)> restore;
@@ -27,8 +29,9 @@ void refresh(torch::nn::Module& proxy, NamedTensors parameters, NamedTensors buf
 /// The next number of the CPU's generator, which is left where it is.
 std::uint32_t peek_at_random_stream();
 
-// The next two functions take any module, whether it is a proxy or not.
+// The next three functions take any module, whether it is a proxy or not.
 detail::Model for_replica(torch::nn::Module& module, at::Device device);
+bool has_batch_norm(const torch::nn::Module& module);
 void track_other_state(const torch::nn::Module& module, Checkpoints& checkpoints);
 
 }  // namespace allstep::trainer

@@ -11,7 +11,6 @@ from torch.utils import data
 
 from allstep import _core
 from allstep._data import sources
-from allstep._data.batch import without_rows
 from allstep._data.fetch import Fetched, Share, with_sizes
 from allstep._data.loader import DataLoader, is_split_already
 from allstep._data.reader import EpochIterator, Finish, Reader, cursor_in
@@ -249,8 +248,6 @@ class AdaptedLoader(data.DataLoader[Any]):
     def _batches(self, shares: EpochIterator) -> Generator[Any, None, None]:
         with closing(shares):
             for share, batch in shares:
-                if share.size == 0 and self._bridge.shares_statistics:
-                    batch = without_rows(batch, share.padding_rows)
                 yield self._deliver(share, batch)
 
     def _deliver(self, share: Share, batch: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from allstep import _core
-from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._replica import stock_optimizers
 from allstep._replica.replica import Replica
 from allstep._util import rng
@@ -151,14 +150,10 @@ class Bridge:
         self.group = group
         self.random = OneProcessRandom(group.rank)
         self.replica: Replica | None = None
-        self._norms: list[SyncBatchNorm] = []
-        self._converted = ExitStack()
+        # Whether the batch at hand only stands in for an empty share, which BatchNorm leaves out.
+        self.is_on_filler: Callable[[], bool] = bool
+        self._resumed_batch_norm: str | None = None
         self._hooks = ExitStack()
-
-    @property
-    def shares_statistics(self) -> bool:
-        """Whether a filler's samples would reach other ranks."""
-        return any(norm.training for norm in self._norms)
 
     def replicate(self, modules: Sequence[nn.Module], scales_loss: bool, **options: Any) -> None:
         """Collective. One replica has all modules, since a loss may reach any of them."""
@@ -171,11 +166,13 @@ class Bridge:
         if type(latest) is Replica and latest.module is whole:
             self.replica = latest  # The user has made it, for an optimizer of allstep's.
         else:
-            self._convert_norms(whole)
             if scales_loss:  # All ranks have the same sums, so their scalers decide alike.
                 options["non_finite"] = "ignore"
             self.replica = _FrameworksReplica(self.group, whole, **options)
-        self._norms = [layer for layer in whole.modules() if isinstance(layer, SyncBatchNorm)]
+        this = weakref.ref(self)
+        self.replica._norms.is_on_filler = lambda: (it := this()) is not None and it.is_on_filler()
+        if self._resumed_batch_norm is not None:
+            self.replica._resume_batch_norm(self._resumed_batch_norm)
         self._hooks.close()
         hook = _CatchUpHook(self)
         layer: Any
@@ -191,21 +188,20 @@ class Bridge:
         if self.replica is not None:
             self.replica._catch_up()
 
-    def _convert_norms(self, module: nn.Module) -> None:
-        for parent in list(module.modules()):
-            for name, child in list(parent.named_children()):
-                if isinstance(child, nn.SyncBatchNorm):
-                    setattr(parent, name, SyncBatchNorm.convert(self.group, child))
-                    self._converted.callback(_put_back, parent, name, child)
+    def serve_forward(self) -> None:
+        """Collective. Serves BatchNorm until the other ranks have ended their forward passes."""
+        if self.replica is not None:
+            self.replica._serve_forward()
 
     def release(self) -> None:
         """Leaves the modules and the default generator as one process would."""
         try:
             self.catch_up()
         finally:
-            self.replica, self._norms = None, []
+            if isinstance(self.replica, _FrameworksReplica):
+                self.replica._norms.release()
+            self.replica, self._resumed_batch_norm = None, None
             self._hooks.close()
-            self._converted.close()
             if self.random.is_detached:
                 self.random.attach()
 
@@ -253,16 +249,13 @@ class Bridge:
     def state_dict(self) -> dict[str, Any]:
         self.catch_up()
         steps = 0 if self.replica is None else self.replica.steps
-        return {"steps": steps, "random": self.random.state_dict()}
+        batch_norm = "sync" if self.replica is None else self.replica._batch_norm
+        return {"steps": steps, "random": self.random.state_dict(), "batch_norm": batch_norm}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.finish()
+        self._resumed_batch_norm = state.get("batch_norm", "local")
         if self.replica is not None:
             self.replica._continue_at(state["steps"])
+            self.replica._resume_batch_norm(self._resumed_batch_norm)
         self.random.load_state_dict(state["random"])
-
-
-def _put_back(parent: nn.Module, name: str, original: nn.Module) -> None:
-    converted = getattr(parent, name)
-    original._parameters, original._buffers = converted._parameters, converted._buffers
-    setattr(parent, name, original.train(converted.training))

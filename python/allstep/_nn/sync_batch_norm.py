@@ -17,22 +17,82 @@ from allstep._util.arguments import require_group
 _STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-@dataclass(frozen=True)
-class _Name:
-    """Tells a layer's collectives from those of another layer, and of its own copies."""
+@dataclass(eq=False)
+class Link:
+    """Ties a layer to its ranks."""
 
-    text: str
+    group: _core.Group
+    name: str  # Tells the layer's collectives from those of another, and of its own copies.
+    # Whether the batch at hand only stands in for an empty share.
+    is_on_filler: Callable[[], bool] = bool
+    is_on: bool = True
 
-    def __deepcopy__(self, memo: object) -> "_Name":
-        return _Name(f"{self.text}, copied")
+    def __deepcopy__(self, memo: object) -> "Link":
+        return Link(self.group, f"{self.name}, copied")
+
+    def normalise(
+        self,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: tuple[Tensor | None, Tensor | None, Tensor | None],
+        momentum: float | None,
+        eps: float,
+    ) -> Tensor:
+        """Collective. `running` is the mean, the variance and the count of batches."""
+        is_filler = self.is_on_filler()
+        rows = input[:0] if is_filler else input
+        output = _core.sync_batch_norm(
+            self.group, self.name, rows, weight, bias, *running, momentum, eps
+        )
+        if not is_filler:
+            return output
+        # The rest of the model still gets rows. The sum of none keeps the collective in the graph.
+        alone = torch.batch_norm(input, weight, bias, None, None, True, 0.0, eps, False)
+        return alone + output.sum().to(alone.dtype)
+
+
+def stock_forward_over_ranks(link: Link, layer: _BatchNorm, input: Tensor) -> Tensor:
+    """What torch's layers do in training mode."""
+    running: Any = (None, None, None)
+    if layer.track_running_stats and layer.num_batches_tracked is not None:
+        running = layer.running_mean, layer.running_var, layer.num_batches_tracked.add_(1)
+    return link.normalise(input, layer.weight, layer.bias, running, layer.momentum, layer.eps)
+
+
+def forward_over_ranks(
+    link: Link, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs a layer's own `forward`, in which batch_norm() sees all ranks' samples."""
+    with _OverAllRanks(link) as mode:
+        result = forward(*args, **kwargs)
+    kind = type(layer).__name__
+    if not mode.was_called and isinstance(layer, _BatchNorm) and "Frozen" not in kind:
+        warnings.warn(
+            f"{kind}.forward() has not called batch_norm(), so any statistics that it computes "
+            "are of one rank's share",
+            stacklevel=1,
+        )
+    return result
+
+
+def is_scripted_batch_norm(layer: nn.Module) -> bool:
+    name = getattr(layer, "original_name", "") if isinstance(layer, torch.jit.ScriptModule) else ""
+    return "BatchNorm" in name and "Frozen" not in name
+
+
+def has_own_statistics(layer: nn.Module) -> bool:
+    return "running_mean" in layer._buffers and "Frozen" not in type(layer).__name__
 
 
 class SyncBatchNorm(_BatchNorm):
     """BatchNorm1d, 2d or 3d over the samples of all ranks, with the same arguments and state.
 
-    In training mode forward is collective, and so is its backward: a rank without samples runs
-    both on an empty batch, with a weight of 0, and does not skip.
+    In training mode forward is collective, and so is its backward. A Replica does the same for
+    stock layers, so this class is for a layer outside one, or on a sub-group.
     """
+
+    _has_own_forward = False  # If so, it catches the stock forward's call of batch_norm().
 
     def __init__(
         self, group: _core.Group, num_features: int | None = None, *args: Any, **kwargs: Any
@@ -45,39 +105,16 @@ class SyncBatchNorm(_BatchNorm):
 
     def _join(self, group: _core.Group) -> None:
         self.group = group
-        self._layer_name = _Name(_core.name_new_layer(group))
-
-    def _join_replica(self, path: str) -> None:
-        self._layer_name = _Name(_core.name_layer_of_replica(self.group, path))
+        self._link = Link(group, _core.name_new_layer(group))
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"expected [batch, channels, ...], not {list(input.shape)}")
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training:
+        if not self.training or self._has_own_forward:
             return super().forward(input)
-        running: tuple[Tensor | None, Tensor | None] = (None, None)
-        if self.track_running_stats and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-            running = (self.running_mean, self.running_var)
-        return self._normalise(input, *running, self.weight, self.bias, self.momentum, self.eps)
-
-    def _normalise(
-        self,
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        momentum: float | None,
-        eps: float,
-    ) -> Tensor:
-        self._has_normalised = True
-        tensors = weight, bias, running_mean, running_var, self.num_batches_tracked
-        return _core.sync_batch_norm(
-            self.group, self._layer_name.text, input, *tensors, momentum, eps
-        )
+        return stock_forward_over_ranks(self._link, self, input)
 
     @classmethod
     def convert(cls, group: _core.Group, module: nn.Module | None = None) -> nn.Module:
@@ -124,11 +161,10 @@ def _reason_to_leave(layer: nn.Module) -> str | None:
     if isinstance(layer, SyncBatchNorm):
         return None
     if isinstance(layer, torch.jit.ScriptModule):
-        scripted = "BatchNorm" in getattr(layer, "original_name", "")
+        scripted = is_scripted_batch_norm(layer)
         return "is scripted: convert the model without torch.jit" if scripted else None
     if not isinstance(layer, _NormBase):
-        has_statistics = "running_mean" in layer._buffers and "Frozen" not in type(layer).__name__
-        return "is no subclass of torch's BatchNorm" if has_statistics else None
+        return "is no subclass of torch's BatchNorm" if has_own_statistics(layer) else None
     if isinstance(layer, _BatchNorm) and isinstance(layer, LazyModuleMixin):
         return "is lazy: run it once before converting"
     return None
@@ -138,7 +174,7 @@ def _synchronised(group: _core.Group, layer: _BatchNorm, base: type[SyncBatchNor
     original: Any = type(layer)
     kind = base if original in _STOCK else _synchronised_class(original)
     norm = object.__new__(kind)
-    vars(norm).update(vars(layer))
+    vars(norm).update(layer.__getstate__())  # type: ignore[no-untyped-call]
     for table in ("_parameters", "_buffers", "_modules"):
         vars(norm)[table] = copy.copy(vars(layer)[table])
     norm._join(group)
@@ -150,25 +186,18 @@ def _synchronised_class(subclass: type[_BatchNorm]) -> type[SyncBatchNorm]:
     def forward(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
         if not self.training:
             return subclass.forward(self, *args, **kwargs)
-        self._has_normalised = False
-        with _OverAllRanks(self):
-            result = subclass.forward(self, *args, **kwargs)
-        if not self._has_normalised:
-            warnings.warn(
-                f"{subclass.__name__}.forward() has not called batch_norm(), so any statistics "
-                "that it computes are of one rank's share",
-                stacklevel=1,
-            )
-        return result
+        return forward_over_ranks(self._link, self, subclass.forward, self, *args, **kwargs)
 
-    return type(f"Sync{subclass.__name__}", (subclass, SyncBatchNorm), {"forward": forward})
+    members = {"forward": forward, "_has_own_forward": True}
+    return type(f"Sync{subclass.__name__}", (subclass, SyncBatchNorm), members)
 
 
 class _OverAllRanks(TorchFunctionMode):
     """Takes over a subclass's own calls of batch_norm(), as timm's layers make them."""
 
-    def __init__(self, layer: SyncBatchNorm) -> None:
-        self._layer = layer
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.was_called = False
 
     def __torch_function__(
         self,
@@ -194,11 +223,11 @@ class _OverAllRanks(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        tensors = input, running_mean, running_var, weight, bias
+        self.was_called = True
+        running = running_mean, running_var
         if training:
-            return self._layer._normalise(*tensors, momentum, eps)
-        self._layer._has_normalised = True
-        return nn.functional.batch_norm(*tensors, False, momentum, eps)
+            return self._link.normalise(input, weight, bias, (*running, None), momentum, eps)
+        return nn.functional.batch_norm(input, *running, weight, bias, False, momentum, eps)
 
     def _builtin(
         self,

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from allstep import _core
-from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._replica.parameters import ignored_names
 
 Named = list[tuple[str, Tensor]]
@@ -16,9 +15,6 @@ class Buffers:
         self._module = module
         self._ignored = ignored_names(module)
         self.first_names = {name for name, _, _, persistent in self._all() if persistent}
-        for path, layer in module.named_modules():
-            if isinstance(layer, SyncBatchNorm):
-                layer._join_replica(path)
 
     def __call__(self) -> Named:
         return self._shared(persistent=True)

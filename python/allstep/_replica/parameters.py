@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from allstep import _core
 
 _tables_of = attrgetter("_parameters", "_modules")
+_keys_of = methodcaller("keys")  # A scripted module's tables cannot be iterated.
 _values_of = methodcaller("values")
 
 
@@ -59,4 +60,5 @@ class Parameters:
     # This runs at every step, so none of its loops is Python's.
     def _contents(self) -> tuple[list[str], list[object]]:
         tables = list(chain.from_iterable(map(_tables_of, self._modules)))
-        return [*chain.from_iterable(tables)], [*chain.from_iterable(map(_values_of, tables))]
+        names = [*chain.from_iterable(map(_keys_of, tables))]
+        return names, [*chain.from_iterable(map(_values_of, tables))]

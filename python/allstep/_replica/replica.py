@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from allstep import _core
+from allstep._nn.batch_norms import BatchNorms
 from allstep._replica import stock_optimizers
 from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
@@ -44,6 +45,9 @@ class Replica(_core.Replica):
 
     Collective. The module is moved to the group's device and gets rank 0's state. It is not
     wrapped: go on calling it as always. Calls and attributes that the replica lacks go to it.
+
+    Its BatchNorm layers see the global batch. With `batch_norm="local"` they see this rank's share,
+    as they do in a job that resumes from such a checkpoint, unless `batch_norm="sync"` is given.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class Replica(_core.Replica):
         verify_replicas: bool = True,
         reseed: bool = True,
         wire: Literal["bfloat16", "float32"] | torch.dtype | None = None,
+        batch_norm: Literal["sync", "local"] | None = None,
         **others: object,
     ) -> None:
         if not isinstance(group, _core.Group) or not isinstance(module, nn.Module):
@@ -80,6 +85,7 @@ class Replica(_core.Replica):
         # The garbage collector cannot follow references from C++, so the strong ones are here.
         self._parameters = Parameters(module)
         self._buffers = Buffers(module)
+        self._norms = BatchNorms(module)
         super().__init__(
             group,
             self._parameters.named,
@@ -94,6 +100,8 @@ class Replica(_core.Replica):
             verify_replicas,
             reseed,
             None if wire is None else str(wire).removeprefix("torch."),
+            batch_norm,
+            weakref.proxy(self._norms),
         )
         self._buffers.broadcast_constants(group)
         stock_optimizers.watch(self)

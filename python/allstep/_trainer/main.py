@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from allstep import _core
-from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts, seed_beside_torch
 from allstep._trainer.runner import TaskRunner
 from allstep._trainer.task import Settings, Task, TaskContext
@@ -24,7 +23,6 @@ def make_network(
     key: Key,
     arguments: dict[str, Any],
     placement: Placement,
-    sync_batch_norm: bool,
     input_shape: list[int],
     takes_tokens: bool,
 ) -> TrainedModel:
@@ -44,8 +42,6 @@ def make_network(
     if has_lazy_parts(module):
         with torch.no_grad():
             module.eval()(torch.zeros(2, *input_shape, dtype=torch.long if takes_tokens else None))
-    if sync_batch_norm:
-        module = SyncBatchNorm.convert(placement.group, module)
     return TrainedModel(module, placement)
 
 

@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from allstep import _core
 from allstep._checkpoint.module_state import ExtraState
 from allstep._checkpoint.state_dicts import uncompiled_name
+from allstep._nn.batch_norms import BatchNorms, has_batch_norm, sees_global_batch
 from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
@@ -62,7 +63,7 @@ def _statistics_kept_for_single_values(module: nn.Module) -> Iterator[None]:
                 undo.callback(setattr, layer, "training", True)
 
         for layer in module.modules() if module.training else ():
-            if isinstance(layer, _BatchNorm) and not isinstance(layer, SyncBatchNorm):
+            if isinstance(layer, _BatchNorm) and not sees_global_batch(layer):
                 undo.enter_context(layer.register_forward_pre_hook(look))
         yield
 
@@ -88,14 +89,11 @@ class TrainedModel:
         if has_lazy_parts(module):
             raise InputError("the model has lazy layers: run it on one batch in build_model()")
         layers = list(module.modules())
-        if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
-            raise InputError(
-                "torch's SyncBatchNorm would see only one rank's samples: set "
-                "train.sync_batch_norm = true, or in a task use allstep.SyncBatchNorm.convert()"
-            )
         _convert(module, placement.group.device, placement.dtype)
         self.module = module
         self.collective = any(isinstance(layer, SyncBatchNorm) for layer in layers)
+        self.has_batch_norm = has_batch_norm(module)
+        self.sync_layers = BatchNorms(module)
         self.extra_state = self._find_extra_state()
         self._placement = placement
         self._buffers = Buffers(module)

@@ -18,6 +18,15 @@ namespace allstep {
 namespace detail {
 struct ReplicaState;
 
+/// A batch norm layer that sees the global batch, and its buffers if it has any.
+struct SyncedLayer {
+  std::string name;  ///< The same on all ranks, and no other layer's.
+  at::Tensor running_mean;
+  at::Tensor running_var;
+  at::Tensor batches_tracked;
+  bool is_late = false;  ///< It has been training on one rank's share until now.
+};
+
 /// A model in any language. Buffers are asked for each time because modules may replace them.
 struct Model {
   NamedTensors parameters;
@@ -34,6 +43,10 @@ struct Model {
   void (*raise)(const char* message) = [](const char* message) { throw Error(message); };
   /// The result puts all modules back into training or evaluation mode, as they are now.
   std::function<std::function<void()>()> keep_modes = [] { return [] {}; };
+  /// Lists the layers that see the global batch. The stock ones do so from now on if `stock_too`,
+  /// and stop otherwise.
+  std::function<std::vector<SyncedLayer>(const Group&, int replica, bool stock_too)> sync_layers =
+      [](const Group&, int, bool) { return std::vector<SyncedLayer>(); };
 };
 
 Model model_on(torch::nn::Module& module, at::Device device);
@@ -48,6 +61,12 @@ enum class NonFinite : std::uint8_t {
   Stop,    ///< Throw an Error that names the rank.
   Skip,    ///< Make optimizers do nothing in this step.
   Ignore,  ///< Do not check.
+};
+
+/// Whose samples a stock BatchNorm layer takes its statistics from, in training mode.
+enum class BatchNormMode : std::uint8_t {
+  Sync,   ///< All ranks', as in one process. Its forward and backward are then collective.
+  Local,  ///< This rank's, which is faster but depends on the split.
 };
 
 /// Dynamic loss scaling for float16. Gradients are already unscaled when the step ends.
@@ -71,6 +90,8 @@ struct ReplicaOptions {
   bool reseed = true;
   /// kBFloat16 or kFloat: wider gradients are rounded to this type on their way between the ranks.
   std::optional<at::ScalarType> wire;
+  /// Unset: Sync, or what a resumed job was saved with.
+  std::optional<BatchNormMode> batch_norm;
 };
 
 /// A mean loss, and what it was averaged over on this rank: samples, tokens, boxes.

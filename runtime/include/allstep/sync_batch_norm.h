@@ -13,16 +13,16 @@ namespace allstep {
 
 /// BatchNorm1d, 2d or 3d over the samples of all ranks, with the same parameters and buffers.
 ///
-/// In training mode forward() is collective, and so is its backward: a rank without samples runs
-/// both on an empty batch, with a weight of 0, and does not skip().
+/// In training mode forward() is collective, and so is its backward. Unlike LibTorch's layers in a
+/// Replica, it takes a share with one value per channel, and batch_norm = Local leaves it as it is.
 class SyncBatchNormImpl : public torch::nn::Module {
  public:
   SyncBatchNormImpl(Group group, const torch::nn::BatchNormOptions& options);
 
   at::Tensor forward(const at::Tensor& input, const Call& call = {});
 
-  /// A Replica calls this with the layer's path in its model.
-  void join_replica(const std::string& path);
+  /// A Replica calls this with a name from the layer's path in its model.
+  void join_replica(const std::string& name);
 
   torch::nn::BatchNormOptions options;
   at::Tensor weight;

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from common import (
     Stream,
+    ViewingNorm,
     adamw,
     gpt2,
     mlp,
@@ -151,6 +152,7 @@ def case_other_loaders(job):
         ),
         (DataLoader(points(38), batch_sampler=per_rank), {}, nn.Identity),
         (DataLoader(points(38), 5, shuffle=True), split, nn.Identity),
+        (DataLoader(points(38), job.batch), {}, ViewingNorm),
         (
             DataLoader(points(38), job.batch),
             {},
@@ -168,6 +170,30 @@ def case_other_loaders(job):
     if not job.is_stock:
         with pytest.raises(RuntimeError, match=r"call accelerator.skip_first_batches\(\)"):
             list(accelerate.skip_first_batches(loader, 1))
+    return results
+
+
+def case_batch_norm_resumes_as_it_was_saved(job):
+    """Whether a rank whose rows are all equal sees any spread."""
+    if job.is_stock:
+        return [False, True, False, True, True]
+
+    def start(**options):
+        accelerator = make_accelerator(job, **options)
+        return accelerator, accelerator.prepare(nn.BatchNorm1d(1))
+
+    def is_synced(norm):
+        return bool(norm(torch.full((2, 1), float(job.rank == 0)).to(job.device)).abs().sum() > 0.1)
+
+    accelerator, norm = start(batch_norm="local")
+    accelerator.save_state(job.folder)
+    accelerator.wait_for_everyone()
+    results = [is_synced(norm)]
+    for options in ({}, {"batch_norm": "sync"}):
+        accelerator, norm = start(**options)
+        results.append(is_synced(norm))
+        accelerator.load_state(job.folder)
+        results.append(is_synced(norm))
     return results
 
 

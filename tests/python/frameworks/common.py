@@ -73,6 +73,13 @@ def mlp(norm=nn.Identity):
     return nn.Sequential(nn.Linear(4, 5), norm(5), nn.Tanh(), nn.Linear(5, 1)).double()
 
 
+class ViewingNorm(nn.BatchNorm1d):
+    """It cannot take a batch of zero rows."""
+
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1))
+
+
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4)
 

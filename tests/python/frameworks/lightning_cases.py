@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from common import (
     Stream,
+    ViewingNorm,
     adamw,
     gpt2,
     mlp,
@@ -204,6 +205,18 @@ def case_sync_batch_norm(job):
     trainer = make_trainer(job, sync_batchnorm=not job.is_stock)
     trainer.fit(model, DataLoader(points(38), job.batch))
     return weights(model), isinstance(model.net[1], nn.modules.batchnorm._BatchNorm)
+
+
+def case_stock_batch_norm(job):
+    """The last batch leaves a rank a filler, or nothing to run."""
+
+    class WithoutHook(Regression):
+        on_train_batch_end = lightning.LightningModule.on_train_batch_end
+
+    models = Regression(ViewingNorm), WithoutHook(nn.BatchNorm1d)
+    for model in models:
+        make_trainer(job).fit(model, DataLoader(points(38), job.batch))
+    return [weights(model) for model in models]
 
 
 def case_a_sharded_optimizer_with_clipping(job):

@@ -9,11 +9,14 @@ import transformers
 from common import (
     GLOBAL_BATCH,
     Stream,
+    ViewingNorm,
     adamw,
     gpt2,
+    mlp,
     names_in,
     overflow_once,
     pad,
+    points,
     poison,
     stops_at,
     texts,
@@ -184,3 +187,21 @@ def case_the_accumulation_loop_in_the_docs(job):
     (loop,) = re.findall(r"```python\n(batches = .*?)```", page, re.DOTALL)
     exec(loop, names)
     return weights(model)
+
+
+def case_stock_batch_norm(job):
+    class Regression(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp(ViewingNorm)
+
+        def forward(self, x):
+            return {"loss": (self.net(x) - 1).square().mean()}
+
+    options = {"gradient_accumulation_steps": 2, "include_num_input_tokens_seen": "no"}
+    trainer = make_trainer(
+        job, model=Regression(), samples=[{"x": x} for x in points(38)], **options
+    )
+    trainer.data_collator = transformers.default_data_collator
+    trainer.train()
+    return weights(trainer.model)

@@ -172,7 +172,7 @@ def test_two_layers_of_one_width_never_mix(cpu_group):
         lambda group: [norm := allstep.SyncBatchNorm(group, 3), copy.deepcopy(norm)],
     ):
         group = allstep.Group.from_environment(device="cpu")  # A mismatch ends a group.
-        with pytest.raises(allstep.MismatchError, match="layer number 1, a SyncBatchNorm"):
+        with pytest.raises(allstep.MismatchError, match="BatchNorm layer number 1"):
             pair(group)[group.rank % 2](torch.randn(4, 3))
 
     if cpu_group.rank == 0:

@@ -96,7 +96,7 @@ class Task {
     return std::nullopt;
   }
 
-  /// Whether compute() holds collectives, as SyncBatchNorm does. A rank without samples then loads
+  /// Whether compute() has collectives like gather_with_grad(). A rank without samples then loads
   /// and computes an empty batch, which it otherwise never does.
   virtual bool collective() const { return false; }
 
