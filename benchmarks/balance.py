@@ -53,7 +53,7 @@ def work() -> None:
         own = group.split(0)
         assert own is not None
         replica = allstep.Replica(own, model)
-        sampler = allstep.DistributedSampler(own, data, BATCH, balance=name == "balance")
+        sampler = allstep.DistributedSampler(own, data, BATCH, seed=0, balance=name == "balance")
         jobs[name] = (model, replica, allstep.SGD(replica, lr=0.5), sampler)
 
     speeds: dict[str, list[float]] = {name: [] for name in jobs}

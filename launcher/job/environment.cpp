@@ -36,6 +36,8 @@ Environment worker_environment(const JobSpec& job, const Start& start, int local
   // For torch.distributed rank 0 hosts the store, so none of its keys survives a restart.
   set("TORCHELASTIC_USE_AGENT_STORE", "False");
   environment.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  // A set of strings then has one order on all ranks, and again when a later launch resumes.
+  environment.try_emplace("PYTHONHASHSEED", "0");
   if (job.virtual_local_rank) set("CUDA_VISIBLE_DEVICES", own_gpu(job.environment, local_rank));
 
   if (start.store_port != 0) {

@@ -4,7 +4,6 @@
 
 #include "python/core/convert.h"
 #include "runtime/comm/comm.h"
-#include "runtime/objects/shared_settings.h"
 #include "runtime/replica/buffer_sync.h"
 
 namespace allstep::python {
@@ -46,13 +45,6 @@ void bind_metrics(py::module_& module) {
 
 void bind_data(py::module_& module) {
   bind_metrics(module);
-  module.def("declare_setting", [](const Group& group, const std::string& topic,
-                                   const py::dict& values, const std::string& remedy) {
-    detail::SharedSettings::of(group.state()).declare(topic, to_value(values).as<Dict>(), remedy);
-  });
-  module.def("forget_setting", [](const Group& group, const std::string& topic) {
-    detail::SharedSettings::of(group.state()).forget(topic);
-  });
   module.def("broadcast_matching", [](const Group& group, const NamedTensors& buffers) {
     collective([&](const Call& call) { detail::broadcast_matching(group, buffers, call); },
                "constant buffers");

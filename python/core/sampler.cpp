@@ -4,6 +4,7 @@
 
 #include "python/core/convert.h"
 #include "runtime/comm/comm.h"
+#include "runtime/data/default_seed.h"
 #include "runtime/data/epoch_iterator.h"
 #include "runtime/data/epoch_order.h"
 #include "runtime/data/partitioner.h"
@@ -28,11 +29,19 @@ void bind_cursors(py::module_& module) {
       .def_readonly("at_end", &Cursor::at_end)
       .def_readwrite("checksum", &Cursor::checksum);
   py::class_<CursorTracker, std::shared_ptr<CursorTracker>>(module, "CursorTracker")
-      .def(py::init([](const Group& group, bool follows_steps, bool checks_read_ahead) {
-             return detail::SamplersInUse::of(group.state())
-                 .add({follows_steps, checks_read_ahead}, nullptr, group.device());
+      .def(py::init([](const Group& group, bool follows_steps, bool checks_read_ahead,
+                       bool has_seed) {
+             CursorTracker::Options options{follows_steps, checks_read_ahead};
+             if (!has_seed) {
+               options.default_seed = collective([&](const Call& call) {
+                 return detail::default_seed(group, /*decides_order=*/true, call);
+               });
+             }
+             return detail::SamplersInUse::of(group.state()).add(options, nullptr, group.device());
            }),
-           "group"_a, py::kw_only(), "follows_steps"_a, "checks_read_ahead"_a)
+           "group"_a, py::kw_only(), "follows_steps"_a, "checks_read_ahead"_a, "has_seed"_a)
+      .def("default_seed", &CursorTracker::default_seed)
+      .def("set_default_seed", &CursorTracker::set_default_seed)
       .def("set_epoch", &CursorTracker::set_epoch)
       .def("first_epoch", &CursorTracker::first_epoch)
       .def("start_of", &CursorTracker::start_of)
@@ -58,15 +67,32 @@ void bind_cursors(py::module_& module) {
 
 void bind_sampler(py::module_& module) {
   bind_cursors(module);
+  module.def("declare_checksums", [](const Group& group, const std::string& topic,
+                                     const py::dict& checksums, const std::string& remedy) {
+    detail::SharedSettings::of(group.state())
+        .declare(topic, to_value(checksums).as<Dict>(), remedy,
+                 detail::SharedSettings::Kind::SampleChecksums);
+  });
+  module.def("forget_checksums", [](const Group& group, const std::string& topic) {
+    detail::SharedSettings::of(group.state()).forget(topic);
+  });
   const py::class_<EpochOrder, std::shared_ptr<EpochOrder>> order_type(module, "EpochOrder");
   py::class_<DistributedSampler, detail::Stateful>(module, "DistributedSampler")
       .def(py::init([](const Group& group, std::int64_t size, std::int64_t batch_size, bool shuffle,
-                       std::uint64_t seed, bool drop_last, std::int64_t min_batch,
+                       std::optional<std::uint64_t> seed, bool drop_last, std::int64_t min_batch,
                        const std::vector<double>& shares, const std::optional<at::Tensor>& costs,
                        bool balance, bool check_read_ahead) {
-             return DistributedSampler(group, size,
-                                       {batch_size, shuffle, seed, drop_last, min_batch, shares,
-                                        costs.value_or(at::Tensor()), balance, check_read_ahead});
+             const SamplerOptions options{batch_size,
+                                          shuffle,
+                                          seed,
+                                          drop_last,
+                                          min_batch,
+                                          shares,
+                                          costs.value_or(at::Tensor()),
+                                          balance,
+                                          check_read_ahead};
+             return collective(
+                 [&](const Call& call) { return DistributedSampler(group, size, options, call); });
            }),
            "group"_a, "size"_a, py::kw_only(), "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a,
            "min_batch"_a, "shares"_a, "costs"_a, "balance"_a, "check_read_ahead"_a)

@@ -38,12 +38,12 @@ at::Tensor checked_costs(const at::Tensor& given, std::int64_t size) {
 
 }  // namespace
 
-Dict Batching::settings() const {
+Dict Batching::settings(std::uint64_t seed) const {
   const auto number = [](bool flag) { return flag ? 1 : 0; };
   return {{"size", size},
           {"batch_size", options.batch_size},
           {"shuffle", number(options.shuffle)},
-          {"seed", options.seed},
+          {"seed", seed},
           {"drop_last", number(options.drop_last)},
           {"min_batch", options.min_batch}};
 }

@@ -21,7 +21,7 @@ struct Batching {
   }
 
   /// The options on which the global batches depend, as whole numbers.
-  Dict settings() const;
+  Dict settings(std::uint64_t seed) const;
 };
 
 /// Throws if an option is out of range.

@@ -207,6 +207,16 @@ void CursorTracker::interrupt() {
 
 // Saving and loading.
 
+std::optional<std::uint64_t> CursorTracker::default_seed() const {
+  const std::lock_guard lock(mutex_);
+  return options_.default_seed;
+}
+
+void CursorTracker::set_default_seed(std::uint64_t seed) {
+  const std::lock_guard lock(mutex_);
+  if (options_.default_seed) options_.default_seed = seed;
+}
+
 void CursorTracker::track() {
   const std::lock_guard lock(mutex_);
   tracked_ = in_checkpoints_ = true;

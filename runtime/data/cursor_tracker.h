@@ -46,6 +46,7 @@ class CursorTracker {
     /// False for a loop whose framework says which batches are done.
     bool follows_steps = true;
     bool checks_read_ahead = true;
+    std::optional<std::uint64_t> default_seed = {};  ///< Set if the user has given no seed.
   };
 
   /// How the group's other samplers were used for a step.
@@ -67,6 +68,11 @@ class CursorTracker {
   Cursor start_of(std::int64_t epoch) const;
   /// Whether the next iterator would take its random state from a checkpoint.
   bool repeats_an_order() const;
+
+  /// The seed of a sampler that was given none.
+  std::optional<std::uint64_t> default_seed() const;
+  /// Does nothing if the user has given a seed.
+  void set_default_seed(std::uint64_t seed);
 
   /// Says that the place will be saved, so that a loop which hides it must be refused.
   void track();
@@ -126,7 +132,7 @@ class CursorTracker {
   std::optional<Dict> describe(const PassPointer& pass, bool with_position);
 
   const std::shared_ptr<LoopActivity> activity_;
-  const Options options_;
+  Options options_;
   mutable std::mutex mutex_;
 
   // Where the job started or resumed.

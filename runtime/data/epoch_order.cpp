@@ -20,8 +20,8 @@ constexpr std::int64_t kSwapsAtOnce = 32;
 
 }  // namespace
 
-EpochOrder::EpochOrder(const Batching& batching, std::int64_t epoch)
-    : size_(batching.size), epoch_(epoch), engine_(batching.options.seed + epoch) {
+EpochOrder::EpochOrder(const Batching& batching, std::uint64_t seed, std::int64_t epoch)
+    : size_(batching.size), epoch_(epoch), engine_(seed + epoch) {
   if (!batching.options.shuffle || size_ == 0) return;
   if (size_ >= kShuffledWholeFrom) {
     whole_ = at::randperm(size_, make_cpu_generator(engine_.seed()),

@@ -17,7 +17,7 @@ namespace allstep::detail {
 /// been asked for, in 4 bytes each. Any thread may call it.
 class EpochOrder {
  public:
-  EpochOrder(const Batching& batching, std::int64_t epoch);
+  EpochOrder(const Batching& batching, std::uint64_t seed, std::int64_t epoch);
 
   std::int64_t epoch() const { return epoch_; }
   /// The samples at the places from `begin` up to `end`.

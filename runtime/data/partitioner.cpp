@@ -63,11 +63,16 @@ void BatchPartitioner::start_over() {
   begin_with(*periods_.back().shares);
 }
 
+void BatchPartitioner::reseed(std::uint64_t seed) {
+  const std::lock_guard lock(order_mutex_);
+  if (seed_.exchange(seed) != seed) latest_order_.reset();
+}
+
 std::shared_ptr<EpochOrder> BatchPartitioner::order(std::int64_t epoch) {
   const std::lock_guard lock(order_mutex_);
   if (!latest_order_ || latest_order_->epoch() != epoch) {
     latest_order_.reset();  // Before the next one takes as much memory.
-    latest_order_ = std::make_shared<EpochOrder>(batching_, epoch);
+    latest_order_ = std::make_shared<EpochOrder>(batching_, seed_, epoch);
   }
   return latest_order_;
 }
@@ -110,7 +115,7 @@ std::uint64_t BatchPartitioner::key() const {
 
 Dict BatchPartitioner::settings() const {
   const std::vector<double>& shares = batching_.options.shares;
-  Dict values = batching_.settings();
+  Dict values = batching_.settings(seed_);
   const std::lock_guard lock(mutex_);
   values.insert(values.end(),
                 {{"shares", List(shares.begin(), shares.end())},

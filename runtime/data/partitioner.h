@@ -2,6 +2,7 @@
 
 #include <allstep/value.h>
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -29,6 +30,10 @@ class BatchPartitioner {
   BatchPartitioner(Batching batching, const Members& members, bool by_id);
 
   const Batching& batching() const { return batching_; }
+
+  /// The options' seed, or 0, until reseed() gives another.
+  std::uint64_t seed() const { return seed_; }
+  void reseed(std::uint64_t seed);
 
   /// Iterators over one epoch share its order.
   std::shared_ptr<EpochOrder> order(std::int64_t epoch);
@@ -90,6 +95,7 @@ class BatchPartitioner {
   Positions partitioned_;
 
   std::mutex order_mutex_;
+  std::atomic<std::uint64_t> seed_ = batching_.options.seed.value_or(0);
   std::shared_ptr<EpochOrder> latest_order_;
 };
 

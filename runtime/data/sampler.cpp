@@ -2,6 +2,7 @@
 
 #include "common/text.h"
 #include "runtime/comm/comm.h"
+#include "runtime/data/default_seed.h"
 #include "runtime/data/epoch_iterator.h"
 #include "runtime/data/epoch_order.h"
 #include "runtime/data/partitioner.h"
@@ -82,7 +83,7 @@ std::optional<LoaderRequests::BatchRequestType> LoaderRequests::next(std::size_t
 }  // namespace detail
 
 DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
-                                       const SamplerOptions& options) {
+                                       const SamplerOptions& options, const Call& call) {
   detail::Comm& state = group.state();
   const int first_generation = state.is_elastic() ? 1 : 0;
   // The shares are then for the ranks that the job was started with, by global rank.
@@ -95,8 +96,12 @@ DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
   }
   partitioner_ = std::make_shared<detail::BatchPartitioner>(detail::make_batching(size, options),
                                                             state.host().members(), by_id);
-  tracker_ = detail::SamplersInUse::of(state).add({.checks_read_ahead = options.check_read_ahead},
-                                                  partitioner_, group.device());
+  detail::CursorTracker::Options tracking{.checks_read_ahead = options.check_read_ahead};
+  if (!options.seed) {
+    tracking.default_seed = detail::default_seed(group, options.shuffle, call);
+    partitioner_->reseed(*tracking.default_seed);
+  }
+  tracker_ = detail::SamplersInUse::of(state).add(tracking, partitioner_, group.device());
 }
 
 std::int64_t DistributedSampler::steps_per_epoch() const { return partitioner_->batching().steps; }
@@ -167,13 +172,17 @@ const DistributedSampler::Indices& DistributedSampler::Epoch::operator[](std::si
 }
 
 Value DistributedSampler::state() const {
-  Dict fields{{"settings", partitioner_->batching().settings()}, {"cursor", tracker_->state()}};
+  Dict fields{{"settings", partitioner_->batching().settings(partitioner_->seed())},
+              {"cursor", tracker_->state()}};
   if (partitioner_->balances()) fields.emplace_back("balance", partitioner_->measured_shares());
   return fields;
 }
 
 void DistributedSampler::restore(const Value& state) {
-  for (const auto& [key, value] : partitioner_->batching().settings()) {
+  const detail::Batching& batching = partitioner_->batching();
+  const std::uint64_t seed =
+      batching.options.seed.value_or(state["settings"]["seed"].as<std::int64_t>());
+  for (const auto& [key, value] : batching.settings(seed)) {
     const auto saved = state["settings"][key].as<std::int64_t>();
     if (saved == value.as<std::int64_t>()) continue;
     throw Error(concat("the sampler's ", key, " is ", value.as<std::int64_t>(), ", but was ", saved,
@@ -182,6 +191,8 @@ void DistributedSampler::restore(const Value& state) {
   const Value* cursor = state.find("cursor");
   tracker_->load_state(cursor != nullptr ? *cursor
                                          : cursor_from_position(state["place"], steps_per_epoch()));
+  tracker_->set_default_seed(seed);
+  partitioner_->reseed(seed);
   partitioner_->start_over();
   if (const Value* shares = state.find("balance")) partitioner_->restore_shares(*shares);
 }

@@ -1,7 +1,10 @@
 #include "runtime/data/samplers_in_use.h"
 
+#include <allstep/gather.h>
+
 #include <algorithm>
 #include <iterator>
+#include <map>
 
 #include "common/text.h"
 #include "runtime/comm/comm.h"
@@ -89,6 +92,29 @@ void SamplersInUse::start_over() {
     tracker->start_over();
     if (partitioner) partitioner->start_over();
     settings_.forget(topic);
+  }
+}
+
+void SamplersInUse::share_default_seeds(const Group& group, int source, const Call& call) {
+  // A sampler is known by its sizes, and by how many of those sizes were made before it.
+  std::map<std::string, Entry> unseeded;
+  Dict seeds;
+  std::map<std::uint64_t, int> counts;
+  std::unique_lock lock(mutex_);
+  for (const Entry& entry : entries_) {
+    const std::optional<std::uint64_t> seed = entry.tracker->default_seed();
+    if (!seed || entry.is_orphan()) continue;
+    const std::uint64_t key = entry.partitioner ? entry.partitioner->key() : 0;
+    seeds.emplace_back(concat(key, '/', counts[key]++), *seed);
+    unseeded[seeds.back().first] = entry;
+  }
+  lock.unlock();
+  const Value sources = broadcast(group, seeds, source, call.as("the samplers' seeds"));
+  for (const auto& [name, entry] : unseeded) {
+    const Value* seed = sources.find(name);
+    if (seed == nullptr) continue;
+    entry.tracker->set_default_seed(seed->as<std::int64_t>());
+    if (entry.partitioner) entry.partitioner->reseed(seed->as<std::int64_t>());
   }
 }
 

@@ -20,7 +20,7 @@ class BatchPartitioner;
 struct Comm;
 
 /// A group's samplers and loaders. It tells them of steps, and declares those that were just used
-/// as settings that the ranks share. Only balance() is collective.
+/// as settings that the ranks share. Only balance() and share_default_seeds() are collective.
 class SamplersInUse {
  public:
   static SamplersInUse& of(Comm& group);
@@ -38,6 +38,9 @@ class SamplersInUse {
   void interrupt();
   /// Takes all samplers back to their beginning, and forgets what was declared of them.
   void start_over();
+  /// Gives the samplers that have no seed of the user's those of rank `source`. A rank that joins
+  /// has made its samplers alone.
+  void share_default_seeds(const Group& group, int source, const Call& call);
   /// How many of a batch of `samples` each of `ranks` takes. Throws if that changes between
   /// batches.
   std::vector<std::int64_t> fixed_counts(std::int64_t samples, int ranks);

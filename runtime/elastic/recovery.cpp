@@ -286,6 +286,7 @@ void Recovery::agree_on_state() {
   for (std::size_t index = 0; ReplicaRollback& replica : replicas_) {
     replica.on_reconfigure(plan["replicas"][index++], call_);
   }
+  SamplersInUse::of(group_.state()).share_default_seeds(group_, source, call_);
   SamplersInUse::of(group_.state()).start_over();
   if (!receives) {
     if (point_.copy && std::ranges::any_of(replicas_, &ReplicaRollback::has_other_weights)) {

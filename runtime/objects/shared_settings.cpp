@@ -22,15 +22,27 @@ struct Declaration {
   std::string topic;
   Value values;
   std::string remedy;
+  bool is_exact = true;
 };
 using Declarations = std::vector<Declaration>;
+
+bool many_items_differ(const List& one, const List& other) {
+  std::size_t differing = 0;
+  for (std::size_t item = 0; item < std::min(one.size(), other.size()); ++item) {
+    differing += fingerprint(one[item]) != fingerprint(other[item]) ? 1 : 0;
+  }
+  return 3 * differing > one.size();
+}
 
 /// Of the keys that both have.
 std::vector<std::string> differing_keys(const Declaration& one, const Declaration& other) {
   std::vector<std::string> keys;
   for (const auto& [key, value] : one.values.as<Dict>()) {
     const Value* theirs = other.values.find(key);
-    if (theirs != nullptr && fingerprint(*theirs) != fingerprint(value)) keys.push_back(key);
+    if (theirs == nullptr || fingerprint(*theirs) == fingerprint(value)) continue;
+    if (one.is_exact || many_items_differ(value.as<List>(), theirs->as<List>())) {
+      keys.push_back(key);
+    }
   }
   return keys;
 }
@@ -89,12 +101,12 @@ void require_partners(const Group& group, const std::vector<Declarations>& ranks
 
 SharedSettings& SharedSettings::of(Comm& group) { return group.attachments.get<SharedSettings>(); }
 
-void SharedSettings::declare(const std::string& topic, Dict values, std::string remedy) {
+void SharedSettings::declare(const std::string& topic, Dict values, std::string remedy, Kind kind) {
   Value fields(std::move(values));
   const std::uint64_t hash = mix(stable_hash(shared_name(topic)), fingerprint(fields));
   const std::lock_guard lock(mutex_);
   Topic& entry = topics_[topic];
-  entry = {std::move(fields), std::move(remedy), hash, entry.unpaired};
+  entry = {std::move(fields), std::move(remedy), hash, entry.unpaired, kind};
 }
 
 void SharedSettings::forget(const std::string& topic) {
@@ -114,8 +126,9 @@ void SharedSettings::check(const Group& group, const Call& call) {
   {
     const std::lock_guard lock(mutex_);
     for (const auto& [name, topic] : topics_) {
-      mine.emplace_back(Tuple{name, topic.values, topic.remedy});
+      mine.emplace_back(Tuple{name, topic.values, topic.remedy, topic.kind == Kind::Exact});
     }
+    std::erase_if(topics_, [](const auto& entry) { return entry.second.kind != Kind::Exact; });
   }
   std::map<std::string, std::vector<Declarations>> by_name;
   const std::vector<Value> all = gather_each(group, mine, call.as("settings"));
@@ -123,7 +136,7 @@ void SharedSettings::check(const Group& group, const Call& call) {
     for (const Value& sent : all[rank].as<List>()) {
       const auto& topic = sent[0].as<std::string>();
       auto& ranks = by_name.try_emplace(shared_name(topic), group.size()).first->second;
-      ranks[rank].push_back({topic, sent[1], sent[2].as<std::string>()});
+      ranks[rank].push_back({topic, sent[1], sent[2].as<std::string>(), sent[3].as<bool>()});
     }
   }
   std::set<std::string> unpaired;

@@ -22,9 +22,18 @@ class SharedSettings {
  public:
   static SharedSettings& of(Comm& group);
 
+  enum class Kind : std::uint8_t {
+    Exact,
+    /// Each value is a list with a checksum for each of some samples. Rounding or a rare
+    /// augmentation may change a few, so lists conflict if over a third of their items differ.
+    /// check() drops such a topic, whose digest may go on differing.
+    SampleChecksums,
+  };
+
   /// Replaces the topic's values: numbers, strings, and lists or tuples of them. Messages call the
   /// topic by its name, as in "the ranks disagree on `key` of `topic`", and end with the remedy.
-  void declare(const std::string& topic, Dict values, std::string remedy = "");
+  void declare(const std::string& topic, Dict values, std::string remedy = "",
+               Kind kind = Kind::Exact);
   void forget(const std::string& topic);
 
   /// Brings the topics up to date before results are joined or saved. Whoever has such topics sets
@@ -42,6 +51,7 @@ class SharedSettings {
     std::string remedy;
     std::uint64_t hash = 0;
     bool unpaired = false;
+    Kind kind = Kind::Exact;
   };
 
   mutable std::mutex mutex_;

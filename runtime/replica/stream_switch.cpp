@@ -1,20 +1,12 @@
 #include "runtime/replica/stream_switch.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/base/generators.h"
+#include "runtime/data/default_seed.h"
 #include "runtime/replica/rng_streams.h"
 
 namespace allstep::detail {
-namespace {
-
-bool same_state(const at::Tensor& one, const at::Tensor& other) {
-  return other.defined() &&
-         std::memcmp(one.const_data_ptr(), other.const_data_ptr(), one.nbytes()) == 0;
-}
-
-}  // namespace
 
 StreamSwitch::StreamSwitch(Comm& group)
     : device_(group.connection.device), loops_(SamplersInUse::of(group).activity()) {
@@ -47,7 +39,7 @@ void StreamSwitch::restore(Mode mode) {
 void StreamSwitch::before_dropout() {
   if (mode_ != Mode::Common && !state_at_first_dropout_.defined()) return;
   const at::Tensor state = default_generator_states(at::kCPU)[0];
-  if (mode_ != Mode::Common && !same_state(state, state_at_first_dropout_)) return;
+  if (mode_ != Mode::Common && !same_generator_state(state, state_at_first_dropout_)) return;
   state_at_first_dropout_ = state;
   mode_ = Mode::Own;
   streams_->start_own(/*phase=*/0);
@@ -73,7 +65,8 @@ void StreamSwitch::on_pass(PassEvent event) {
 }
 
 bool StreamSwitch::has_drawn() const {
-  return mode_ != Mode::Common || !std::ranges::equal(states(), common_states_, same_state);
+  return mode_ != Mode::Common ||
+         !std::ranges::equal(states(), common_states_, same_generator_state);
 }
 
 bool StreamSwitch::begin_micro_batch() {

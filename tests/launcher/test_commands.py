@@ -47,6 +47,12 @@ def test_threads_are_divided_unless_the_user_chose():
     assert launch(threads, "-n", 2, env={"OMP_NUM_THREADS": "7"}).stdout == "7\n7\n"
 
 
+def test_all_workers_get_one_hash_seed_unless_the_user_chose(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    assert launch("echo $PYTHONHASHSEED", "-n", 2).stdout == "0\n0\n"
+    assert launch("echo $PYTHONHASHSEED", env={"PYTHONHASHSEED": "7"}).stdout == "7\n"
+
+
 def test_pet_variables_are_defaults():
     env = {"PET_NPROC_PER_NODE": "3", "PET_ROLE": "reader", "PET_STANDALONE": "1"}
     assert launch("echo $ROLE_NAME", env=env).stdout == "reader\n" * 3

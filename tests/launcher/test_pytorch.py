@@ -42,7 +42,8 @@ def environments(folder):
     found = []
     for path in sorted(folder.glob("env*")):
         environment = dict(entry.split("=", 1) for entry in path.read_text().split("\0")[:-1])
-        # The two differences: a random folder, and who hosts the store.
+        # The differences: a random folder, who hosts the store, and the seed of Python's hashes.
+        environment.pop("PYTHONHASHSEED", None)
         file = environment["TORCHELASTIC_ERROR_FILE"]
         environment["TORCHELASTIC_ERROR_FILE"] = file[file.index("/attempt_") :]
         assert environment.pop("TORCHELASTIC_USE_AGENT_STORE") in ("True", "False")

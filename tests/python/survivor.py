@@ -66,7 +66,7 @@ def main(folder):
     parts = Parts(lambda model: allstep.SyncBatchNorm.convert(group, model).to(group.device))
     model, optimizer = parts.model, parts.optimizer
     replica = allstep.Replica(group, model)
-    sampler = allstep.DistributedSampler(group, parts.data, batch_size=BATCH)
+    sampler = allstep.DistributedSampler(group, parts.data, batch_size=BATCH, seed=0)
     loader = DataLoader(parts.data, batch_sampler=sampler)
     metrics = allstep.Metrics(group)
     checkpoints = allstep.Checkpoints(group, folder / "checkpoints")

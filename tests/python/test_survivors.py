@@ -50,7 +50,7 @@ with pytest.raises(ZeroDivisionError):
 assert tracking(replica).run(lambda: "result") == "result"
 
 def epochs_of(interrupt_at, **options):
-    loader = allstep.DataLoader(group, range(6), batch_size=2, **options)
+    loader = allstep.DataLoader(group, range(6), batch_size=2, seed=0, **options)
     optimizer = allstep.AdamW(replica)
     checkpoints = tracking(replica, optimizer, loader)
     seen = []

@@ -42,7 +42,7 @@ struct Job {
             {.bucket_mb = 5 * kTinyBuckets, .seed = 1, .loss_scaling = {{.growth_interval = 3}}}),
         optimizer(replica, {.lr = 0.01}, sharding),
         schedule(optimizer, 4, 0.7),
-        sampler(group, 60, {.batch_size = 12}),
+        sampler(group, 60, {.batch_size = 12, .seed = 0}),
         metrics(group),
         checkpoints(group, {.directory = directory, .keep = 2}) {
     checkpoints.track("model", replica);

@@ -73,6 +73,26 @@ TEST(Sampler, SeeksIntoAnEpoch) {
   EXPECT_EQ(sampler.epoch(2).size(), 4);
 }
 
+TEST(Sampler, WithoutASeedFollowsTheFirstRanksManualSeed) {
+  const auto orders = [](const allstep::Group& group, std::uint64_t seed) {
+    at::manual_seed(seed);
+    std::vector<Indices> found;
+    found.reserve(2);
+    for (int sampler = 0; sampler < 2; ++sampler) {
+      found.emplace_back();
+      for (const Indices& share : DistributedSampler(group, 30, {})) {
+        const Value all = gather(group, List(share.begin(), share.end()));
+        found.back().push_back(all[std::size_t{0}].as<std::int64_t>());
+      }
+    }
+    return found;
+  };
+  const std::vector<Indices> together = orders(world(), 1 + world().rank());
+  EXPECT_EQ(together, orders(*world().split(world().rank()), 1));
+  EXPECT_NE(together[0], together[1]);
+  EXPECT_NE(together[0], orders(world(), 2)[0]);
+}
+
 struct Numbers : torch::data::Dataset<Numbers> {
   torch::data::Example<> get(std::size_t index) override {
     return {at::full({}, static_cast<std::int64_t>(index), at::kLong), at::zeros({})};

@@ -124,7 +124,7 @@ TEST(Shares, FollowTheRanksInMidEpoch) {
   const allstep::Group group = *world().split(0);
   std::vector<double> shares(group.size());
   std::iota(shares.begin(), shares.end(), 1);
-  const DistributedSampler sampler(group, 60, {.batch_size = 20, .shares = shares});
+  const DistributedSampler sampler(group, 60, {.batch_size = 20, .seed = 0, .shares = shares});
   auto pass = sampler.begin();
   if (group.size() == 1 || group.rank() == 0) return;
   std::vector<int> ids(group.size() - 1);
@@ -160,7 +160,8 @@ TEST(Shares, StateForEachSampleIsSplitAsTheyAre) {
 
 TEST(Shares, BalanceSparesASlowRankAndKeepsTheWeights) {
   const Tensor data = normal({480, 6}, 1);
-  const SamplerOptions options{.batch_size = 30, .balance = true, .check_read_ahead = false};
+  const SamplerOptions options{
+      .batch_size = 30, .seed = 0, .balance = true, .check_read_ahead = false};
   Mlp model;
   Mlp reference;
   allstep::Replica replica(world(), model);

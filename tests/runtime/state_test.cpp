@@ -56,7 +56,7 @@ struct ReadingJob {
 
   Bag model{{"w", {2}}};
   allstep::Replica replica{world(), model};
-  allstep::DistributedSampler sampler{world(), 60, {.batch_size = 5}};
+  allstep::DistributedSampler sampler{world(), 60, {.batch_size = 5, .seed = 0}};
   allstep::Checkpoints checkpoints;
   int workers;
   std::size_t batches_per_step;
@@ -65,7 +65,7 @@ struct ReadingJob {
 };
 
 TEST(Position, IsRightWithSeveralBatchesToAStepAndWorkersThatReadAhead) {
-  const allstep::DistributedSampler reference(world(), 60, {.batch_size = 5});
+  const allstep::DistributedSampler reference(world(), 60, {.batch_size = 5, .seed = 0});
   std::vector<Batch> expected;
   for (const int epoch : {0, 1, 2})
     std::ranges::copy(reference.epoch(epoch), std::back_inserter(expected));

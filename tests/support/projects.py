@@ -47,7 +47,10 @@ def readme_loop(language):
 
 def write_readme_program(folder, language):
     template, name = (CPP_PROGRAM, "main.cpp") if language == "cpp" else (PYTHON_PROGRAM, "main.py")
-    (folder / name).write_text(textwrap.dedent(template).format(loop=readme_loop(language)))
+    # With a seed, PyTorch alone can tell the order of the samples.
+    seed = ", .seed = 0" if language == "cpp" else ", seed=0"
+    loop = re.sub(r"batch_size ?= ?128", rf"\g<0>{seed}", readme_loop(language))
+    (folder / name).write_text(textwrap.dedent(template).format(loop=loop))
     return folder / name
 
 

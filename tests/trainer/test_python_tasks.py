@@ -60,3 +60,28 @@ def test_a_workers_traceback_is_shown_once(job):
 def test_a_worker_that_ends_is_named(job):
     message = job.run("check", "task.fault=exit", expect=1).stderr
     assert "a loader process died before the train samples [0, 1," in message
+
+
+DIFFERING_TASK = """
+import os, random, torch, allstep
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(int(os.environ["RANK"]), 48, 2))
+
+class Mine(allstep.Task):
+    def build_model(self):
+        return torch.nn.Linear(1, 1)
+    def dataset(self, split):
+        shuffled = random.Random(os.environ["RANK"]).sample(range(24), 24)
+        return DATA if split == "train" else None
+    def compute(self, batch):
+        return self.model(batch[:, None].to(self.model.weight)).mean()
+"""
+
+
+@pytest.mark.parametrize("data", ["Stream()", "shuffled"])
+def test_data_that_differs_between_ranks_is_refused(job, tmp_path, data):
+    (tmp_path / "task.py").write_text(DIFFERING_TASK.replace("DATA", data))
+    message = job.twin("differing", {"task.sizes.hidden": None}).run("train", expect=1).stderr
+    assert "the task's train data" in message and "different data" in message

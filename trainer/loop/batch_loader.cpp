@@ -67,7 +67,8 @@ DistributedSampler make_sampler(const TrainerJob& job, Split split, SamplerOptio
 
 SamplerOptions in_order(const TrainConfig& train) {
   return {.batch_size = (train.batch_size + train.accumulate - 1) / train.accumulate,
-          .shuffle = false};
+          .shuffle = false,
+          .seed = 0};
 }
 
 }  // namespace

@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_ELEMENTS_IN_A_DIGEST = 256
+_DROPPED_BITS = 16  # Of the 23 in the mantissa of a float32.
+
 
 def _fields(batch: Any) -> list[str]:
     is_instance = dataclasses.is_dataclass(batch) and not isinstance(batch, type)
@@ -43,21 +46,37 @@ def count_rows(batch: Any) -> int:
     return len(batch) if isinstance(batch, list) else 1
 
 
-def digest(value: Any, rows: int | None = None) -> int:
-    """A checksum of a value's tensors, numbers and strings, or of each tensor's first `rows`."""
+def digest(value: Any, rounded: bool = True) -> int:
+    """A checksum of a value's tensors, numbers and strings.
+
+    It takes only some elements of a large tensor. If `rounded` it takes only the leading bits of a
+    float, since hosts of different kinds round the same preprocessing differently.
+    """
     result = 0
     for leaf in leaves(value):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            part = leaf[:rows] if leaf.ndim else leaf
-            data = part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+            flat = leaf.detach().flatten()
+            flat = flat[:: _stride(len(flat))].cpu()
+            leaf = (
+                flat.double().numpy() if flat.is_floating_point() else flat.resolve_conj().numpy()
+            )
+        elif isinstance(leaf, np.ndarray | np.number | float) and np.asarray(leaf).dtype != object:
+            leaf = np.ravel(leaf)[:: _stride(np.size(leaf))]
+        if rounded and isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
+            data = (leaf.astype(np.float32).view(np.uint32) >> _DROPPED_BITS).tobytes()
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            data = (leaf[:rows] if leaf.ndim else leaf).tobytes()
-        elif isinstance(leaf, str | bytes | int | float | np.generic):
+            data = leaf.tobytes()
+        elif isinstance(leaf, str | bytes | int | np.generic):
             data = repr(leaf).encode()
         else:
             continue
         result = zlib.crc32(data, result)
     return result
+
+
+def _stride(elements: int) -> int:
+    """Odd, so that it does not keep to one column of an image."""
+    return elements // _ELEMENTS_IN_A_DIGEST | 1
 
 
 def without_rows(batch: Any, rows: int) -> Any:

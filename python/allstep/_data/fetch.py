@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from allstep._data import torch_loader
-from allstep._data.batch import count_rows, digest
+from allstep import _core
+from allstep._data import compare, torch_loader
+from allstep._data.batch import count_rows
 from allstep._util import rng
 
 # Given the size of a global batch, the positions in it that are this rank's.
@@ -33,6 +34,8 @@ class Share:
     checksum: int | None = None  # Of the global batch.
     last: bool = False  # The epoch is known to end with this batch.
     padding_rows: int = 1
+    probed: tuple[compare.Probe, compare.Checksums] | None = None  # If the request had a probe.
+    sample_checksums: tuple[int, ...] = ()  # Of the first samples of a rank's own stream.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Request:
     key: int
     collation_salt: int
     share: Share
+    probe: compare.Probe | None = None
 
 
 Fetched = tuple[Share, Any]
@@ -73,6 +77,10 @@ class _Indexed(data.Dataset[Fetched]):
         self._may_draw = type(inner) not in (data.TensorDataset, torch.Tensor, np.ndarray, list)
 
     def __getitem__(self, request: Request) -> Fetched:
+        if request.probe is not None:
+            with rng.kept_states():
+                probed = request.probe, request.probe.run(self._read_one)
+            request = replace(request, share=replace(request.share, probed=probed))
         if not request.indices:
             return request.share, None
         collation_may_draw = self._collate is not data.default_collate
@@ -82,6 +90,10 @@ class _Indexed(data.Dataset[Fetched]):
                 rng.seed_all(request.key, request.collation_salt, 1)
             batch, rows = _collate(self._collate, samples, self._batched)
         return _with_rows(request.share, rows), batch
+
+    def _read_one(self, index: Any) -> Any:
+        samples = self._read(Request([index], [0], 0, 0, Share(1)))
+        return samples[0] if isinstance(samples, list) else samples
 
     def _read(self, request: Request) -> list[Any]:
         if self._reads_whole_batches:
@@ -108,6 +120,7 @@ class _SplitStream(data.IterableDataset[Fetched]):
     pads: bool
     key: int
     rank: int
+    has_checksums: bool
 
     def __iter__(self) -> Iterator[Fetched]:
         worker = getattr(data.get_worker_info(), "id", 0)
@@ -120,7 +133,8 @@ class _SplitStream(data.IterableDataset[Fetched]):
             if not samples or (self.drop_last and len(samples) < self.batch_size):
                 return
             mine = [samples[position] for position in self.positions(len(samples))]
-            share = Share(len(mine), len(samples), digest(samples[0]))
+            checksum = compare.stream_checksum(samples) if self.has_checksums else None
+            share = Share(len(mine), len(samples), checksum)
             if not mine and not self.pads:
                 yield share, None
                 continue
@@ -149,8 +163,12 @@ def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
         users(number)
 
 
-def _count_and_collate(function: Callable[[Any], Any], samples: list[Any]) -> Fetched:
-    return Share(len(samples)), function(samples)
+def _count_and_collate(
+    function: Callable[[Any], Any], record: compare.StreamRecorder | None, samples: list[Any]
+) -> Fetched:
+    return Share(len(samples), sample_checksums=record(samples) if record else ()), function(
+        samples
+    )
 
 
 def worker_options(loader: data.DataLoader[Any]) -> dict[str, Any]:
@@ -183,7 +201,8 @@ class Fetcher:
     ) -> Iterator[Fetched]:
         loader = self._loader
         how = loader.collate_fn, loader.batch_sampler is not None, batch_size, loader.drop_last
-        stream = _SplitStream(loader.dataset, *how, positions, pads, key, rank)
+        has_checksums = not compare.may_differ(loader.dataset)
+        stream = _SplitStream(loader.dataset, *how, positions, pads, key, rank, has_checksums)
         return iter(self._make(stream, key))
 
     def _make(self, dataset: data.Dataset[Any], seed: int, **options: Any) -> data.DataLoader[Any]:
@@ -198,18 +217,49 @@ class Fetcher:
         )
 
 
-def with_sizes(batches: Iterable[Any]) -> Iterable[Fetched]:
-    """Pairs each of a rank's own batches with its size."""
+class ComparingFetcher(Fetcher):
+    """Also reads a few samples at the start of each pass, which the ranks then compare.
+
+    They are read with the first batch, since a data set may work only in the loader's workers.
+    """
+
+    def __init__(self, group: _core.Group, loader: data.DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self._group, self._comparison = group, compare.Comparison(group)
+
+    def fetch_and_compare(
+        self, requests: Iterable[Request], seed: int, indices: Callable[[], Sequence[Any]]
+    ) -> Iterator[Fetched]:
+        """`indices` gives the samples to compare, once the first request has been made."""
+
+        def with_probe(number: int, request: Request) -> Request:
+            if number > 0 or not len(indices()):
+                return request
+            return replace(request, probe=self._comparison.probe(indices()))
+
+        if self._group.size > 1 and not compare.may_differ(self._loader.dataset):
+            requests = map(with_probe, itertools.count(), requests)
+        for share, batch in self.fetch(requests, seed):
+            if share.probed is not None:
+                self._comparison.declare(*share.probed)
+            yield share, batch
+
+
+def with_sizes(batches: Iterable[Any], record: compare.StreamRecorder | None) -> Iterable[Fetched]:
+    """Pairs each of a rank's own batches with its size, and with what `record` makes of it."""
     if type(batches) is not data.DataLoader or batches.batch_sampler is None:
-        return _Counted(batches)
+        return _Counted(batches, record)
     counting = copy.copy(batches)
-    counting.collate_fn = functools.partial(_count_and_collate, batches.collate_fn)
+    counting.collate_fn = functools.partial(_count_and_collate, batches.collate_fn, record)
     return counting
 
 
 @dataclass
 class _Counted:
     batches: Iterable[Any]
+    record: compare.StreamRecorder | None
 
     def __iter__(self) -> Iterator[Fetched]:
-        return ((Share(count_rows(batch)), batch) for batch in self.batches)
+        for batch in self.batches:
+            checksums = self.record([batch]) if self.record else ()
+            yield Share(count_rows(batch), sample_checksums=checksums), batch

@@ -36,6 +36,7 @@ class DataLoader(data.DataLoader[Any]):
     all have ended. With `split_stream` all ranks read the same one, and each keeps its share.
 
     Random numbers in the sampler, the data set and the collation come from `seed` and the epoch.
+    Without one they follow rank 0's torch.manual_seed(), so all ranks must make the loader.
 
     `read_ahead` is a prefetcher: a function that takes an iterator over batches, and yields each of
     them in turn. The loader runs it, and so knows which batches have reached the loop. False says
@@ -88,8 +89,8 @@ class DataLoader(data.DataLoader[Any]):
                 f"{', '.join(for_sampler)} cannot be used with an IterableDataset, a sampler or a "
                 "batch_sampler"
             )
-        if seed is None:
-            seed = 0 if generator is None else generator.initial_seed()
+        if seed is None and generator is not None:
+            seed = generator.initial_seed()
         options |= {"drop_last": drop_last, "collate_fn": collate_fn}
         super().__init__(dataset, batch_size, shuffle, sampler, batch_sampler, **options)
         self._plain = plain = torch_loader.plain_copy(self)
@@ -112,8 +113,12 @@ class DataLoader(data.DataLoader[Any]):
             source = sources.OwnStream(group, plain, pads=zero_rows, compares=split_stream is None)
         else:
             source = sources.shared_order(sources.Split(group, plain), pads=zero_rows)
+        source.leave_epochs_to_the_user()
         tracker = _core.CursorTracker(
-            group, follows_steps=True, checks_read_ahead=read_ahead is None
+            group,
+            follows_steps=True,
+            checks_read_ahead=read_ahead is None,
+            has_seed=seed is not None,
         )
         self._stateful = self._reader = Reader(tracker, source, seed)
 

@@ -16,8 +16,12 @@ Finish = Callable[[Iterator[Fetched]], Iterator[Fetched]]
 class Reader:
     """A source, with the tracker that knows where the job is in it."""
 
-    def __init__(self, tracker: _core.CursorTracker, source: Source, seed: int) -> None:
-        self.tracker, self.source, self.seed = tracker, source, seed
+    def __init__(self, tracker: _core.CursorTracker, source: Source, seed: int | None) -> None:
+        self.tracker, self.source, self._seed = tracker, source, seed
+
+    @property
+    def seed(self) -> int | None:
+        return self.tracker.default_seed() if self._seed is None else self._seed
 
     def read(self, skip: int = 0, finish: Finish = iter) -> "EpochIterator":
         """One pass over the next epoch, or over the rest of a resumed one."""
@@ -30,10 +34,13 @@ class Reader:
         self.source.generators().restore(generators)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursor": self.tracker.state(), "generators": self.source.generators().save()}
+        generators = self.source.generators().save()
+        seed = (self.seed or 0) % 2**63
+        return {"cursor": self.tracker.state(), "generators": generators, "seed": seed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.tracker.load_state(cursor_in(state))
+        self.tracker.set_default_seed(state.get("seed", 0))
         self.source.generators().restore(state["generators"])
 
 
@@ -47,7 +54,6 @@ def cursor_in(state: dict[str, Any]) -> dict[str, Any]:
         "epoch": state["epoch"],
         "batch": state["batches"],
         "next_epoch": state["epoch"] + (state["batches"] > 0),
-        "checksum": state["digest"] if "globals" in (state["start"] or ()) else None,
         "random_state": rng.to_text(state["start"]) if state["start"] else "",
     }
 

@@ -52,6 +52,9 @@ class DistributedSampler(_core.DistributedSampler):
     is the next epoch, unless the one before was dropped early and fed no step. All ranks get the
     same number of batches, so a share may be empty: see `collate`.
 
+    Without a `seed` the order follows rank 0's torch.manual_seed(), and making the sampler is
+    collective if it shuffles. A resume then takes the seed that was saved.
+
     The batches stay the same however they are split. `shares` gives each rank's part, in any unit.
     With `costs`, one for each sample, these are parts of a batch's cost. `balance` moves them
     towards the ranks' measured speeds, up to twice what a rank began with.
@@ -67,7 +70,7 @@ class DistributedSampler(_core.DistributedSampler):
         batch_size: int = 1,
         *,
         shuffle: bool = True,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         min_batch: int = 1,
         shares: Sequence[float] | torch.Tensor | None = None,
@@ -98,7 +101,7 @@ class DistributedSampler(_core.DistributedSampler):
             _count_samples(size),
             batch_size=self.batch_size,
             shuffle=bool(shuffle),
-            seed=_whole_number("seed", seed) % 2**64,
+            seed=None if seed is None else _whole_number("seed", seed) % 2**64,
             drop_last=self.drop_last,
             min_batch=_whole_number("min_batch", min_batch),
             shares=[] if shares is None else _numbers("shares", shares, torch.float64).tolist(),

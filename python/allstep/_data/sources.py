@@ -3,9 +3,10 @@
 A source keeps no place. It gives the batches of an epoch from any cursor on.
 """
 
+import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,8 +15,15 @@ import torch
 from torch.utils import data
 
 from allstep import _core
-from allstep._data.batch import digest
-from allstep._data.fetch import Fetched, Fetcher, Request, Share, with_sizes, worker_options
+from allstep._data import compare
+from allstep._data.fetch import (
+    ComparingFetcher,
+    Fetched,
+    Request,
+    Share,
+    with_sizes,
+    worker_options,
+)
 from allstep._data.sampler import DistributedSampler, shares_from
 from allstep._util import rng
 
@@ -23,8 +31,6 @@ T = TypeVar("T")
 
 # What an epoch's order and augmentation are drawn from. It is saved with the cursor, as JSON.
 RandomState = dict[str, Any]
-
-_BATCHES_UNTIL_STREAMS_ARE_COMPARED = 20
 
 
 def sum_over_ranks(group: _core.Group, numbers: list[float], label: str) -> list[float]:
@@ -37,12 +43,39 @@ def is_stream(loader: Any) -> bool:
     return isinstance(getattr(loader, "dataset", None), data.IterableDataset)
 
 
+class EpochWatch:
+    """Notices a call of set_epoch() on some objects, by an attribute that removes itself."""
+
+    def __init__(self, owners: Iterable[Any]) -> None:
+        self._owners = [it for it in owners if hasattr(it, "set_epoch") and hasattr(it, "__dict__")]
+        was_set = any(getattr(it, "epoch", 0) and not _is_watched(it) for it in self._owners)
+        if not was_set:
+            self.arm()
+
+    def arm(self) -> None:
+        for owner in self._owners:
+            vars(owner).setdefault("set_epoch", functools.partial(_set_epoch_unwatched, owner))
+
+    def user_sets_epochs(self) -> bool:
+        return not all(map(_is_watched, self._owners))
+
+
+def _is_watched(owner: Any) -> bool:
+    return "set_epoch" in vars(owner)
+
+
+def _set_epoch_unwatched(owner: Any, *arguments: Any, **keywords: Any) -> Any:
+    vars(owner).pop("set_epoch", None)
+    return owner.set_epoch(*arguments, **keywords)
+
+
 class Source:
     """`loader` is the user's, for one process. With `pads`, empty shares get padding batches."""
 
     def __init__(self, group: _core.Group, loader: Any, *, pads: bool) -> None:
         self.group, self.loader, self.pads = group, loader, pads
         self.announces_epochs = True
+        self._watch: EpochWatch | None = None
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
         raise NotImplementedError
@@ -55,9 +88,16 @@ class Source:
         return rng.OwnGenerators([])
 
     def set_epoch(self, epoch: int) -> None:
-        for owner in self._order_makers() if self.announces_epochs else ():
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)
+        if self.announces_epochs and not (self._watch and self._watch.user_sets_epochs()):
+            for owner in self._order_makers():
+                if hasattr(owner, "set_epoch"):
+                    owner.set_epoch(epoch)
+            if self._watch:
+                self._watch.arm()
+
+    def leave_epochs_to_the_user(self) -> None:
+        """From when the user calls set_epoch() on their sampler or stream, this source does not."""
+        self._watch = EpochWatch(self._order_makers())
 
     def _order_makers(self) -> list[Any]:
         batch_sampler = getattr(self.loader, "batch_sampler", None)
@@ -72,7 +112,7 @@ class SamplerIndices(Source):
         self, group: _core.Group, loader: Any, sampler: DistributedSampler, *, pads: bool
     ) -> None:
         super().__init__(group, loader, pads=pads)
-        self._sampler, self._fetcher = sampler, Fetcher(loader)
+        self._sampler, self._fetcher = sampler, ComparingFetcher(group, loader)
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
         key, rank, count = random["key"], self.group.rank, len(self._sampler)
@@ -86,7 +126,8 @@ class SamplerIndices(Source):
                 )
 
         with closing(requests()) as made:  # Persistent workers would keep the epoch's order alive.
-            yield from self._fetcher.fetch(made, key + rank)
+            to_compare = compare.spread_indices(len(self.loader.dataset))
+            yield from self._fetcher.fetch_and_compare(made, key + rank, lambda: to_compare)
 
 
 class Split:
@@ -133,7 +174,7 @@ class _SharedOrder(Source):
 
     def __init__(self, split: Split, *, pads: bool) -> None:
         super().__init__(split.group, split.loader, pads=pads)
-        self._split, self._fetcher = split, Fetcher(split.loader)
+        self._split, self._fetcher = split, ComparingFetcher(split.group, split.loader)
 
     def random_state(self, key: int) -> RandomState:
         return super().random_state(key) | {"globals": rng.encode(rng.seeded_states(key))}
@@ -156,8 +197,12 @@ class _SharedOrder(Source):
 class UsersIndices(_SharedOrder):
     """Indices from the user's sampler or batch sampler."""
 
+    _latest_indices: Sequence[Any] = ()  # Of the global batch that was drawn last.
+
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
-        return self._fetcher.fetch(self._requests(cursor, random), random["key"] + self.group.rank)
+        seed = random["key"] + self.group.rank
+        requests = self._requests(cursor, random)
+        return self._fetcher.fetch_and_compare(requests, seed, lambda: self._latest_indices)
 
     def _requests(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Request]:
         def checksum_of(drawn: tuple[list[Any], range]) -> int:
@@ -174,6 +219,7 @@ class UsersIndices(_SharedOrder):
             if following is None:
                 return
             (indices, mine), last = following
+            self._latest_indices = indices
             share = Share(len(mine), len(indices), checksum_of(following[0]), last)
             wanted = range(min(1, len(indices))) if self.pads and not mine else mine
             key = hash((random["key"], number))
@@ -202,17 +248,18 @@ class OwnStream(Source):
     """Each rank has its own batches. One whose batches have ended gets none until all have.
 
     Each batch takes a collective. A padding batch is the rank's last batch again, if it had one.
-    If it `compares`, the ranks' streams must have differed by batch `compare_after`.
+    If it `compares`, the first pass raises where the ranks turn out to read the same stream.
     """
 
     def __init__(self, group: _core.Group, loader: Any, *, pads: bool, compares: bool) -> None:
         super().__init__(group, loader, pads=pads)
-        self.compare_after = _BATCHES_UNTIL_STREAMS_ARE_COMPARED if compares else 0
+        self._compares = compares and group.size > 1
+        self.length: int | None = None  # For a loop that never asks for a batch beyond it.
 
     def random_state(self, key: int) -> RandomState:
         return super().random_state(key) | {"ranks": self.group.size}
 
-    def own_batches(self, key: int) -> Iterable[Fetched]:
+    def own_batches(self, key: int, record: compare.StreamRecorder | None) -> Iterable[Fetched]:
         loader, group = self.loader, self.group
         size = loader.batch_size and len(range(group.rank, loader.batch_size, group.size))
         if loader.batch_size is not None and loader.batch_size < group.size:
@@ -225,7 +272,9 @@ class OwnStream(Source):
         }
         generator = torch.Generator().manual_seed(hash((key, group.rank)) % 2**63)
         options |= worker_options(loader)
-        return with_sizes(data.DataLoader(loader.dataset, size, generator=generator, **options))
+        return with_sizes(
+            data.DataLoader(loader.dataset, size, generator=generator, **options), record
+        )
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
         if cursor.batch and random["ranks"] != self.group.size:
@@ -234,33 +283,25 @@ class OwnStream(Source):
                 f"what is left of them for {self.group.size}: call set_epoch() with the next "
                 "epoch, or give all ranks the same stream and split_stream=True"
             )
-        own = iter(self.own_batches(random["key"]))
+        overlap = compare.StreamOverlap(self.group)
+        record = compare.StreamRecorder() if self._compares else None
+        own = iter(self.own_batches(random["key"], record))
         padding_batch: Fetched = (Share(0), None)
-        first, samples = None, 0
-        for number in itertools.count():
+        for number in itertools.count(1):
             fetched = next(own, None)
             share, batch = fetched or (Share(0), None)
             if share.size and self.pads:
                 padding_batch = (Share(0, padding_rows=share.size), batch)
-            if number == 0 and fetched and self.compare_after:
-                first = digest(batch, rows=1)
-            samples += share.size
-            if number < cursor.batch:
+            overlap.add(share.sample_checksums)
+            if number <= cursor.batch:
                 continue
-            counts = [float(fetched is not None), float(share.size)]
-            ranks, total = sum_over_ranks(self.group, counts, "the loader's next batch")
-            if number + 1 == self.compare_after or (not ranks and number < self.compare_after):
-                self._refuse_equal_streams(first, None if ranks else samples)
+            counts = [float(fetched is not None), float(share.size), float(self._compares)]
+            ranks, total, comparing = sum_over_ranks(self.group, counts, "the loader's next batch")
+            has_ended = not ranks or number == self.length
+            if comparing == self.group.size:  # A rank that has joined would compare alone.
+                overlap.check(number, has_ended)
+            self._compares = self._compares and not has_ended
             if not ranks:
                 return
             share, batch = (share, batch) if share.size else padding_batch
             yield replace(share, total=int(total)), batch
-
-    def _refuse_equal_streams(self, first: int | None, length: int | None) -> None:
-        seen = _core.gather_each(self.group, (first, length), label="the ranks' streams")
-        if first and len(seen) > 1 and all(other == seen[0] for other in seen):
-            raise _core.Error(
-                "all ranks seem to read the same IterableDataset, so each sample would count "
-                f"{len(seen)} times. Pass split_stream=True to have it split among them, or "
-                "split_stream=False if each rank's stream is its own after all"
-            )

@@ -11,6 +11,7 @@ from torch.utils import data
 
 from allstep import _core
 from allstep._data import sources
+from allstep._data.compare import StreamRecorder
 from allstep._data.fetch import Fetched, Share, with_sizes
 from allstep._data.loader import DataLoader, is_split_already
 from allstep._data.reader import EpochIterator, Finish, Reader, cursor_in
@@ -136,7 +137,9 @@ class AdaptedReader(Reader):
     """A framework says which batches are done, and counts the epochs by itself."""
 
     def __init__(self, source: sources.Source) -> None:
-        tracker = _core.CursorTracker(source.group, follows_steps=False, checks_read_ahead=False)
+        tracker = _core.CursorTracker(
+            source.group, follows_steps=False, checks_read_ahead=False, has_seed=True
+        )
         super().__init__(tracker, source, seed=0)
         self.loader = source.loader
 
@@ -173,7 +176,7 @@ class FrameworkReader(AdaptedReader):
     def read(self, skip: int = 0, finish: Finish = iter) -> EpochIterator:
         # Making an iterator draws the workers' seed, and so moves the order of later passes.
         if not self.tracker.repeats_an_order() and not self._has_workers_already:
-            self.seed = self.split.bridge.random.draw_seed(self.loader.generator)
+            self._seed = self.split.bridge.random.draw_seed(self.loader.generator)
         return super().read(skip, finish)
 
     def load_state_dict(self, state: dict[str, Any], from_first_batch: bool = False) -> None:
@@ -201,10 +204,12 @@ class _RanksOwnBatches(sources.OwnStream):
         super().__init__(group, batches, pads=True, compares=compares)
         self.announces_epochs = False  # The framework calls set_epoch() itself.
         # Persistent workers belong to one copy of the loader.
-        self._kept = with_sizes(batches) if getattr(batches, "persistent_workers", False) else None
+        self._kept: Iterable[Fetched] | None = None
+        if getattr(batches, "persistent_workers", False):
+            self._kept = with_sizes(batches, StreamRecorder() if compares else None)
 
-    def own_batches(self, key: int) -> Iterable[Fetched]:
-        return with_sizes(self.loader) if self._kept is None else self._kept
+    def own_batches(self, key: int, record: StreamRecorder | None) -> Iterable[Fetched]:
+        return with_sizes(self.loader, record) if self._kept is None else self._kept
 
 
 class RanksOwnReader(AdaptedReader):
@@ -219,7 +224,7 @@ class RanksOwnReader(AdaptedReader):
             own = None
         lengths = _core.gather_each(bridge.group, own, label="the length of a DataLoader")
         self._length: int | None = None if None in lengths else max(lengths)
-        source.compare_after = min(source.compare_after, self._length or source.compare_after)
+        source.length = self._length
 
     def __len__(self) -> int:
         if self._length is None:

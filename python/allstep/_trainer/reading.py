@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils import data
 
+from allstep._data import compare
 from allstep._data.batch import count_rows, without_rows
 from allstep._data.fetch import Fetcher, Request, Share
 from allstep._trainer.task import InputError, Split, Task
@@ -29,6 +30,7 @@ class Selection:
     seeds: Sequence[int]
     epoch: int
     fills: bool  # Whether there must be a batch, even without samples.
+    probe: compare.Probe | None = None  # Asks for checksums in place of a batch.
 
 
 @dataclass
@@ -111,6 +113,7 @@ class SplitReader:
     """A sample's random numbers depend on its seed alone, whichever process reads it."""
 
     def __init__(self, task: Task, split: Split, dataset: Any, seed: int) -> None:
+        self.may_differ = compare.may_differ(dataset)
         self.is_stream = isinstance(dataset, data.IterableDataset)
         if self.is_stream:
             dataset = _IndexedStream(dataset, split, seed)
@@ -129,10 +132,20 @@ class SplitReader:
         if selection.epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(selection.epoch)
         self._epoch = selection.epoch
+        if selection.probe is not None:
+            return Loaded(self._run(selection.probe), 0, [], None, {})
         loaded = self._fetch(selection.indices, selection.seeds)
         if loaded.samples > 0 or not selection.fills:
             return loaded
         return dataclasses.replace(self._without_rows(), skipped=loaded.skipped)
+
+    def _run(self, probe: compare.Probe) -> compare.Checksums:
+        if self.is_stream:
+            samples = self._dataset.__getitems__(list(range(min(self.size, _CHUNK))))
+            return {"the checksum": [compare.stream_checksum(samples)]}
+        share, _ = next(self._fetcher.fetch([Request([], [], 0, 0, Share(0), probe)], 0))
+        assert share.probed is not None
+        return share.probed[1]
 
     def _fetch(self, indices: Sequence[int], seeds: Sequence[int]) -> Loaded:
         if not indices:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from allstep._data import compare
 from allstep._trainer.model import Placement, TrainedModel, seed_beside_torch
 from allstep._trainer.reading import Loaded, Selection, SplitReader
 from allstep._trainer.task import InputError, Outcome, Split, Task
@@ -86,6 +87,8 @@ class TaskRunner:
             for split in get_args(Split)
             if (dataset := task.dataset(split)) is not None
         }
+        self._comparisons = {split: compare.Comparison(placement.group) for split in self._readers}
+        self._compared_epochs: dict[Split, int] = {}
         # Forked now, the workers have no copy of the model, and none of the job's locks.
         self._read = Workers(self._read_here, workers).read if workers else self._read_here
 
@@ -119,7 +122,19 @@ class TaskRunner:
     def load(
         self, split: Split, indices: Sequence[int], seeds: Sequence[int], epoch: int
     ) -> Loaded:
-        return self._read(Selection(split, indices, seeds, epoch, self.collective()))
+        loaded = self._read(Selection(split, indices, seeds, epoch, self.collective()))
+        if self._compared_epochs.get(split) != epoch:
+            self._compared_epochs[split] = epoch
+            self._compare_with_other_ranks(split, epoch)
+        return loaded
+
+    def _compare_with_other_ranks(self, split: Split, epoch: int) -> None:
+        reader, comparison = self._readers[split], self._comparisons[split]
+        if self._placement.group.size == 1 or reader.may_differ or reader.size == 0:
+            return
+        probe = comparison.probe(compare.spread_indices(reader.size))
+        found = self._read(Selection(split, [], [], epoch, False, probe)).batch
+        comparison.declare(probe, found, f"the task's {split} data in epoch {epoch}")
 
     def tensors_to_move(self, loaded: Loaded) -> list[Tensor]:
         found: list[Tensor] = []

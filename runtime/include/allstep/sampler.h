@@ -25,7 +25,9 @@ class ShareReader;
 struct SamplerOptions {
   std::int64_t batch_size = 1;  ///< Of all ranks together.
   bool shuffle = true;
-  std::uint64_t seed = 0;
+  /// Unset, the seed follows rank 0's torch::manual_seed(), differs between samplers, and is taken
+  /// from the checkpoint on a resume.
+  std::optional<std::uint64_t> seed = {};
   bool drop_last = false;
   std::int64_t min_batch = 1;  ///< A last batch smaller than this joins the one before it.
   /// For each rank, its part of a batch in any unit. Empty: the same for all.
@@ -46,10 +48,10 @@ struct SamplerOptions {
 /// All ranks get the same number of batches, so a share may be empty. A share is cut when it is
 /// asked for, for the ranks that the group has by then.
 ///
-/// Making one is not collective. A step, gather() or Metrics::compute() throws on all ranks if the
-/// samplers that they have just used differ in their options, epoch or position. The sampler counts
-/// the batches that its iterators hand to the loop, so a checkpoint knows which are done. Copies of
-/// a sampler share that position.
+/// Making one is collective if it shuffles without a seed. A step, gather() or Metrics::compute()
+/// throws on all ranks if the samplers that they have just used differ in their options, epoch or
+/// position. The sampler counts the batches that its iterators hand to the loop, so a checkpoint
+/// knows which are done. Copies of a sampler share that position.
 ///
 /// torch::data::make_data_loader() takes it as its sampler. The loader's batch size is not used.
 class DistributedSampler : public detail::Stateful {
@@ -58,7 +60,8 @@ class DistributedSampler : public detail::Stateful {
   class Epoch;
   class Iterator;
 
-  DistributedSampler(const Group& group, std::int64_t size, const SamplerOptions& options);
+  DistributedSampler(const Group& group, std::int64_t size, const SamplerOptions& options,
+                     const Call& call = {});
 
   std::int64_t steps_per_epoch() const;
 

@@ -70,17 +70,19 @@ def weighted(generator=None):
 
 ORDERS = {
     "shuffled": lambda: {"dataset": Noisy(), "batch_size": BATCH, "shuffle": True, "seed": 4},
-    "weighted": lambda: {"dataset": Noisy(), "batch_size": BATCH, "sampler": weighted()},
+    "weighted": lambda: {"dataset": Noisy(), "batch_size": BATCH, "sampler": weighted(), "seed": 0},
     "own generator": lambda: {
         "dataset": Noisy(),
         "batch_size": BATCH,
         "sampler": weighted(torch.Generator().manual_seed(5)),
+        "seed": 0,
     },
-    "buckets": lambda: {"dataset": Noisy(), "batch_sampler": Buckets()},
+    "buckets": lambda: {"dataset": Noisy(), "batch_sampler": Buckets(), "seed": 0},
     "split stream": lambda: {
         "dataset": Stream(range(SIZE), shuffle=True),
         "batch_size": BATCH,
         "split_stream": True,
+        "seed": 0,
     },
 }
 
@@ -105,7 +107,8 @@ def test_the_samplers_options_are_passed_on(group):
 def test_a_users_sampler_gives_what_it_gives_one_process(group):
     for order in ("own generator", "buckets"):
         loader = allstep.DataLoader(group, **{**ORDERS[order](), "dataset": NUMBERS})
-        alone = data.DataLoader(**{**ORDERS[order](), "dataset": NUMBERS})
+        options = {name: value for name, value in ORDERS[order]().items() if name != "seed"}
+        alone = data.DataLoader(**{**options, "dataset": NUMBERS})
         if group.rank == 0:
             next(iter(loader))
         for _ in range(2):

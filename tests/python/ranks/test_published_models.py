@@ -54,7 +54,7 @@ def test_mask_rcnn_trains_with_identical_replicas_and_its_predictions_gather_in_
     model = mask_rcnn()
     replica = allstep.Replica(group, model)
     optimizer = allstep.AdamW(replica, lr=3e-3)
-    sampler = allstep.DistributedSampler(group, len(pictures), batch_size=5)
+    sampler = allstep.DistributedSampler(group, len(pictures), batch_size=5, seed=0)
     means = []
     for _ in range(8):
         metrics = allstep.Metrics(group)

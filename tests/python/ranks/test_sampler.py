@@ -56,7 +56,9 @@ class Job:
     def __init__(self, group, **options):
         self.group = group
         self.replica = allstep.Replica(group, nn.Linear(1, 1))
-        self.sampler = allstep.DistributedSampler(group, SIZE, **{"batch_size": BATCH, **options})
+        self.sampler = allstep.DistributedSampler(
+            group, SIZE, **{"batch_size": BATCH, "seed": 0, **options}
+        )
         self.seen = []
 
     def step(self, *shares, split=1, tokens=1):
@@ -86,7 +88,7 @@ class Job:
 
 
 def all_shares(group, epochs=range(EPOCHS)):
-    sampler = allstep.DistributedSampler(group, SIZE, batch_size=BATCH)
+    sampler = allstep.DistributedSampler(group, SIZE, batch_size=BATCH, seed=0)
     return [share for epoch in epochs for share in sampler.epoch(epoch)]
 
 
