@@ -25,7 +25,7 @@ Pointer last_where(const std::vector<Pointer>& items, const Predicate& wanted) {
 }
 
 template <typename Kind>
-Kind field_or(const Value& fields, const char* key, Kind otherwise) {
+Kind field_or(const Value& fields, const char* key, const Kind& otherwise) {
   const Value* found = fields.find(key);
   return found == nullptr || found->is_none() ? otherwise : found->as<Kind>();
 }
