@@ -55,7 +55,7 @@ double train(const allstep::Group& group, std::int64_t steps) {
     const Output output =
         model.forward(example::rows(group, faces, share), labels, replica.steps());
     optimizer.zero_grad();
-    replica.backward(torch::cross_entropy_loss(output.logits, labels), share.size());
+    replica.backward(torch::cross_entropy_loss(output.logits, labels));
     optimizer.step();
   }
 

@@ -64,21 +64,19 @@ double train(const allstep::Group& group, std::int64_t steps) {
     const Tensor words = padded.to(group.device());
     const Tensor scores =
         model.forward(example::rows(group, data.features, share), words.clamp_min(0), lengths - 1);
-    const allstep::Term term{torch::cross_entropy_loss(scores.transpose(1, 2), words.slice(1, 1)),
-                             /*weight=*/(lengths - 1).sum().item<double>()};
-    return std::pair(term, scores);
+    return std::pair(torch::cross_entropy_loss(scores.transpose(1, 2), words.slice(1, 1)), scores);
   };
 
   const allstep::DistributedSampler sampler(group, kTraining, {.batch_size = 64});
   for (const auto& share : example::shares(sampler, steps)) {
     optimizer.zero_grad();
-    share.empty() ? replica.skip() : replica.backward({caption(share).first});
+    share.empty() ? replica.skip() : replica.backward(caption(share).first);
     optimizer.step();
   }
 
   const torch::NoGradGuard no_grad;
   const auto share = example::held_out(group, kTraining, kHeldOut);
-  const auto [term, scores] = caption(share);
+  const auto [loss, scores] = caption(share);
   const auto padded =
       allstep::gather(group, scores, {.ragged = allstep::Ragged::Pad, .indices = share});
   const auto ragged =
@@ -87,8 +85,10 @@ double train(const allstep::Group& group, std::int64_t steps) {
     std::cout << "scores " << padded.as<Tensor>().sizes() << ", or ragged a list of "
               << ragged.as<allstep::List>().size() << '\n';
   }
+  std::int64_t words = 0;
+  for (const std::int64_t index : share) words += data.captions[index].size(0) - 1;
   allstep::Metrics metrics(group);
-  metrics.add("loss", term.loss, term.weight);
+  metrics.add("loss", loss, words);
   return metrics.compute()["loss"].value;
 }
 

@@ -8,7 +8,6 @@
 #include <torch/torch.h>
 
 #include <iostream>
-#include <map>
 
 #include "example.h"
 
@@ -47,7 +46,8 @@ struct Detector : nn::Module {
   /// For each pixel, whether a box is centred there, and its radius.
   Tensor maps(const Tensor& image) { return layers->forward(image.to(parameters()[0].device())); }
 
-  std::map<std::string, allstep::Term> forward(const std::vector<Sample>& samples) {
+  /// The loss of each pixel, and of each box.
+  std::pair<Tensor, Tensor> forward(const std::vector<Sample>& samples) {
     const Tensor nothing = parameters()[0].new_empty({0});
     std::vector<Tensor> of_pixels{nothing};
     std::vector<Tensor> of_boxes{nothing};
@@ -61,10 +61,7 @@ struct Detector : nn::Module {
               .flatten());
       of_boxes.push_back((output[1].index(places) - radii.to(output.device())).square());
     }
-    const auto term = [](const Tensor& losses) {
-      return allstep::Term{losses.mean(), static_cast<double>(losses.size(0))};
-    };
-    return {{"centre", term(torch::cat(of_pixels))}, {"radius", term(torch::cat(of_boxes))}};
+    return {torch::cat(of_pixels), torch::cat(of_boxes)};
   }
 
   nn::Sequential layers = register_module(
@@ -87,9 +84,10 @@ double train(const allstep::Group& group, std::int64_t steps) {
 
   const allstep::DistributedSampler sampler(group, kTraining, {.batch_size = 8});
   for (const auto& share : example::shares(sampler, steps)) {
-    auto losses = model.forward(samples_of(share));
+    const auto [of_pixels, of_boxes] = model.forward(samples_of(share));
     optimizer.zero_grad();
-    replica.backward({losses["centre"], losses["radius"]});  // A weight of 0 hides a NaN mean.
+    // The mean of no boxes is NaN, and counts for nothing.
+    replica.backward(of_pixels.mean() + of_boxes.mean());
     optimizer.step();
   }
 
@@ -109,9 +107,9 @@ double train(const allstep::Group& group, std::int64_t steps) {
   }
 
   allstep::Metrics metrics(group);
-  for (const auto& [name, term] : model.forward(samples_of(share))) {
-    metrics.add(name, term.loss, term.weight);
-  }
+  const auto [of_pixels, of_boxes] = model.forward(samples_of(share));
+  metrics.add("centre", of_pixels.mean(), of_pixels.size(0));
+  metrics.add("radius", of_boxes.mean(), of_boxes.size(0));
   auto means = metrics.compute();
   return means["centre"].value + means["radius"].value;
 }

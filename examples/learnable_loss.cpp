@@ -1,7 +1,7 @@
 // A model that returns its loss, and a loss with parameters of its own.
 //
 // DataParallel turns the loss into a vector, whose mean is wrong when the shares differ in size.
-// Here each rank says how many samples its loss is the mean of.
+// Here the replica reads from each rank's loss how many samples it is the mean of.
 
 #include <allstep/allstep.h>
 #include <torch/torch.h>
@@ -48,7 +48,7 @@ double train(const allstep::Group& group, std::int64_t steps) {
     if (share.empty()) {
       replica.skip();
     } else {
-      replica.backward(loss_on(share), /*weight=*/share.size());
+      replica.backward(loss_on(share));
     }
     optimizer.step();
   }

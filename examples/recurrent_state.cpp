@@ -58,14 +58,14 @@ double train(const allstep::Group& group, std::int64_t steps) {
     auto hidden = state.hidden.tensor_split(kMicroBatches, /*dim=*/1);
     auto cell = state.cell.tensor_split(kMicroBatches, /*dim=*/1);
     optimizer.zero_grad();
-    replica.begin_step({static_cast<double>(share.size())}, kMicroBatches);
+    replica.begin_step(kMicroBatches);
     for (int part = 0; part < kMicroBatches; ++part) {
       if (inputs[part].size(0) == 0) {
         replica.skip();
         continue;
       }
       const auto [loss, next] = model.forward(inputs[part], {hidden[part], cell[part]});
-      replica.backward(loss, inputs[part].size(0));
+      replica.backward(loss);
       hidden[part] = next.hidden;
       cell[part] = next.cell;
     }

@@ -109,12 +109,9 @@ double train(const allstep::Group& group, std::int64_t steps) {
       letters.push_back(data.letters[index]);
       sounds.push_back(data.sounds[index]);
     }
-    const auto [padded, lengths] = allstep::pad_collate(sounds, kPadding);
-    const Tensor truth = padded.to(group.device());
+    const Tensor truth = allstep::pad_collate(sounds, kPadding).data.to(group.device());
     const Decoded decoded = model.forward(allstep::pad_collate(letters), truth, force);
-    const allstep::Term term{torch::cross_entropy_loss(torch::stack(decoded.logits, 2), truth),
-                             /*weight=*/lengths.sum().item<double>()};
-    return std::pair(term, decoded);
+    return std::pair(torch::cross_entropy_loss(torch::stack(decoded.logits, 2), truth), decoded);
   };
 
   const allstep::DistributedSampler sampler(group, kTraining, {.batch_size = 50});
@@ -123,7 +120,7 @@ double train(const allstep::Group& group, std::int64_t steps) {
   };
   for (const auto& share : example::shares(sampler, steps)) {
     optimizer.zero_grad();
-    share.empty() ? replica.skip() : replica.backward({decode(share, mostly).first});
+    share.empty() ? replica.skip() : replica.backward(decode(share, mostly).first);
     replica.clip_grad_norm(1);
     optimizer.step();
   }
@@ -146,9 +143,10 @@ double train(const allstep::Group& group, std::int64_t steps) {
     std::cout << all[word].as<std::string>() << '\n';
   }
 
-  const auto [loss, weight] = decode(share, [] { return true; }).first;
+  std::int64_t sounds = 0;
+  for (const std::int64_t index : share) sounds += data.sounds[index].size(0);
   allstep::Metrics metrics(group);
-  metrics.add("loss", loss, weight);
+  metrics.add("loss", decode(share, [] { return true; }).first, sounds);
   return metrics.compute()["loss"].value;
 }
 

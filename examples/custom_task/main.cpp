@@ -1,5 +1,5 @@
 // Tells the arms of a spiral apart when only some of its points have a label. One loss classifies
-// the labelled points, and another takes the noise off all of them, so each has its own weight.
+// the labelled points, and another takes the noise off all of them, so each has its own count.
 #include <ATen/ATen.h>
 #include <allstep/task.h>
 #include <torch/nn/modules/linear.h>
@@ -68,8 +68,8 @@ class Spirals : public allstep::Task {
     const Tensor points = at::tensor(clean, dtype_).view({-1, 2});
     return {.data = allstep::Dict{{"noisy", points + at::tensor(noise, dtype_).view({-1, 2})},
                                   {"clean", points},
-                                  {"labels", at::tensor(labels, at::kLong)}},
-            .weights = {with_label, static_cast<double>(labels.size())}};
+                                  {"labels", at::tensor(labels, at::kLong)},
+                                  {"with label", with_label}}};
   }
 
   allstep::Outcome compute(const allstep::Batch& batch) override {
@@ -77,11 +77,12 @@ class Spirals : public allstep::Task {
     const Tensor logits = net_->classifier(features);
     const auto& labels = batch.data["labels"].as<Tensor>();
     const Tensor error = at::mse_loss(net_->denoiser(features), batch.data["clean"].as<Tensor>());
-    const Tensor accuracy = logits.argmax(1).eq(labels).sum(at::kDouble) / batch.weights[0];
-    return {
-        .losses = {at::cross_entropy_loss(logits, labels, {}, at::Reduction::Mean, kUnknown),
-                   error},
-        .metrics = {{"accuracy", accuracy, batch.weights[0]}, {"error", error, batch.weights[1]}}};
+    const double with_label = batch.data["with label"].as<double>();
+    const Tensor accuracy = logits.argmax(1).eq(labels).sum(at::kDouble) / with_label;
+    return {.losses = {at::cross_entropy_loss(logits, labels, {}, at::Reduction::Mean, kUnknown),
+                       error},
+            .metrics = {{"accuracy", accuracy, with_label},
+                        {"error", error, static_cast<double>(batch.samples)}}};
   }
 
   allstep::Dict predict(const allstep::Batch& batch) override {

@@ -121,7 +121,7 @@ class Segmentation(allstep.Task):
         return [image for image, _ in samples], [target for _, target in samples]
 
     def compute(self, batch: Batch) -> allstep.Outcome:
-        """The model draws the boxes that it averages over, so the images weigh each loss."""
+        """The model draws the boxes that it averages over, so each loss's graph has its count."""
         images, targets = batch
         if self.model.training:
             return allstep.Outcome(self.model(images, targets))

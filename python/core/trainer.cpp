@@ -86,7 +86,8 @@ class PythonTask : public trainer::ForeignTask {
   Outcome compute(const Batch& batch) override {
     return in_python_([&] {
       const py::tuple result = run("compute", batch);
-      Outcome outcome{.losses = result[0].cast<std::vector<at::Tensor>>()};
+      Outcome outcome{.losses = result[0].cast<std::vector<at::Tensor>>(),
+                      .names = result[2].cast<std::vector<std::string>>()};
       for (auto& [name, mean, weight] :
            result[1].cast<std::vector<std::tuple<std::string, at::Tensor, double>>>()) {
         outcome.metrics.push_back({std::move(name), std::move(mean), weight});

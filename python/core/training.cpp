@@ -25,13 +25,14 @@ std::unique_ptr<Replica> make_replica(
     std::optional<std::uint64_t> seed, const std::string& non_finite,
     std::optional<std::pair<double, std::int64_t>> scaling, bool sync_buffers, bool verify_replicas,
     bool reseed, const std::optional<std::string>& wire,
-    const std::optional<std::string>& batch_norm,
-    decltype(detail::Model::sync_layers) sync_layers) {
+    const std::optional<std::string>& batch_norm, decltype(detail::Model::sync_layers) sync_layers,
+    bool check_weights) {
   ReplicaOptions options{.bucket_mb = bucket_mb,
                          .seed = seed,
                          .sync_buffers = sync_buffers,
                          .verify_replicas = verify_replicas,
-                         .reseed = reseed};
+                         .reseed = reseed,
+                         .check_weights = check_weights};
   options.non_finite = choose<NonFinite>("non_finite", non_finite,
                                          {{"auto", NonFinite::Auto},
                                           {"stop", NonFinite::Stop},
@@ -75,14 +76,38 @@ auto waiting(Result (Replica::*getter)() const) {
   };
 }
 
-void bind_replica(py::module_& module) {
-  py::class_<StepResult>(module, "StepResult", "What all ranks know of a step when it ends.")
-      .def_readonly("weights", &StepResult::weights)
-      .def_readonly("non_finite_ranks", &StepResult::non_finite_ranks)
-      .def("__repr__", [](const StepResult& step) {
-        return py::str("StepResult(weights={}, non_finite_ranks={})")
-            .format(step.weights, step.non_finite_ranks);
+at::Tensor known(const at::Tensor& global_loss) {
+  if (global_loss.defined()) return global_loss;
+  throw Error(
+      "the global loss is not known: no step has ended, or its loss adds up terms with different "
+      "counts whose values the graph has not kept. Give backward() those terms in a list or dict");
+}
+
+const std::vector<double>& weights_in(detail::LastStep& step) {
+  const py::gil_scoped_release released;
+  step.fetch_weights();
+  return step.weights;
+}
+
+void run_backward(Replica& replica, const detail::MicroBatch& micro_batch) {
+  collective([&](const Call& call) { replica.state()->backward(micro_batch, call); });
+}
+
+void bind_step_result(py::module_& module) {
+  using detail::LastStep;
+  py::class_<LastStep>(module, "StepResult", "What all ranks know of a step when it ends.")
+      .def_property_readonly("weights", &weights_in)
+      .def_property_readonly("non_finite_ranks",
+                             [](const LastStep& step) { return step.non_finite_ranks; })
+      .def_property_readonly("loss", [](const LastStep& step) { return known(step.loss); })
+      .def("__repr__", [](LastStep& step) {
+        return py::str("StepResult(loss={}, weights={}, non_finite_ranks={})")
+            .format(step.loss.defined() ? std::optional(step.loss.item<double>()) : std::nullopt,
+                    weights_in(step), step.non_finite_ranks);
       });
+}
+
+void bind_replica(py::module_& module) {
   py::class_<Replica, detail::Stateful>(module, "Replica")
       .def(py::init(&make_replica))
       .def("_overlapping_bucket_bytes",
@@ -93,25 +118,47 @@ void bind_replica(py::module_& module) {
              for (const auto& bucket : exchange.layout().buckets()) sizes.push_back(bucket.bytes());
              return sizes;
            })
-      .def(
-          "_begin_step",
-          [](Replica& replica, const std::vector<double>& weights, int micro_batches) {
-            collective([&](const Call& call) { replica.begin_step(weights, micro_batches, call); });
-          })
-      .def(
-          "_backward",
-          [](Replica& replica,
-             const std::vector<std::pair<std::optional<at::Tensor>, double>>& pairs,
-             bool retain_graph, bool last, const std::optional<std::vector<double>>& totals) {
-            std::vector<Term> terms;
-            terms.reserve(pairs.size());
-            for (const auto& [loss, weight] : pairs)
-              terms.push_back({loss.value_or(at::Tensor()), weight});
-            collective([&](const Call& call) {
-              replica.state()->backward({std::move(terms), retain_graph, last, totals}, call);
-            });
-          },
-          "terms"_a, "retain_graph"_a, "last"_a = true, "totals"_a = py::none())
+      .def("_begin_step",
+           [](Replica& replica, const std::optional<std::vector<double>>& weights,
+              int micro_batches) {
+             collective([&](const Call& call) {
+               replica.state()->begin_step({weights, micro_batches}, call);
+             });
+           })
+      .def("_backward_one",
+           [](Replica& replica, const at::Tensor& loss, std::optional<double> weight,
+              bool retain_graph) {
+             run_backward(replica, {.losses = {{loss, weight}}, .retain_graph = retain_graph});
+           })
+      .def("_backward_several",
+           [](Replica& replica,
+              const std::vector<std::pair<std::optional<at::Tensor>, std::optional<double>>>& pairs,
+              const std::optional<std::vector<std::string>>& names, bool retain_graph) {
+             detail::MicroBatch micro_batch{.retain_graph = retain_graph,
+                                            .is_named = names.has_value()};
+             for (const auto& [loss, weight] : pairs) {
+               const std::int64_t place = std::ssize(micro_batch.losses);
+               micro_batch.losses.push_back({loss.value_or(at::Tensor()), weight,
+                                             names ? detail::label_of(names->at(place)) : place});
+             }
+             run_backward(replica, micro_batch);
+           })
+      .def("_backward_for_adapter",
+           [](Replica& replica, const at::Tensor& loss, double weight, bool retain_graph, bool last,
+              const std::optional<std::vector<double>>& totals) {
+             run_backward(replica, {.losses = {{loss, weight}},
+                                    .retain_graph = retain_graph,
+                                    .last = last,
+                                    .totals = totals,
+                                    .checks_weights = false});
+           })
+      .def("_record_losses", [](Replica& replica) { replica.state()->losses.record_losses(); })
+      .def("_take_recorded_losses",
+           [](Replica& replica) {
+             std::vector<at::Tensor> losses = replica.state()->losses.take_recorded_losses();
+             for (const at::Tensor& loss : losses) known(loss);
+             return losses;
+           })
       .def("_finish_step",
            [](Replica& replica) {
              collective([&](const Call& call) { replica.state()->finish_step(call); });
@@ -166,7 +213,11 @@ void bind_replica(py::module_& module) {
            })
       .def_property_readonly("group", &Replica::group, py::return_value_policy::copy)
       .def_property_readonly("steps", &Replica::steps)
-      .def_property_readonly("last_step", waiting(&Replica::last_step))
+      .def_property_readonly("last_step",
+                             [](const Replica& replica) -> detail::LastStep {
+                               const py::gil_scoped_release released;
+                               return replica.state()->read_last_step();
+                             })
       .def_property_readonly("loss_scale", waiting(&Replica::loss_scale))
       .def_property_readonly("skipped_steps", waiting(&Replica::skipped_steps))
       .def_property_readonly("shared_generator", &Replica::shared_generator);
@@ -275,6 +326,7 @@ void bind_optimizer(py::module_& module) {
 void bind_training(py::module_& module) {
   const py::class_<detail::Stateful> stateful(module, "Stateful");
   module.def("fingerprint", detail::weight_fingerprint, py::call_guard<py::gil_scoped_release>());
+  bind_step_result(module);
   bind_replica(module);
   bind_optimizer(module);
 }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <span>
 #include <vector>
@@ -22,6 +24,11 @@ class FusedAllReduce {
   };
   struct Digest {
     std::size_t place;
+  };
+  struct Doubles {
+    std::size_t begin;
+    std::size_t count;
+    int ranks;
   };
 
   Numbers add_numbers(std::span<const std::uint8_t> numbers) {
@@ -46,6 +53,16 @@ class FusedAllReduce {
     return {place};
   }
 
+  /// Numbers to be summed. Each rank's bytes have a place of their own, so keep them few.
+  Doubles add_doubles(std::span<const double> numbers, int rank, int ranks) {
+    const std::size_t begin = bytes_.size();
+    bytes_.resize(begin + ranks * numbers.size_bytes());
+    std::ranges::copy(std::as_bytes(numbers), std::as_writable_bytes(std::span(bytes_))
+                                                  .subspan(begin + rank * numbers.size_bytes())
+                                                  .begin());
+    return {begin, numbers.size(), ranks};
+  }
+
   /// Collective.
   void run(Comm& group, const Call& call) {
     bytes_ = group.reduce(std::move(bytes_), ReduceOp::Max, call);
@@ -53,6 +70,16 @@ class FusedAllReduce {
 
   std::span<const std::uint8_t> highest(Numbers numbers) const {
     return std::span(bytes_).subspan(numbers.begin, numbers.count);
+  }
+
+  std::vector<double> sums(Doubles doubles) const {
+    std::vector<double> sums(doubles.count);
+    for (std::size_t each = 0; each < doubles.ranks * doubles.count; ++each) {
+      double number = 0;
+      std::memcpy(&number, &bytes_[doubles.begin + each * sizeof(double)], sizeof(double));
+      sums[each % doubles.count] += number;
+    }
+    return sums;
   }
 
   bool any(Flag flag) const { return bytes_[flag.place] != 0; }
@@ -79,6 +106,15 @@ class FusedSum {
     std::size_t place;
   };
 
+  struct Fields {
+    std::size_t begin;
+    std::size_t count;
+  };
+
+  Fields add(std::span<const double> values) {
+    values_.insert(values_.end(), values.begin(), values.end());
+    return {values_.size() - values.size(), values.size()};
+  }
   Field add(double value) {
     values_.push_back(value);
     return {values_.size() - 1};
@@ -92,6 +128,9 @@ class FusedSum {
   }
 
   double operator[](Field field) const { return values_[field.place]; }
+  std::span<const double> operator[](Fields fields) const {
+    return std::span(values_).subspan(fields.begin, fields.count);
+  }
 
  private:
   std::vector<double> values_;

@@ -78,6 +78,14 @@ class CollectiveNode : public autograd::Node {
   CollectiveBackward backward_;
 };
 
+/// Reading a loss tells by this node's name that what lies above it is the same on all ranks.
+class GatherNode : public CollectiveNode {
+ public:
+  using CollectiveNode::CollectiveNode;
+
+  std::string name() const override { return "allstep::GatherBackward"; }
+};
+
 std::vector<NodePointer> roots_of(const std::vector<SeededLoss>& losses) {
   std::vector<NodePointer> roots;
   for (const SeededLoss& each : losses) {
@@ -214,8 +222,10 @@ void run_backward(const TrainingContext& context, const std::vector<SeededLoss>&
 
 void set_collective_backward(const Group& group, const at::Tensor& output,
                              const std::vector<at::Tensor>& inputs,
-                             const std::vector<at::Tensor>& saved, CollectiveBackward backward) {
-  NodePointer node = make_node<CollectiveNode>(group, saved, std::move(backward));
+                             const std::vector<at::Tensor>& saved, CollectiveBackward backward,
+                             bool gathers) {
+  NodePointer node = gathers ? make_node<GatherNode>(group, saved, std::move(backward))
+                             : make_node<CollectiveNode>(group, saved, std::move(backward));
   node->set_next_edges(autograd::collect_next_edges(inputs));
   const std::uint32_t input = node->add_input_metadata(output);
   autograd::impl::set_gradient_edge(output, {std::move(node), input});

@@ -54,9 +54,11 @@ void run_backward(const TrainingContext& context, const std::vector<SeededLoss>&
 using CollectiveBackward = std::function<std::vector<at::Tensor>(
     const at::Tensor& gradient, const std::vector<at::Tensor>& saved)>;
 
-/// Makes `output` a function of `inputs` whose backward is a collective.
+/// Makes `output` a function of `inputs` whose backward is a collective. One that `gathers` gives
+/// all ranks the same output.
 void set_collective_backward(const Group& group, const at::Tensor& output,
                              const std::vector<at::Tensor>& inputs,
-                             const std::vector<at::Tensor>& saved, CollectiveBackward backward);
+                             const std::vector<at::Tensor>& saved, CollectiveBackward backward,
+                             bool gathers = false);
 
 }  // namespace allstep::detail

@@ -67,7 +67,8 @@ GatheredRows gather_with_grad(const Group& group, const at::Tensor& rows, const 
           const at::Tensor sum = gradient.clone(at::MemoryFormat::Contiguous);
           group.all_reduce(sum, ReduceOp::Sum, labelled);
           return std::vector{sum.narrow(0, offset, count)};
-        });
+        },
+        /*gathers=*/true);
   }
   return result;
 }

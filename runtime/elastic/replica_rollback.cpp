@@ -69,7 +69,7 @@ bool ReplicaRollback::has_unapplied_gradients() const {
 }
 
 void ReplicaRollback::abandon_step() {
-  replica_.step.reset();
+  replica_.drop_step();
   replica_.reducer.abandon();
   replica_.generation.reset();
 }

@@ -180,7 +180,8 @@ void Exchange::divide_later(const at::Tensor& divisor) {
 
 void Exchange::divide(int bucket) const {
   if (!divisor_.defined()) return;
-  const at::Tensor gradient = sharded_ ? own_part(bucket) : block_.bucket(bucket);
+  const bool is_summed = partials().size() == 1;
+  const at::Tensor gradient = sharded_ && is_summed ? own_part(bucket) : block_.bucket(bucket);
   gradient.div_(unrounded(divisor_, gradient));
 }
 

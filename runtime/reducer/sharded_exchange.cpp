@@ -125,7 +125,14 @@ class InPlace final : public Sharded {
   bool overlaps() const override { return false; }
 
   bool restart(const std::vector<int>& carried, int source_rank) override {
-    return !std::exchange(summed_, false) || Sharded::restart(carried, source_rank);
+    if (summed_) {
+      Sharded::restart(carried, source_rank);
+    } else {
+      for (const int bucket : carried) divide(bucket);
+      forget_divisor();
+    }
+    summed_ = false;
+    return true;
   }
 
   // Peers are about to write this rank's weights, so it must have finished reading them.
@@ -150,6 +157,7 @@ class InPlace final : public Sharded {
     for (const std::ptrdiff_t peer : block().peers()) {
       flat.add_(block().elements(parameter, {0, whole.numel()}, peer));
     }
+    if (divisor().defined()) whole.div_(divisor());
   }
 
  private:

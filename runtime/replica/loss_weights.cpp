@@ -23,13 +23,6 @@ bool is_weight(double weight) { return weight >= 0 && std::isfinite(weight); }
 
 }  // namespace
 
-std::vector<double> weights_of(const std::vector<Term>& terms) {
-  std::vector<double> weights;
-  weights.reserve(terms.size());
-  for (const Term& term : terms) weights.push_back(term.weight);
-  return weights;
-}
-
 bool are_weights(const std::vector<double>& weights) {
   return weights.size() <= kMostTerms && std::ranges::all_of(weights, is_weight);
 }
@@ -53,8 +46,6 @@ WeightFields::WeightFields(FusedSum& sum, const std::vector<double>& weights)
   for (std::size_t term = 0; term < kMostTerms; ++term) {
     const double weight = term < terms_ && is_weight(weights[term]) ? weights[term] : 0;
     weights_.at(term) = sum.add(weight);
-    if (term == 0) own_ = weight;
-    has_samples_ = has_samples_ || weight > 0;
   }
 }
 

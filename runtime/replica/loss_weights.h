@@ -10,7 +10,6 @@ namespace allstep::detail {
 
 inline constexpr std::size_t kMostTerms = 32;
 
-std::vector<double> weights_of(const std::vector<Term>& terms);
 bool are_weights(const std::vector<double>& weights);
 /// Throws unless are_weights().
 void check_weights(const std::vector<double>& weights, const Call& call);
@@ -21,10 +20,6 @@ class WeightFields {
  public:
   WeightFields(FusedSum& sum, const std::vector<double>& weights);
 
-  /// This rank's first weight.
-  double own() const { return own_; }
-  bool has_samples() const { return has_samples_; }
-
   /// Each term's total. Collective, and throws, if the ranks have different numbers of terms.
   std::vector<double> totals(const FusedSum& sum, const Group& group, const Call& call) const;
 
@@ -34,8 +29,6 @@ class WeightFields {
   FusedSum::Field all_terms_;
   FusedSum::Field squared_terms_;
   std::array<FusedSum::Field, kMostTerms> weights_{};
-  double own_ = 0;
-  bool has_samples_ = false;
 };
 
 }  // namespace allstep::detail

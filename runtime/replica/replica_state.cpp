@@ -3,6 +3,7 @@
 #include "collectives/diagnosis.h"
 #include "common/text.h"
 #include "runtime/data/samplers_in_use.h"
+#include "runtime/replica/step.h"
 
 namespace allstep::detail {
 
@@ -29,6 +30,10 @@ ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& opti
   SamplersInUse::of(this->group.state()).expect_steps();
 }
 
+ReplicaState::~ReplicaState() = default;
+
+void ReplicaState::drop_step() { step.reset(); }
+
 void ReplicaState::require_membership(const Call& call) const {
   const Comm& comm = group.state();
   if (!comm.is_elastic()) return;
@@ -46,7 +51,7 @@ void ReplicaState::require_membership(const Call& call) const {
   }
 }
 
-void ReplicaState::start_step(std::optional<Step::Declaration> declaration, const Call& call) {
+void ReplicaState::start_step(std::optional<Declaration> declaration, const Call& call) {
   require_membership(call);
   has_begun_another = true;
   step = std::make_unique<Step>(*this, std::move(declaration));
@@ -62,14 +67,18 @@ void ReplicaState::advance(const std::function<void()>& part, const Call& call) 
   if (step->is_complete()) finish_step(call);
 }
 
-void ReplicaState::begin_step(Step::Declaration declaration, const Call& call) {
+void ReplicaState::begin_step(Declaration declaration, const Call& call) {
   require_between_steps("begin_step()", call);
   group.state().refuse_capture(call);
   start_step(std::move(declaration), call);
   advance([&] { step->begin(call); }, call);
 }
 
-void ReplicaState::backward(const Step::MicroBatch& micro_batch, const Call& call) {
+void ReplicaState::count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call) {
+  if (step) advance([&] { step->count_ahead(compute, call); }, call);
+}
+
+void ReplicaState::backward(const MicroBatch& micro_batch, const Call& call) {
   group.state().refuse_capture(call);
   if (!step) start_step(std::nullopt, call);
   advance([&] { step->backward(micro_batch, call); }, call);
@@ -159,7 +168,7 @@ void ReplicaState::continue_at(std::int64_t steps_done) {
   rng.end_step(steps, /*any_rank_has_drawn=*/true);
 }
 
-const StepResult& ReplicaState::read_last_step() {
+LastStep& ReplicaState::read_last_step() {
   if (scaler.skips()) scaler.catch_up();
   last_step.non_finite_ranks = scaler.last_ranks();
   return last_step;

@@ -9,23 +9,34 @@
 #include "runtime/reducer/reducer.h"
 #include "runtime/replica/consistency_check.h"
 #include "runtime/replica/grad_scaler.h"
+#include "runtime/replica/loss_history.h"
+#include "runtime/replica/micro_batch.h"
 #include "runtime/replica/rng_streams.h"
-#include "runtime/replica/step.h"
 #include "runtime/replica/tracked_model.h"
 #include "runtime/replica/update.h"
 
 namespace allstep::detail {
 
+class Step;
+
 /// The parts of a Replica, which last from step to step. A Step drives them.
 struct ReplicaState {
   /// Collective.
   ReplicaState(Group group, Model module, const ReplicaOptions& options, const Call& call);
+  ~ReplicaState();
 
-  /// Collective. Opens a step whose weights are declared in advance.
-  void begin_step(Step::Declaration declaration, const Call& call);
-  /// Collective if it opens or ends a step. No terms stand for skip(). Outside begin_step(), a call
-  /// that is not `last` begins a step in which each micro-batch is a mean over the ranks by itself.
-  void backward(const Step::MicroBatch& micro_batch, const Call& call);
+  /// Forgets a step that has begun, as when its connection has failed.
+  void drop_step();
+
+  /// Collective. Opens a step of several micro-batches.
+  void begin_step(Declaration declaration, const Call& call);
+  /// Collective, right after begin_step(). Calls `compute` for each micro-batch to learn the totals
+  /// of terms whose counts need not stay in proportion.
+  void count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call);
+  /// Collective if it opens or ends a step. No losses stand for skip(). Outside begin_step(), a
+  /// call that is not `last` begins a step in which each micro-batch is a mean over the ranks by
+  /// itself.
+  void backward(const MicroBatch& micro_batch, const Call& call);
   /// Collective. Ends such a step, if one is open, although more micro-batches were to come.
   void finish_step(const Call& call);
   /// Throws if a step has begun and not ended.
@@ -48,7 +59,7 @@ struct ReplicaState {
   void continue_at(std::int64_t steps_done);
 
   /// The last step's result. It waits for the device if steps can be skipped.
-  const StepResult& read_last_step();
+  LastStep& read_last_step();
   /// Keeps the collectives of a group's replicas apart.
   Call labelled(const Call& call, const char* what) const;
   /// On rank 0, the first time that it is called for a `topic`.
@@ -69,7 +80,8 @@ struct ReplicaState {
 
   std::unique_ptr<Step> step;      ///< From a step's first call to its last.
   bool has_begun_another = false;  ///< Since the last step ended, even if it was then dropped.
-  StepResult last_step;
+  LastStep last_step;
+  LossHistory losses;
   int steps_without_gradient = 0;            ///< In a row.
   std::uint64_t graph_collectives_seen = 0;  ///< When the last step ended.
   /// Of the connection that the buckets belong to. Unset once that has failed.
@@ -77,7 +89,7 @@ struct ReplicaState {
 
  private:
   void require_membership(const Call& call) const;
-  void start_step(std::optional<Step::Declaration> declaration, const Call& call);
+  void start_step(std::optional<Declaration> declaration, const Call& call);
   /// Runs a part of the step, and ends the step if that was the last part or has failed.
   void advance(const std::function<void()>& part, const Call& call);
 

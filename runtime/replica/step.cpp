@@ -1,16 +1,17 @@
 #include "runtime/replica/step.h"
 
+#include <ATen/ops/stack.h>
 #include <allstep/trace.h>
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "collectives/diagnosis.h"
 #include "common/text.h"
 #include "runtime/data/samplers_in_use.h"
 #include "runtime/replica/buffer_check.h"
 #include "runtime/replica/buffer_sync.h"
-#include "runtime/replica/loss_weights.h"
 #include "runtime/replica/replica_state.h"
 
 namespace allstep::detail {
@@ -39,7 +40,7 @@ void explaining_skips(const Action& action) {
       "leave the loop early.";
   constexpr const char* kNoSkip =
       "\nWith gather_with_grad() no rank can skip(): one without samples runs "
-      "forward on an empty batch, and backward() with that loss and a weight of 0.";
+      "forward on an empty batch, and backward() with that loss.";
   try {
     action();
   } catch (const MismatchError& error) {
@@ -70,7 +71,12 @@ double take_out_rounding(std::vector<SeededLoss>& losses) {
 }  // namespace
 
 Step::Step(ReplicaState& replica, std::optional<Declaration> declaration)
-    : replica_(replica), group_(replica.group), declared_(std::move(declaration)) {}
+    : replica_(replica),
+      group_(replica.group),
+      declared_(std::move(declaration)),
+      loss_(replica, declared_) {
+  replica_.losses.open_step(group_.state().connection.generation);
+}
 
 std::string Step::progress() const {
   return declared_ ? concat(done_, " of its ", declared_->micro_batches, " micro-batches")
@@ -79,37 +85,60 @@ std::string Step::progress() const {
 
 // A sound step opens with its first micro-batch, so that zero_grad() may still come before that.
 void Step::begin(const Call& call) {
-  const auto& [weights, micro_batches] = *declared_;
-  if (micro_batches > 0 && are_weights(weights)) return replica_.rng.begin_micro_batch(1);
+  const std::vector<double> weights = declared_->weights.value_or(std::vector<double>());
+  if (declared_->micro_batches > 0 && are_weights(weights)) {
+    return replica_.rng.begin_micro_batch(1);
+  }
+  const MicroBatch nothing;
+  loss_.read(nothing, call);
   explaining_skips([&] {
     replica_.norms.serve_forward(has_graph_collectives(), call);
-    open(weights, call);
+    open(call);
   });
   complete_ = true;
   attempt([&] {
-    check_weights(declared_->weights, call);
-    if (declared_->micro_batches >= 0) return check_declared({}, call);
+    check_weights(weights, call);
+    if (declared_->micro_batches >= 0) return loss_.check_declared_totals(call);
     throw Error(
         concat("the step at ", call.place(), " has ", declared_->micro_batches, " micro-batches"));
   });
   serve_backward(call);
 }
 
+void Step::count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call) {
+  std::map<std::string, at::Tensor> before;
+  for (const auto& [name, buffer] : replica_.model.module().buffers()) {
+    before.emplace(name, buffer.detach().clone());
+  }
+  attempt([&] {
+    for (int index = 0; index < declared_->micro_batches; ++index) {
+      replica_.rng.begin_micro_batch(1 + index);
+      loss_.count_ahead(compute(index), call);
+    }
+  });
+  // Other ranks may have more micro-batches, whose BatchNorm must not meet this rank's next
+  // forward.
+  replica_.norms.serve_until_idle(call);
+  if (failure_) std::rethrow_exception(failure_);
+  for (const auto& [name, buffer] : replica_.model.module().buffers()) {
+    if (const auto found = before.find(name); found != before.end()) {
+      assign_tensor(buffer, found->second);
+    }
+  }
+  replica_.rng.begin_micro_batch(1);
+}
+
 void Step::backward(const MicroBatch& micro_batch, const Call& call) {
   const bool is_last = declared_ ? done_ + 1 == declared_->micro_batches : micro_batch.last;
   explaining_skips([&] {
     replica_.norms.serve_forward(!is_last || has_graph_collectives(), call);
-    if (!is_open_)
-      return open(declared_ ? declared_->weights : weights_of(micro_batch.terms), call);
+    loss_.read(micro_batch, call);
+    if (!is_open_) return open(call);
     if (!declared_) attempt([&] { sum_weights(micro_batch, call); });
   });
   ++done_;
   complete_ = complete_ || is_last;
-  attempt([&] {
-    check_weights(weights_of(micro_batch.terms), call);
-    if (declared_) check_declared(micro_batch.terms, call);
-    if (!micro_batch.terms.empty()) run_backward(micro_batch, call);
-  });
+  attempt([&] { run_backward(micro_batch, call); });
   serve_backward(call);
   if (!complete_) replica_.rng.begin_micro_batch(1 + done_);
 }
@@ -147,7 +176,7 @@ bool Step::has_graph_collectives() const {
 // A rank that has failed serves too, so that the others reach the end of the step.
 void Step::serve_backward(const Call& call) {
   try {
-    replica_.norms.serve_backward(complete_, had_samples_ && !failure_, call);
+    replica_.norms.serve_backward(complete_, loss_.had_samples() && !failure_, call);
   } catch (...) {
     attempt([] { throw; });
   }
@@ -155,7 +184,7 @@ void Step::serve_backward(const Call& call) {
 
 // ---- Open
 
-void Step::open(const std::vector<double>& weights, const Call& call) {
+void Step::open(const Call& call) {
   ConsistencyCheck& check = replica_.check;
   Update& update = replica_.update;
   SamplersInUse& samplers = SamplersInUse::of(group_.state());
@@ -166,26 +195,27 @@ void Step::open(const std::vector<double>& weights, const Call& call) {
   std::vector<GradState> grads = inspect_gradients();
 
   FusedSum sum;
-  const WeightFields own(sum, weights);
-  const auto with_samples = sum.count(own.has_samples());
-  const auto first_has_samples = sum.count(own.has_samples() && group_.rank() == 0);
+  loss_.add_fields(sum);
+  const bool has_samples = loss_.has_samples();
+  const auto with_samples = sum.count(has_samples);
+  const auto first_has_samples = sum.count(has_samples && group_.rank() == 0);
   const auto keep_gradients = sum.count(std::ranges::any_of(grads, &GradState::defined));
   const auto changed_model = sum.count(replica_.model_has_changed());
   const auto unusual_writes = sum.count(check.look_for_writes().unusual);
   const auto external_leaves = sum.count(check.has_external_leaves());
   const auto shard = sum.count(update.optimizer().sharded);
   const auto take_found_inf = sum.count(update.takes_found_inf());
-  const auto want_balance = sum.count(samplers.wants_balance(own.own()));
+  const auto want_balance = sum.count(samplers.wants_balance(loss_.work()));
   sum.run(group_.state(), replica_.labelled(call, "start of a step"));
 
-  step_totals_ = totals_ = own.totals(sum, group_, call);
+  loss_.take_totals(sum, call);
   all_take_found_inf_ = sum[take_found_inf] == group_.size();
   if (sum[want_balance] > 0) samplers.balance(group_.state(), replica_.labelled(call, "speeds"));
   replica_.reducer.gradients().withdraw();
   int source_rank = 0;
   if (sum[with_samples] > 0 && sum[with_samples] < group_.size() &&
       (sum[keep_gradients] > 0 || sum[first_has_samples] == 0)) {
-    source_rank = choose_source_rank(own.has_samples(), grads, call);
+    source_rank = choose_source_rank(has_samples, grads, call);
   }
   if (sum[changed_model] > 0) sync_parameters(grads, call);
   if (sum[external_leaves] > 0) check.verify_leaves(call);
@@ -211,7 +241,21 @@ void Step::open(const std::vector<double>& weights, const Call& call) {
                          .source_rank = source_rank,
                          .call = replica_.labelled(call, "gradients")},
                         grads, call);
+  if (loss_.may_divide() && holds_gradients(grads)) loss_.forbid_division();
   is_open_ = true;
+}
+
+// zero_grad() may have left zeros, which only their values tell from an earlier step's gradients.
+bool Step::holds_gradients(const std::vector<GradState>& grads) const {
+  const Exchange& exchange = replica_.reducer.exchange();
+  std::vector<at::Tensor> any;
+  for (int index = 0; index < std::ssize(grads); ++index) {
+    const GradState& own = grads[index];
+    if (own.extra.defined()) any.push_back(own.extra.any());
+    if (own.in_bucket && exchange.layout().has(index))
+      any.push_back(exchange.block().view(index).any());
+  }
+  return !any.empty() && at::stack(any).any().item<bool>();
 }
 
 std::vector<GradState> Step::inspect_gradients() {
@@ -264,34 +308,16 @@ void Step::sync_parameters(std::vector<GradState>& grads, const Call& call) {
 // ---- Backward
 
 void Step::sum_weights(const MicroBatch& micro_batch, const Call& call) {
-  if (micro_batch.totals) {
-    totals_ = *micro_batch.totals;
-  } else {
-    FusedSum sum;
-    const WeightFields own(sum, weights_of(micro_batch.terms));
-    sum.run(group_.state(), replica_.labelled(call, "a micro-batch's weight"));
-    totals_ = own.totals(sum, group_, call);
-  }
-  step_totals_.resize(std::max(step_totals_.size(), totals_.size()));
-  for (std::size_t term = 0; term < totals_.size(); ++term) step_totals_[term] += totals_[term];
-}
-
-void Step::check_declared(const std::vector<Term>& terms, const Call& call) {
-  const std::vector<double>& declared = declared_->weights;
-  if (!terms.empty() && terms.size() != declared.size()) {
-    throw Error(concat("backward() at ", call.place(), " has ", terms.size(),
-                       " loss terms, but begin_step() was given ", declared.size(), " weights"));
-  }
-  given_.resize(declared.size());
-  for (std::size_t term = 0; term < terms.size(); ++term) given_[term] += terms[term].weight;
-  for (std::size_t term = 0; complete_ && term < declared.size(); ++term) {
-    if (std::abs(given_[term] - declared[term]) <= 1e-6 * declared[term]) continue;
-    throw Error(concat("the weights of the micro-batches add up to ", join(given_), " at ",
-                       call.place(), ", but begin_step() was given ", join(declared)));
-  }
+  if (micro_batch.totals) return loss_.take_totals(*micro_batch.totals);
+  FusedSum sum;
+  loss_.add_fields(sum);
+  sum.run(group_.state(), replica_.labelled(call, "a micro-batch's weight"));
+  loss_.take_totals(sum, call);
 }
 
 void Step::run_backward(const MicroBatch& micro_batch, const Call& call) {
+  const std::unique_ptr<ScaledBranches> scaled = loss_.weigh(complete_, call);
+  if (micro_batch.losses.empty()) return;
   if (done_ > 1 && replica_.model_has_changed()) {
     throw Error(concat("at ", call.place(),
                        ", a parameter was added, changed or unfrozen within a step: do so before "
@@ -299,17 +325,14 @@ void Step::run_backward(const MicroBatch& micro_batch, const Call& call) {
   }
   const Factor scale = replica_.scaler.scale();
   std::vector<SeededLoss> losses;
-  for (std::size_t term = 0; term < micro_batch.terms.size(); ++term) {
-    const auto& [loss, weight] = micro_batch.terms[term];
-    if (weight > 0 && (!loss.defined() || loss.numel() != 1)) {
-      throw Error(concat("backward() at ", call.place(),
-                         " needs a mean loss with one element, not ",
-                         loss.defined() ? concat("shape ", loss.sizes()) : "an undefined tensor"));
-    }
-    had_samples_ = had_samples_ || weight > 0;
-    if (totals_.at(term) > 0) {
-      losses.push_back({loss, scale.on_host * weight / totals_[term], scale.on_device});
-    }
+  for (std::size_t index = 0; index < micro_batch.losses.size(); ++index) {
+    const Share& share = scaled->seeds()[index];
+    if (share.is_zero() && !loss_.any_rank_had_samples()) continue;
+    const bool has_both = share.on_device.defined() && scale.on_device.defined();
+    losses.push_back({micro_batch.losses[index].loss, scale.on_host * share.on_host,
+                      has_both                    ? share.on_device.mul(scale.on_device)
+                      : share.on_device.defined() ? share.on_device
+                                                  : scale.on_device});
   }
   Factor of_gradients = loss_scale_.defined() ? Factor() : replica_.scaler.inverse_scale();
   of_gradients.on_host *= take_out_rounding(losses);
@@ -337,15 +360,15 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   const bool finite = !group_.device().is_cpu() || outcome.buckets.are_finite_on_host();
   std::vector<std::uint8_t> own_flags(group_.size());
   own_flags[group_.rank()] =
-      (had_samples_ ? HadSamples : 0) | (finite ? 0 : NotFinite) | (failure_ ? Failed : 0);
+      (loss_.had_samples() ? HadSamples : 0) | (finite ? 0 : NotFinite) | (failure_ ? Failed : 0);
   if (group_.size() > 1) external_.add(outcome.external_grads);
-  const bool has_a_say =
-      had_samples_ || std::ranges::all_of(step_totals_, [](double sum) { return sum == 0; });
+  if (!outcome.external_grads.empty()) loss_.forbid_division();
+  const bool has_a_say = loss_.had_samples() || !loss_.any_rank_had_samples();
   SamplersInUse::of(comm).declare_for_step();
   SharedSettings& shared = SharedSettings::of(comm);
 
-  const bool compares_buffers =
-      had_samples_ && !failure_ && replica_.options.sync_buffers && replica_.check.is_thorough();
+  const bool compares_buffers = loss_.had_samples() && !failure_ && replica_.options.sync_buffers &&
+                                replica_.check.is_thorough();
   const BufferCheck own_buffers =
       compares_buffers ? BufferCheck(replica_.model.module().compared_buffers()) : BufferCheck();
 
@@ -361,6 +384,7 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
       all.add_digest(has_a_say ? std::optional(external_.digest()) : std::nullopt);
   const auto parameters = all.add_digest(replica_.check.take_digest());
   const auto buffers = all.add_digest(own_buffers.digest());
+  loss_.add_fields(all);
   all.run(comm, replica_.labelled(call, "end of a step"));
 
   replica_.check.close_step();
@@ -382,7 +406,8 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
           .not_finite = ranks_with(NotFinite, all.highest(flags)),
           .any_gradient = all.any(any_gradient),
           .needs_plan = all.any(needs_plan),
-          .has_drawn = all.any(has_drawn)};
+          .has_drawn = all.any(has_drawn),
+          .divisor = loss_.close(all, call)};
 }
 
 bool Step::check_finite(const Reducer::Outcome& outcome, const Summary& summary, const Call& call) {
@@ -405,7 +430,8 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
   Reducer& reducer = replica_.reducer;
   const Parameters& parameters = replica_.model.parameters();
   SamplersInUse::of(group_.state()).end_step(done_);
-  replica_.last_step.weights = std::move(step_totals_);
+  replica_.last_step = std::move(loss_.result());
+  replica_.losses.end_step(replica_.last_step.loss);
   const bool applies = check_finite(outcome, summary, call);
 
   std::vector<int> used;
@@ -414,7 +440,9 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
   }
   if (applies) outcome.buckets.add_spills(group_, summary.uses);
   for (const int index : used) reducer.gradients().publish(index);
-  if (loss_scale_.defined() && !used.empty()) replica_.update.divide(loss_scale_, used, call);
+  for (const at::Tensor& divisor : {loss_scale_, summary.divisor}) {
+    if (divisor.defined() && !used.empty()) replica_.update.divide(divisor, used, call);
+  }
 
   if (summary.needs_plan) reducer.plan(outcome, replica_.labelled(call, "when buckets leave"));
   if (!summary.with_samples.empty()) {
@@ -423,7 +451,7 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
       reducer.order().adapt(outcome.arrivals, first, reducer.exchange().sharded(), call);
     }
     if (replica_.options.sync_buffers && group_.size() > 1) {
-      sync_buffers(group_, replica_.model.module().buffers(), first, had_samples_,
+      sync_buffers(group_, replica_.model.module().buffers(), first, loss_.had_samples(),
                    replica_.labelled(call, "buffers"));
     }
     replica_.steps_without_gradient =

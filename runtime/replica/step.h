@@ -7,41 +7,30 @@
 
 #include "runtime/reducer/reducer.h"
 #include "runtime/replica/external_gradients.h"
+#include "runtime/replica/step_loss.h"
 
 namespace allstep::detail {
 
 /// One step of a replica: open, backward for each micro-batch, close and commit.
 ///
-/// Opening sums the ranks' weights, so that each backward can be seeded with its share of the
+/// Opening sums the ranks' counts, so that each backward can be seeded with its share of the
 /// total. Closing tells all ranks which parameters were used and whether any rank had trouble, so
 /// that all take the same decision. Both are small collectives on the host. Nothing outside the
 /// buckets changes before the commit, so a step that is dropped leaves no trace but cleared
 /// `.grad`.
 class Step {
  public:
-  /// What this rank's micro-batches will add up to. The step is then one mean over all of them.
-  struct Declaration {
-    std::vector<double> weights;
-    int micro_batches = 0;
-  };
-
-  struct MicroBatch {
-    std::vector<Term> terms;
-    bool retain_graph = false;
-
-    // Without a Declaration each micro-batch is a mean over the ranks by itself, and these count.
-    bool last = true;
-    /// Each term's weight over all ranks. If no rank knows that, it takes a collective.
-    std::optional<std::vector<double>> totals;
-  };
-
   Step(ReplicaState& replica, std::optional<Declaration> declaration);
 
-  // An exception from these two means that the step could not be opened. Any later one is kept for
-  // finish(), since this rank must still send its buckets.
+  // An exception from these three means that the step could not be opened. Any later one is kept
+  // for finish(), since this rank must still send its buckets.
 
   /// Collective if the Declaration is wrong or has no micro-batches.
   void begin(const Call& call);
+  /// Collective, after begin(): has `compute` give the loss of each micro-batch, only to count its
+  /// terms. The buffers and the random streams are then as before, so that the step computes the
+  /// same again.
+  void count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call);
   /// Collective the first time, and if the totals are not known.
   void backward(const MicroBatch& micro_batch, const Call& call);
 
@@ -62,9 +51,11 @@ class Step {
     bool any_gradient = false;
     bool needs_plan = false;
     bool has_drawn = false;  ///< From a default random generator.
+    at::Tensor divisor;  ///< Of the gradients, if the step has learnt its total only at its end.
   };
 
-  void open(const std::vector<double>& weights, const Call& call);
+  void open(const Call& call);
+  bool holds_gradients(const std::vector<GradState>& grads) const;
   std::vector<GradState> inspect_gradients();
   /// Collective. Returns the first rank with samples, whose `grads` then go for those without.
   int choose_source_rank(bool has_samples, std::vector<GradState>& grads, const Call& call);
@@ -78,7 +69,6 @@ class Step {
   /// Runs `part`, and keeps its exception.
   void attempt(const std::function<void()>& part);
   void sum_weights(const MicroBatch& micro_batch, const Call& call);
-  void check_declared(const std::vector<Term>& terms, const Call& call);
   void run_backward(const MicroBatch& micro_batch, const Call& call);
 
   Summary close(const Reducer::Outcome& outcome, const Call& call);
@@ -89,15 +79,12 @@ class Step {
   ReplicaState& replica_;
   const Group& group_;
   const std::optional<Declaration> declared_;
-  std::vector<double> given_;  ///< This rank's weights so far.
-  int done_ = 0;               ///< Micro-batches.
+  StepLoss loss_;
+  int done_ = 0;  ///< Micro-batches.
   bool is_open_ = false;
   bool complete_ = false;
-  bool had_samples_ = false;
   std::exception_ptr failure_;
 
-  std::vector<double> totals_;       ///< What the next micro-batch's weights are divided by.
-  std::vector<double> step_totals_;  ///< Of all micro-batches so far.
   bool all_take_found_inf_ = false;  ///< Whether every rank's optimizer can skip a step by itself.
   at::Tensor loss_scale_;  ///< Defined if the buckets keep it until they have been summed.
   ExternalGradients external_;

@@ -2,7 +2,8 @@ set(pytest "${ALLSTEP_PYTHON}" -m pytest)
 set(offline -k "not distilgpt2")
 
 # The files of ranks/ that say little of a device, and so run on one only with one rank.
-set(host_files cursor loader published_models rank_zero same_data sampler saved_state)
+set(host_files cursor loader published_models rank_zero same_data sampler saved_state
+               stock_losses)
 # The stages of gpu-check.sh in which files run on two ranks. Any other file is in "long".
 set(stage_of_device_exact exactness)
 set(stage_of_device_safety faults)
@@ -10,6 +11,7 @@ set(stage_of_torch_backend frameworks)
 set(stage_of_training rest)
 set(needs_of_batch_norm torchvision)
 set(needs_of_published_models torchvision transformers)
+set(needs_of_stock_losses torchvision transformers)
 set(needs_of_rank_zero torchmetrics)
 
 file(GLOB files CONFIGURE_DEPENDS ranks/test_*.py)

@@ -209,7 +209,7 @@ def test_a_custom_task_gets_exactness_resume_and_predictions(tmp_path):
     keys |= {"task.program": BIN / "examples/custom_task", "task.points": 201, "task.labelled": 0.3}
     keys |= {"train.batch_size": 10, "train.epochs": 3, "train.dtype": "float64"}
     job = Job(tmp_path, {**keys, "optimizer.lr": 0.01})
-    # Many micro-batches have no labelled point, and so no weight for that loss.
+    # Many micro-batches have no labelled point, so the counts of the two losses differ widely.
     job.train("train.max_steps=30", "train.accumulate=2", ranks=3)
     assert "task.arms is 3" in job.refusal("train", "task.arms=3", ranks=1)
     assert "the nearest is task.points" in job.refusal("train", "task.pionts=3")

@@ -85,3 +85,28 @@ def test_data_that_differs_between_ranks_is_refused(job, tmp_path, data):
     (tmp_path / "task.py").write_text(DIFFERING_TASK.replace("DATA", data))
     message = job.twin("differing", {"task.sizes.hidden": None}).run("train", expect=1).stderr
     assert "the task's train data" in message and "different data" in message
+
+
+@pytest.fixture
+def unweighted(tmp_path):
+    shutil.copy(Path(__file__).with_name("unweighted_task.py"), tmp_path / "task.py")
+    keys = dict.fromkeys(("model.name", "data.format", "data.path"))
+    keys |= {"task.program": "task.py", "data.threads": 0, "train.max_steps": 4}
+    return Job(tmp_path, {**keys, "train.dtype": "float64", "train.batch_size": 12})
+
+
+@pytest.mark.parametrize("form", ["terms", "opaque"])
+def test_a_task_without_weights_accumulates_like_one_process(unweighted, form):
+    unweighted.train(f"task.form={form}", "train.accumulate=2", ranks=2)
+    alone = unweighted.twin("alone")
+    alone.train(f"task.form={form}", ranks=1)
+    weights, expected = unweighted.weights(), alone.weights()
+    assert (weights.pop("forwards"), expected.pop("forwards")) == (8, 4)
+    assert largest_difference(weights, expected) < 1e-9
+    losses = [[record["loss"] for record in it.records("train")] for it in (unweighted, alone)]
+    assert losses[0] and losses[0] == pytest.approx(losses[1], abs=1e-9)
+
+
+def test_a_task_whose_loss_depends_on_the_split_is_refused(unweighted):
+    message = unweighted.run("train", "task.form=root", ranks=2, expect=1).stderr
+    assert "depends on the split" in message and "Sqrt(MseLoss(mean of 6))" in message

@@ -154,8 +154,10 @@ Share BatchLoader::load(std::int64_t step) const {
     for (const std::int64_t index : selection.indices)
       selection.seeds.push_back(detail::mix(seed_, index));
     Batch batch = job_.task->load(selection);
+    const auto earlier = std::ssize(share.loaded);
     std::ranges::copy_if(selection.indices, std::back_inserter(share.loaded),
                          [&](std::int64_t index) { return !batch.skipped.contains(index); });
+    batch.samples = std::ssize(share.loaded) - earlier;
     share.skipped.insert(batch.skipped.begin(), batch.skipped.end());
     if (batch.skipped.size() < selection.indices.size() || job_.task->collective()) {
       share.micro_batches.push_back(std::move(batch));

@@ -1,6 +1,7 @@
 #include "trainer/loop/evaluation.h"
 
 #include <ATen/Context.h>
+#include <ATen/ScalarOps.h>
 #include <allstep/trace.h>
 
 #include <algorithm>
@@ -28,7 +29,11 @@ void MetricMeter::count(const Share& share) {
   metrics_.add(kSkipped, 0, static_cast<double>(share.skipped.size()));
 }
 
-void MetricMeter::add(const Batch& batch, const Outcome& outcome) {
+void MetricMeter::add(const Batch& batch, const Outcome& outcome, const at::Tensor& global_loss) {
+  if (batch.weights.empty() && batch.samples > 0) {
+    metrics_.add(kTerm + "0", global_loss.defined() ? global_loss : sum_of(outcome).detach(),
+                 static_cast<double>(batch.samples));
+  }
   for (std::size_t i = 0; i < batch.weights.size(); ++i) {
     if (batch.weights[i] > 0)
       metrics_.add(kTerm + std::to_string(i), outcome.losses[i].detach(), batch.weights[i]);
@@ -56,11 +61,24 @@ Record MetricMeter::total() const {
   return record;
 }
 
+at::Tensor sum_of(const Outcome& outcome) {
+  at::Tensor sum;
+  for (const at::Tensor& loss : outcome.losses) {
+    if (loss.defined()) sum = sum.defined() ? sum.add(loss) : loss;
+  }
+  return sum.defined() ? sum : c10::scalar_to_tensor(0.0);
+}
+
 Outcome forward(const TrainerJob& job, const Batch& batch) {
   const Span span(job.group, "forward");
   const std::optional<Autocast> autocast = job.autocast();
   Outcome outcome = job.task->compute(batch);
-  if (outcome.losses.size() != batch.weights.size() || outcome.losses.empty()) {
+  if (outcome.losses.empty()) refuse("the task's compute() gave no loss");
+  if (!outcome.names.empty() && outcome.names.size() != outcome.losses.size()) {
+    refuse("the task's compute() gave ", counted(std::ssize(outcome.losses), "loss"), " and ",
+           counted(std::ssize(outcome.names), "name"));
+  }
+  if (!batch.weights.empty() && outcome.losses.size() != batch.weights.size()) {
     refuse("the task's compute() gave ", counted(std::ssize(outcome.losses), "loss"),
            " and its load() ", counted(std::ssize(batch.weights), "weight"),
            "; each loss needs one");

@@ -14,7 +14,8 @@ class MetricMeter {
   explicit MetricMeter(const Group& group) : metrics_(group) {}
 
   void count(const Share& share);
-  void add(const Batch& batch, const Outcome& outcome);
+  /// The step's `global_loss`, if it is known, takes the place of losses that have no weights.
+  void add(const Batch& batch, const Outcome& outcome, const at::Tensor& global_loss = {});
   /// Collective. A record with the samples and figures since the last reset, "loss" first.
   Record total() const;
   void reset() { metrics_.reset(); }
@@ -24,6 +25,8 @@ class MetricMeter {
  private:
   Metrics metrics_;
 };
+
+at::Tensor sum_of(const Outcome& outcome);
 
 /// Task::compute() under train.precision, with its result checked.
 Outcome forward(const TrainerJob& job, const Batch& batch);

@@ -103,14 +103,32 @@ void serving_others(const TrainerJob& job, Replica& replica, const Action& forwa
   replica.state()->norms.serve_until_idle({});
 }
 
-/// The sum of each loss term's weights over the micro-batches.
+/// The sum of each loss term's weights over the micro-batches, or else of their samples.
 std::vector<double> total_weights(const Share& share) {
   std::vector<double> totals;
   for (const Batch& batch : share.micro_batches) {
-    totals.resize(std::max(totals.size(), batch.weights.size()));
+    totals.resize(std::max({totals.size(), batch.weights.size(), std::size_t{1}}));
+    if (batch.weights.empty()) totals[0] += static_cast<double>(batch.samples);
     for (std::size_t i = 0; i < batch.weights.size(); ++i) totals[i] += batch.weights[i];
   }
   return totals;
+}
+
+detail::MicroBatch losses_of(const Batch& batch, const Outcome& outcome) {
+  if (!batch.weights.empty()) {
+    std::vector<Term> terms;
+    for (const at::Tensor& loss : outcome.losses)
+      terms.push_back({loss, batch.weights[terms.size()]});
+    return detail::micro_batch_of(terms);
+  }
+  NamedTensors named;
+  for (const std::string& name : outcome.names)
+    named.emplace_back(name, outcome.losses[named.size()]);
+  detail::MicroBatch losses =
+      named.empty() ? detail::micro_batch_of(sum_of(outcome)) : detail::micro_batch_of(named);
+  // A loss that cannot be read, such as a compiled one, is taken for a mean over the samples.
+  losses.fallback_weight = static_cast<double>(batch.samples);
+  return losses;
 }
 
 }  // namespace
@@ -137,6 +155,14 @@ void TrainStep::run(const Share& share, double learning_rate) {
   if (job_.config.train.accumulate > 1) {
     replica_.begin_step(total_weights(share), std::max(static_cast<int>(batches.size()), 1));
   }
+  if (job_.config.train.accumulate > 1 && replica_.state()->losses.may_have_several_terms()) {
+    const auto losses = [&](int index) {
+      const bool is_read = !batches.empty() && batches[index].weights.empty();
+      return is_read ? losses_of(batches[index], forward(job_, batches[index]))
+                     : detail::MicroBatch();
+    };
+    job_.computing([&] { replica_.state()->count_ahead(losses, {}); });
+  }
   std::vector<Outcome> outcomes;
   outcomes.reserve(batches.size());
   // The first backward opens the step, after which the ranks have no point in common.
@@ -151,10 +177,12 @@ void TrainStep::run(const Share& share, double learning_rate) {
     backward(batch, outcomes.back());
   }
 
+  const at::Tensor& loss = replica_.state()->last_step.loss;  // last_step() may wait for a device.
+  if (loss.defined() && loss.is_cpu()) note_loss(loss.item<double>());
   if (!known_to_be_skipped()) {
     meter_.count(share);
     for (std::size_t i = 0; i < outcomes.size(); ++i)
-      meter_.add(share.micro_batches[i], outcomes[i]);
+      meter_.add(share.micro_batches[i], outcomes[i], loss);
     if (const auto& limit = job_.config.train.clip_norm) replica_.clip_grad_norm(*limit);
   }
   optimizer_->set_lr(learning_rate);
@@ -162,13 +190,7 @@ void TrainStep::run(const Share& share, double learning_rate) {
 }
 
 void TrainStep::backward(const Batch& batch, const Outcome& outcome) {
-  std::vector<Term> terms;
-  terms.reserve(outcome.losses.size());
-  for (const at::Tensor& loss : outcome.losses) {
-    terms.push_back({loss, batch.weights[terms.size()]});
-  }
-  sharing_failure(job_, [&] { replica_.backward(terms); });
-  if (job_.group.rank() == 0 && job_.group.device().is_cpu()) note_loss(terms);
+  sharing_failure(job_, [&] { replica_.state()->backward(losses_of(batch, outcome), {}); });
 }
 
 bool TrainStep::known_to_be_skipped() const {
@@ -179,10 +201,8 @@ bool TrainStep::known_to_be_skipped() const {
   return true;
 }
 
-void TrainStep::note_loss(const std::vector<Term>& terms) {
+void TrainStep::note_loss(double loss) {
   constexpr std::int64_t kWindow = 20;
-  double loss = 0;
-  for (const Term& term : terms) loss += term.weight > 0 ? term.loss.item<double>() : 0;
   if (!std::isfinite(loss)) return;
   losses_seen_ = std::min(losses_seen_ + 1, kWindow);
   recent_loss_ =

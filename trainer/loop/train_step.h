@@ -21,7 +21,7 @@ class TrainStep {
 
   /// The metrics of the steps since the meter was last reset.
   MetricMeter& meter() { return meter_; }
-  /// A moving mean of rank 0's losses, if reading them needs no wait for a device.
+  /// A moving mean of the global losses, if reading them needs no wait for a device.
   std::optional<double> recent_loss() const { return recent_loss_; }
   /// Steps of this process that were left out for a gradient that was not finite, as of the last
   /// check_finite().
@@ -34,7 +34,7 @@ class TrainStep {
  private:
   void backward(const Batch& batch, const Outcome& outcome);
   bool known_to_be_skipped() const;
-  void note_loss(const std::vector<Term>& terms);
+  void note_loss(double loss);
   bool skips_non_finite() const;
   [[noreturn]] void diverged(const std::string& what) const;
 

@@ -227,7 +227,7 @@ class Bridge:
                 "free_memory() undoes"
             )
         totals = None if total is None else [float(total)]
-        self.replica._backward([(loss, float(weight))], retain_graph, to_come == 0, totals)
+        self.replica._backward_for_adapter(loss, float(weight), retain_graph, to_come == 0, totals)
 
     def finish(self) -> None:
         """Collective. Sums the gradients so far, although more micro-batches were to come."""

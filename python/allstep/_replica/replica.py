@@ -13,22 +13,30 @@ from allstep._replica import stock_optimizers
 from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
 
-Term = tuple[Tensor | None, SupportsFloat]
+Term = Tensor | None | tuple[Tensor | None, SupportsFloat]
+Weights = SupportsFloat | Iterable[SupportsFloat] | Mapping[str, SupportsFloat]
 
 _INSTEAD = {
     "no_sync": "call begin_step(), and only the step's last backward() sends gradients",
     "join": "a rank whose data has ended calls skip() until last_step.weights is empty",
     "clip_grad_norm_": "call clip_grad_norm(max_norm)",
-    "step": "call backward(loss, weight), and then the optimizer's step()",
+    "step": "call backward(loss), and then the optimizer's step()",
 }
 
 
-def _is_term(term: object) -> bool:
-    return (
+def _loss_and_weight(term: Any) -> tuple[Tensor | None, float | None]:
+    if isinstance(term, Tensor | None):
+        return term, None
+    if (
         isinstance(term, tuple | list)
         and len(term) == 2
         and isinstance(term[0], Tensor | None)
         and hasattr(term[1], "__float__")
+    ):
+        return term[0], float(term[1])
+    raise TypeError(
+        "backward() takes a loss, as in replica.backward(loss); a loss and its weight, which is "
+        "what it is the mean over; or a list or dict of losses or (loss, weight) pairs alone"
     )
 
 
@@ -64,6 +72,7 @@ class Replica(_core.Replica):
         reseed: bool = True,
         wire: Literal["bfloat16", "float32"] | torch.dtype | None = None,
         batch_norm: Literal["sync", "local"] | None = None,
+        check_weights: bool = True,
         **others: object,
     ) -> None:
         if not isinstance(group, _core.Group) or not isinstance(module, nn.Module):
@@ -102,55 +111,59 @@ class Replica(_core.Replica):
             None if wire is None else str(wire).removeprefix("torch."),
             batch_norm,
             weakref.proxy(self._norms),
+            check_weights,
         )
         self._buffers.broadcast_constants(group)
         stock_optimizers.watch(self)
 
     def begin_step(
         self,
-        weights: SupportsFloat | Iterable[SupportsFloat] | Mapping[str, SupportsFloat],
-        micro_batches: int,
+        weights: Weights | None = None,
+        micro_batches: int | None = None,
     ) -> None:
-        """Collective. Begins a step of several calls, whose weights will add up to `weights`.
+        """Collective. Begins a step of several micro-batches, as in `begin_step(4)`.
 
-        That is one number, or one for each loss term, in a list or a dict.
+        If the counts of the loss's terms do not stay in proportion, give this rank's totals first:
+        one number, or one for each mean, in a list or a dict.
         """
+        if micro_batches is None:
+            if not hasattr(weights, "__index__"):
+                raise TypeError("begin_step() needs the number of this rank's micro-batches")
+            weights, micro_batches = None, cast(int, weights)
         if isinstance(weights, Mapping):
             weights = [weights[name] for name in sorted(weights)]
-        elif not isinstance(weights, Iterable) or getattr(weights, "ndim", 1) == 0:
+        elif weights is not None and (
+            not isinstance(weights, Iterable) or getattr(weights, "ndim", 1) == 0
+        ):
             weights = [cast(SupportsFloat, weights)]
-        self._begin_step([float(weight) for weight in weights], operator.index(micro_batches))
+        totals = None if weights is None else [float(weight) for weight in weights]
+        self._begin_step(totals, operator.index(micro_batches))
 
     def backward(
         self,
-        loss: Tensor | Iterable[Term] | Mapping[str, Term],
+        loss: Tensor | Iterable[Term] | Mapping[str, Term] | None,
         weight: SupportsFloat | None = None,
         *,
         retain_graph: bool = False,
     ) -> None:
-        """Takes the place of `loss.backward()`. `weight` is what the loss is the mean over.
+        """Takes the place of `loss.backward()`. Each term's count is read from the loss's graph.
 
-        For a sum of terms, give (loss, weight) pairs: in a list, or in a dict, which is taken in
-        the order of its sorted keys.
+        For a sum of losses, give a list, or a dict, which is taken in the order of its sorted keys.
+        Where the graph does not show what a loss is the mean over, give that as `weight`, or in a
+        (loss, weight) pair.
         """
-        if isinstance(loss, Tensor) and isinstance(weight, int | float):
-            self._backward([(loss, float(weight))], retain_graph)  # The usual form, in few calls.
+        if isinstance(loss, Tensor) and (weight is None or isinstance(weight, int | float)):
+            self._backward_one(loss, weight, retain_graph)  # The usual form, in few calls.
             return
         terms: list[Any]
+        names = None
         if weight is not None:
             terms = [(loss, weight)]
         elif isinstance(loss, Mapping):
-            terms = [loss[name] for name in sorted(loss)]
+            terms, names = [loss[name] for name in sorted(loss)], [*map(str, sorted(loss))]
         else:
-            terms = (
-                [loss] if isinstance(loss, Tensor) or not isinstance(loss, Iterable) else [*loss]
-            )
-        if not all(map(_is_term, terms)):
-            raise TypeError(
-                "backward() takes a loss and its weight, which is what the loss is the mean over, "
-                "as in replica.backward(loss, len(batch)); or (loss, weight) pairs alone"
-            )
-        self._backward([(mean, float(count)) for mean, count in terms], retain_graph)
+            terms = [] if loss is None else [*loss] if isinstance(loss, Iterable) else [loss]
+        self._backward_several([*map(_loss_and_weight, terms)], names, retain_graph)
 
     def clip_grad_norm(self, max_norm: SupportsFloat, *others: object) -> Tensor:
         """Collective. Clips the global gradient to a 2-norm, and returns the norm that it had."""

@@ -84,7 +84,7 @@ def _before_step(
     def on_own_stream(closure: Any) -> Any:
         def run() -> Any:
             replicas[0]._share_random_numbers(False)
-            loss = closure()
+            loss = _with_global_loss(closure, optimizer, replicas)
             _guard_update(optimizer, replicas)
             replicas[0]._share_random_numbers(True)
             return loss
@@ -94,6 +94,28 @@ def _before_step(
     if "closure" in kwargs:
         return args, {**kwargs, "closure": on_own_stream(kwargs["closure"])}
     return (args[0], *map(on_own_stream, args[1:2]), *args[2:]), kwargs
+
+
+def _with_global_loss(
+    closure: Callable[[], Any], optimizer: torch.optim.Optimizer, replicas: "list[Replica]"
+) -> Any:
+    """A line search must take the same decisions on all ranks, and so see the same loss."""
+    for replica in replicas:
+        replica._record_losses()
+    own = closure()
+    try:
+        losses = [loss for replica in replicas for loss in replica._take_recorded_losses()]
+    except _core.Error:
+        # Of torch's own optimizers, all others merely pass the loss on.
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        if is_torchs and not isinstance(optimizer, torch.optim.LBFGS):
+            return own
+        raise
+    if not losses or not isinstance(own, Tensor | float | None):
+        return own
+    dtype = torch.promote_types(next(_tensors_of(optimizer)).dtype, torch.float32)
+    total = sum(losses[1:], losses[0]).to(dtype)
+    return total.item() if isinstance(own, float) else total
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -37,7 +37,7 @@ class Selection:
 class Loaded:
     batch: Any
     samples: int
-    weights: list[float]
+    weights: list[float]  # Empty if the task leaves them to be read from its losses.
     terms: list[str] | None  # The names of the weights, if they have any.
     skipped: dict[int, str]
 
@@ -170,7 +170,8 @@ class SplitReader:
         count = len(samples) if isinstance(samples, list) else count_rows(samples)
         batch = self._task.collate(samples)
         weights = self._task.weights(batch)
-        return Loaded(batch, count, *_as_numbers(count if weights is None else weights), skipped)
+        numbers, terms = ([], None) if weights is None else _as_numbers(weights)
+        return Loaded(batch, count, numbers, terms, skipped)
 
     def _without_rows(self) -> Loaded:
         if self._empty is None:

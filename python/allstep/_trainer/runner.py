@@ -17,6 +17,8 @@ from allstep._trainer.task import InputError, Outcome, Split, Task
 from allstep._trainer.workers import Workers
 
 Metric = tuple[str, Tensor, float]
+# The losses, the metrics, and the names by which the ranks match losses that have no weights.
+Computed = tuple[list[Tensor], list[Metric], list[str]]
 # What was loaded, and its tensors on the device.
 Arrived = tuple[Loaded, list[Tensor]]
 
@@ -56,8 +58,8 @@ def _as_mean(what: str, value: Any) -> Tensor:
     raise InputError(f"the task's compute() must give means, as tensors, but its {what} {found}")
 
 
-def _terms_of(losses: Any, loaded: Loaded) -> tuple[list[Tensor], list[Metric]]:
-    """A loss for each weight, and those that have names as metrics."""
+def _terms_of(losses: Any, loaded: Loaded) -> Computed:
+    """A loss for each weight, if there are any, and those that have names as metrics."""
     weights, names = loaded.weights, []
     if isinstance(losses, Mapping):
         names = sorted(losses)
@@ -65,6 +67,11 @@ def _terms_of(losses: Any, loaded: Loaded) -> tuple[list[Tensor], list[Metric]]:
     else:
         listed = losses if isinstance(losses, list | tuple) else [losses]
         means = [_as_mean("loss", loss) for loss in listed]
+    if not weights:
+        own = [
+            (name, mean, float(loaded.samples)) for name, mean in zip(names, means, strict=False)
+        ]
+        return means, [metric for metric in own if metric[0] != "loss"], names
     if loaded.terms is not None and loaded.terms != names:
         raise InputError(
             f"the task's weights() are for {loaded.terms}, so compute() must give a dict of just "
@@ -75,7 +82,7 @@ def _terms_of(losses: Any, loaded: Loaded) -> tuple[list[Tensor], list[Metric]]:
     shared = len(weights) == 1 and len(means) > 1
     each = weights * len(means) if shared else weights
     metrics = [it for it in zip(names, means, each, strict=False) if it[0] != "loss"]
-    return [sum(means[1:], means[0])] if shared else means, metrics
+    return [sum(means[1:], means[0])] if shared else means, metrics, []
 
 
 class TaskRunner:
@@ -164,20 +171,20 @@ class TaskRunner:
         """SyncBatchNorm needs all ranks only in training."""
         return not (loaded.samples or self._is_always_collective or self._model.module.training)
 
-    def compute(self, arrived: Arrived) -> tuple[list[Tensor], list[Metric]]:
+    def compute(self, arrived: Arrived) -> Computed:
         loaded = arrived[0]
         if self._is_idle(loaded):
-            return [torch.zeros(())] * len(loaded.weights), []
+            return [torch.zeros(())] * max(len(loaded.weights), 1), [], []
         result = self._model.call(self._task.compute, self._on_device(*arrived), loaded.samples)
         # transformers' outputs have their loss among other things.
         outcome = (
             result if isinstance(result, Outcome) else Outcome(getattr(result, "loss", result))
         )
-        losses, metrics = _terms_of(outcome.losses, loaded)
+        losses, metrics, names = _terms_of(outcome.losses, loaded)
         for name, figure in outcome.metrics.items():
             mean, weight = figure if isinstance(figure, tuple) else (figure, loaded.samples)
             metrics.append((name, _as_mean(f"metric {name!r}", mean), float(weight)))
-        return losses, metrics
+        return losses, metrics, names
 
     def predict(self, arrived: Arrived) -> dict[str, Any]:
         if self._is_idle(arrived[0]):

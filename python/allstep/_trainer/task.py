@@ -87,7 +87,10 @@ class Task(ABC):
         return data.default_collate(samples)
 
     def weights(self, batch: Any) -> Weights | None:
-        """What the losses will be means over, if not the samples: one number, or one for each."""
+        """What the losses will be means over: one number, or one for each.
+
+        With None, training reads that from their graphs, and evaluation goes by the samples.
+        """
         return None
 
     @abstractmethod

@@ -92,6 +92,8 @@ struct ReplicaOptions {
   std::optional<at::ScalarType> wire;
   /// Unset: Sync, or what a resumed job was saved with.
   std::optional<BatchNormMode> batch_norm;
+  /// Whether the first steps throw if a weight that is given contradicts the graph of its loss.
+  bool check_weights = true;
 };
 
 /// A mean loss, and what it was averaged over on this rank: samples, tokens, boxes.
@@ -102,15 +104,19 @@ struct Term {
 
 /// What all ranks know of a step when it ends.
 struct StepResult {
-  std::vector<double> weights;        ///< Each term's, over all ranks. Empty if all ranks skipped.
+  /// What each term was a mean or a sum over, on all ranks. Empty if all ranks skipped.
+  std::vector<double> weights;
   std::vector<int> non_finite_ranks;  ///< If there are any, the step was skipped.
+  /// The loss of the global batch, in float64 on the group's device. Undefined if it adds up terms
+  /// with different counts whose values the graph has not kept: pass those by name.
+  at::Tensor loss;
 };
 
 /// Keeps one model the same on all ranks, and gives it the gradients of the global batch.
 ///
-/// A step adds sum(weight * gradient) / sum(weight), over ranks and micro-batches, for each term.
-/// It is one call of backward() or skip() on every rank, or begin_step() and one such call for each
-/// micro-batch. Forward is not wrapped: call the model as always.
+/// A step adds the gradient that the loss would have in one process. It is one call of backward()
+/// or skip() on every rank, or begin_step() and one such call for each micro-batch. Forward is not
+/// wrapped: call the model as always.
 ///
 /// In training, the default random generators have a stream for each step, rank and micro-batch, so
 /// that dropout differs between ranks and repeats after a resume. Elsewhere the ranks draw alike.
@@ -134,15 +140,25 @@ class Replica : public detail::Stateful {
   Replica& operator=(const Replica&) = delete;
   ~Replica() override;
 
-  /// Collective. Opens a step of `micro_batches` calls, whose weights will add up to `weights`, one
-  /// per term. Ranks may differ in both. With no micro-batches the step ends at once.
+  /// Collective. Opens a step of `micro_batches` calls, in which ranks may differ. With none the
+  /// step ends at once. The counts of the loss's terms must stay in proportion from call to call.
+  void begin_step(std::integral auto micro_batches, const Call& call = {}) {
+    begin_step_without_weights(static_cast<int>(micro_batches), call);
+  }
+  /// The same for any terms: this rank's counts will add up to `weights`, one for each mean.
   void begin_step(const std::vector<double>& weights, int micro_batches, const Call& call = {});
 
-  /// Collective if it opens or ends a step. Takes the place of loss.backward().
+  /// Collective if it opens or ends a step. Takes the place of loss.backward(). Each term's count
+  /// is read from the graph, and all ranks throw if that leaves the gradient in doubt.
+  void backward(const at::Tensor& loss, const Call& call = {});
+  /// The same for a sum of losses. Their names match them between ranks, which may lack some.
+  void backward(const NamedTensors& losses, const Call& call = {});
+  /// The same for a mean over `weight` things, whose graph need not show that.
   void backward(const at::Tensor& loss, double weight, const Call& call = {});
-  /// The same for a sum of up to 32 terms, which all ranks give in the same order.
+  /// The same for a sum of up to 32 such means, which all ranks give in the same order.
   void backward(const std::vector<Term>& terms, const Call& call = {});
   /// The same, but the graph can be used again, as after loss.backward({}, true).
+  void backward_retaining_graph(const at::Tensor& loss, const Call& call = {});
   void backward_retaining_graph(const std::vector<Term>& terms, const Call& call = {});
   /// Takes the place of forward and backward on a rank that has no samples.
   void skip(const Call& call = {});
@@ -154,7 +170,8 @@ class Replica : public detail::Stateful {
   const Group& group() const;
   /// How many steps have ended.
   std::int64_t steps() const;
-  /// Where steps that are not finite are skipped, these three wait for the device.
+  /// Where steps that are not finite are skipped, these three wait for the device. So does
+  /// last_step() for counts that lie there.
   const StepResult& last_step() const;
   double loss_scale() const;
   /// How many steps of this replica object were skipped for not being finite.
@@ -168,6 +185,8 @@ class Replica : public detail::Stateful {
   const std::shared_ptr<detail::ReplicaState>& state() const { return state_; }
 
  private:
+  void begin_step_without_weights(int micro_batches, const Call& call);
+
   std::shared_ptr<detail::ReplicaState> state_;
 };
 

@@ -3,6 +3,7 @@
 import copy
 
 import allstep
+import pytest
 import torch
 from torch import nn
 from torchvision.models.detection import MaskRCNN
@@ -17,7 +18,7 @@ def flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def mask_rcnn():
+def mask_rcnn(**options):
     backbone = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 16, 3, 2))
     backbone.out_channels = 16
     return MaskRCNN(
@@ -33,6 +34,7 @@ def mask_rcnn():
         mask_roi_pool=MultiScaleRoIAlign(["0"], 7, 2),
         mask_head=MaskRCNNHeads(16, (16,), 1),
         mask_predictor=MaskRCNNPredictor(16, 8, 3),
+        **options,
     )
 
 
@@ -63,7 +65,7 @@ def test_mask_rcnn_trains_with_identical_replicas_and_its_predictions_gather_in_
             if share:
                 images, targets = zip(*(pictures[index] for index in share), strict=True)
                 losses = model(list(images), list(targets))
-                replica.backward({name: (loss, len(share)) for name, loss in losses.items()})
+                replica.backward(losses)
                 metrics.add("loss", sum(losses.values()), len(share))
             else:
                 replica.skip()
@@ -80,6 +82,28 @@ def test_mask_rcnn_trains_with_identical_replicas_and_its_predictions_gather_in_
     gathered = allstep.gather(group, [found[index] for index in share], indices=share)
     assert sum(len(prediction["boxes"]) for prediction in gathered) > 0
     torch.testing.assert_close(gathered, found, rtol=0, atol=0, check_device=False)
+
+
+def test_each_of_mask_rcnn_s_terms_gets_its_own_count(cpu_group, rows, uneven):
+    """It samples every anchor and proposal here, and the first rank's picture has no boxes."""
+    every = {f"{part}_batch_size_per_image": 10_000 for part in ("rpn", "box")}
+    model = mask_rcnn(**every, size_divisible=4).double()
+    twin = copy.deepcopy(model)
+    pictures = [picture(index, "cpu") for index in range(3 - (rows == 1) * 2, 3 + rows)][:rows]
+    images = [image[:, :40, :48].double() for image, _ in pictures]
+    targets = [
+        {**it, "boxes": it["boxes"].double(), "masks": it["masks"][:, :40, :48]}
+        for _, it in pictures
+    ]
+    replica = allstep.Replica(cpu_group, model)
+    replica.backward(sum(model(images[uneven], targets[uneven]).values()))
+    loss = sum(twin(images, targets).values())
+    loss.backward()
+    found, expected = (flat(p.grad for p in it.parameters()) for it in (model, twin))
+    # Its labels for the anchors are float32, and so is their loss.
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+    assert replica.last_step.loss.item() == pytest.approx(loss.item(), rel=1e-6)
+    assert len(replica.last_step.weights) == 5 and len(set(replica.last_step.weights)) == 3
 
 
 def test_distilgpt2_with_padding_tied_weights_and_checkpointing(group, rows, uneven):

@@ -178,8 +178,8 @@ def test_first_attempts_are_told_what_to_do(group):
         allstep.Replica(group, nn.LazyLinear(2))
     replica = allstep.Replica(group, model)
     loss = model(torch.tensor([1], device=group.device)).sum()
-    with pytest.raises(TypeError, match=r"len\(batch\)"):
-        replica.backward(loss)
+    with pytest.raises(TypeError, match="takes a loss"):
+        replica.backward(loss.item())
     with pytest.raises(AttributeError, match="begin_step"):
         replica.no_sync()
     with pytest.raises(TypeError, match="only the limit"):

@@ -43,12 +43,15 @@ struct Selection {
 struct Batch {
   /// Inputs and targets, in any nest. The trainer moves its tensors to the device.
   Value data;
-  /// For each loss term, what its mean will be over: samples, tokens, boxes.
+  /// For each loss, what its mean will be over: samples, tokens, boxes. If there are none, training
+  /// reads that from the losses' graphs, and evaluation goes by the samples.
   std::vector<double> weights;
   /// The selected samples that are not in `data`, by index, and why. They are named and counted.
   std::map<std::int64_t, std::string> skipped;
   /// Whatever else load() has for compute(). The trainer leaves it alone.
   std::any extra;
+  /// How many samples `data` has. The trainer sets it.
+  std::int64_t samples = 0;
 };
 
 /// A mean over `weight` things, to be reported.
@@ -59,9 +62,11 @@ struct Metric {
 };
 
 struct Outcome {
-  /// A mean for each of the batch's weights. Their sum is minimised, and reported as "loss".
+  /// Their sum is minimised, and reported as "loss". If the batch has weights, a mean for each.
   std::vector<at::Tensor> losses;
   std::vector<Metric> metrics;
+  /// Optional, for a batch without weights: the losses' names, which match them between ranks.
+  std::vector<std::string> names;
 };
 
 /// A model and its data. The trainer does the rest: the loop, checkpoints, resume and reports.
