@@ -67,7 +67,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   add_compile_options(-Wno-restrict) # GCC 12 misreads "literal" + std::string.
 endif()
 if(ALLSTEP_SANITIZE)
-  add_compile_options(-fsanitize=${ALLSTEP_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -UNDEBUG)
+  add_compile_options(-fsanitize=${ALLSTEP_SANITIZE} -fno-sanitize-recover=all -g1 -UNDEBUG)
+  # Optimising instrumented LibTorch headers would take longer than all the tests.
+  add_compile_options($<IF:$<BOOL:${ALLSTEP_WITH_TORCH}>,-O0,-O1>)
   add_link_options(-fsanitize=${ALLSTEP_SANITIZE})
 endif()
 
