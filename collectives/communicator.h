@@ -143,7 +143,7 @@ class Communicator {
 
   /// Once its abort signal is raised: waits until its threads have let go of the callers' host
   /// memory.
-  virtual void settle() {}
+  virtual void drain() {}
 
   /// Whether destroying it now would wait for an abort that is under way.
   virtual bool is_aborting() const { return false; }

@@ -75,7 +75,7 @@ class DeviceMemory final : public GroupSubject {
     bench::check(values(), group().size(), round);
   }
   void all_reduce() override {
-    const detail::Stream stream = group().state().ordering().current_stream();
+    const detail::Stream stream = group().state().stream_sync().current_stream();
     tensors().all_reduce(detail::buffer_of(device_, {stream}), ReduceOp::Sum)->wait();
   }
 

@@ -53,7 +53,7 @@ MessageCommunicator::MessageCommunicator(std::string_view backend, std::unique_p
       follower_(std::make_unique<Schedule>(*schedule_)),
       progress_([this] { make_progress(); }) {}
 
-void MessageCommunicator::settle() {
+void MessageCommunicator::drain() {
   try {
     members().check_alarm();
   } catch (...) {

@@ -30,7 +30,7 @@ class MessageCommunicator : public Communicator {
   std::string_view backend() const override { return backend_; }
   void extend_timeout(Seconds extra) override { monitor_->extend_deadline(extra); }
   void throw_if_failed() override;
-  void settle() override;
+  void drain() override;
   Allocation allocate(std::size_t bytes, const Call& call) override;
 
  protected:

@@ -37,7 +37,7 @@ class FailsTogether final : public Communicator {
     device_->throw_if_failed();
     host_->throw_if_failed();
   }
-  void settle() override { host_->settle(); }
+  void drain() override { host_->drain(); }
   Allocation allocate(std::size_t bytes, const Call& call) override {
     return host_->allocate(bytes, call);
   }

@@ -57,7 +57,7 @@ class SharedMemory : public Communicator {
     queue_.throw_if_failed();
   }
 
-  void settle() override { queue_.settle(); }
+  void drain() override { queue_.drain(); }
 
   Allocation allocate(std::size_t bytes, const Call& call) override {
     const Call labelled = call.as(concat("allocate ", bytes, " bytes"));

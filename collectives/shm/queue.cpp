@@ -69,7 +69,7 @@ void Queue::throw_if_failed() {
   if (failure_) std::rethrow_exception(failure_);
 }
 
-void Queue::settle() {
+void Queue::drain() {
   std::unique_lock lock(mutex_);
   work_ended_.wait(lock, [&] { return !running_; });
 }

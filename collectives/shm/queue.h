@@ -27,7 +27,7 @@ class Queue {
   WorkPtr push(Collective collective, SharedLocation location);
   void throw_if_failed();
   /// Waits for the collective that is running, if one is.
-  void settle();
+  void drain();
 
  private:
   struct ShmWork;

@@ -1,6 +1,6 @@
 // Batch norm over the global batch. The other half is allstep/_nn/.
 
-#include "runtime/nn/batch_norm.h"
+#include "runtime/api/internal.h"
 
 #include "python/core/convert.h"
 

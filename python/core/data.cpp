@@ -3,8 +3,7 @@
 #include <allstep/metrics.h>
 
 #include "python/core/convert.h"
-#include "runtime/comm/comm.h"
-#include "runtime/replica/buffer_sync.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::python {
 namespace {

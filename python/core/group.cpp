@@ -12,10 +12,7 @@
 
 #include "common/text.h"
 #include "python/core/convert.h"
-#include "runtime/bootstrap/environment.h"
-#include "runtime/bootstrap/foreign_groups.h"
-#include "runtime/comm/comm.h"
-#include "runtime/objects/run_on_all.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::python {
 namespace {

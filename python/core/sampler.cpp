@@ -3,12 +3,7 @@
 #include <allstep/sampler.h>
 
 #include "python/core/convert.h"
-#include "runtime/comm/comm.h"
-#include "runtime/data/default_seed.h"
-#include "runtime/data/epoch_iterator.h"
-#include "runtime/data/epoch_order.h"
-#include "runtime/data/partitioner.h"
-#include "runtime/data/samplers_in_use.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::python {
 namespace {

@@ -19,7 +19,7 @@
 #include "common/text.h"
 #include "python/core/convert.h"
 #include "python/core/torch_transfers.h"
-#include "runtime/comm/comm.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::python {
 namespace {

@@ -9,8 +9,7 @@
 #include <utility>
 
 #include "common/text.h"
-#include "runtime/comm/comm.h"
-#include "runtime/comm/tensor_buffer.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::python::transfers {
 namespace {
@@ -57,7 +56,7 @@ at::Tensor row(const at::Tensor& rows, int rank, const at::Tensor& like) {
 
 detail::Buffer buffer(const Transfer& transfer, const at::Tensor& tensor) {
   if (transfer.device.is_cpu()) return detail::buffer_of(tensor);
-  return detail::buffer_of(tensor, {transfer.group.state().ordering().current_stream()});
+  return detail::buffer_of(tensor, {transfer.group.state().stream_sync().current_stream()});
 }
 
 /// Whether the communicator can use `part`, where it lies, as this rank's part of `whole`.

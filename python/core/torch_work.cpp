@@ -17,7 +17,7 @@
 #include "common/deadline.h"
 #include "common/text.h"
 #include "python/core/convert.h"
-#include "runtime/comm/comm.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::python {
 namespace {
@@ -158,7 +158,7 @@ void TorchWork::complete_on(c10::Stream stream) {
   if (stream != callers_stream_) side_stream_ = stream;
   const c10::StreamGuard guard(stream);
   for (const detail::WorkPtr& part : transfer_.parts)
-    transfer_.group.state().ordering().join(*part);
+    transfer_.group.state().stream_sync().join(*part);
   spoil_if_void();
   run_epilogue();
   transfer_.epilogue.clear();
@@ -183,12 +183,12 @@ void TorchWork::join_on_device() {
   if (!side_stream_) return;
   side_stream_done_.value().block(callers_stream_.value());
   for (const detail::WorkPtr& part : transfer_.parts)
-    transfer_.group.state().ordering().join(*part);
+    transfer_.group.state().stream_sync().join(*part);
   side_stream_.reset();
   released.swap(transfer_.received);
 }
 
-Completer::Completer() : process_(::getpid()), thread_(serve, bell_, queue_) {}
+Completer::Completer() : process_(::getpid()), thread_(serve, wakeup_, queue_) {}
 
 Completer::~Completer() {
   try {
@@ -200,29 +200,29 @@ Completer::~Completer() {
 
 void Completer::add(const TorchWorkPtr& work) {
   {
-    const std::lock_guard lock(bell_->mutex);
+    const std::lock_guard lock(wakeup_->mutex);
     queue_->works.push_back(work);
   }
-  work->last_part().then([bell = bell_](const std::exception_ptr& /*failure*/) {
-    const std::lock_guard lock(bell->mutex);
-    bell->rung.notify_one();
+  work->last_part().then([wakeup = wakeup_](const std::exception_ptr& /*failure*/) {
+    const std::lock_guard lock(wakeup->mutex);
+    wakeup->rung.notify_one();
   });
 }
 
 std::deque<TorchWorkPtr> Completer::pending() const {
-  const std::lock_guard lock(bell_->mutex);
+  const std::lock_guard lock(wakeup_->mutex);
   return queue_->works;
 }
 
 bool Completer::can_serve_caller() const {
-  const std::lock_guard lock(bell_->mutex);
+  const std::lock_guard lock(wakeup_->mutex);
   return !queue_->stopped && std::this_thread::get_id() != thread_.get_id();
 }
 
-void Completer::serve(const std::shared_ptr<Bell>& bell, const std::shared_ptr<Queue>& queue) {
+void Completer::serve(const std::shared_ptr<Wakeup>& wakeup, const std::shared_ptr<Queue>& queue) {
   for (;;) {
-    std::unique_lock lock(bell->mutex);
-    bell->rung.wait(lock, [&] {
+    std::unique_lock lock(wakeup->mutex);
+    wakeup->rung.wait(lock, [&] {
       return queue->stopped ||
              (!queue->works.empty() && queue->works.front()->last_part().has_ended());
     });
@@ -240,9 +240,9 @@ void Completer::stop() {
   if (!thread_.joinable()) return;
   if (::getpid() != process_) return thread_.detach();
   {
-    const std::lock_guard lock(bell_->mutex);
+    const std::lock_guard lock(wakeup_->mutex);
     queue_->stopped = true;
-    bell_->rung.notify_one();
+    wakeup_->rung.notify_one();
   }
   if (std::this_thread::get_id() == thread_.get_id()) return thread_.detach();
   const ReleasedGil released;

@@ -94,7 +94,7 @@ class Completer {
 
  private:
   /// Communicators wake it, and must not come to own a call, which owns them.
-  struct Bell {
+  struct Wakeup {
     std::mutex mutex;
     std::condition_variable rung;
   };
@@ -103,9 +103,9 @@ class Completer {
     bool stopped = false;
   };
 
-  static void serve(const std::shared_ptr<Bell>& bell, const std::shared_ptr<Queue>& queue);
+  static void serve(const std::shared_ptr<Wakeup>& wakeup, const std::shared_ptr<Queue>& queue);
 
-  std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
+  std::shared_ptr<Wakeup> wakeup_ = std::make_shared<Wakeup>();
   std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
   pid_t process_;
   std::thread thread_;

@@ -4,8 +4,7 @@
 #include <allstep/replica.h>
 
 #include "python/core/convert.h"
-#include "runtime/optim/optimizer_state.h"
-#include "runtime/replica/replica_state.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::python {
 namespace {

@@ -71,8 +71,8 @@ class JobMember final : public Membership {
     if (first_failure && connection.host) {
       abort_signal_->raise(first_failure);
       // Nothing may still be writing when the ranks go back to their last step.
-      connection.host->settle();
-      connection.tensors->settle();
+      connection.host->drain();
+      connection.tensors->drain();
     }
     for (std::exception_ptr failure = first_failure;;) {
       const std::optional<MemberView> view = await_next_view(failure, check_interrupt);
@@ -151,7 +151,7 @@ class JobMember final : public Membership {
     try {
       // All communicators of a device share a stream, so this also comes after what was aborted.
       const WorkPtr work = fresh.tensors->barrier(Call().as("regroup"));
-      fresh.ordering->join(*work);
+      fresh.stream_sync->join(*work);
       work->wait();
     } catch (const Error&) {
       retire(std::move(fresh));

@@ -67,14 +67,15 @@ std::string overlap_message(const char* operation, const at::Tensor& tensor, con
 template <typename Start>
 void run_on(Comm& group, const at::Tensor& plain, const Start& start) {
   if (plain.device() == group.connection.device) {
-    group.join(start(group.tensors(), buffer_of(plain, {group.ordering().current_stream()})));
+    group.join(start(group.tensors(), buffer_of(plain, {group.stream_sync().current_stream()})));
   } else {
     group.wait(start(group.host(), buffer_of(plain)));
   }
 }
 
 /// A device goes on after an abort, and the program may read the result before it hears of the
-/// failure. It then reads NaN, not a plausible number. Inside a model the step's own gate serves.
+/// failure. It then reads NaN, not a plausible number. Inside a model the step's own found_inf
+/// serves.
 void spoil_if_void(const Comm& group, const at::Tensor& result, const Call& call) {
   if (call.in_model || result.device() != group.connection.device || !result.is_floating_point() ||
       !data_type_of(result.scalar_type())) {

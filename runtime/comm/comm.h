@@ -24,7 +24,7 @@ struct Comm {
 
   Communicator& host() const { return *connection.host; }
   Communicator& tensors() const { return *connection.tensors; }
-  const Ordering& ordering() const { return *connection.ordering; }
+  const StreamSync& stream_sync() const { return *connection.stream_sync; }
 
   /// The whole job's number for a rank of this group, by which messages must call it.
   int global_rank(int rank) const { return host().members().id_of(rank); }
@@ -75,7 +75,7 @@ struct Comm {
   void withdraw_blame();
 
   /// Whether the host may read and write tensors on the group's device directly.
-  bool host_computes() const { return connection.device.is_cpu() && !ordering().asynchronous(); }
+  bool host_computes() const { return connection.device.is_cpu() && !stream_sync().asynchronous(); }
 
   /// Blocks until a collective on host memory has ended.
   void wait(const WorkPtr& work);

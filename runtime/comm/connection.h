@@ -14,9 +14,9 @@
 namespace allstep::detail {
 
 /// How tensor work is ordered against collectives: not at all on CPUs, by streams on GPUs.
-class Ordering {
+class StreamSync {
  public:
-  virtual ~Ordering() = default;
+  virtual ~StreamSync() = default;
 
   /// Whether tensor operations only queue work, so that the host must not touch their memory.
   virtual bool asynchronous() const { return false; }
@@ -54,7 +54,7 @@ struct Connection {
   std::shared_ptr<Membership> membership;  ///< Only in the whole group of a job with --min-ranks.
   std::shared_ptr<Communicator> host;      ///< For values in host memory.
   std::shared_ptr<Communicator> tensors;   ///< For memory on `device`; on CPUs the same as `host`.
-  std::shared_ptr<const Ordering> ordering = std::make_shared<Ordering>();
+  std::shared_ptr<const StreamSync> stream_sync = std::make_shared<StreamSync>();
   c10::Device device = c10::kCPU;
   int local_rank = 0;
   int local_size = 1;

@@ -32,12 +32,13 @@ void Comm::throw_if_failed() const {
 at::Tensor Comm::failure_flag(at::ScalarType type) const {
   if (connection.device.is_cpu() || tensors().size() == 1) return {};
   const at::Tensor flag = at::empty({}, at::dtype(type).device(connection.device));
-  const bool written = tensors().write_failure_flag(buffer_of(flag), ordering().current_stream());
+  const bool written =
+      tensors().write_failure_flag(buffer_of(flag), stream_sync().current_stream());
   return written ? flag : at::Tensor();
 }
 
 void Comm::refuse_capture(const Call& call) const {
-  if (!ordering().capturing()) return;
+  if (!stream_sync().capturing()) return;
   throw Error(concat(
       "the call at ", call.place(),
       " cannot be captured in a CUDA graph: a replay "
@@ -64,7 +65,7 @@ void Comm::wait(const WorkPtr& work) {
 }
 
 void Comm::join(const WorkPtr& work) {
-  profiler.time_wait([&] { ordering().join(*work); });
+  profiler.time_wait([&] { stream_sync().join(*work); });
 }
 
 void Comm::set_interrupt_check(const std::function<void()>& check) {

@@ -43,7 +43,7 @@ at::Tensor plain_form(const Communicator& communicator, const at::Tensor& tensor
 }
 
 void sum_unmarked(Comm& group, const at::Tensor& tensor, const Call& call) {
-  group.join(group.tensors().all_reduce(buffer_of(tensor, {group.ordering().current_stream()}),
+  group.join(group.tensors().all_reduce(buffer_of(tensor, {group.stream_sync().current_stream()}),
                                         ReduceOp::Sum, call));
 }
 

@@ -56,7 +56,7 @@ OptimizerState::OptimizerState(std::shared_ptr<ReplicaState> replica, const Grou
       group_.size() > 1 &&
       (group_.device().is_cpu()
            ? !replica_->reducer.exchange().block().peers().empty()
-           : !group_.any(group_.state().ordering().has_graphs(), call.as("captured graphs")));
+           : !group_.any(group_.state().stream_sync().has_graphs(), call.as("captured graphs")));
   sharded_ = shard.value_or(suits && obstacle.empty() && !elastic);
   group_.barrier(call.as(sharded_ ? "make a sharded optimizer" : "make an optimizer"));
   replica_->update.optimizer() = {this, sharded_, std::move(assigned)};

@@ -15,7 +15,7 @@ Allocation allocate(Comm& group, std::size_t bytes, const Call& call) {
     return group.reduce<std::uint8_t>({own}, ReduceOp::Min, call.as("registered memory"))[0] != 0;
   };
   Allocation registered =
-      group.tensors().allocate_registered(bytes, group.ordering().current_stream(), all_agree);
+      group.tensors().allocate_registered(bytes, group.stream_sync().current_stream(), all_agree);
   if (registered.owner) {
     at::for_blob(registered.data, size)
         .options(options)

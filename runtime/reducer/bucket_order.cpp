@@ -71,7 +71,7 @@ void BucketOrder::adapt(const std::vector<int>& arrivals, int root, bool sharded
   if (group_.host().rank() == root) {
     std::vector<int> first;
     // Sharded weights lie in the order of the buckets, and a captured graph holds them there.
-    const bool stays = sharded && group_.ordering().has_graphs();
+    const bool stays = sharded && group_.stream_sync().has_graphs();
     for (const int index : order_) {
       if (!stays && arrivals[index] > 0) first.push_back(index);
     }

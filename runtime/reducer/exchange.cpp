@@ -137,7 +137,7 @@ Offsets Exchange::partials() const { return kOwnCopy; }
 Offsets Exchange::weight_copies() const { return kOwnCopy; }
 
 Buffer Exchange::buffer(const at::Tensor& bucket) const {
-  return buffer_of(bucket, {group_.ordering().current_stream()});
+  return buffer_of(bucket, {group_.stream_sync().current_stream()});
 }
 
 at::Tensor Exchange::own_part(int bucket) const {

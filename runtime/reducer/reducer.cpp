@@ -186,14 +186,14 @@ void Reducer::take_stray_gradients(bool from_backward) {
   for (int index = 0; index < parameters_.count(); ++index) {
     at::Tensor& grad = parameters_.tensor(index).mutable_grad();
     if (!grad.defined() || !gradients_.exchange().layout().has(index)) continue;
-    const at::Tensor stray = std::exchange(grad, {}).detach();
+    const at::Tensor external = std::exchange(grad, {}).detach();
     step_->buckets.keep(index, /*in_place=*/false);
     if (from_backward) {
       step_->arrivals[index] = ++arrived_;
-      step_->buckets.add(index, stray, scale_);
+      step_->buckets.add(index, external, scale_);
     } else {
-      step_->external_grads.emplace_back(index, stray);
-      if (group_.host().rank() == source_rank_) step_->buckets.add(index, stray, outside_scale_);
+      step_->external_grads.emplace_back(index, external);
+      if (group_.host().rank() == source_rank_) step_->buckets.add(index, external, outside_scale_);
     }
   }
   step_->buckets.write_all();

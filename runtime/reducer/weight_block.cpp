@@ -68,7 +68,7 @@ std::vector<int> WeightBlock::move_in(const Parameters& parameters) {
     (parameters.is_unchanged(index) && can_move(parameter) ? movable : outside).push_back(index);
   }
   // A captured graph has bare addresses, and nothing tells which. Asking for graphs is slow.
-  if (!movable.empty()) graphs_seen_ = group_.ordering().has_graphs();
+  if (!movable.empty()) graphs_seen_ = group_.stream_sync().has_graphs();
   for (const int index : movable) {
     graphs_seen_ ? outside.push_back(index) : move(parameters.tensor(index), index);
   }

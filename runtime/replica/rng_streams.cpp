@@ -110,7 +110,7 @@ void RngStreams::start_own(int phase) {
 }
 
 void RngStreams::share() {
-  if (!reseeds_ || group_.state().ordering().capturing() || sharing_++ > 0) return;
+  if (!reseeds_ || group_.state().stream_sync().capturing() || sharing_++ > 0) return;
   next_shared_ = mix(next_shared_, UINT64_MAX);
   own_states_ = default_generator_states(group_.device());
   for (at::Generator& generator : default_generators(group_.device())) {

@@ -195,7 +195,7 @@ bool Update::uses_local_gradients() const {
 }
 
 void Update::begin_stock(const Call& call) {
-  if (replica_.step || replica_.group.state().ordering().capturing()) return;
+  if (replica_.step || replica_.group.state().stream_sync().capturing()) return;
   replica_.group.state().throw_if_failed();
   has_happened_ = true;
   if (uses_local_gradients()) {
@@ -235,7 +235,8 @@ std::string Update::forgotten_backward() const {
 at::Tensor Update::guard_stock(bool takes_found_inf) {
   GradScaler& scaler = replica_.scaler;
   const Comm& comm = replica_.group.state();
-  if (comm.connection.device.is_cpu() || !scaler.checks() || comm.ordering().capturing()) return {};
+  if (comm.connection.device.is_cpu() || !scaler.checks() || comm.stream_sync().capturing())
+    return {};
   guards_stock_optimizer_ = true;
   // A fused SGD cannot leave out its first step, so only a job that is about to stop relies on it.
   if (takes_found_inf && !scaler.skips()) return found_inf();

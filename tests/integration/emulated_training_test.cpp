@@ -14,9 +14,9 @@ using namespace std::chrono_literals;
 
 /// Tensor operations on the CPU cannot be queued. So the host stands for the compute stream, and
 /// catches up with it whenever that stream is made to wait.
-class EmulatedOrdering final : public detail::Ordering {
+class EmulatedStreamSync final : public detail::StreamSync {
  public:
-  explicit EmulatedOrdering(OwnedStream compute) : compute_(std::move(compute)) {}
+  explicit EmulatedStreamSync(OwnedStream compute) : compute_(std::move(compute)) {}
 
   bool asynchronous() const override { return true; }
   detail::Stream current_stream() const override { return compute_.get(); }
@@ -52,7 +52,7 @@ TEST_P(EmulatedTraining, ReachesTheWeightsOfOneProcess) {
                              : detail::messages::connect_tcp(rank.store, rank.rank, rank.size, 60s),
             device),
         .tensors = device,
-        .ordering = std::make_shared<EmulatedOrdering>(compute)});
+        .stream_sync = std::make_shared<EmulatedStreamSync>(compute)});
     const Regression job(at::kCPU, rank.rank);
     ReplicaOptions options = Regression::kReplica;
     options.seed = 0;

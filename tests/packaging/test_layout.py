@@ -83,6 +83,12 @@ def test_the_runtime_includes_only_lower_levels():
     assert against_the_levels(uses, RUNTIME_LEVELS) == []
 
 
+@pytest.mark.parametrize("layer", ["trainer", "python"])
+def test_the_upper_folders_use_one_private_header_of_the_runtime(layer):
+    used = {header for _, header in includes(layer) if header.startswith("runtime/")}
+    assert used == {"runtime/api/internal.h"}
+
+
 def imported_parts(file):
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):

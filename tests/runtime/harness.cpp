@@ -41,7 +41,7 @@ class PrivateMemory : public detail::Communicator {
   std::shared_ptr<Communicator> inner_;
 };
 
-struct Queued : detail::Ordering {
+struct Queued : detail::StreamSync {
   bool asynchronous() const override { return true; }
 };
 
@@ -55,7 +55,7 @@ allstep::Group connect(Path path) {
   if (path != Path::Shared) {
     connection.host = connection.tensors = std::make_shared<PrivateMemory>(connection.host);
   }
-  if (path == Path::Queued) connection.ordering = std::make_shared<Queued>();
+  if (path == Path::Queued) connection.stream_sync = std::make_shared<Queued>();
   return allstep::Group(std::move(connection));
 }
 

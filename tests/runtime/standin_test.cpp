@@ -107,9 +107,9 @@ TEST_F(Teeth, ACopyToPinnedMemoryArrivesOnlyOnceTheHostHasSeenItEnd) {
 }
 
 /// Leaves out the stream wait before each collective, or the one after it.
-class Forgetful : public allstep::detail::Ordering {
+class Forgetful : public allstep::detail::StreamSync {
  public:
-  Forgetful(std::shared_ptr<const Ordering> right, const c10::Stream& idle, bool before)
+  Forgetful(std::shared_ptr<const StreamSync> right, const c10::Stream& idle, bool before)
       : right_(std::move(right)), idle_(idle), before_(before) {}
 
   bool asynchronous() const override { return true; }
@@ -122,7 +122,7 @@ class Forgetful : public allstep::detail::Ordering {
   }
 
  private:
-  std::shared_ptr<const Ordering> right_;
+  std::shared_ptr<const StreamSync> right_;
   c10::Stream idle_;
   bool before_;
 };
@@ -130,8 +130,8 @@ class Forgetful : public allstep::detail::Ordering {
 TEST_F(Teeth, AWaitDroppedBeforeOrAfterACollectiveIsCaught) {
   for (const bool before : {true, false}) {
     allstep::detail::Connection connection = allstep::detail::connect({});
-    connection.ordering =
-        std::make_shared<Forgetful>(connection.ordering, streams().getNewStream(device()), before);
+    connection.stream_sync = std::make_shared<Forgetful>(connection.stream_sync,
+                                                         streams().getNewStream(device()), before);
     const allstep::Group group(std::move(connection));
     const Tensor x = normal({8}, 0) * 2;
     // A rank may also hear of its peer's failure first, and that message tells the cause too.

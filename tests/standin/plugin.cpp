@@ -194,7 +194,7 @@ class Driver final : public test::Emulator {
   std::atomic<std::int64_t> queries_ = 0;
 };
 
-class StandinOrdering final : public detail::StreamOrdering {
+class StandinOrdering final : public detail::DeviceStreamSync {
  public:
   explicit StandinOrdering(Driver& driver) : driver_(driver) {}
 
@@ -217,7 +217,7 @@ class StandinPlugin final : public detail::NcclPlugin {
   Driver& driver() const { return static_cast<Driver&>(*api()); }
 
  private:
-  std::shared_ptr<const detail::Ordering> ordering(c10::Device /*device*/) const override {
+  std::shared_ptr<const detail::StreamSync> stream_sync(c10::Device /*device*/) const override {
     return std::make_shared<StandinOrdering>(driver());
   }
 };

@@ -11,7 +11,7 @@ Split held_out_split(TrainerJob& job) {
   const std::string& trained_on = job.config.trained_on;
   if (job.arguments.input.empty() && !trained_on.empty()) {
     std::string data;
-    together(job.group, [&] { data = job.task->fingerprint(); });
+    run_on_all(job.group, [&] { data = job.task->fingerprint(); });
     if (data != trained_on) {
       job.console.warn(concat("the data is ", data, ", but the weights were trained on ",
                               trained_on, "; what is held out now may not have been then"));

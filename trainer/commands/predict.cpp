@@ -177,7 +177,7 @@ void predict(TrainerJob& job) {
   const Split split = held_out_split(job);
   job.load_trained_weights();
   std::optional<Writer> writer;
-  on_first_rank(job.group, [&] {
+  run_on_rank_zero(job.group, [&] {
     for (const Path* needed :
          {&job.paths.model, &job.arguments.weights, &job.arguments.input, &job.config.model.init}) {
       std::error_code error;
@@ -193,16 +193,16 @@ void predict(TrainerJob& job) {
   for (BatchLoader loader(job, split); !loader.empty();) {
     const Share share = loader.next();
     Value mine;
-    together(job.group, [&] { mine = predict_share(job, share, format); });
+    run_on_all(job.group, [&] { mine = predict_share(job, share, format); });
     const Value all = gather(job.group, mine, {.to = 0, .indices = share.loaded});
-    on_first_rank(job.group, [&] {
+    run_on_rank_zero(job.group, [&] {
       if (all.is_none()) return;
       const List& indices = all["indices"].as<List>();
       predicted += std::ssize(indices);
       writer->add(all["columns"].as<Dict>(), indices);
     });
   }
-  on_first_rank(job.group, [&] { writer->finish(); });
+  run_on_rank_zero(job.group, [&] { writer->finish(); });
   const std::int64_t skipped = job.task->size(split) - predicted;
   job.console.say(concat("wrote ", counted(predicted, "prediction"), " to ", short_path(file),
                          skipped > 0 ? "; skipped " + counted(skipped, "input") : ""));

@@ -1,7 +1,6 @@
 #include "trainer/commands/provenance.h"
 
-#include "runtime/checkpoint/checkpoint_reader.h"
-#include "runtime/checkpoint/directory.h"
+#include "runtime/api/internal.h"
 #include "trainer/loop/progress.h"
 #include "trainer/report/output_folder.h"
 

@@ -70,7 +70,7 @@ GroupOptions group_options(const Config& config, Command command) {
 [[noreturn]] void refuse_together(const InputError& error, std::optional<Group>& group) {
   try {
     group = Group::from_environment({.device = "cpu", .timeout = std::chrono::seconds(20)});
-    together(*group, [&] { throw error; });
+    run_on_all(*group, [&] { throw error; });
   } catch (const SharedError&) {
     throw;
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): each rank then speaks for itself.

@@ -2,11 +2,12 @@
 
 #include <allstep/gather.h>
 
+#include "runtime/api/internal.h"
 #include "trainer/tasks/foreign.h"
 
 namespace allstep::trainer {
 
-void together(const Group& group, const std::function<void()>& action) {
+void run_on_all(const Group& group, const std::function<void()>& action) {
   Value problem;
   try {
     action();
@@ -26,28 +27,25 @@ void together(const Group& group, const std::function<void()>& action) {
   const auto shared = [](const Value& found) {
     return SharedError(found[std::size_t{0}].as<std::string>(), found[1].as<std::int64_t>());
   };
-  std::vector<Value> problems;
+  std::optional<detail::RankFailure> first;
   try {
-    if (group.any(!problem.is_none(), "trainer: any problem"))
-      problems = gather_each(group, problem);
+    first = detail::first_failure(group, problem, "trainer: any problem");
   } catch (const Error&) {
     // The others are not there to hear it, which must not hide the cause.
     if (problem.is_none()) throw;
     throw Error(shared(problem).what());
   }
-  for (const Value& found : problems) {
-    if (!found.is_none()) throw shared(found);
-  }
+  if (first) throw shared(first->problem);
 }
 
-void on_first_rank(const Group& group, const std::function<void()>& action) {
-  together(group, [&] {
+void run_on_rank_zero(const Group& group, const std::function<void()>& action) {
+  run_on_all(group, [&] {
     if (group.rank() == 0) action();
   });
 }
 
 std::vector<std::string> gather_texts(const Group& group, const std::vector<std::string>& mine) {
-  together(group, [] {});  // Meets the ranks that failed on their way here.
+  run_on_all(group, [] {});  // Meets the ranks that failed on their way here.
   std::vector<std::string> all;
   for (const Value& texts : gather_each(group, List(mine.begin(), mine.end()))) {
     for (const Value& text : texts.as<List>()) all.push_back(text.as<std::string>());
@@ -56,7 +54,7 @@ std::vector<std::string> gather_texts(const Group& group, const std::vector<std:
 }
 
 void require_same(const Group& group, const ComparedKeys& mine) {
-  together(group, [] {});  // Meets the ranks that could not read their config.
+  run_on_all(group, [] {});  // Meets the ranks that could not read their config.
   std::vector<ComparedKeys> of_ranks;
   for (const Value& theirs : gather_each(group, Dict(mine.begin(), mine.end()))) {
     ComparedKeys& values = of_ranks.emplace_back();

@@ -25,11 +25,11 @@ class SharedError : public Error {
 
 /// Collective. Runs `action`; if it throws on any rank, all throw the first such rank's error.
 /// Collectives within `action` must come before anything that can fail on some ranks only, or after
-/// a nested together().
-void together(const Group& group, const std::function<void()>& action);
+/// a nested run_on_all().
+void run_on_all(const Group& group, const std::function<void()>& action);
 
 /// Collective. The same for an action that rank 0 alone runs.
-void on_first_rank(const Group& group, const std::function<void()>& action);
+void run_on_rank_zero(const Group& group, const std::function<void()>& action);
 
 /// Collective. All ranks' texts, in rank order.
 std::vector<std::string> gather_texts(const Group& group, const std::vector<std::string>& mine);

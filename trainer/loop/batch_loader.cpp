@@ -9,8 +9,7 @@
 #include "collectives/diagnosis.h"
 #include "common/hash.h"
 #include "common/seconds.h"
-#include "runtime/base/change_tensors.h"
-#include "runtime/data/partitioner.h"
+#include "runtime/api/internal.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/foreign.h"
 
@@ -113,7 +112,7 @@ Share BatchLoader::next() {
   Share share;
   ++position_;
   cursor_.advance_to(position_, empty());
-  together(job_.group, [&] {
+  run_on_all(job_.group, [&] {
     const Span span(job_.group, "data");
     const auto asked = std::chrono::steady_clock::now();
     share = prefetcher_.next();

@@ -3,8 +3,7 @@
 #include <allstep/sampler.h>
 #include <c10/core/Event.h>
 
-#include "runtime/data/epoch_iterator.h"
-#include "runtime/data/epoch_order.h"
+#include "runtime/api/internal.h"
 #include "trainer/data/prefetcher.h"
 #include "trainer/loop/job.h"
 

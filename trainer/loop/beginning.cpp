@@ -13,7 +13,7 @@ namespace allstep::trainer {
 Identity identify_job(const TrainerJob& job) {
   std::string data;
   std::string init;
-  together(job.group, [&] {
+  run_on_all(job.group, [&] {
     data = job.task->fingerprint();
     const Path& file = job.config.model.init;
     if (is_present(file))

@@ -38,13 +38,13 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
       copy_stream(side_stream(group.device())) {
   require_same(group, compared_keys(config, arguments));
   at::Generator generator = at::detail::getDefaultCPUGenerator();
-  together(group, [&] {
+  run_on_all(group, [&] {
     generator.set_current_seed(config.train.seed);
     task = make_task       ? make_task(context)
            : config.custom ? python->make_task(*this)
                            : make_built_in_task(*this);
   });
-  together(group, [&] {
+  run_on_all(group, [&] {
     generator.set_current_seed(config.train.seed);
     model = task->build_model();
     context.settings.reject_unread();
@@ -61,7 +61,7 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
 void TrainerJob::load_initial_weights() const {
   const Path& file = config.model.init;
   if (file.empty()) return;
-  together(group, [&] {
+  run_on_all(group, [&] {
     if (!is_present(file)) {
       refuse(config.document.origin("model.init"), ": model.init ", short_path(file),
              " does not exist");
@@ -72,7 +72,7 @@ void TrainerJob::load_initial_weights() const {
 
 void TrainerJob::load_trained_weights() const {
   const Path& file = arguments.weights.empty() ? paths.model : arguments.weights;
-  together(group, [&] {
+  run_on_all(group, [&] {
     if (!is_present(file)) {
       refuse(short_path(file), " does not exist",
              arguments.weights.empty()
@@ -91,7 +91,7 @@ std::optional<Autocast> TrainerJob::autocast() const {
 }
 
 void TrainerJob::computing(const std::function<void()>& passes) const {
-  python ? together(group, passes) : passes();
+  python ? run_on_all(group, passes) : passes();
 }
 
 int TrainerJob::loader_threads() const {

@@ -68,7 +68,7 @@ void require_room_to_train(const TrainerJob& job) {
     bytes += static_cast<double>(parameter.nbytes()) * copies * job.group.local_size();
   }
   const auto available = static_cast<double>(host_memory());
-  together(job.group, [&] {
+  run_on_all(job.group, [&] {
     if (bytes <= available) return;
     refuse("the model is too large for memory: with its gradients and optimizer it takes at least ",
            gigabytes(bytes), " on ", counted(job.group.local_size(), "rank"), ", and the host has ",

@@ -7,8 +7,7 @@
 #include <utility>
 
 #include "common/cpus.h"
-#include "runtime/comm/comm.h"
-#include "runtime/data/partitioner.h"
+#include "runtime/api/internal.h"
 #include "trainer/report/text.h"
 #include "trainer/report/waiting.h"
 

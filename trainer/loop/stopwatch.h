@@ -9,7 +9,7 @@
 #include <string>
 
 #include "common/seconds.h"
-#include "runtime/comm/device_timer.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::trainer {
 

@@ -8,9 +8,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "runtime/checkpoint/directory.h"
-#include "runtime/comm/comm.h"
-#include "runtime/data/partitioner.h"
+#include "runtime/api/internal.h"
 #include "trainer/commands/commands.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"
@@ -67,7 +65,7 @@ class Training {
     if (group_.state().connection.generation != first_generation_) follow_ranks();
     const bool ended = loop() && conclude();
     if (!ended) save_and_wait();
-    if (job_.arguments.trace) together(group_, [&] { write_trace(group_, job_.paths.trace); });
+    if (job_.arguments.trace) run_on_all(group_, [&] { write_trace(group_, job_.paths.trace); });
     if (const std::string summary = stopwatch_.summary(sampler_); !summary.empty()) say(summary);
     if (train_step_.skipped_steps() > 0) {
       job_.console.warn(concat("left out ", counted(train_step_.skipped_steps(), "step"),
@@ -83,7 +81,7 @@ class Training {
     job_.console.set_speaking(group_.rank() == 0);
     // A rank that joins has read the config file as it is now.
     require_same(group_, compared_keys(job_.config, job_.arguments));
-    on_first_rank(group_, [&] {
+    run_on_rank_zero(group_, [&] {
       if (folder_) return folder_->cut_metrics(progress_.metrics_bytes);
       folder_.emplace(OutputFolder::take_over(job_.config));
       folder_->open_logs(progress_.step, progress_.metrics_bytes);
@@ -98,8 +96,8 @@ class Training {
 
   void open_folder(bool restart, bool initialised) {
     identity_ = identify_job(job_);
-    if (!group_.joining()) on_first_rank(group_, [&] { folder_.emplace(job_.config); });
-    together(group_, [&] {
+    if (!group_.joining()) run_on_rank_zero(group_, [&] { folder_.emplace(job_.config); });
+    run_on_all(group_, [&] {
       checkpoints_.emplace(group_,
                            CheckpointOptions{.directory = job_.paths.checkpoints,
                                              .keep = static_cast<int>(job_.config.checkpoint.keep),
@@ -117,7 +115,7 @@ class Training {
     progress_.identity = identity_;
     progress_.config = broadcast(group_, render_resolved(job_.config)).as<std::string>();
     for (const std::string& change : changes_) say(change);
-    on_first_rank(group_, [&] {
+    run_on_rank_zero(group_, [&] {
       if (restart) folder_->clear();
     });
     note_launches();
@@ -127,7 +125,7 @@ class Training {
   void note_launches() {
     if (!group_.any(job_.arguments.restart)) return;
     const std::vector<std::string> launches = launches_of(group_);
-    on_first_rank(group_, [&] { folder_->note(launches); });
+    run_on_rank_zero(group_, [&] { folder_->note(launches); });
   }
 
   void track_progress() {
@@ -158,7 +156,7 @@ class Training {
   }
 
   void announce() {
-    on_first_rank(group_, [&] { folder_->open_logs(progress_.step, progress_.metrics_bytes); });
+    run_on_rank_zero(group_, [&] { folder_->open_logs(progress_.step, progress_.metrics_bytes); });
     say(concat(job_.describe_ranks(), "; ", job_.describe_sizes()));
     if (progress_.step > 0) {
       say(concat(progress_.concluded_step == progress_.step ? "extending" : "resuming",
@@ -171,7 +169,7 @@ class Training {
       if (ends_with_earlier_weights()) load_best_weights();
       write_model();
     }
-    on_first_rank(group_, [&] { remove_unpacked(job_.paths.unpacked); });
+    run_on_rank_zero(group_, [&] { remove_unpacked(job_.paths.unpacked); });
     say(concat("the job in ", short_path(job_.paths.folder), " has already finished, at step ",
                progress_.step, ".\nRaise ",
                out_of_patience() ? "eval.patience" : "train.epochs or train.max_steps",
@@ -251,7 +249,7 @@ class Training {
     record.event = event;
     record.epoch = schedule_.epoch_of(progress_.step);
     record.step = progress_.step;
-    on_first_rank(group_, [&] {
+    run_on_rank_zero(group_, [&] {
       if (const auto problem = folder_->log(record)) job_.console.warn(*problem);
     });
     if (group_.state().is_elastic()) share_metrics_bytes();
@@ -299,10 +297,10 @@ class Training {
     if (!std::exchange(unsaved_, false)) return;
     const Span span(group_, "checkpoint");
     train_step_.check_finite(train_step_.meter().total().figures[0].second);
-    on_first_rank(group_, [&] { folder_->check_still_ours(); });
+    run_on_rank_zero(group_, [&] { folder_->check_still_ours(); });
     share_metrics_bytes();
     const bool best = progress_.best_step == progress_.step;
-    together(group_, [&] {
+    run_on_all(group_, [&] {
       checkpoints_->save(progress_.step, best ? std::optional(progress_.best_score) : std::nullopt);
     });
   }
@@ -314,7 +312,7 @@ class Training {
 
   void save_and_wait() {
     save();
-    together(group_, [&] { checkpoints_->wait(); });
+    run_on_all(group_, [&] { checkpoints_->wait(); });
   }
 
   bool ends_with_earlier_weights() const {
@@ -323,7 +321,7 @@ class Training {
   }
 
   void load_best_weights() {
-    together(group_, [&] {
+    run_on_all(group_, [&] {
       checkpoints_->wait();
       const std::optional<Path> best = checkpoints_->best();
       // If the best checkpoint has been deleted, the best that is left on disk is a worse one.
@@ -335,7 +333,7 @@ class Training {
   }
 
   void write_model() {
-    on_first_rank(group_, [&] {
+    run_on_rank_zero(group_, [&] {
       folder_->check_still_ours();
       job_.task->save_with_model(job_.paths.folder);
       write_file(job_.paths.trained_job,
@@ -376,11 +374,11 @@ class Training {
     }
     put_back();
     if (stopped) return false;
-    on_first_rank(group_, [&] { folder_->flush(); });
+    run_on_rank_zero(group_, [&] { folder_->flush(); });
     progress_.concluded_step = progress_.step;
     unsaved_ = true;
     save_and_wait();
-    on_first_rank(group_, [&] { remove_unpacked(job_.paths.unpacked); });
+    run_on_rank_zero(group_, [&] { remove_unpacked(job_.paths.unpacked); });
     return true;
   }
 

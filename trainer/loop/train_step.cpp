@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "runtime/replica/replica_state.h"
+#include "runtime/api/internal.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/foreign.h"
 #include "trainer/tasks/python_module_proxy.h"
@@ -74,12 +74,12 @@ void sharing_failure(const TrainerJob& job, const Action& backward) {
   try {
     backward();
   } catch (const PeerError& error) {
-    if (error.cause() == PeerError::Cause::Failed) together(job.group, [] {});
+    if (error.cause() == PeerError::Cause::Failed) run_on_all(job.group, [] {});
     throw;
   } catch (const Error&) {
     throw;
   } catch (const std::exception&) {
-    together(job.group, [&] {
+    run_on_all(job.group, [&] {
       job.python->throw_from_backward();
       throw;
     });

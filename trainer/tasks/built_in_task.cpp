@@ -1,5 +1,5 @@
 #include "trainer/tasks/built_in_task.h"
-#include "runtime/nn/replica_norms.h"
+#include "runtime/api/internal.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/cross_entropy_loss.h>
@@ -337,7 +337,7 @@ Dataset open_data(const TrainerJob& job, std::shared_ptr<const Tokenizer> tokeni
 std::unique_ptr<Task> make_built_in_task(TrainerJob& job) {
   std::shared_ptr<const ForeignTokenizer> tokenizer;
   if (!job.config.data.tokenizer.empty())
-    together(job.group, [&] { tokenizer = job.python->open_tokenizer(job); });
+    run_on_all(job.group, [&] { tokenizer = job.python->open_tokenizer(job); });
   const Dataset data = open_data(job, tokenizer);
   std::vector<std::string>& warnings = job.config.warnings;
   warnings.insert(warnings.end(), data.warnings.begin(), data.warnings.end());

@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/nn/module_norms.h"
+#include "runtime/api/internal.h"
 
 namespace allstep::trainer {
 namespace {

@@ -13,7 +13,7 @@
 namespace allstep::detail {
 
 /// Tensor work is queued on LibTorch's current stream, which differs from thread to thread.
-class StreamOrdering : public Ordering {
+class DeviceStreamSync : public StreamSync {
  public:
   bool asynchronous() const override { return true; }
   void join(Work& work) const override { work.order_before(current_stream()); }
@@ -42,7 +42,7 @@ class NcclPlugin : public DevicePlugin {
     const auto device = nccl::connect(gpu, store, rank, size, timeout);
     connection.host = nccl::fail_together(connection.host, device);
     connection.tensors = device;
-    connection.ordering = ordering(connection.device);
+    connection.stream_sync = stream_sync(connection.device);
   }
 
  protected:
@@ -51,7 +51,7 @@ class NcclPlugin : public DevicePlugin {
   const std::shared_ptr<nccl::Api>& api() const { return api_; }
 
  private:
-  virtual std::shared_ptr<const Ordering> ordering(c10::Device device) const = 0;
+  virtual std::shared_ptr<const StreamSync> stream_sync(c10::Device device) const = 0;
 
   std::shared_ptr<nccl::Api> api_;
   c10::DeviceType type_;

@@ -10,7 +10,7 @@
 namespace allstep::detail {
 namespace {
 
-class CudaOrdering final : public StreamOrdering {
+class CudaOrdering final : public DeviceStreamSync {
  public:
   explicit CudaOrdering(c10::DeviceIndex device) : device_(device) {}
 
@@ -78,7 +78,7 @@ class Plugin final : public NcclPlugin {
   }
 
  private:
-  std::shared_ptr<const Ordering> ordering(c10::Device device) const override {
+  std::shared_ptr<const StreamSync> stream_sync(c10::Device device) const override {
     return std::make_shared<CudaOrdering>(device.index());
   }
 };
