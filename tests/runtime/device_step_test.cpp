@@ -76,7 +76,8 @@ TEST_F(CountedStep, LaunchesFollowTheBucketsAndTheHostNeverWaits) {
       const auto buckets = std::ssize(replica.state()->reducer.exchange().layout().buckets());
       EXPECT_EQ(counter.host_waits(), 0) << tensors << " tensors, step " << step;
       if (step < 3) continue;
-      EXPECT_LE(counter.launches() - forward_and_backward, 6 * buckets + 20)
+      constexpr int kForTheGlobalLoss = 3;  // To weigh it, and to sum it over the ranks.
+      EXPECT_LE(counter.launches() - forward_and_backward - kForTheGlobalLoss, 6 * buckets + 20)
           << tensors << " tensors in " << buckets << " buckets, step " << step << ": "
           << testing::PrintToString(counter.operators());
     }
@@ -151,7 +152,7 @@ TEST_F(DeviceStep, AnInfiniteGradientReachesNeitherTheWeightsNorACheckpoint) {
   allstep::SGD optimizer(replica, {.lr = 0.1, .momentum = 0.9, .dampening = 0.5});
   allstep::Checkpoints checkpoints(world(), {folder.path()});
   checkpoints.track("model", replica);
-  replica.backward(loss_of(model, 0, /*overflows=*/true), 1);
+  replica.backward(loss_of(model, 0, /*overflows=*/true), uneven(23).count);
   optimizer.step();
   EXPECT_TRUE(same_state(model, Mlp(), 0));
   EXPECT_TRUE(throws([&] { checkpoints.save(1); },
@@ -162,8 +163,9 @@ TEST_F(DeviceStep, AnInfiniteGradientReachesNeitherTheWeightsNorACheckpoint) {
 TEST_F(DeviceStep, AStockOptimizerNeverSeesAnInfiniteGradient) {
   Mlp model;
   Replica replica(world(), model);
-  EXPECT_TRUE(throws([&] { replica.backward(loss_of(model, 0, /*overflows=*/true), 1); },
-                     {"step 1 ", "not finite on rank " + std::to_string(world().size() - 1)}));
+  EXPECT_TRUE(
+      throws([&] { replica.backward(loss_of(model, 0, /*overflows=*/true), uneven(23).count); },
+             {"step 1 ", "not finite on rank " + std::to_string(world().size() - 1)}));
   EXPECT_FALSE(model["w1"].grad().defined());
 }
 
@@ -181,7 +183,7 @@ TEST_F(DeviceStep, TheFlagsInTheLastBucketNameEverySetOfRanksAndLeaveNoTrace) {
       optimizer.zero_grad();
       const std::uint64_t calls = world().state().tensors().calls();
       replica.backward(model["w"].sum() * ((set >> world().rank() & 1) != 0 ? NAN : 1.0), 1);
-      EXPECT_EQ(world().state().tensors().calls() - calls, 1) << "one bucket, one collective";
+      EXPECT_EQ(world().state().tensors().calls() - calls, 2) << "one bucket, and the loss";
       EXPECT_EQ(replica.last_step().non_finite_ranks, ranks);
       optimizer.step();
     }

@@ -1,8 +1,11 @@
 from collections.abc import Iterator
+from itertools import compress
+from operator import attrgetter
 
 from torch import Tensor, nn
 
 from allstep import _core
+from allstep._replica.module_tree import ModuleTree
 from allstep._replica.parameters import ignored_names
 
 Named = list[tuple[str, Tensor]]
@@ -13,6 +16,7 @@ class Buffers:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
+        self._tree = ModuleTree(module, "_modules")
         self._ignored = ignored_names(module)
         self.first_names = {name for name, _, _, persistent in self._all() if persistent}
 
@@ -47,7 +51,10 @@ class Buffers:
         ]
 
     def _all(self) -> Iterator[tuple[str, Tensor, nn.Module, bool]]:
-        for prefix, module in self._module.named_modules(remove_duplicate=False):
+        if not self._tree.is_current():
+            self._tree = ModuleTree(self._module, "_modules")
+        named = zip(self._tree.paths, self._tree.modules, strict=True)
+        for prefix, module in compress(named, map(attrgetter("_buffers"), self._tree.modules)):
             for name, buffer in module._buffers.items():
                 if buffer is not None:
                     persistent = name not in module._non_persistent_buffers_set

@@ -1,13 +1,7 @@
-from itertools import chain
-from operator import attrgetter, is_, methodcaller
-
 from torch import Tensor, nn
 
 from allstep import _core
-
-_tables_of = attrgetter("_parameters", "_modules")
-_keys_of = methodcaller("keys")  # A scripted module's tables cannot be iterated.
-_values_of = methodcaller("values")
+from allstep._replica.module_tree import ModuleTree
 
 
 def ignored_names(module: nn.Module) -> frozenset[str]:
@@ -28,8 +22,7 @@ class Parameters:
         self._list()
 
     def __call__(self) -> list[tuple[str, Tensor]] | None:
-        names, members = self._contents()
-        if names == self._names and all(map(is_, members, self._members)):
+        if self._tree.is_current():
             return None
         # Within functional_call() and its like, the module holds results in their place.
         if not all(parameter.is_leaf for parameter in self._module.parameters()):
@@ -54,11 +47,4 @@ class Parameters:
         self.named = [(name, tensor) for name, tensor in named if name not in self._ignored]
         self._identities = {id(parameter) for _, parameter in self.named}
         self._local = {id(parameter) for _, parameter in named} - self._identities
-        self._modules = list(self._module.modules())
-        self._names, self._members = self._contents()
-
-    # This runs at every step, so none of its loops is Python's.
-    def _contents(self) -> tuple[list[str], list[object]]:
-        tables = list(chain.from_iterable(map(_tables_of, self._modules)))
-        names = [*chain.from_iterable(map(_keys_of, tables))]
-        return names, [*chain.from_iterable(map(_values_of, tables))]
+        self._tree = ModuleTree(self._module, "_parameters", "_modules")
