@@ -60,6 +60,14 @@ bool are_alike(const LossTerm& one, const LossTerm& other) {
   return key == other.key;
 }
 
+/// Alike but for their last operator, which a slice that happens to be whole changes.
+bool are_related(const LossTerm& one, const LossTerm& other) {
+  TermKey key = one.key;
+  key.ordinal = other.key.ordinal;
+  key.first_operator = other.key.first_operator;
+  return key == other.key;
+}
+
 class LossReader {
  public:
   explicit LossReader(const ReadOptions& options) : options_(options), origins_(options) {}
@@ -268,34 +276,46 @@ class LossReader {
     refuse(false, concat("it ends in ", name, ", which is neither a mean nor a sum"));
   }
 
-  /// Numbers the terms that are alike, and sees whether they may come from a loop over samples.
   void number_terms() {
     const std::span terms = std::span(reading_.terms).subspan(first_term_);
     for (std::size_t index = 0; index < terms.size(); ++index) {
       LossTerm& term = terms[index];
       if (term.key.role == Role::Once) continue;
-      bool is_apart = notes_[index].approach.picks_rows;
       for (std::size_t other = 0; other < terms.size(); ++other) {
         if (other == index || !are_alike(terms[other], term)) continue;
         ++term.alike;
         if (other < index) ++term.key.ordinal;
-        is_apart =
-            is_apart || notes_[other].approach.last_layer != notes_[index].approach.last_layer;
       }
-      const bool is_averaged = std::ranges::count(notes_[index].list_divisors, term.alike) > 0;
-      if (!is_averaged || (term.alike > 1 && !is_apart)) continue;
-      const bool has_other_count = std::ranges::any_of(terms, [&](const LossTerm& other) {
-        return are_alike(other, term) && count_of(other) != count_of(term);
-      });
-      term.is_plain = false;
-      // A sum over a sample, averaged over the samples, is a mean with no count in the graph.
-      if (term.key.role == Role::Sum) {
-        refuse(false, "it averages sums, which may be one for each sample");
-      } else if (term.alike > 1 ? has_other_count : term.size != 1) {
-        term.doubt = Doubt::Loop;
-        term.evidence = count_of(term);
-      }
+      if (!doubt_loop(terms, index, are_related)) doubt_loop(terms, index, are_alike);
     }
+  }
+
+  /// Sees whether a term and those like it may come from a loop over samples. Returns whether the
+  /// loss averages them.
+  bool doubt_loop(std::span<LossTerm> terms, std::size_t index,
+                  bool (*is_like)(const LossTerm&, const LossTerm&)) {
+    LossTerm& term = terms[index];
+    int in_loop = 0;
+    bool is_apart = notes_[index].approach.picks_rows;
+    for (std::size_t other = 0; other < terms.size(); ++other) {
+      if (!is_like(terms[other], term)) continue;
+      ++in_loop;
+      is_apart = is_apart || notes_[other].approach.last_layer != notes_[index].approach.last_layer;
+    }
+    const bool is_averaged = std::ranges::count(notes_[index].list_divisors, in_loop) > 0;
+    if (!is_averaged || (in_loop > 1 && !is_apart)) return false;
+    const bool has_other_count = std::ranges::any_of(terms, [&](const LossTerm& other) {
+      return is_like(other, term) && count_of(other) != count_of(term);
+    });
+    term.is_plain = false;
+    // A sum over a sample, averaged over the samples, is a mean with no count in the graph.
+    if (term.key.role == Role::Sum) {
+      refuse(false, "it averages sums, which may be one for each sample");
+    } else if (in_loop > 1 ? has_other_count : term.size != 1) {
+      term.doubt = Doubt::Loop;
+      term.evidence = count_of(term);
+    }
+    return true;
   }
 
   double count_of(const LossTerm& term) const {

@@ -152,7 +152,7 @@ TEST_F(DeviceStep, AnInfiniteGradientReachesNeitherTheWeightsNorACheckpoint) {
   allstep::SGD optimizer(replica, {.lr = 0.1, .momentum = 0.9, .dampening = 0.5});
   allstep::Checkpoints checkpoints(world(), {folder.path()});
   checkpoints.track("model", replica);
-  replica.backward(loss_of(model, 0, /*overflows=*/true), uneven(23).count);
+  replica.backward(loss_of(model, 0, /*overflows=*/true), uneven(23).weight());
   optimizer.step();
   EXPECT_TRUE(same_state(model, Mlp(), 0));
   EXPECT_TRUE(throws([&] { checkpoints.save(1); },
@@ -164,7 +164,7 @@ TEST_F(DeviceStep, AStockOptimizerNeverSeesAnInfiniteGradient) {
   Mlp model;
   Replica replica(world(), model);
   EXPECT_TRUE(
-      throws([&] { replica.backward(loss_of(model, 0, /*overflows=*/true), uneven(23).count); },
+      throws([&] { replica.backward(loss_of(model, 0, /*overflows=*/true), uneven(23).weight()); },
              {"step 1 ", "not finite on rank " + std::to_string(world().size() - 1)}));
   EXPECT_FALSE(model["w1"].grad().defined());
 }

@@ -65,7 +65,8 @@ def test_objects_describe_themselves(group):
     replica = allstep.Replica(group, nn.Linear(2, 1))
     replica.backward(replica(torch.ones(2, device=group.device)).sum(), 2)
     assert repr(replica) == f"Replica({group!r}, steps=1, module={replica.module!r})"
-    assert repr(replica.last_step).startswith(f"StepResult(weights=[{2.0 * group.size}]")
+    assert repr(replica.last_step).startswith("StepResult(loss=")
+    assert f"weights=[{2.0 * group.size}]" in repr(replica.last_step)
     metrics = allstep.Metrics(group)
     metrics.add("loss", 0.25, 1)
     mean = metrics.compute()["loss"]

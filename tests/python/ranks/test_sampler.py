@@ -66,7 +66,7 @@ class Job:
         weights = [tokens * len(share[part::split]) for share in shares for part in range(split)]
         self.replica.begin_step([sum(weights)], len(weights))
         for weight in weights:
-            loss = self.replica.module(torch.ones(1, device=self.group.device)).sum()
+            loss = self.replica.module(torch.ones(weight, 1, device=self.group.device)).mean()
             self.replica.backward(loss, weight)
 
     def run(self, folder, read, steps, batches=1, before=lambda job: None, **how):
