@@ -96,9 +96,13 @@ def overflow_once(scaler):
 
 def poison(job, model, step):
     """Makes one gradient of the last rank NaN. Returns an optimizer that no rank waits in."""
-    factors = iter([1.0] * (step - 1) + [float("nan") if job.rank == job.ranks - 1 else 1.0])
-    next(model.to(job.device).parameters()).register_hook(lambda grad: grad * next(factors, 1.0))
-    return torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer, updates = torch.optim.AdamW(model.to(job.device).parameters(), fused=True), []
+    optimizer.register_step_post_hook(lambda *_: updates.append(None))
+    factor = float("nan") if job.rank == job.ranks - 1 else 1.0
+    next(model.parameters()).register_hook(
+        lambda grad: grad * (factor if len(updates) == step - 1 else 1.0)
+    )
+    return optimizer
 
 
 @contextlib.contextmanager
