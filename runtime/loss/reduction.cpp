@@ -219,7 +219,7 @@ class ReductionReader {
     };
     if (const auto found = std::find_if(scalings_.rbegin(), scalings_.rend(), is_count);
         found != scalings_.rend()) {
-      const Scaling divisor = *found;
+      const Scaling divisor = std::move(*found);
       scalings_.erase(std::prev(found.base()));
       read_sum_over_tensor(divisor);
     } else if (std::ranges::any_of(scalings_, is_plain_divisor)) {

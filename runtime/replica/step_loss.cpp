@@ -102,6 +102,7 @@ std::vector<double> StepLoss::weights_to_sum() const {
   if (declared_) return declared_->weights.value_or(std::vector<double>());
   if (micro_batch_->fallback_weight) return {*micro_batch_->fallback_weight};
   std::vector<double> weights;
+  weights.reserve(losses_.size());
   for (const LabelledLoss& each : losses_) weights.push_back(each.weight.value_or(0));
   // Only the length of a list matters if it is read, and a single loss may stand for no samples.
   if (reads() && (micro_batch_->is_named || has_constant_loss())) weights.clear();

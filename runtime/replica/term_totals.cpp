@@ -187,6 +187,7 @@ std::variant<std::vector<Share>, Refusal> TermTotals::shares_of(const Reading& r
 void TermTotals::add_fields(FusedAllReduce& all) {
   if (!accumulation_) return;
   std::vector<double> on_host;
+  on_host.reserve(own_counts_.size());
   for (const Count& count : own_counts_) on_host.push_back(count.on_host);
   counts_field_ = all.add_doubles(on_host, group_.rank(), group_.size());
   on_device_field_ = all.add_flag(std::ranges::any_of(

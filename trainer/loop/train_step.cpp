@@ -117,8 +117,10 @@ std::vector<double> total_weights(const Share& share) {
 detail::MicroBatch losses_of(const Batch& batch, const Outcome& outcome) {
   if (!batch.weights.empty()) {
     std::vector<Term> terms;
-    for (const at::Tensor& loss : outcome.losses)
+    terms.reserve(outcome.losses.size());
+    for (const at::Tensor& loss : outcome.losses) {
       terms.push_back({loss, batch.weights[terms.size()]});
+    }
     return detail::micro_batch_of(terms);
   }
   NamedTensors named;
