@@ -1,5 +1,8 @@
 #include "common/config/document.h"
 
+// toml++ 3.3 asserts on a table header such as "[=", which it would go on to report properly.
+#define TOML_ASSERT(condition) static_assert(true)
+
 #include <pwd.h>
 #include <toml++/toml.h>
 #include <unistd.h>
