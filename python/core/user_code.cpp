@@ -87,7 +87,14 @@ PythonModel::PythonModel(const py::object& model, const InPython& in_python)
 }
 
 py::object PythonModel::run(const py::object& function, const py::object& input) const {
-  const py::tuple result = (*run_)(function, input, trainer::peek_at_random_stream());
+  py::tuple result;
+  try {
+    result = (*run_)(function, input, trainer::peek_at_random_stream());
+  } catch (...) {
+    // Forward may have replaced a buffer before a peer died, and the rollback must reach that one.
+    refresh();
+    throw;
+  }
   if (PyTuple_GET_ITEM(result.ptr(), 1) == Py_True) refresh();
   return result[0];
 }
