@@ -104,7 +104,9 @@ Json overlap() {
   connection.tensors = spy;
   const Group group(std::move(connection));
   const Regression job(group.device());
-  Replica replica(group, job.model(), Regression::kReplica, {});
+  allstep::ReplicaOptions options = Regression::kReplica;
+  options.check_weights = false;  // It gathers, which the Spy does not pass on.
+  Replica replica(group, job.model(), options, {});
   Json report = describe(group);
   job.first_weight().register_hook([&](const at::Tensor& /*gradient*/) {
     for (const auto& sum : spy->sums) sum->wait();
