@@ -183,7 +183,8 @@ TEST_F(DeviceStep, TheFlagsInTheLastBucketNameEverySetOfRanksAndLeaveNoTrace) {
       optimizer.zero_grad();
       const std::uint64_t calls = world().state().tensors().calls();
       replica.backward(model["w"].sum() * ((set >> world().rank() & 1) != 0 ? NAN : 1.0), 1);
-      EXPECT_EQ(world().state().tensors().calls() - calls, 2) << "one bucket, and the loss";
+      EXPECT_EQ(world().state().tensors().calls() - calls, world().size() > 1 ? 2 : 1)
+          << "one bucket, and the loss";
       EXPECT_EQ(replica.last_step().non_finite_ranks, ranks);
       optimizer.step();
     }
