@@ -2,35 +2,17 @@
 
 import contextlib
 import itertools
-import queue
 import random
-import threading
 from dataclasses import dataclass, replace
 
 import allstep
 import pytest
 import torch
+from support.prefetchers import from_a_thread, one_ahead
 from torch import nn
 from torch.utils import data
 
 EPOCHS, BATCH = 3, 4
-
-
-def one_ahead(batches):
-    held = []
-    for batch in batches:
-        held.append(batch)
-        if len(held) > 1:
-            yield held.pop(0)
-    yield from held
-
-
-def from_a_thread(batches):
-    channel, end = queue.Queue(), object()
-    thread = threading.Thread(target=lambda: [channel.put(it) for it in [*batches, end]])
-    thread.start()
-    thread.join()
-    yield from iter(channel.get_nowait, end)
 
 
 class Shuffled(data.IterableDataset):

@@ -1,12 +1,11 @@
 import itertools
 import os
-import queue
-import threading
 import time
 
 import allstep
 import pytest
 import torch
+from support.prefetchers import from_a_thread, one_ahead
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -22,24 +21,6 @@ def loader_of(sampler, workers=0):
         num_workers=workers,
         timeout=60 * workers,
     )
-
-
-def one_ahead(batches):
-    """As a prefetcher that copies the next batch to the device does."""
-    held = []
-    for batch in batches:
-        held.append(batch)
-        if len(held) > 1:
-            yield held.pop(0)
-    yield from held
-
-
-def from_a_thread(batches):
-    channel = queue.Queue()
-    thread = threading.Thread(target=lambda: [channel.put(it) for it in [*batches, None]])
-    thread.start()
-    thread.join()
-    yield from iter(channel.get_nowait, None)
 
 
 READERS = {
