@@ -23,6 +23,7 @@ from allstep._dist.pickling import classes_of_main, load, save
 T = TypeVar("T")
 
 _IS_LOADING = "ALLSTEP_SPAWN_IS_LOADING"
+_PACKAGE = Path(__file__).resolve().parents[1]
 _SECONDS_TO_STOP = 5
 _KEPT_CHARACTERS = 2000
 
@@ -63,9 +64,8 @@ def spawn(function: Callable[..., T], ranks: int, /, *arguments: Any, **keywords
 
 
 def _launcher() -> str:
-    package = Path(__file__).resolve().parent
     # The first is a wheel's, the second a build folder's.
-    folders = [package / "bin", package.parent.parent / "bin", os.environ.get("PATH", "")]
+    folders = [_PACKAGE / "bin", _PACKAGE.parents[1] / "bin", os.environ.get("PATH", "")]
     found = shutil.which("allstep", path=os.pathsep.join(map(str, folders)))
     if found is None:
         raise _core.Error(f"spawn() needs the allstep command, which is not in {folders[0]}")
@@ -74,9 +74,8 @@ def _launcher() -> str:
 
 def _launch(folder: Path, ranks: int) -> tuple[int, str]:
     """The launcher's exit code, and the end of what was written to stderr."""
-    package_path = str(Path(__file__).resolve().parent.parent)
     start = (
-        f"import sys; sys.path.append({package_path!r}); "
+        f"import sys; sys.path.append({str(_PACKAGE.parent)!r}); "
         "from allstep._dist.spawn import _run_rank; _run_rank(sys.argv[1])"
     )
     flags = ["--standalone", f"--nproc-per-node={ranks}", f"--shutdown-timeout={_SECONDS_TO_STOP}"]
