@@ -55,12 +55,16 @@ std::string Collective::describe() const {
   return concat(text, " at ", call.place());
 }
 
-Communicator::Communicator(Members members, Seconds timeout)
-    : members_(std::move(members)), timeout_(timeout) {
+Communicator::Communicator(Members members, Seconds timeout) : members_(std::move(members)) {
   if (rank() < 0 || rank() >= size()) {
     throw Error(concat("there is no rank ", rank(), " among ", size()));
   }
+  Communicator::set_timeout(timeout);
+}
+
+void Communicator::set_timeout(Seconds timeout) {
   if (!(timeout.count() > 0)) throw Error("the timeout must be a positive number of seconds");
+  timeout_ = timeout;
 }
 
 WorkPtr Communicator::all_reduce(Buffer buffer, ReduceOp op, Call call) {

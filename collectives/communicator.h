@@ -97,6 +97,8 @@ class Communicator {
   int rank() const { return members_.rank(); }
   int size() const { return members_.size(); }
   Seconds timeout() const { return timeout_; }
+  /// Not collective. The deadline of this rank's later waits. Any thread may call it.
+  virtual void set_timeout(Seconds timeout);
   /// How many collectives this rank has started.
   std::uint64_t calls() const { return sequence_; }
 
@@ -168,7 +170,7 @@ class Communicator {
   WorkPtr submit(Collective collective);
 
   Members members_;
-  Seconds timeout_;
+  std::atomic<Seconds> timeout_;
   std::atomic<std::uint64_t> sequence_ = 0;
   std::function<void()> interrupt_check_;
 };

@@ -32,6 +32,10 @@ class FailsTogether final : public Communicator {
   }
 
   std::string_view backend() const override { return host_->backend(); }
+  void set_timeout(Seconds timeout) override {
+    Communicator::set_timeout(timeout);
+    host_->set_timeout(timeout);
+  }
   void extend_timeout(Seconds extra) override { host_->extend_timeout(extra); }
   void throw_if_failed() override {
     device_->throw_if_failed();

@@ -41,8 +41,8 @@ class SharedMemory : public Communicator {
  public:
   SharedMemory(Store& store, int rank, int size, const ShmOptions& options)
       : Communicator(store.members(rank, size), options.timeout),
-        sockets_(store, members(), timeout()),
-        rounds_(sockets_, members(), options.staging_bytes, timeout()),
+        sockets_(store, *this),
+        rounds_(sockets_, *this, options.staging_bytes),
         queue_(*this, rounds_, options.spare_core) {}
 
   std::string_view backend() const override { return "shm"; }

@@ -61,12 +61,12 @@ struct Rounds::RankState {
   bool call_is_in_model;
 };
 
-Rounds::Rounds(Sockets& sockets, const Members& members, std::size_t staging_bytes, Seconds timeout)
-    : members_(members),
-      rank_(members.rank()),
-      size_(members.size()),
+Rounds::Rounds(Sockets& sockets, const Communicator& owner, std::size_t staging_bytes)
+    : members_(owner.members()),
+      rank_(owner.rank()),
+      size_(owner.size()),
       staging_bytes_(std::max(staging_bytes / kCacheLine, std::size_t(size_)) * kCacheLine),
-      timeout_(timeout),
+      owner_(owner),
       file_(sockets.share(rank_ == 0
                               ? Segment::create_file(sizeof(RankState) + 2 * staging_bytes_, size_)
                               : FileDescriptor())),
@@ -165,7 +165,7 @@ bool Rounds::spin_for(int peer) const {
 }
 
 void Rounds::sleep_for(int peer, const Waiter& waiter) const {
-  Deadline deadline(timeout_);
+  Deadline deadline(owner_.timeout());
   std::atomic<std::uint32_t>& word = state_of(peer).slots[round_ % 2].round;
   while (true) {
     state_of(rank_).sleeps_on = peer + 1;

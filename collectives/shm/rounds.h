@@ -37,7 +37,7 @@ struct Waiter {
 class Rounds {
  public:
   /// Collective.
-  Rounds(Sockets& sockets, const Members& members, std::size_t staging_bytes, Seconds timeout);
+  Rounds(Sockets& sockets, const Communicator& owner, std::size_t staging_bytes);
   Rounds(const Rounds&) = delete;
   Rounds& operator=(const Rounds&) = delete;
   ~Rounds();
@@ -80,7 +80,7 @@ class Rounds {
   int rank_;
   int size_;
   std::size_t staging_bytes_;
-  Seconds timeout_;
+  const Communicator& owner_;
   FileDescriptor file_;
   Segment segment_;
   std::vector<bool> in_this_process_;  ///< Ranks may be threads.

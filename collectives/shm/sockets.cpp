@@ -43,8 +43,8 @@ FileDescriptor packet_socket() {
 
 }  // namespace
 
-Sockets::Sockets(Store& store, const Members& members, Seconds timeout)
-    : members_(members), rank_(members.rank()), timeout_(timeout), peers_(members.size()) {
+Sockets::Sockets(Store& store, const Communicator& owner)
+    : members_(owner.members()), rank_(owner.rank()), owner_(owner), peers_(owner.size()) {
   if (rank_ == 0) {
     accept_peers(store);
   } else {
@@ -64,7 +64,7 @@ void Sockets::accept_peers(Store& store) {
 
   std::vector<int> missing;
   for (int peer = 1; peer < std::ssize(peers_); ++peer) missing.push_back(peer);
-  Deadline deadline(timeout_);
+  Deadline deadline(owner_.timeout());
   while (!missing.empty()) {
     await_input(listener, deadline, missing);
     FileDescriptor socket(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
@@ -140,7 +140,7 @@ void Sockets::send(int peer, const FileDescriptor& file) {
 }
 
 FileDescriptor Sockets::receive(int peer) {
-  Deadline deadline(timeout_);
+  Deadline deadline(owner_.timeout());
   await_input(peers_[peer], deadline, {peer});
   Message message;
   if (::recvmsg(peers_[peer].get(), &message.header, MSG_CMSG_CLOEXEC) <= 0) {

@@ -14,7 +14,7 @@ namespace allstep::detail::shm {
 class Sockets {
  public:
   /// Collective.
-  Sockets(Store& store, const Members& members, Seconds timeout);
+  Sockets(Store& store, const Communicator& owner);
 
   /// Collective. Gives every rank the file that rank 0 passes, or none if rank 0 has none.
   FileDescriptor share(FileDescriptor file);
@@ -33,7 +33,7 @@ class Sockets {
 
   Members members_;
   int rank_;
-  Seconds timeout_;
+  const Communicator& owner_;
   std::vector<FileDescriptor> peers_;
 };
 

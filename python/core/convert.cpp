@@ -11,11 +11,6 @@ constexpr int kDeepest = 100;
 // Keys are strings in C++. One that starts like this stands for an integer.
 constexpr std::string_view kIntegerKey = "\x1f";
 
-// File names that are not UTF-8 travel as their bytes.
-std::string bytes_of(py::handle text) {
-  return py::bytes(text.attr("encode")("utf-8", "surrogateescape"));
-}
-
 py::object text_of(const std::string& bytes) {
   return py::bytes(bytes).attr("decode")("utf-8", "surrogateescape");
 }
@@ -101,14 +96,11 @@ struct ToPython {
   }
 };
 
-bool is_library(const py::object& frame) {
-  const auto name = py::str(frame.attr("f_globals").attr("get")("__name__")).cast<std::string>();
-  return name.starts_with("allstep.") || name.starts_with("torch.") ||
-         name.starts_with("lightning.") || name.starts_with("accelerate.") ||
-         name.starts_with("transformers.");
-}
-
 }  // namespace
+
+std::string bytes_of(py::handle text) {
+  return py::bytes(text.attr("encode")("utf-8", "surrogateescape"));
+}
 
 Value to_value(py::handle object) { return convert(object, "value", 0); }
 
@@ -117,21 +109,6 @@ py::object from_value(const Value& value) { return std::visit(ToPython(), value.
 const char* as_literal(const std::string& text) {
   static auto* const literals = new std::unordered_set<std::string>();
   return literals->insert(text).first->c_str();
-}
-
-Call caller(const std::string& label) {
-  Call call(label);
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  if (!frame) {
-    // Autograd's thread for a device runs no Python, but works for the line that waits for it.
-    const py::object thread = py::module_::import("threading").attr("main_thread")();
-    frame = py::module_::import("sys").attr("_current_frames")().attr("get")(thread.attr("ident"));
-    if (frame.is_none()) return call;
-  }
-  while (is_library(frame) && !frame.attr("f_back").is_none()) frame = frame.attr("f_back");
-  call.file = as_literal(bytes_of(frame.attr("f_code").attr("co_filename")));
-  call.line = frame.attr("f_lineno").cast<int>();
-  return call;
 }
 
 }  // namespace allstep::python

@@ -22,13 +22,17 @@ namespace py = pybind11;
 /// By PeerError::Cause.
 inline constexpr std::array kCauses{"failed", "died", "left", "timed out"};
 
+/// File names that are not UTF-8 travel as their bytes.
+std::string bytes_of(py::handle text);
+
 Value to_value(py::handle object);
 py::object from_value(const Value& value);
 
 /// A copy that is never freed, for what takes a literal.
 const char* as_literal(const std::string& text);
 
-/// The innermost line of Python that is neither allstep's nor torch's.
+/// The innermost line of the user's own Python, which is what lies outside the installed packages
+/// and the standard library. In a program that is itself installed, its package's innermost line.
 Call caller(const std::string& label = "");
 
 /// Runs `action(call)` without the GIL.

@@ -159,11 +159,14 @@ void all_reduce(const Group& group, const at::Tensor& tensor, const std::string&
 void bind_python_methods(py::class_<Group>& type) {
   type.def_static(
           "from_process_group",
-          [](const py::object& process_group, const std::string& device) {
-            return core_attribute("_from_process_group")(process_group, device);
+          [](const py::object& process_group, const std::string& device,
+             std::optional<double> timeout) {
+            return core_attribute("_from_process_group")(process_group, device, timeout);
           },
           "process_group"_a = py::none(), py::kw_only(), "device"_a = "auto",
-          "Collective. The ranks of a process group of torch.distributed: by default, all.")
+          "timeout"_a = py::none(),
+          "Collective. The ranks of a process group of torch.distributed: by default, all.\n\n"
+          "The timeout is the one given, else ALLSTEP_TIMEOUT, else the process group's.")
       .def(
           "init_process_group",
           [](const py::object& group) { core_attribute("_init_process_group")(group); },

@@ -5,7 +5,9 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <malloc.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/version.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <memory>
@@ -17,6 +19,7 @@
 
 #include "common/cpus.h"
 #include "common/text.h"
+#include "common/timeout_report.h"
 #include "python/core/convert.h"
 #include "python/core/torch_transfers.h"
 #include "runtime/api/internal.h"
@@ -62,6 +65,19 @@ class TorchBackend final : public c10d::Backend {
   const std::string getBackendName() const override { return "allstep"; }
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return calls_; }
+
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    const detail::Seconds timeout = group().state().host().timeout();
+    return c10::make_intrusive<Options>(getBackendName(),
+                                        std::chrono::round<std::chrono::milliseconds>(timeout));
+  }
+
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    const Group members = group();
+    members.state().host().set_timeout(timeout);
+    members.state().tensors().set_timeout(timeout);
+    detail::report_timeout(timeout);
+  }
 
   void shutdown() override {
     try {
@@ -116,6 +132,27 @@ class TorchBackend final : public c10d::Backend {
                  [&](Transfer& it) { transfers::all_gather(it, outputs[0], only(it, inputs)); });
   }
 
+  /// `outputs` has a list for each rank.
+  Started allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override {
+    Tensors results;
+    for (const Tensors& list : outputs) results.insert(results.end(), list.begin(), list.end());
+    return start(
+        OpType::ALLGATHER_COALESCED, "all_gather", inputs, results, options, [&](Transfer& it) {
+          if (std::ssize(outputs) != size_ ||
+              std::ranges::any_of(
+                  outputs, [&](const Tensors& list) { return list.size() != inputs.size(); })) {
+            transfers::refuse(
+                it, detail::concat("needs ", size_, " lists of ", inputs.size(), " outputs"));
+          }
+          for (std::size_t index = 0; index < inputs.size(); ++index) {
+            Tensors column;
+            for (const Tensors& list : outputs) column.push_back(list[index]);
+            transfers::all_gather(it, column, inputs[index]);
+          }
+        });
+  }
+
   Started _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions& options) override {
     Tensors outputs{output};
@@ -141,6 +178,35 @@ class TorchBackend final : public c10d::Backend {
       is_root(it, options.rootRank);
       transfers::all_gather(it, wanted, only(it, inputs));
     });
+  }
+
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+  Started gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& options) override {
+    const Tensors wanted = options.rootRank == rank_ ? Tensors{output} : Tensors();
+    const std::string name = detail::concat("gather to ", options.rootRank);
+    return start(OpType::GATHER, name, {input}, wanted, options, [&](Transfer& it) {
+      is_root(it, options.rootRank) ? transfers::all_gather_into(it, output, input)
+                                    : transfers::all_gather(it, {}, input);
+    });
+  }
+#endif
+
+  Started alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override {
+    return start(OpType::ALLTOALL, "all_to_all", inputs, outputs, options,
+                 [&](Transfer& it) { transfers::all_to_all(it, outputs, inputs); });
+  }
+
+  Started alltoall_base(at::Tensor& output, at::Tensor& input,
+                        std::vector<std::int64_t>& output_sizes,
+                        std::vector<std::int64_t>& input_sizes,
+                        const c10d::AllToAllOptions& options) override {
+    return start(OpType::ALLTOALL_BASE, "all_to_all", {input}, {output}, options,
+                 [&](Transfer& it) {
+                   transfers::all_to_all(it, transfers::split_rows(it, output, output_sizes),
+                                         transfers::split_rows(it, input, input_sizes));
+                 });
   }
 
   Started scatter(Tensors& outputs, std::vector<Tensors>& inputs,

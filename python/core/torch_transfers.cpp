@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -55,8 +56,9 @@ at::Tensor row(const at::Tensor& rows, int rank, const at::Tensor& like) {
 }
 
 detail::Buffer buffer(const Transfer& transfer, const at::Tensor& tensor) {
-  if (transfer.device.is_cpu()) return detail::buffer_of(tensor);
-  return detail::buffer_of(tensor, {transfer.group.state().stream_sync().current_stream()});
+  const at::Tensor real = tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+  if (transfer.device.is_cpu()) return detail::buffer_of(real);
+  return detail::buffer_of(real, {transfer.group.state().stream_sync().current_stream()});
 }
 
 /// Whether the communicator can use `part`, where it lies, as this rank's part of `whole`.
@@ -84,7 +86,8 @@ void copy_later(Transfer& transfer, const at::Tensor& target, const at::Tensor& 
   if (!target.is_same(source)) transfer.epilogue.emplace_back([=] { target.copy_(source); });
 }
 
-void gather_rows(Transfer& transfer, const at::Tensor& rows, const at::Tensor& own) {
+void gather_rows(Transfer& transfer, const at::Tensor& rows, const at::Tensor& own,
+                 const Call& call) {
   const bool direct = serves_as_part(transfer, own, rows);
   if (!direct) {
     const at::Tensor place = row(rows, transfer.group.rank(), own);
@@ -92,10 +95,11 @@ void gather_rows(Transfer& transfer, const at::Tensor& rows, const at::Tensor& o
   }
   transfer.received.push_back(rows);
   transfer.parts.push_back(transfer.communicator->all_gather(
-      direct ? buffer(transfer, rows, own) : buffer(transfer, rows), transfer.call));
+      direct ? buffer(transfer, rows, own) : buffer(transfer, rows), call));
 }
 
-/// One of torch's reductions, as one of a communicator's with a step before or after.
+/// One of torch's reductions, as one of a communicator's with a step before or after. For those
+/// that communicators lack, each rank gathers all operands and folds them in rank order.
 class Reduction {
  public:
   Reduction(const Transfer& transfer, const TorchOp& op, at::ScalarType type)
@@ -104,20 +108,24 @@ class Reduction {
                                 "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
     const std::string name = op.op_ < kNames.size() ? kNames.at(op.op_) : "UNUSED";
     const auto is = [&](auto... kinds) { return ((op.op_ == kinds) || ...); };
-    bool served = is(TorchOp::SUM, TorchOp::AVG, TorchOp::MIN, TorchOp::MAX) ||
-                  (is(TorchOp::PREMUL_SUM) && c10::isFloatingType(type));
-    if (is(TorchOp::MIN, TorchOp::PRODUCT, TorchOp::BAND)) native_ = ReduceOp::Min;
-    if (is(TorchOp::MAX, TorchOp::BOR)) native_ = ReduceOp::Max;
+    const bool is_integral = c10::isIntegralType(type, /*includeBool=*/true);
+    bool served = is(TorchOp::SUM, TorchOp::AVG, TorchOp::PRODUCT) ||
+                  (is(TorchOp::MIN, TorchOp::MAX) && !c10::isComplexType(type)) ||
+                  (is(TorchOp::BAND, TorchOp::BOR, TorchOp::BXOR) && is_integral) ||
+                  (is(TorchOp::PREMUL_SUM) && !is_integral);
+    folds_ = is(TorchOp::PRODUCT, TorchOp::BAND, TorchOp::BOR, TorchOp::BXOR);
+    if (is(TorchOp::MIN)) native_ = ReduceOp::Min;
+    if (is(TorchOp::MAX)) native_ = ReduceOp::Max;
     if (type == at::kBool) {
       wire_ = at::kByte;
       if (is(TorchOp::SUM)) native_ = ReduceOp::Max;
-      served = native_ != ReduceOp::Sum;
+      if (is(TorchOp::AVG)) served = false;
     }
     if (type == at::kShort) wire_ = at::kInt;
     // The sum may overflow where the mean does not.
     if (is(TorchOp::AVG) && type == at::kHalf) wire_ = at::kFloat;
     if (is(TorchOp::AVG) && c10::isIntegralType(type, /*includeBool=*/false)) wire_ = at::kLong;
-    if (!served || !detail::data_type_of(wire_)) {
+    if (!served || !detail::data_type_of(c10::toRealValueType(wire_))) {
       refuse(transfer, concat("has no ReduceOp.", name, " for ", type, " tensors"));
     }
     // NCCL multiplies by one over the ranks, rounded to the type, which is exact for a power of
@@ -130,10 +138,10 @@ class Reduction {
   }
 
   at::ScalarType wire() const { return wire_; }
-  bool changes_addends() const { return op_.op_ == TorchOp::PREMUL_SUM; }
+  bool changes_addends() const { return op_.op_ == TorchOp::PREMUL_SUM || folds_; }
 
   void prepare(const at::Tensor& addend) const {
-    if (!changes_addends()) return;
+    if (op_.op_ != TorchOp::PREMUL_SUM) return;
     const auto& factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement&>(*op_.supplement_);
     if (factor.tensor_factor.defined()) {
       addend.mul_(factor.tensor_factor.squeeze());
@@ -142,9 +150,15 @@ class Reduction {
     }
   }
 
-  void all_reduce(Transfer& transfer, detail::Buffer addends) const {
+  void all_reduce(Transfer& transfer, const at::Tensor& tensor) const {
+    if (folds_) return fold(transfer, tensor);
+    detail::Buffer addends = buffer(transfer, tensor);
     addends.averaged = averages_;
     transfer.parts.push_back(transfer.communicator->all_reduce(std::move(addends), native_, call_));
+  }
+
+  void reduce_scatter(Transfer& transfer, const at::Tensor& rows) const {
+    folds_ ? fold(transfer, rows) : reduce_scatter(transfer, buffer(transfer, rows));
   }
 
   void reduce_scatter(Transfer& transfer, detail::Buffer addends) const {
@@ -157,16 +171,32 @@ class Reduction {
     transfer.received.push_back(reduced);
     if (divides_) {
       transfer.epilogue.emplace_back([reduced, ranks = transfer.group.size()] {
-        reduced.is_floating_point() ? reduced.div_(ranks) : reduced.div_(ranks, "trunc");
+        reduced.scalar_type() == at::kLong ? reduced.div_(ranks, "trunc") : reduced.div_(ranks);
       });
     }
     copy_later(transfer, target, reduced);
   }
 
  private:
+  void fold(Transfer& transfer, const at::Tensor& tensor) const {
+    const at::Tensor rows = tensor.new_empty({transfer.group.size(), tensor.numel()});
+    gather_rows(transfer, rows, tensor, call_);
+    transfer.received.push_back(tensor);
+    transfer.epilogue.emplace_back([rows, result = tensor.view(-1), kind = op_.op_] {
+      result.copy_(rows[0]);
+      for (std::int64_t rank = 1; rank < rows.size(0); ++rank) {
+        if (kind == TorchOp::PRODUCT) result.mul_(rows[rank]);
+        if (kind == TorchOp::BAND) result.bitwise_and_(rows[rank]);
+        if (kind == TorchOp::BOR) result.bitwise_or_(rows[rank]);
+        if (kind == TorchOp::BXOR) result.bitwise_xor_(rows[rank]);
+      }
+    });
+  }
+
   TorchOp op_;
   at::ScalarType wire_;
   ReduceOp native_ = ReduceOp::Sum;
+  bool folds_ = false;
   bool averages_ = false;
   bool divides_ = false;
   Call call_;
@@ -175,7 +205,7 @@ class Reduction {
 void reduce_rows(Transfer& transfer, const at::Tensor& output, const at::Tensor& rows,
                  const Reduction& reduction) {
   reduction.prepare(rows);
-  reduction.reduce_scatter(transfer, buffer(transfer, rows));
+  reduction.reduce_scatter(transfer, rows);
   reduction.deliver(transfer, output, row(rows, transfer.group.rank(), output));
 }
 
@@ -205,6 +235,29 @@ void sum_sparse(Transfer& transfer, const at::Tensor& tensor, const TorchOp& op)
   });
 }
 
+/// Collective, and blocks. Element [from][to] is how many elements one rank sends to another.
+at::Tensor agree_on_sizes(const Transfer& transfer, const Tensors& outputs, const Tensors& inputs) {
+  std::vector<std::int64_t> own;
+  for (const Tensors* list : {&inputs, &outputs}) {
+    for (const at::Tensor& tensor : *list) own.push_back(tensor.numel());
+  }
+  const int ranks = transfer.group.size();
+  const at::Tensor all = transfer.group.all_gather(
+      at::tensor(own).view({2, ranks}),
+      transfer.call.as(concat(transfer.call.label, " of ", inputs[0].scalar_type())));
+  const auto sizes = all.accessor<std::int64_t, 3>();
+  const detail::Comm& group = transfer.group.state();
+  for (int from = 0; from < ranks; ++from) {
+    for (int to = 0; to < ranks; ++to) {
+      if (sizes[from][0][to] == sizes[to][1][from]) continue;
+      refuse(transfer,
+             concat("sends ", sizes[from][0][to], " elements from rank ", group.global_rank(from),
+                    " to rank ", group.global_rank(to), ", which expects ", sizes[to][1][from]));
+    }
+  }
+  return all.select(1, 0);
+}
+
 }  // namespace
 
 void refuse(const Transfer& transfer, const std::string& reason) {
@@ -229,7 +282,7 @@ void all_reduce(Transfer& transfer, const at::Tensor& tensor, const TorchOp& op,
   const at::Tensor staged = detail::plain_form(
       *transfer.communicator, target.to(reduction.wire(), /*non_blocking=*/false, /*copy=*/!keep));
   reduction.prepare(staged);
-  reduction.all_reduce(transfer, buffer(transfer, staged));
+  reduction.all_reduce(transfer, staged);
   if (keep) reduction.deliver(transfer, target, staged);
 }
 
@@ -242,7 +295,7 @@ void all_gather(Transfer& transfer, const Tensors& outputs, const at::Tensor& in
     checked(transfer, outputs[rank], own.scalar_type(), own.numel());
   }
   const at::Tensor rows = own.new_empty({transfer.group.size(), width});
-  gather_rows(transfer, rows, own);
+  gather_rows(transfer, rows, own, transfer.call);
   for (int peer = 0; peer < std::ssize(outputs); ++peer) {
     copy_later(transfer, outputs[peer].detach(), row(rows, peer, outputs[peer]));
   }
@@ -253,7 +306,7 @@ void all_gather_into(Transfer& transfer, const at::Tensor& output, const at::Ten
   const at::Tensor own = checked(transfer, input);
   const at::Tensor target = checked(transfer, output, own.scalar_type(), own.numel() * ranks);
   const at::Tensor staged = detail::plain_form(*transfer.communicator, target);
-  gather_rows(transfer, staged.view({ranks, own.numel()}), own);
+  gather_rows(transfer, staged.view({ranks, own.numel()}), own, transfer.call);
   copy_later(transfer, target, staged);
 }
 
@@ -284,6 +337,47 @@ void reduce_scatter_from(Transfer& transfer, const at::Tensor& output, const at:
   const at::Tensor rows = target.new_empty({ranks, target.numel()}, reduction.wire());
   rows.view(whole.sizes()).copy_(whole);
   reduce_rows(transfer, target, rows, reduction);
+}
+
+// One gather to each rank. Between hosts only the bytes that a rank needs travel to it.
+void all_to_all(Transfer& transfer, const Tensors& outputs, const Tensors& inputs) {
+  if (inputs.empty()) refuse(transfer, "has no tensor");
+  check_list(transfer, inputs, inputs[0].scalar_type());
+  check_list(transfer, outputs, inputs[0].scalar_type());
+  const at::Tensor agreed = agree_on_sizes(transfer, outputs, inputs);
+  const auto sizes = agreed.accessor<std::int64_t, 2>();
+  const int rank = transfer.group.rank();
+  const int ranks = transfer.group.size();
+  for (int to = 0; to < ranks; ++to) {
+    const at::Tensor own = inputs[to].detach();
+    const auto element = static_cast<std::int64_t>(own.element_size());
+    std::vector<std::size_t> filled(ranks);
+    for (int from = 0; from < ranks; ++from) filled[from] = sizes[from][to] * element;
+    const at::Tensor rows =
+        own.new_empty({ranks, static_cast<std::int64_t>(std::ranges::max(filled)) / element});
+    row(rows, rank, own).copy_(own);
+    transfer.parts.push_back(
+        transfer.communicator->gather(buffer(transfer, rows), to, filled, transfer.call));
+    if (to != rank) continue;
+    transfer.received.push_back(rows);
+    for (int from = 0; from < ranks; ++from) {
+      copy_later(transfer, outputs[from].detach(), row(rows, from, outputs[from]));
+    }
+  }
+}
+
+Tensors split_rows(const Transfer& transfer, const at::Tensor& tensor,
+                   const std::vector<std::int64_t>& sizes) {
+  const int ranks = transfer.group.size();
+  const at::Tensor whole = at::atleast_1d(checked(transfer, tensor));
+  const std::vector<std::int64_t> pieces =
+      sizes.empty() ? std::vector(ranks, whole.size(0) / ranks) : sizes;
+  if (std::ssize(pieces) != ranks || std::ranges::min(pieces) < 0 ||
+      std::reduce(pieces.begin(), pieces.end()) != whole.size(0)) {
+    refuse(transfer, concat("cannot split ", whole.size(0), " rows among ", ranks, " ranks ",
+                            sizes.empty() ? "evenly" : concat("as ", at::IntArrayRef(sizes))));
+  }
+  return whole.split_with_sizes(pieces);
 }
 
 void scatter(Transfer& transfer, const at::Tensor& output, const Tensors& inputs, int root) {

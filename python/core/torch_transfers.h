@@ -25,6 +25,11 @@ void reduce_scatter(Transfer& transfer, const at::Tensor& output, const Tensors&
                     const c10d::ReduceOp& op);
 void reduce_scatter_from(Transfer& transfer, const at::Tensor& output, const at::Tensor& input,
                          const c10d::ReduceOp& op);
+/// Blocks until the ranks have told each other the sizes, which may all differ.
+void all_to_all(Transfer& transfer, const Tensors& outputs, const Tensors& inputs);
+/// A tensor's rows in one piece for each rank: of the given `sizes`, or without any, equal ones.
+Tensors split_rows(const Transfer& transfer, const at::Tensor& tensor,
+                   const std::vector<std::int64_t>& sizes);
 void scatter(Transfer& transfer, const at::Tensor& output, const Tensors& inputs, int root);
 
 /// Throws an error that names the call.

@@ -2,6 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/core/jit_type.h>
+#include <ATen/ops/view_as_real.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -141,7 +142,8 @@ void TorchWork::complete() {
 // cost as much as its transfer, so only a sample becomes NaN, which any sum or product spreads.
 void TorchWork::spoil_if_void() const {
   at::Tensor failed;
-  for (const at::Tensor& tensor : transfer_.received) {
+  for (const at::Tensor& received : transfer_.received) {
+    const at::Tensor tensor = received.is_complex() ? at::view_as_real(received) : received;
     if (!tensor.is_floating_point() || tensor.element_size() == 1 || tensor.numel() == 0) continue;
     if (!failed.defined()) failed = transfer_.group.state().failure_flag(at::kBool);
     if (!failed.defined()) return;

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -87,7 +88,16 @@ def _group_behind(process_group: Any) -> Group | None:
     return None
 
 
-def from_process_group(process_group: object, device: str) -> Group:
+def _timeout_of(process_group: Any) -> float | None:
+    """None for a backend that keeps no timeout, such as MPI."""
+    for device in process_group._device_types:
+        with suppress(AttributeError, RuntimeError):
+            timeout: timedelta = process_group._get_backend(device).options._timeout
+            return timeout.total_seconds()
+    return None
+
+
+def from_process_group(process_group: object, device: str, timeout: float | None) -> Group:
     if not dist.is_initialized():
         raise Error(
             "torch.distributed is not initialised: call its init_process_group() first, or use "
@@ -102,14 +112,18 @@ def from_process_group(process_group: object, device: str) -> Group:
     if (group := _group_behind(process_group)) is not None:
         if device != "auto" and (device == "cpu") != (group.device.type == "cpu"):
             raise Error(f"the process group is on {group.device}, not on the device {device}")
+        if timeout is not None:
+            process_group.set_timeout(timedelta(seconds=timeout))
         return group
     if process_group.size() < dist.get_world_size():
         raise Error(
             f"a Group cannot be made from a part of a {dist.get_backend()} job: make one from the "
             "default process group, and split() it"
         )
+    if timeout is None and "ALLSTEP_TIMEOUT" not in os.environ:
+        timeout = _timeout_of(process_group)
     store = dist.distributed_c10d._get_default_store()
-    return _join(store, process_group.rank(), process_group.size(), device, None)
+    return _join(store, process_group.rank(), process_group.size(), device, timeout)
 
 
 def init_process_group(group: Group) -> None:

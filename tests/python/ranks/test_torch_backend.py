@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import json
 import time
 from datetime import timedelta
 
@@ -63,7 +65,12 @@ def test_reductions(group, device, call, dtype):
         ReduceOp.AVG: rows.double().mean(0),
         ReduceOp.MIN: rows.amin(0),
         ReduceOp.MAX: rows.amax(0),
+        ReduceOp.PRODUCT: functools.reduce(torch.mul, rows),
     }
+    if not dtype.is_floating_point:
+        expected[ReduceOp.BAND] = functools.reduce(torch.bitwise_and, rows)
+        expected[ReduceOp.BOR] = functools.reduce(torch.bitwise_or, rows)
+        expected[ReduceOp.BXOR] = functools.reduce(torch.bitwise_xor, rows)
     for op, result in expected.items():
         strided = of_rank(group.rank, dtype).to(device).view(2, 3).t()
         call(dist.all_reduce, strided, op)
@@ -71,11 +78,27 @@ def test_reductions(group, device, call, dtype):
         own = of_rank(group.rank, dtype).to(device)
         call(dist.reduce, own, group.size - 1, op)
         same(own, result.to(dtype) if group.rank == group.size - 1 else rows[group.rank])
+        given = of_rank(group.rank, dtype).repeat(group.size).to(device)
+        call(dist.reduce_scatter_tensor, own, given, op)
+        same((own, given), (result.to(dtype), rows[group.rank].repeat(group.size)))
+
+
+def test_complex_reductions(group, device, call):
+    rows = torch.complex(of_all(group), of_all(group).flip(1))
+    for op, result in {ReduceOp.SUM: rows.sum(0), ReduceOp.AVG: rows.sum(0) / group.size}.items():
+        own = rows[group.rank].to(device, copy=True)
+        call(dist.reduce, own, 0, op)
+        same(own, result if group.rank == 0 else rows[group.rank])
+        call(dist.reduce_scatter_tensor, own, rows[group.rank].repeat(group.size).to(device), op)
+        same(own, result)
+    call(dist.reduce_scatter, own, [rows[group.rank].to(device)] * group.size, ReduceOp.PRODUCT)
+    same(own, functools.reduce(torch.mul, rows))
 
 
 def test_flags_large_halves_and_sparse_tensors(group, device, call):
     rows = of_all(group, torch.bool)
-    for ops, result in [("SUM MAX BOR", rows.any(0)), ("PRODUCT MIN BAND", rows.all(0))]:
+    results = {"SUM MAX BOR": rows.any(0), "PRODUCT MIN BAND": rows.all(0)}
+    for ops, result in (results | {"BXOR": rows.sum(0) % 2 == 1}).items():
         for op in ops.split():
             own = rows[group.rank].to(device, copy=True)
             call(dist.all_reduce, own, getattr(ReduceOp, op))
@@ -116,6 +139,47 @@ def test_gathers_and_scatters(group, device, call):
     same(outputs, list(rows) if rank == last else None)
     call(dist.scatter, own, outputs, last)
     same(own, rows[rank])
+
+
+@pytest.mark.filterwarnings("ignore:.*all_gather_coalesced:FutureWarning")
+def test_gathers_of_lists_and_into_one_tensor(group, device, call):
+    everyone = [[of_rank(peer), of_rank(peer, count=2)] for peer in range(group.size)]
+    outputs = [[torch.zeros_like(part).to(device) for part in parts] for parts in everyone]
+    call(dist.all_gather_coalesced, outputs, [part.to(device) for part in everyone[group.rank]])
+    same(outputs, everyone)
+    if hasattr(dist, "gather_single"):  # From torch 2.14 on.
+        whole = torch.zeros(group.size * 6).double().to(device) if group.rank == 0 else None
+        call(dist.gather_single, of_rank(group.rank).to(device), whole, 0)
+        same(whole, of_all(group).flatten() if group.rank == 0 else None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int16, torch.complex64])
+def test_all_to_all(group, device, call, dtype):
+    def piece(source, target, rows):
+        return of_rank(source * 3 + target, dtype, rows * 2).view(rows, 2).to(device)
+
+    rank, peers = group.rank, range(group.size)
+    for rows in (lambda a, b: 3, lambda a, b: (2 * a + b) % 3 * 9_000, lambda a, b: 0):
+        sent = [piece(rank, peer, rows(rank, peer)) for peer in peers]
+        expected = [piece(peer, rank, rows(peer, rank)) for peer in peers]
+        outputs = [torch.zeros_like(part) for part in expected]
+        call(dist.all_to_all, outputs, sent)
+        same(outputs, expected)
+        sizes = [[len(part) for part in parts] for parts in (expected, sent)]
+        if rank == 0 and len({*sizes[0], *sizes[1]}) == 1:
+            sizes = []
+        strided = torch.cat(expected).t().contiguous().zero_().t()
+        call(dist.all_to_all_single, strided, torch.cat(sent), *sizes)
+        same(strided, torch.cat(expected))
+
+
+@pytest.mark.filterwarnings("ignore:.*nn.functional.all_gather:FutureWarning")
+def test_a_gather_has_a_gradient(group, device):
+    from torch.distributed.nn.functional import all_gather
+
+    own = of_rank(group.rank).to(device).requires_grad_()
+    (torch.cat(all_gather(own)).square().sum() * (2 * group.rank + 1)).backward()
+    same(own.grad, 2 * of_rank(group.rank) * group.size**2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -242,20 +306,55 @@ def test_new_groups_need_only_their_members(group, device):
 def test_the_rest_is_refused_by_name(group, device):
     x, peer = torch.ones(group.size, device=device), (group.rank + 1) % group.size
     refusals = {
-        "allstep does not support all_?to_?all": lambda: dist.all_to_all_single(x, x.clone()),
+        "sends 1 elements from rank 0 to rank 0, which expects 2": lambda: dist.all_to_all_single(
+            x.repeat(2), x
+        ),
+        r"cannot split \d rows among \d ranks as \[9]": lambda: dist.all_to_all_single(x, x, [9]),
         "allstep does not support send": lambda: dist.group.WORLD.send([x], peer, 0),
         "allstep does not support recv": lambda: dist.group.WORLD.recv([x], peer, 0),
-        r"test_torch_backend.py:\d+ has no ReduceOp.PRODUCT": lambda: dist.all_reduce(
-            x, ReduceOp.PRODUCT
+        r"test_torch_backend.py:\d+ has no ReduceOp.BAND for Float": lambda: dist.all_reduce(
+            x, ReduceOp.BAND
         ),
         "has no ReduceOp.AVG for Bool": lambda: dist.all_reduce(x.bool(), ReduceOp.AVG),
-        "needs a tensor of": lambda: dist.all_gather_into_tensor(x, x.repeat(2)),
+        r"test_torch_backend.py:\d+ needs a tensor of": lambda: dist.all_gather_into_tensor(
+            x, x.repeat(2)
+        ),
         "needs a list of": lambda: dist.reduce_scatter(x, [x] * (group.size + 1)),
     }
     for message, action in refusals.items():
         with pytest.raises(RuntimeError, match=message):
             action()
     dist.barrier()
+
+
+def test_errors_name_the_users_line_behind_any_library():
+    def call_from(file, inner):
+        return eval(compile("\nlambda *_: inner()", file, "eval"), {"inner": inner})
+
+    fault = functools.partial(dist.all_reduce, torch.ones(1), ReduceOp.BOR)
+    library = call_from("/env/site-packages/library/calls.py", fault)
+    through_the_standard_library = functools.partial(json.dumps, object(), default=library)
+    with pytest.raises(allstep.Error, match=r"mine/train.py:2 has no"):
+        call_from("/mine/train.py", through_the_standard_library)()
+
+
+def test_set_timeout_holds_for_later_calls_of_any_kind(group, device):
+    part = dist.new_group(timeout=timedelta(seconds=77))
+    backend = part._get_backend(device)
+    assert backend.options._timeout == timedelta(seconds=77)
+    members = allstep.Group.from_process_group(part, timeout=88)
+    assert backend.options._timeout == timedelta(seconds=88)
+    with pytest.raises(allstep.Error, match="must be a positive"):
+        part.set_timeout(timedelta(0))
+    members.barrier()
+    if group.rank == 0 and group.size > 1:
+        part.set_timeout(timedelta(seconds=0.2))
+        start = time.monotonic()
+        with pytest.raises(allstep.PeerError, match="timeout"):
+            members.barrier()
+        assert time.monotonic() - start < 20
+    dist.barrier()
+    dist.destroy_process_group(part)
 
 
 def test_a_mismatch_names_each_ranks_line(group):
