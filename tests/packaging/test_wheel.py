@@ -51,6 +51,13 @@ def test_torch_finds_the_backend_without_an_import_of_allstep(programs):
     assert run(programs / "python", "-c", script, env=CLEAN).stdout == "allstep\n"
 
 
+def test_spawn_finds_the_packages_own_launcher(programs, tmp_path):
+    script = "import allstep; print(allstep.spawn(lambda group: (group.rank, group.size), 2))"
+    env = {**CLEAN, "PATH": str(tmp_path)}
+    printed = run(programs / "python", "-c", script, env=env, cwd=tmp_path).stdout
+    assert printed == "[(0, 2), (1, 2)]\n"
+
+
 def test_the_command_trains_the_demo_job(programs, tmp_path):
     (package,) = programs.parent.glob("lib/*/site-packages/allstep")
     assert (package / "_core.pyi").exists() and (package / "py.typed").exists()
