@@ -29,6 +29,7 @@ from allstep._core import (
     write_trace,
 )
 from allstep._data.loader import DataLoader
+from allstep._data.micro_batches import MicroBatches
 from allstep._data.sampler import DistributedSampler, collate
 from allstep._dist import callbacks as _callbacks
 from allstep._dist.metrics import Metrics
@@ -54,6 +55,7 @@ __all__ = [
     "LossScaling",
     "Mean",
     "Metrics",
+    "MicroBatches",
     "MismatchError",
     "Optimizer",
     "Outcome",

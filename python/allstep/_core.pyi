@@ -147,12 +147,6 @@ class Replica(Stateful):
     def _overlapping_bucket_bytes(self) -> list[int]: ...
     def _begin_step(self, weights: Sequence[float] | None, micro_batches: int) -> None: ...
     def _backward_one(self, loss: Tensor, weight: float | None, retain_graph: bool) -> None: ...
-    def _backward_several(
-        self,
-        losses: Sequence[tuple[Tensor | None, float | None]],
-        names: Sequence[str] | None,
-        retain_graph: bool,
-    ) -> None: ...
     def _backward_for_adapter(
         self,
         loss: Tensor,
@@ -224,6 +218,7 @@ class DistributedSampler(Stateful):
         costs: Tensor | None,
         balance: bool,
         check_read_ahead: bool,
+        micro_batch_size: int,
     ) -> None: ...
     def _list(self, epoch: int) -> list[list[int]]: ...
     def _order(self, epoch: int) -> EpochOrder: ...
@@ -251,9 +246,48 @@ class Cursor:
     @property
     def at_end(self) -> bool: ...
 
+AUTO_MICRO_BATCH_SIZE: int
+
+class MicroBatcher:
+    def __init__(self, micro_batch_size: int, least: int) -> None: ...
+    def cut(self, samples: int) -> list[tuple[int, int]]: ...
+    def warn_of_idle_ranks(self, group: Group, batch_size: int) -> None: ...
+    @property
+    def is_fixed(self) -> bool: ...
+
+def backward_several(
+    replica: Replica,
+    losses: Sequence[tuple[Tensor | None, float | None]],
+    names: Sequence[str] | None,
+    retain_graph: bool,
+) -> None: ...
+def forward_backward(
+    replica: Replica,
+    ranges: Sequence[tuple[int, int]],
+    batcher: MicroBatcher | None,
+    keys: Sequence[int],
+    compute: Callable[
+        [int, int, int | None],
+        tuple[Sequence[tuple[Tensor | None, float | None]], Sequence[str] | None],
+    ],
+) -> Tensor: ...
+def add_share(
+    metrics: Metrics,
+    group: Group,
+    ranges: Sequence[tuple[int, int]],
+    batcher: MicroBatcher | None,
+    measure: Callable[[int, int], dict[str, tuple[Tensor | None, float | None]]],
+) -> None: ...
+
 class CursorTracker:
     def __init__(
-        self, group: Group, *, follows_steps: bool, checks_read_ahead: bool, has_seed: bool
+        self,
+        group: Group,
+        *,
+        follows_steps: bool,
+        checks_read_ahead: bool,
+        has_seed: bool,
+        has_fixed_micro_batches: bool = False,
     ) -> None: ...
     def default_seed(self) -> int | None: ...
     def set_default_seed(self, seed: int) -> None: ...

@@ -74,6 +74,7 @@ void bind_group(py::module_& module);
 void bind_torch_backend(py::module_& module);
 void bind_training(py::module_& module);
 void bind_sampler(py::module_& module);
+void bind_micro_batches(py::module_& module);
 void bind_data(py::module_& module);
 void bind_batch_norm(py::module_& module);
 void bind_checkpoints(py::module_& module);

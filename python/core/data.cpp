@@ -44,6 +44,7 @@ void bind_metrics(py::module_& module) {
 
 void bind_data(py::module_& module) {
   bind_metrics(module);
+  bind_micro_batches(module);
   module.def("broadcast_matching", [](const Group& group, const NamedTensors& buffers) {
     collective([&](const Call& call) { detail::broadcast_matching(group, buffers, call); },
                "constant buffers");

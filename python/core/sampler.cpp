@@ -25,8 +25,10 @@ void bind_cursors(py::module_& module) {
       .def_readwrite("checksum", &Cursor::checksum);
   py::class_<CursorTracker, std::shared_ptr<CursorTracker>>(module, "CursorTracker")
       .def(py::init([](const Group& group, bool follows_steps, bool checks_read_ahead,
-                       bool has_seed) {
-             CursorTracker::Options options{follows_steps, checks_read_ahead};
+                       bool has_seed, bool has_fixed_micro_batches) {
+             CursorTracker::Options options{.follows_steps = follows_steps,
+                                            .checks_read_ahead = checks_read_ahead,
+                                            .has_fixed_micro_batches = has_fixed_micro_batches};
              if (!has_seed) {
                options.default_seed = collective([&](const Call& call) {
                  return detail::default_seed(group, /*decides_order=*/true, call);
@@ -34,7 +36,8 @@ void bind_cursors(py::module_& module) {
              }
              return detail::SamplersInUse::of(group.state()).add(options, nullptr, group.device());
            }),
-           "group"_a, py::kw_only(), "follows_steps"_a, "checks_read_ahead"_a, "has_seed"_a)
+           "group"_a, py::kw_only(), "follows_steps"_a, "checks_read_ahead"_a, "has_seed"_a,
+           "has_fixed_micro_batches"_a = false)
       .def("default_seed", &CursorTracker::default_seed)
       .def("set_default_seed", &CursorTracker::set_default_seed)
       .def("set_epoch", &CursorTracker::set_epoch)
@@ -76,7 +79,7 @@ void bind_sampler(py::module_& module) {
       .def(py::init([](const Group& group, std::int64_t size, std::int64_t batch_size, bool shuffle,
                        std::optional<std::uint64_t> seed, bool drop_last, std::int64_t min_batch,
                        const std::vector<double>& shares, const std::optional<at::Tensor>& costs,
-                       bool balance, bool check_read_ahead) {
+                       bool balance, bool check_read_ahead, std::int64_t micro_batch_size) {
              const SamplerOptions options{batch_size,
                                           shuffle,
                                           seed,
@@ -85,12 +88,14 @@ void bind_sampler(py::module_& module) {
                                           shares,
                                           costs.value_or(at::Tensor()),
                                           balance,
-                                          check_read_ahead};
+                                          check_read_ahead,
+                                          micro_batch_size};
              return collective(
                  [&](const Call& call) { return DistributedSampler(group, size, options, call); });
            }),
            "group"_a, "size"_a, py::kw_only(), "batch_size"_a, "shuffle"_a, "seed"_a, "drop_last"_a,
-           "min_batch"_a, "shares"_a, "costs"_a, "balance"_a, "check_read_ahead"_a)
+           "min_batch"_a, "shares"_a, "costs"_a, "balance"_a, "check_read_ahead"_a,
+           "micro_batch_size"_a)
       .def(
           "_list",
           [](const DistributedSampler& sampler, std::int64_t epoch) {

@@ -129,19 +129,6 @@ void bind_replica(py::module_& module) {
               bool retain_graph) {
              run_backward(replica, {.losses = {{loss, weight}}, .retain_graph = retain_graph});
            })
-      .def("_backward_several",
-           [](Replica& replica,
-              const std::vector<std::pair<std::optional<at::Tensor>, std::optional<double>>>& pairs,
-              const std::optional<std::vector<std::string>>& names, bool retain_graph) {
-             detail::MicroBatch micro_batch{.retain_graph = retain_graph,
-                                            .is_named = names.has_value()};
-             for (const auto& [loss, weight] : pairs) {
-               const std::int64_t place = std::ssize(micro_batch.losses);
-               micro_batch.losses.push_back({loss.value_or(at::Tensor()), weight,
-                                             names ? detail::label_of(names->at(place)) : place});
-             }
-             run_backward(replica, micro_batch);
-           })
       .def("_backward_for_adapter",
            [](Replica& replica, const at::Tensor& loss, double weight, bool retain_graph, bool last,
               const std::optional<std::vector<double>>& totals) {

@@ -23,5 +23,7 @@
 #include "runtime/objects/run_on_all.h"
 #include "runtime/optim/optimizer_state.h"
 #include "runtime/replica/buffer_sync.h"
+#include "runtime/replica/forward_backward.h"
+#include "runtime/replica/out_of_memory.h"
 #include "runtime/replica/replica_state.h"
 // IWYU pragma: end_exports

@@ -17,6 +17,7 @@ namespace detail {
 
 void note_graph_collective(const Group& group) {
   TrainingContext& context = TrainingContext::of(group.state());
+  if (!context.graph_collectives.refusal.empty()) throw Error(context.graph_collectives.refusal);
   ++context.graph_collectives.run;
   if (!at::GradMode::is_enabled()) context.hidden_collectives.add(at::sequence_number::peek());
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <string>
 
 #include "runtime/comm/comm.h"
 #include "runtime/context/hidden_collectives.h"
@@ -13,6 +14,10 @@ namespace allstep::detail {
 struct GraphCollectives {
   std::atomic<std::uint64_t> run = 0;  ///< How many forward has run.
   std::atomic<int> alive = 0;          ///< How many of their backward nodes exist.
+
+  // Set while each rank runs its micro-batches at a pace of its own.
+  bool norms_are_local = false;  ///< BatchNorm sees one micro-batch, and needs no collective.
+  std::string refusal;           ///< If not empty, what a collective throws in place of running.
 };
 
 /// What the replicas, layers and checkpoints of one group must know of each other.

@@ -20,11 +20,13 @@ namespace allstep::detail {
 struct PassEvent {
   bool opened = false;
   bool has_unused_batch = false;  ///< The loop has had a batch since its last step.
+  bool is_fixed = false;          ///< It hands out fixed micro-batches.
 };
 
 /// What the samplers of one group know in common.
 struct LoopActivity {
   std::atomic<int> open_passes = 0;
+  std::atomic<int> open_fixed_passes = 0;  ///< Those of them that hand out fixed micro-batches.
   std::function<void(PassEvent)> on_pass;  ///< Called in the iterator's thread, if set.
   std::atomic<bool> has_replica = false;
   /// The latest event was that an iterator which feeds the steps ran out.
@@ -47,6 +49,7 @@ class CursorTracker {
     bool follows_steps = true;
     bool checks_read_ahead = true;
     std::optional<std::uint64_t> default_seed = {};  ///< Set if the user has given no seed.
+    bool has_fixed_micro_batches = false;
   };
 
   /// How the group's other samplers were used for a step.

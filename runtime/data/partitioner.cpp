@@ -91,17 +91,30 @@ std::vector<std::int64_t> BatchPartitioner::share(EpochOrder& order, std::int64_
   const int rank = members_.rank();
   lock.unlock();
 
-  std::vector<std::int64_t> taken;
+  const std::vector<SampleRange> units = units_of(std::ssize(samples));
+  std::vector<std::int64_t> places;
   if (batching_.options.costs.defined()) {
     const auto* all = batching_.options.costs.const_data_ptr<float>();
-    std::vector<double> costs(samples.size());
-    std::ranges::transform(samples, costs.begin(), [&](std::int64_t index) { return all[index]; });
-    taken = positions_by_cost(*shares, costs, rank);
+    std::vector<double> costs;
+    for (const auto& [begin, end] : units) {
+      double& cost = costs.emplace_back();
+      for (std::int64_t at = begin; at < end; ++at) cost += all[samples[at]];
+    }
+    places = positions_by_cost(*shares, costs, rank);
   } else {
-    taken = positions_by_turns(sample_counts(*shares, std::ssize(samples)), rank);
+    places = positions_by_turns(sample_counts(*shares, std::ssize(units)), rank);
   }
-  for (std::int64_t& place : taken) place = samples[place];
+  std::vector<std::int64_t> taken;
+  for (const std::int64_t place : places) {
+    taken.insert(taken.end(), samples.begin() + units[place].begin,
+                 samples.begin() + units[place].end);
+  }
   return taken;
+}
+
+std::vector<SampleRange> BatchPartitioner::units_of(std::int64_t samples) const {
+  return micro_batcher_.is_fixed() ? micro_batcher_.cut({0, samples})
+                                   : cut_evenly({0, samples}, samples);
 }
 
 Shares BatchPartitioner::shares() const {
@@ -120,6 +133,7 @@ Dict BatchPartitioner::settings() const {
   values.insert(values.end(),
                 {{"shares", List(shares.begin(), shares.end())},
                  {"the checksum of costs", costs_hash_},
+                 {"micro_batch_size", batching_.options.micro_batch_size},
                  {"balance", balances()},
                  {"the hash of the measured shares", balances() ? periods_hash_ : 0}});
   return values;
@@ -149,8 +163,11 @@ void BatchPartitioner::Review::conclude(std::span<const double> speeds, Position
   std::deque<Period>& periods = partitioner_->periods_;
   partitioner_->partitioned_.lowest = INT64_MAX;
   const Shares& now = *periods.back().shares;
-  Shares next =
-      rebalanced(now, partitioner_->initial_, speeds, partitioner_->batching_.options.batch_size);
+  // A rank keeps two samples of a batch, as BatchNorm needs, or one fixed micro-batch.
+  const SamplerOptions& options = partitioner_->batching_.options;
+  const double least = static_cast<double>(std::max<std::int64_t>(options.micro_batch_size, 2)) /
+                       static_cast<double>(options.batch_size);
+  Shares next = rebalanced(now, partitioner_->initial_, speeds, least);
   if (next == now) return;
 
   const std::int64_t from = std::max(to_any_rank.highest + 1, periods.back().from);

@@ -13,6 +13,7 @@
 
 #include "collectives/members.h"
 #include "runtime/data/batching.h"
+#include "runtime/data/micro_batcher.h"
 #include "runtime/data/shares.h"
 
 namespace allstep::detail {
@@ -30,6 +31,7 @@ class BatchPartitioner {
   BatchPartitioner(Batching batching, const Members& members, bool by_id);
 
   const Batching& batching() const { return batching_; }
+  MicroBatcher& micro_batcher() { return micro_batcher_; }
 
   /// The options' seed, or 0, until reseed() gives another.
   std::uint64_t seed() const { return seed_; }
@@ -82,8 +84,11 @@ class BatchPartitioner {
   };
 
   void begin_with(Shares shares);
+  /// What is dealt out of a batch of `samples`: its fixed micro-batches, or else single samples.
+  std::vector<SampleRange> units_of(std::int64_t samples) const;
 
   const Batching batching_;
+  MicroBatcher micro_batcher_{batching_.options.micro_batch_size, batching_.options.min_batch};
   const std::uint64_t costs_hash_;
   std::map<int, double> given_;  ///< The options' shares, by id.
 

@@ -61,7 +61,13 @@ class ShareReader {
 LoaderRequests::LoaderRequests(const DistributedSampler& sampler)
     : tracker_(sampler.tracker()),
       partitioner_(sampler.partitioner()),
-      shares_(std::make_shared<std::shared_ptr<ShareReader>>()) {}
+      shares_(std::make_shared<std::shared_ptr<ShareReader>>()) {
+  if (partitioner_->micro_batcher().micro_batch_size() != 0) {
+    throw Error(
+        "LibTorch's loader collates a share whole, so it cannot follow the sampler's "
+        "micro_batch_size: loop over the sampler, and give its shares to forward_backward()");
+  }
+}
 
 std::function<void(bool)> LoaderRequests::begin_pass() {
   const auto iterator = std::make_shared<EpochIterator>(tracker_);
@@ -96,7 +102,10 @@ DistributedSampler::DistributedSampler(const Group& group, std::int64_t size,
   }
   partitioner_ = std::make_shared<detail::BatchPartitioner>(detail::make_batching(size, options),
                                                             state.host().members(), by_id);
-  detail::CursorTracker::Options tracking{.checks_read_ahead = options.check_read_ahead};
+  const detail::MicroBatcher& batcher = partitioner_->micro_batcher();
+  batcher.warn_of_idle_ranks(group, options.batch_size);
+  detail::CursorTracker::Options tracking{.checks_read_ahead = options.check_read_ahead,
+                                          .has_fixed_micro_batches = batcher.is_fixed()};
   if (!options.seed) {
     tracking.default_seed = detail::default_seed(group, options.shuffle, call);
     partitioner_->reseed(*tracking.default_seed);

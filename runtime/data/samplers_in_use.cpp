@@ -130,6 +130,11 @@ std::vector<std::int64_t> SamplersInUse::fixed_counts(std::int64_t samples, int 
           "state for each sample needs a position in the batch to stay on its rank, which a "
           "sampler's costs and balance prevent: give it fixed shares");
     }
+    if (partitioner->micro_batcher().is_fixed()) {
+      throw Error(
+          "state for each sample needs the ranks to take single positions of a batch in turn: "
+          "leave out the sampler's micro_batch_size");
+    }
     if (!batching.options.shares.empty()) shares = partitioner->shares();
   }
   return sample_counts(shares, samples);

@@ -24,13 +24,13 @@ std::vector<std::int64_t> places_by_descending(std::span<const double> values) {
 }
 
 Shares shares_for_speeds(const Shares& now, const Shares& initial, std::span<const double> speeds,
-                         std::int64_t batch_size) {
+                         double least) {
   const auto done_within = [&](double seconds) {
     Shares done = now;
     for (std::size_t rank = 0; rank < now.size(); ++rank) {
       if (speeds[rank] == 0) continue;
-      const double least = std::min(initial[rank], 2 / static_cast<double>(batch_size));
-      done[rank] = std::clamp(seconds * speeds[rank], least, kMostGrowth * initial[rank]);
+      done[rank] = std::clamp(seconds * speeds[rank], std::min(initial[rank], least),
+                              kMostGrowth * initial[rank]);
     }
     return done;
   };
@@ -104,8 +104,8 @@ std::vector<std::int64_t> positions_by_cost(const Shares& shares, std::span<cons
 }
 
 Shares rebalanced(const Shares& now, const Shares& initial, std::span<const double> speeds,
-                  std::int64_t batch_size) {
-  Shares next = shares_for_speeds(now, initial, speeds, batch_size);
+                  double least) {
+  Shares next = shares_for_speeds(now, initial, speeds, least);
   bool gains = false;
   for (std::size_t rank = 0; rank < now.size(); ++rank) {
     gains = gains || now[rank] > kLeastExcess * next[rank];

@@ -25,9 +25,9 @@ std::vector<std::int64_t> positions_by_cost(const Shares& shares, std::span<cons
                                             int rank);
 
 /// Shares that are half way from `now` to those in proportion to `speeds`, or `now` if that would
-/// gain little. A rank gets at least two samples of a batch, as BatchNorm needs, and at most twice
-/// its `initial` share. One whose speed is 0, for unknown, keeps what it has.
+/// gain little. A rank's share does not fall below `least`, or rise above twice its `initial` one.
+/// A rank whose speed is 0, for unknown, keeps what it has.
 Shares rebalanced(const Shares& now, const Shares& initial, std::span<const double> speeds,
-                  std::int64_t batch_size);
+                  double least);
 
 }  // namespace allstep::detail

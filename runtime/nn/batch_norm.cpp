@@ -1,5 +1,6 @@
 #include "runtime/nn/batch_norm.h"
 
+#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/batch_norm.h>
@@ -7,6 +8,7 @@
 #include <ATen/ops/batch_norm_backward_reduce.h>
 #include <ATen/ops/batch_norm_elemt.h>
 #include <ATen/ops/batch_norm_gather_stats_with_counts.h>
+#include <ATen/ops/batch_norm_native.h>
 #include <ATen/ops/batch_norm_stats.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/cat.h>
@@ -244,6 +246,20 @@ Normalised normalise(const Group& group, const at::Tensor& input, const NormLaye
                         : normalise_on_device(group, input, layer, call);
 }
 
+/// What a stock layer does, past StockNorm's kernel.
+at::Tensor normalise_alone(const at::Tensor& input, const NormLayer& layer, const Call& call) {
+  if (input.numel() == input.size(1)) {
+    throw Error(concat("BatchNorm at ", call.place(), " has one value per channel in a ",
+                       "micro-batch: set the sampler's min_batch to 2"));
+  }
+  const bool averages = !layer.momentum && layer.batches_tracked.defined();
+  const double momentum =
+      averages ? 1 / layer.batches_tracked.item<double>() : layer.momentum.value_or(0);
+  return at::native::batch_norm(input, layer.weight, layer.bias, layer.running_mean,
+                                layer.running_var, /*training=*/true, momentum, layer.eps,
+                                at::globalContext().userEnabledCuDNN());
+}
+
 /// The label of a collective that an idle rank attends, which does not know the layer's name.
 Call as_served(const Call& call) { return call.as_part_of_model("a BatchNorm layer"); }
 
@@ -284,6 +300,9 @@ void check_shapes(const at::Tensor& input, const NormLayer& layer, const Call& c
 at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const NormLayer& layer,
                            const Call& call) {
   check_shapes(input, layer, call);
+  if (TrainingContext::of(group.state()).graph_collectives.norms_are_local) {
+    return normalise_alone(input, layer, call);
+  }
   note_graph_collective(group);
   // Grad mode is in the label so that an evaluation on one rank never pairs with another's step.
   const Call forward = call.as_part_of_model(
@@ -335,6 +354,11 @@ void serve_batch_norm(const Group& group, const NormRequest& request, const Sync
              .batches_tracked = layer.batches_tracked,
              .eps = request.eps},
             as_served(call));
+}
+
+bool is_running_statistic(std::string_view name) {
+  return name.ends_with("running_mean") || name.ends_with("running_var") ||
+         name.ends_with("num_batches_tracked");
 }
 
 std::string name_new_layer(const Group& group) {

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "runtime/nn/norm_meetings.h"
 
@@ -31,6 +32,9 @@ at::Tensor sync_batch_norm(const Group& group, const at::Tensor& input, const No
 /// rank's `layer` gets the running statistics that theirs do.
 void serve_batch_norm(const Group& group, const NormRequest& request, const SyncedLayer& layer,
                       const Call& call);
+
+/// Whether the buffer with this name is one in which a norm layer sums up the batches so far.
+bool is_running_statistic(std::string_view name);
 
 /// A name for a new layer, which serves until a Replica gives it a better one.
 std::string name_new_layer(const Group& group);

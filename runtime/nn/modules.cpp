@@ -66,11 +66,7 @@ detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   model.compared_buffers = [contents] {
     NamedTensors buffers = contents->buffers();
     // Batch norm's statistics are global, or else were asked to be local.
-    std::erase_if(buffers, [](const auto& named) {
-      const std::string_view name = named.first;
-      return name.ends_with("running_mean") || name.ends_with("running_var") ||
-             name.ends_with("num_batches_tracked");
-    });
+    std::erase_if(buffers, [](const auto& named) { return is_running_statistic(named.first); });
     return buffers;
   };
   model.changed_parameters = [contents] {
@@ -87,6 +83,7 @@ detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
       for (const auto& [inner, on] : modes) inner->train(on);
     };
   };
+  model.eval = [&module] { module.eval(); };
   return model;
 }
 

@@ -5,6 +5,7 @@
 
 #include "common/text.h"
 #include "runtime/comm/comm.h"
+#include "runtime/context/training_context.h"
 #include "runtime/nn/batch_norm.h"
 
 namespace allstep::detail {
@@ -77,12 +78,17 @@ void ReplicaNorms::follow(bool after_forward, const Call& call) {
                      "run forward again, or add an allstep SyncBatchNorm in the first place"));
 }
 
+bool ReplicaNorms::holds_meetings() const {
+  return meetings_.are_held &&
+         !TrainingContext::of(group_.state()).graph_collectives.norms_are_local;
+}
+
 void ReplicaNorms::serve_until_idle(const Call& call) {
-  if (meetings_.are_held) serve(/*will_return=*/true, call);
+  if (holds_meetings()) serve(/*will_return=*/true, call);
 }
 
 void ReplicaNorms::serve_forward(bool expects_more, const Call& call) {
-  serves_backward_ = meetings_.are_held && serve(expects_more, call);
+  serves_backward_ = holds_meetings() && serve(expects_more, call);
 }
 
 void ReplicaNorms::serve_backward(bool is_last, bool had_samples, const Call& call) {

@@ -43,6 +43,7 @@ class ReplicaNorms {
 
  private:
   std::vector<SyncedLayer> list_layers();
+  bool holds_meetings() const;
   /// Serves until all ranks are idle, and returns whether any of them will return.
   bool serve(bool will_return, const Call& call);
 

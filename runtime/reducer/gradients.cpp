@@ -1,6 +1,7 @@
 #include "runtime/reducer/gradients.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/stack.h>
 
 #include "runtime/reducer/weight_block.h"
 
@@ -100,6 +101,18 @@ std::vector<GradState> Gradients::inspect() {
     if (!state.is_partial) state.external_grad = state.extra;
   }
   return all;
+}
+
+// zero_grad() may have left zeros, which only their values tell from an earlier step's gradients.
+bool Gradients::hold_values(const std::vector<GradState>& grads) const {
+  std::vector<at::Tensor> any;
+  for (int index = 0; index < std::ssize(grads); ++index) {
+    const GradState& own = grads[index];
+    if (own.extra.defined()) any.push_back(own.extra.any());
+    if (own.in_bucket && exchange_->layout().has(index))
+      any.push_back(exchange_->block().view(index).any());
+  }
+  return !any.empty() && at::stack(any).any().item<bool>();
 }
 
 void Gradients::withdraw() {

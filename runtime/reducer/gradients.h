@@ -38,6 +38,8 @@ class Gradients {
   /// For each parameter. A tensor that has left `.grad`, but that the user keeps, gets memory of
   /// its own, which must happen before peers can start on their buckets.
   std::vector<GradState> inspect();
+  /// Whether any of the inspected `grads` is not zero on this rank. It waits for the device.
+  bool hold_values(const std::vector<GradState>& grads) const;
   /// Whether some `.grad` is still what publish() made it.
   bool shows_any() const;
 

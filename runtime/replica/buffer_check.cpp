@@ -11,10 +11,14 @@
 
 namespace allstep::detail {
 
+bool can_be_compared(const at::Tensor& buffer) {
+  return !buffer.is_quantized() && !buffer.is_mkldnn() && !buffer.is_meta();
+}
+
 BufferCheck::BufferCheck(const NamedTensors& buffers) {
   Dict fields;
   for (const auto& [name, buffer] : buffers) {
-    if (buffer.is_quantized() || buffer.is_mkldnn() || buffer.is_meta()) continue;
+    if (!can_be_compared(buffer)) continue;
     fields.emplace_back(name, Tuple{describe_buffer(buffer), fingerprint(buffer)});
   }
   fingerprints_ = std::move(fields);

@@ -6,6 +6,9 @@
 
 namespace allstep::detail {
 
+/// Whether a fingerprint can be taken of the buffer.
+bool can_be_compared(const at::Tensor& buffer);
+
 /// One look at whether forward has left the same buffers on all ranks that had samples. If it has
 /// not, a buffer depends on the share, and no rank's value is the one that one process would have.
 class BufferCheck {

@@ -35,14 +35,6 @@ std::string Proportions::explain(const std::string& place) const {
       "each of them, in that order, to begin_step() or in a Task's weights. Or do not accumulate");
 }
 
-bool LossHistory::may_have_several_terms() const {
-  int terms = 0;
-  for (std::size_t slot = 0; slot < terms_.size(); ++slot) {
-    terms += terms_.key(slot).role == Role::Once ? 0 : 1;
-  }
-  return steps_ == 0 || terms > 1;
-}
-
 void LossHistory::open_step(int generation) {
   // A rank that has just joined knows nothing of earlier steps, so all ranks start over.
   if (std::exchange(generation_, generation) != generation) {

@@ -39,8 +39,9 @@ class LossHistory {
   /// collective or a wait for the device.
   bool is_early() const { return early_steps_ > 0; }
   void notice_new_terms() { early_steps_ = kEarlySteps; }
-  /// Besides penalties. Before the first step nothing is known.
-  bool may_have_several_terms() const;
+  /// Whether a step has shown that the terms must be counted before the first backward.
+  bool needs_totals(int generation) const { return needs_totals_in_ == generation; }
+  void notice_need_for_totals() { needs_totals_in_ = generation_; }
   /// Throws if an earlier step's Proportions, which the device has now delivered, do not hold.
   void open_step(int generation);
   void end_step(const at::Tensor& loss);
@@ -67,6 +68,7 @@ class LossHistory {
 
   TermTable terms_;
   std::optional<int> generation_;
+  std::optional<int> needs_totals_in_;  ///< A generation, since one that joins knows of no other.
   int early_steps_ = kEarlySteps;
   std::int64_t steps_ = 0;
   std::deque<Unchecked> unchecked_;

@@ -2,6 +2,8 @@
 
 #include <allstep/replica.h>
 
+#include <exception>
+#include <functional>
 #include <string_view>
 
 #include "runtime/loss/term.h"
@@ -24,6 +26,8 @@ struct MicroBatch {
   bool checks_weights = true;
   /// The weight of all losses if their graphs leave it open.
   std::optional<double> fallback_weight;
+  /// What forward has thrown. The step then fails on all ranks.
+  std::exception_ptr failure;
 };
 
 MicroBatch micro_batch_of(const at::Tensor& loss);
@@ -31,11 +35,34 @@ MicroBatch micro_batch_of(const std::vector<Term>& terms);
 MicroBatch micro_batch_of(const NamedTensors& losses);
 std::int64_t label_of(std::string_view name);
 
+/// All ranks throw it if their losses make no global one, as far as the step can tell.
+class LossRefused : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Stands for a failure that another attempt may cure. All ranks throw it if no rank has a worse.
+struct RepeatStep : std::exception {};
+
+/// What a step asks of forward_backward(), which seeds its micro-batches and can run it again.
+class StepDriver {
+ public:
+  virtual ~StepDriver() = default;
+  /// Whether a step that is refused will come again, with its terms counted ahead.
+  virtual bool can_count_ahead() const = 0;
+  /// Called while this rank's failure is being handled. Returns what stands for it, which is null
+  /// if the step is to be repeated.
+  virtual std::exception_ptr review_failure() = 0;
+  /// Collective. Comes after the last micro-batch, whether the step has failed or not.
+  virtual void before_close() = 0;
+};
+
 /// What begin_step() is given. The step is then one mean over all of its micro-batches.
 struct Declaration {
   /// What this rank's micro-batches will add up to, if that is known.
   std::optional<std::vector<double>> weights;
   int micro_batches = 0;
+  StepDriver* driver = nullptr;
 };
 
 }  // namespace allstep::detail

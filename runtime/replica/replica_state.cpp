@@ -74,10 +74,6 @@ void ReplicaState::begin_step(Declaration declaration, const Call& call) {
   advance([&] { step->begin(call); }, call);
 }
 
-void ReplicaState::count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call) {
-  if (step) advance([&] { step->count_ahead(compute, call); }, call);
-}
-
 void ReplicaState::backward(const MicroBatch& micro_batch, const Call& call) {
   group.state().refuse_capture(call);
   if (!step) start_step(std::nullopt, call);

@@ -30,9 +30,6 @@ struct ReplicaState {
 
   /// Collective. Opens a step of several micro-batches.
   void begin_step(Declaration declaration, const Call& call);
-  /// Collective, right after begin_step(). Calls `compute` for each micro-batch to learn the totals
-  /// of terms whose counts need not stay in proportion.
-  void count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call);
   /// Collective if it opens or ends a step. No losses stand for skip(). Outside begin_step(), a
   /// call that is not `last` begins a step in which each micro-batch is a mean over the ranks by
   /// itself.

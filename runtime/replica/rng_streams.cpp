@@ -72,6 +72,11 @@ void RngStreams::notice_manual_seed() {
 }
 
 void RngStreams::begin_step(std::int64_t step) {
+  if (const auto seed = std::exchange(outer_seed_, std::nullopt)) {
+    // A seed that was set within a fixed micro-batch ends with it.
+    reseed(default_generators(group_.device()).back(), *seed);
+    start_on_cpu(stream_, users_seed_);
+  }
   step_ = step;
   next_shared_ = mix(seed_, step);
   reseed(shared_generator_, next_shared_);
@@ -83,6 +88,24 @@ void RngStreams::begin_step(std::int64_t step) {
 void RngStreams::begin_micro_batch(int number) {
   begin_step(step_);
   if (reseeds_ && switch_.begin_micro_batch()) start_own(number);
+}
+
+std::optional<std::uint64_t> RngStreams::begin_fixed_micro_batch(std::int64_t key) {
+  begin_step(step_);
+  if (!reseeds_) return std::nullopt;
+  switch_.leave_common();
+  stream_ = mix(mix(seed_of_step(), UINT64_MAX - 2), key);
+  const at::Generator last = default_generators(group_.device()).back();
+  outer_seed_ = last.current_seed();
+  reseed(last, stream_);  // A device's own seed may differ between the ranks.
+  start_on_cpu(stream_, users_seed_);
+  return stream_;
+}
+
+std::optional<std::uint64_t> RngStreams::later_seed() {
+  begin_step(step_);
+  notice_manual_seed();
+  return reseeds_ && seeded_at_ ? std::optional(users_seed_) : std::nullopt;
 }
 
 void RngStreams::end_step(std::int64_t steps, bool any_rank_has_drawn) {
@@ -98,11 +121,16 @@ void RngStreams::start_common() {
     jump_on_device(default_generators(group_.device()).back(), stream_);
 }
 
-void RngStreams::start_own(int phase) {
+std::uint64_t RngStreams::seed_of_step() {
   notice_manual_seed();
-  const std::uint64_t own =
-      seeded_at_ ? mix(users_seed_for_model_, step_ - *seeded_at_) : mix(seed_, step_);
-  stream_ = mix(mix(own, group_.state().global_rank(group_.rank())), phase);
+  return seeded_at_ ? mix(users_seed_for_model_, step_ - *seeded_at_) : mix(seed_, step_);
+}
+
+void RngStreams::start_own(int phase) {
+  // Between steps on fixed micro-batches a rank has no samples of its own to draw for.
+  const bool is_common = phase == 0 && switch_.is_in_fixed_pass();
+  const int rank = is_common ? -1 : group_.state().global_rank(group_.rank());
+  stream_ = mix(mix(seed_of_step(), rank), phase);
   start_on_cpu(stream_, users_seed_);
   if (group_.device().is_cpu()) return;
   const at::Generator generator = default_generators(group_.device()).back();

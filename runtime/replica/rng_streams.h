@@ -26,6 +26,11 @@ class RngStreams {
 
   /// `number` counts the micro-batches of a step from 1, and is for those that are told of in time.
   void begin_micro_batch(int number);
+  /// Starts the default generators on a stream that follows from the step and `key`, whatever the
+  /// rank. Returns a seed for other generators, unless those are to be left alone.
+  std::optional<std::uint64_t> begin_fixed_micro_batch(std::int64_t key);
+  /// The seed that the user has set since the replica was made, if any.
+  std::optional<std::uint64_t> later_seed();
   /// For the step's collective. If any rank says true, all must tell end_step().
   bool has_drawn() const { return reseeds_ && switch_.has_drawn(); }
   /// `steps` is how many have ended.
@@ -53,6 +58,7 @@ class RngStreams {
   void begin_step(std::int64_t step);
   std::uint64_t for_model(std::uint64_t seed) const;
   void notice_manual_seed();
+  std::uint64_t seed_of_step();
 
   const Group& group_;
   StreamSwitch& switch_;
@@ -68,6 +74,8 @@ class RngStreams {
       seeded_at_;  ///< The step at which the user set it, if that was later.
   std::uint64_t users_seed_for_model_ = 0;
   std::uint64_t stream_ = 0;
+  /// The seed that the last of the default generators had before the current fixed micro-batch.
+  std::optional<std::uint64_t> outer_seed_;
 
   std::uint64_t next_shared_ = 0;
   int sharing_ = 0;

@@ -1,11 +1,9 @@
 #include "runtime/replica/step.h"
 
-#include <ATen/ops/stack.h>
 #include <allstep/trace.h>
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "collectives/diagnosis.h"
 #include "common/text.h"
@@ -22,7 +20,7 @@ constexpr int kLongestSuspicion = 50;
 constexpr int kStepsWithoutGradient = 3;
 
 /// What closing a step tells of each rank.
-enum RankFlag : std::uint8_t { HadSamples = 1, NotFinite = 2, Failed = 4 };
+enum RankFlag : std::uint8_t { HadSamples = 1, NotFinite = 2, Failed = 4, Repeats = 8 };
 
 std::vector<int> ranks_with(RankFlag flag, std::span<const std::uint8_t> flags) {
   std::vector<int> ranks;
@@ -87,7 +85,8 @@ std::string Step::progress() const {
 void Step::begin(const Call& call) {
   const std::vector<double> weights = declared_->weights.value_or(std::vector<double>());
   if (declared_->micro_batches > 0 && are_weights(weights)) {
-    return replica_.rng.begin_micro_batch(1);
+    if (driver_ == nullptr) replica_.rng.begin_micro_batch(1);
+    return;
   }
   const MicroBatch nothing;
   loss_.read(nothing, call);
@@ -105,29 +104,6 @@ void Step::begin(const Call& call) {
   serve_backward(call);
 }
 
-void Step::count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call) {
-  std::map<std::string, at::Tensor> before;
-  for (const auto& [name, buffer] : replica_.model.module().buffers()) {
-    before.emplace(name, buffer.detach().clone());
-  }
-  attempt([&] {
-    for (int index = 0; index < declared_->micro_batches; ++index) {
-      replica_.rng.begin_micro_batch(1 + index);
-      loss_.count_ahead(compute(index), call);
-    }
-  });
-  // Other ranks may have more micro-batches, whose BatchNorm must not meet this rank's next
-  // forward.
-  replica_.norms.serve_until_idle(call);
-  if (failure_) std::rethrow_exception(failure_);
-  for (const auto& [name, buffer] : replica_.model.module().buffers()) {
-    if (const auto found = before.find(name); found != before.end()) {
-      assign_tensor(buffer, found->second);
-    }
-  }
-  replica_.rng.begin_micro_batch(1);
-}
-
 void Step::backward(const MicroBatch& micro_batch, const Call& call) {
   const bool is_last = declared_ ? done_ + 1 == declared_->micro_batches : micro_batch.last;
   explaining_skips([&] {
@@ -140,7 +116,7 @@ void Step::backward(const MicroBatch& micro_batch, const Call& call) {
   complete_ = complete_ || is_last;
   attempt([&] { run_backward(micro_batch, call); });
   serve_backward(call);
-  if (!complete_) replica_.rng.begin_micro_batch(1 + done_);
+  if (!complete_ && driver_ == nullptr) replica_.rng.begin_micro_batch(1 + done_);
 }
 
 void Step::finish(const Call& call) {
@@ -149,11 +125,12 @@ void Step::finish(const Call& call) {
       const Span span(group_, "reduce");
       replica_.graph_collectives_seen = replica_.context.graph_collectives.run;
       Reducer::Outcome outcome = replica_.reducer.finish();
+      if (driver_ != nullptr) driver_->before_close();
       const Summary summary = close(outcome, call);
       commit(std::move(outcome), summary, call);
     } catch (...) {
       // Closing may fail as a result, but the first error is the cause.
-      if (failure_) std::rethrow_exception(failure_);
+      if (failure_ && !repeats_) std::rethrow_exception(failure_);
       throw;
     }
   });
@@ -163,7 +140,9 @@ void Step::attempt(const std::function<void()>& part) {
   try {
     if (!failure_) part();
   } catch (...) {
-    failure_ = std::current_exception();
+    failure_ = driver_ != nullptr ? driver_->review_failure() : std::current_exception();
+    repeats_ = !failure_;
+    if (repeats_) failure_ = std::make_exception_ptr(RepeatStep());
     complete_ = true;
   }
 }
@@ -241,21 +220,9 @@ void Step::open(const Call& call) {
                          .source_rank = source_rank,
                          .call = replica_.labelled(call, "gradients")},
                         grads, call);
-  if (loss_.may_divide() && holds_gradients(grads)) loss_.forbid_division();
+  if (loss_.may_divide() && replica_.reducer.gradients().hold_values(grads))
+    loss_.forbid_division();
   is_open_ = true;
-}
-
-// zero_grad() may have left zeros, which only their values tell from an earlier step's gradients.
-bool Step::holds_gradients(const std::vector<GradState>& grads) const {
-  const Exchange& exchange = replica_.reducer.exchange();
-  std::vector<at::Tensor> any;
-  for (int index = 0; index < std::ssize(grads); ++index) {
-    const GradState& own = grads[index];
-    if (own.extra.defined()) any.push_back(own.extra.any());
-    if (own.in_bucket && exchange.layout().has(index))
-      any.push_back(exchange.block().view(index).any());
-  }
-  return !any.empty() && at::stack(any).any().item<bool>();
 }
 
 std::vector<GradState> Step::inspect_gradients() {
@@ -359,8 +326,10 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   Comm& comm = group_.state();
   const bool finite = !group_.device().is_cpu() || outcome.buckets.are_finite_on_host();
   std::vector<std::uint8_t> own_flags(group_.size());
-  own_flags[group_.rank()] =
-      (loss_.had_samples() ? HadSamples : 0) | (finite ? 0 : NotFinite) | (failure_ ? Failed : 0);
+  own_flags[group_.rank()] = (loss_.had_samples() ? HadSamples : 0) | (finite ? 0 : NotFinite) |
+                             (repeats_   ? Repeats
+                              : failure_ ? Failed
+                                         : 0);
   if (group_.size() > 1) external_.add(outcome.external_grads);
   if (!outcome.external_grads.empty()) loss_.forbid_division();
   const bool has_a_say = loss_.had_samples() || !loss_.any_rank_had_samples();
@@ -391,12 +360,13 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
   if (all.differs(parameters)) replica_.check.suspect();
   if (const auto failed = comm.global_ranks(ranks_with(Failed, all.highest(flags)));
       !failed.empty()) {
-    if (!failure_) comm.blame(failed[0]);
+    if (!failure_ || repeats_) comm.blame(failed[0]);
     throw PeerError(failed[0], concat("the step at ", call.place(), " failed on ",
                                       name_ranks(failed), ", so it left no gradients"));
   }
   comm.withdraw_blame();
   if (all.differs(settings)) shared.check(group_, call);
+  if (!ranks_with(Repeats, all.highest(flags)).empty()) throw RepeatStep();
   if (all.differs(buffers)) own_buffers.verify(group_, call);
   if (all.differs(external)) {
     external_.require_agreement(group_, replica_.model.parameters(), has_a_say, call);
@@ -429,7 +399,7 @@ bool Step::check_finite(const Reducer::Outcome& outcome, const Summary& summary,
 void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& call) {
   Reducer& reducer = replica_.reducer;
   const Parameters& parameters = replica_.model.parameters();
-  SamplersInUse::of(group_.state()).end_step(done_);
+  SamplersInUse::of(group_.state()).end_step(driver_ != nullptr ? 1 : done_);
   replica_.last_step = std::move(loss_.result());
   replica_.losses.end_step(replica_.last_step.loss);
   const bool applies = check_finite(outcome, summary, call);

@@ -22,17 +22,20 @@ class Step {
  public:
   Step(ReplicaState& replica, std::optional<Declaration> declaration);
 
-  // An exception from these three means that the step could not be opened. Any later one is kept
+  // An exception from these two means that the step could not be opened. Any later one is kept
   // for finish(), since this rank must still send its buckets.
 
   /// Collective if the Declaration is wrong or has no micro-batches.
   void begin(const Call& call);
-  /// Collective, after begin(): has `compute` give the loss of each micro-batch, only to count its
-  /// terms. The buffers and the random streams are then as before, so that the step computes the
-  /// same again.
-  void count_ahead(const std::function<MicroBatch(int)>& compute, const Call& call);
   /// Collective the first time, and if the totals are not known.
   void backward(const MicroBatch& micro_batch, const Call& call);
+
+  /// Between begin() and the first backward(): notes the counts of a micro-batch that will come.
+  void count_ahead(const MicroBatch& micro_batch, const Call& call) {
+    loss_.count_ahead(micro_batch, call);
+  }
+  /// Changes how many micro-batches are still to come, unless they were counted ahead.
+  void redeclare(int remaining) { declared_->micro_batches = done_ + remaining; }
 
   /// Whether the last micro-batch has run, or one has failed.
   bool is_complete() const { return complete_; }
@@ -55,7 +58,6 @@ class Step {
   };
 
   void open(const Call& call);
-  bool holds_gradients(const std::vector<GradState>& grads) const;
   std::vector<GradState> inspect_gradients();
   /// Collective. Returns the first rank with samples, whose `grads` then go for those without.
   int choose_source_rank(bool has_samples, std::vector<GradState>& grads, const Call& call);
@@ -78,12 +80,14 @@ class Step {
 
   ReplicaState& replica_;
   const Group& group_;
-  const std::optional<Declaration> declared_;
+  std::optional<Declaration> declared_;
+  StepDriver* const driver_ = declared_ ? declared_->driver : nullptr;
   StepLoss loss_;
   int done_ = 0;  ///< Micro-batches.
   bool is_open_ = false;
   bool complete_ = false;
   std::exception_ptr failure_;
+  bool repeats_ = false;  ///< Whether the failure is a RepeatStep.
 
   bool all_take_found_inf_ = false;  ///< Whether every rank's optimizer can skip a step by itself.
   at::Tensor loss_scale_;  ///< Defined if the buckets keep it until they have been summed.

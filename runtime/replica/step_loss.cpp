@@ -43,6 +43,10 @@ bool StepLoss::reads() const {
   });
 }
 
+bool StepLoss::can_count_ahead() const {
+  return declared_ && declared_->driver != nullptr && declared_->driver->can_count_ahead();
+}
+
 bool StepLoss::has_constant_loss() const {
   return reads() && std::ranges::none_of(losses_, [](const LabelledLoss& each) {
            return each.loss.defined() && each.loss.requires_grad();
@@ -72,6 +76,7 @@ void StepLoss::read(const MicroBatch& micro_batch, const Call& call) {
   falls_back_ = falls_back_ && declared_;
   set_options();
   try {
+    if (micro_batch.failure) std::rethrow_exception(micro_batch.failure);
     check_losses(micro_batch, call);
     if (falls_back_) return read_with_weight(micro_batch.fallback_weight.value_or(0));
     reading_ = read_losses(losses_, options_);
@@ -173,6 +178,9 @@ void StepLoss::take_totals(const FusedSum& sum, const Call& call) {
   const std::optional<Refusal> refusal = has_obstacles ? std::nullopt : settle_terms(sum, call);
   if (!has_obstacles && !refusal) return;
 
+  if (refusal && sum[fields.accumulating] > 0 && can_count_ahead()) {
+    throw LossRefused(refusal->reason);
+  }
   const bool is_alone = group_.size() == 1 && sum[fields.accumulating] == 0;
   uses_declared_ = falls_back_ = sum[fields.without_fallback] == 0;
   terms_.reset();
@@ -218,6 +226,7 @@ std::optional<Refusal> StepLoss::settle_terms(const FusedSum& sum, const Call& c
   } else if (accumulates) {
     accumulation = {sum[fields.micro_batches] / std::max(sum[fields.with_loss], 1.0),
                     sum[fields.without_fallback] > 0 ? totals_ : std::vector<double>()};
+    accumulation->can_be_counted = can_count_ahead();
   }
   const bool counts_on_device = std::ranges::any_of(totals, &TermTotal::on_device);
   terms_.emplace(group_, history, std::move(totals), terms_to_tally(), std::move(accumulation),

@@ -60,6 +60,7 @@ class StepLoss {
   };
 
   bool reads() const;
+  bool can_count_ahead() const;
   bool has_constant_loss() const;
   /// What this rank adds to the totals of the given weights.
   std::vector<double> weights_to_sum() const;

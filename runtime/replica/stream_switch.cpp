@@ -52,6 +52,9 @@ void StreamSwitch::on_pass(PassEvent event) {
     mode_ = Mode::OwnInPass;
     return streams_->start_own(/*phase=*/0);
   }
+  if (event.opened && event.is_fixed && loops_->open_fixed_passes == 1) {
+    return streams_->start_own(/*phase=*/0);  // As after a resume within such a pass.
+  }
   if (loops_->open_passes > 0 || mode_ != Mode::OwnInPass) return;
   if (!common_states_.empty()) {  // A peek or an evaluation leaves no trace.
     set_default_generator_states(device_, common_states_);

@@ -41,6 +41,9 @@ class StreamSwitch {
   bool has_drawn() const;
   /// Returns has_drawn(), which then holds for good.
   bool begin_micro_batch();
+  /// Says that the step has seeded the generators, whether it will draw or not.
+  void leave_common() { mode_ = mode_ == Mode::Common ? Mode::Own : mode_; }
+  bool is_in_fixed_pass() const { return loops_->open_fixed_passes > 0; }
   /// Returns whether the next step has streams of each rank's own.
   bool end_step(RngStreams& streams, bool any_rank_has_drawn);
 

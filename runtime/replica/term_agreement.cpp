@@ -9,6 +9,7 @@
 #include "runtime/comm/comm.h"
 #include "runtime/loss/shares.h"
 #include "runtime/loss/weight_check.h"
+#include "runtime/replica/micro_batch.h"
 
 namespace allstep::detail {
 namespace {
@@ -126,7 +127,7 @@ void refuse_losses(const Group& group, std::optional<Refusal> refusal, const Rea
     shown.push_back(expression);
     lines.push_back(concat("rank ", group.state().global_rank(rank), " has ", expression));
   }
-  throw Error(refusal_message(refusal.value_or(Refusal()), lines, call));
+  throw LossRefused(refusal_message(refusal.value_or(Refusal()), lines, call));
 }
 
 void settle_complaints(const Group& group, const std::string& complaint, const List& claims,
@@ -135,7 +136,7 @@ void settle_complaints(const Group& group, const std::string& complaint, const L
   std::vector<int> names;
   for (const Value& of_rank : gather_each(group, Tuple{complaint, claims}, call)) {
     const auto& fields = of_rank.as<Tuple>();
-    if (!fields[0].as<std::string>().empty()) throw Error(fields[0].as<std::string>());
+    if (!fields[0].as<std::string>().empty()) throw LossRefused(fields[0].as<std::string>());
     names.push_back(group.state().global_rank(static_cast<int>(all_claims.size())));
     all_claims.push_back(fields[1]);
   }

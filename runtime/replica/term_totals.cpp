@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "common/text.h"
+#include "runtime/replica/micro_batch.h"
 
 namespace allstep::detail {
 namespace {
@@ -211,10 +212,11 @@ at::Tensor TermTotals::close(const FusedAllReduce& all, const Call& call) {
   const bool must_be_equal = all.any(forbids_field_);
   if (means.empty()) return {};
   if (must_be_equal && !accumulation_->knows_totals() && leader_) {
-    throw Error(concat("the step at ", call.place(),
-                       " learns the count of its mean only at its end, and then divides all of "
-                       "`.grad` by it, which here also holds a sum or an earlier gradient. ",
-                       "Call zero_grad() before the step. Or: ", kDeclareTotals));
+    throw LossRefused(
+        concat("the step at ", call.place(),
+               " learns the count of its mean only at its end, and then divides all of "
+               "`.grad` by it, which here also holds a sum or an earlier gradient. ",
+               "Call zero_grad() before the step. Or: ", kDeclareTotals));
   }
   if (!on_device && !divisors_on_device_.defined()) {
     Proportions proportions{.must_be_equal = must_be_equal};
@@ -223,11 +225,15 @@ at::Tensor TermTotals::close(const FusedAllReduce& all, const Call& call) {
       proportions.counted.push_back(counted[slot]);
     }
     const std::optional<double> divisor = proportions.divisor();
-    if (!divisor) throw Error(proportions.explain(call.place()));
+    if (!divisor) throw LossRefused(proportions.explain(call.place()));
     return *divisor == 1 ? at::Tensor()
                          : at::full({}, *divisor, at::device(group_.device()).dtype(at::kDouble));
   }
 
+  // The device would tell too late for the step to be repeated.
+  if (means.size() > 1 && accumulation_->can_be_counted) {
+    throw LossRefused("several counts lie on the device");
+  }
   std::vector<Count> both;
   for (const std::int64_t slot : means) {
     const bool is_there = divisors_on_device_.defined() && totals_[slot].on_device;

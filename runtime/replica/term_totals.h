@@ -22,6 +22,8 @@ class TermTotals {
     std::vector<double> declared;
     /// Whether all micro-batches have been tallied.
     bool is_counted = false;
+    /// Whether a step that is refused comes again as one that is counted.
+    bool can_be_counted = false;
 
     bool knows_totals() const { return is_counted || !declared.empty(); }
   };

@@ -108,10 +108,10 @@ TEST(Shares, MoveTowardsTheSpeedsWithinTheirBounds) {
   const Shares even(4, 0.25);
   const auto settled = [&](const Shares& speeds) {
     Shares shares = even;
-    for (int review = 0; review < 20; ++review) shares = rebalanced(shares, even, speeds, 100);
+    for (int review = 0; review < 20; ++review) shares = rebalanced(shares, even, speeds, 0.02);
     return shares;
   };
-  EXPECT_NEAR(rebalanced(even, even, Shares{1, 3, 3, 3}, 100)[0], 0.175, 1e-9);
+  EXPECT_NEAR(rebalanced(even, even, Shares{1, 3, 3, 3}, 0.02)[0], 0.175, 1e-9);
   EXPECT_NEAR(settled({1, 3, 3, 3})[0], 0.1, 0.003);
   EXPECT_NEAR(settled({1e-9, 1, 1, 1})[0], 0.02, 0.0006);
   EXPECT_NEAR(settled({100, 1, 1, 1})[0], 0.5, 0.015);

@@ -81,6 +81,9 @@ void check_recipe(Config& config) {
           "needs an optimizer.momentum above 0");
   require(train.precision == "full" || train.dtype == "float32", config, "train.precision",
           R"(needs train.dtype = "float32")");
+  const CountOrAuto& size = train.micro_batch_size;
+  require(train.accumulate == 1 || (!size.count && !size.automatic), config,
+          "train.micro_batch_size", "cannot go with train.accumulate: set one of them");
   require(!train.deterministic || !train.cudnn_benchmark, config, "train.cudnn_benchmark",
           "may pick other algorithms in each run, so it cannot go with train.deterministic");
   require(config.schedule.min_lr <= optimizer.lr, config, "schedule.min_lr",

@@ -9,6 +9,12 @@
 
 namespace allstep::trainer {
 
+/// An integer or "auto", or unset.
+struct CountOrAuto {
+  std::optional<std::int64_t> count;
+  bool automatic = false;
+};
+
 // The table in keys.cpp describes every field.
 
 struct ModelConfig {
@@ -57,6 +63,7 @@ struct TrainConfig {
   std::optional<std::int64_t> max_steps;
   std::int64_t batch_size = 128;
   std::int64_t accumulate = 1;
+  CountOrAuto micro_batch_size;
   std::int64_t seed = 0;
   std::string device = "auto";
   std::string dtype = "float32";

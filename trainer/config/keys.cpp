@@ -83,6 +83,22 @@ std::optional<Literal> to_literal(const Numbers& numbers) {
   return numbers.automatic ? Literal{"auto"} : to_literal(numbers.values);
 }
 
+std::optional<Literal> to_literal(const CountOrAuto& field) {
+  return field.automatic ? Literal{"auto"} : to_literal(field.count);
+}
+
+template <typename T>
+void read_into(T& field, const Entry& entry) {
+  entry.read(field);
+}
+
+void read_into(CountOrAuto& field, const Entry& entry) {
+  const auto* word = std::get_if<std::string>(&entry.value.content);
+  if (word && *word != "auto") entry.must_be(R"(an integer or "auto")");
+  field = {.automatic = word != nullptr};
+  if (!word) entry.read(field.count);
+}
+
 bool within(const Range& range, const Literal& value) {
   if (const auto* list = std::get_if<Literal::List>(&value.content)) {
     return std::ranges::all_of(*list, [&](const Literal& item) { return within(range, item); });
@@ -187,6 +203,9 @@ std::vector<Key> keys_of(Config& config) {
      Fixed, kAll, {1, 1e9}},
     {"train.accumulate", &train.accumulate, "Micro-batches that each rank splits its share into.",
      Noted, kAll, {1, 1 << 16}},
+    {"train.micro_batch_size", &train.micro_batch_size,
+     R"(Samples in a micro-batch, which makes dropout the same on any ranks. "auto" cuts a share only if it does not fit into memory. Unset: "auto", unless accumulate is above 1.)",
+     Noted, kAll, {1, 1e9}, {}, "16"},
     {"train.seed", &train.seed, "Seeds the weights, the order, the split, augmentation and dropout.",
      Fixed, kAll, kCountOrZero},
     {"train.device", &train.device, R"(Where to compute. "auto" takes a GPU if there is one.)",
@@ -288,7 +307,7 @@ std::string Range::describe() const {
 }
 
 void Key::assign(const Entry& entry) const {
-  std::visit([&](auto* target) { entry.read(*target); }, field);
+  std::visit([&](auto* target) { read_into(*target, entry); }, field);
   if (!within(range, entry.value)) entry.must_be(range.describe());
   if (!choices.empty() && !std::ranges::count(choices, *std::get<std::string*>(field))) {
     entry.must_be(list_choices(choices));
@@ -315,7 +334,8 @@ std::string Key::describe_type() const {
                                                                             "list of numbers",
                                                                             "list of text",
                                                                             "list of numbers",
-                                                                            "table"};
+                                                                            "table",
+                                                                            R"("auto" or integer)"};
   const std::string bounds = range.describe();
   return concat(kTypes[field.index()], bounds.empty() ? "" : ", ", bounds);
 }

@@ -39,7 +39,8 @@ struct Key {
   using Field =
       std::variant<bool*, std::int64_t*, double*, std::string*, Path*, std::optional<bool>*,
                    std::optional<std::int64_t>*, std::optional<double>*, std::vector<std::int64_t>*,
-                   std::vector<double>*, std::vector<std::string>*, Numbers*, Literal::Table*>;
+                   std::vector<double>*, std::vector<std::string>*, Numbers*, Literal::Table*,
+                   CountOrAuto*>;
 
   std::string name;
   Field field;

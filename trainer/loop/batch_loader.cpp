@@ -64,13 +64,32 @@ DistributedSampler make_sampler(const TrainerJob& job, Split split, SamplerOptio
   }
 }
 
-SamplerOptions in_order(const TrainConfig& train) {
-  return {.batch_size = (train.batch_size + train.accumulate - 1) / train.accumulate,
+std::int64_t micro_batch_size_of(const TrainConfig& train) {
+  return train.micro_batch_size.count.value_or(train.accumulate == 1 ? kAutoMicroBatchSize : 0);
+}
+
+/// Each rank gets one micro-batch of each batch.
+SamplerOptions in_order(const TrainerJob& job) {
+  const TrainConfig& train = job.config.train;
+  const std::int64_t fixed = train.micro_batch_size.count.value_or(0);
+  return {.batch_size = fixed > 0 ? fixed * job.group.size()
+                                  : (train.batch_size + train.accumulate - 1) / train.accumulate,
           .shuffle = false,
-          .seed = 0};
+          .seed = 0,
+          .micro_batch_size = fixed};
 }
 
 }  // namespace
+
+const Batch* Share::micro_batch(detail::SampleRange samples) const {
+  const auto found = std::ranges::find(ranges, samples);
+  if (found != ranges.end()) return &micro_batches[found - ranges.begin()];
+  if (!loaded_again.contains(samples)) {
+    Share part = load_again({indices.begin() + samples.begin, indices.begin() + samples.end});
+    loaded_again[samples] = std::move(part.micro_batches);
+  }
+  return loaded_again[samples].empty() ? nullptr : loaded_again[samples].data();
+}
 
 DistributedSampler BatchLoader::training_sampler(const TrainerJob& job) {
   const Config& config = job.config;
@@ -82,7 +101,8 @@ DistributedSampler BatchLoader::training_sampler(const TrainerJob& job) {
                        .seed = static_cast<std::uint64_t>(config.train.seed),
                        .min_batch = std::min(least, config.train.batch_size),
                        .costs = job.task->costs(),
-                       .balance = config.distributed.balance});
+                       .balance = config.distributed.balance,
+                       .micro_batch_size = micro_batch_size_of(config.train)});
 }
 
 BatchLoader::BatchLoader(const TrainerJob& job, const DistributedSampler& sampler,
@@ -90,7 +110,7 @@ BatchLoader::BatchLoader(const TrainerJob& job, const DistributedSampler& sample
     : BatchLoader(job, Split::Train, sampler, epoch, passed, job.config.train.accumulate) {}
 
 BatchLoader::BatchLoader(const TrainerJob& job, Split split)
-    : BatchLoader(job, split, make_sampler(job, split, in_order(job.config.train)), 0, 0, 1) {}
+    : BatchLoader(job, split, make_sampler(job, split, in_order(job)), 0, 0, 1) {}
 
 BatchLoader::BatchLoader(const TrainerJob& job, Split split, DistributedSampler sampler,
                          std::int64_t epoch, std::int64_t passed, std::int64_t micro_batches)
@@ -121,6 +141,12 @@ Share BatchLoader::next() {
   });
   for (const auto& [index, reason] : share.skipped)
     detail::warn(printable("skipped a sample: " + reason));
+  share.load_again = [this](std::vector<std::int64_t> indices) {
+    const detail::SampleRange all{0, std::ssize(indices)};
+    Share part = load(std::move(indices), {all});
+    if (part.copied) await_copy(part, job_.group.device());
+    return part;
+  };
   return share;
 }
 
@@ -142,14 +168,27 @@ std::int64_t BatchLoader::count_micro_batches(std::int64_t step, std::int64_t ow
 
 Share BatchLoader::load(std::int64_t step) const {
   const Span span(job_.group, "load");
-  const DistributedSampler::Indices indices = sampler_.partitioner()->share(*order_, step);
-  const std::int64_t count = count_micro_batches(step, std::ssize(indices));
-  const auto cut = [&](std::int64_t part) {
-    return indices.begin() + std::ssize(indices) * part / count;
-  };
-  Share share;
-  for (std::int64_t part = 0; part < count; ++part) {
-    Selection selection{split_, {cut(part), cut(part + 1)}, {}, epoch_};
+  DistributedSampler::Indices indices = sampler_.partitioner()->share(*order_, step);
+  const detail::SampleRange all{0, std::ssize(indices)};
+  detail::MicroBatcher& batcher = sampler_.partitioner()->micro_batcher();
+  if (batcher.micro_batch_size() == 0) {
+    return load(std::move(indices), detail::cut_evenly(all, count_micro_batches(step, all.size())));
+  }
+  // A collective task runs on an empty share too.
+  const bool runs_empty = all.size() == 0 && job_.task->collective();
+  Share share = load(std::move(indices), runs_empty ? std::vector{all} : batcher.cut(all));
+  share.batcher = &batcher;
+  return share;
+}
+
+Share BatchLoader::load(std::vector<std::int64_t> indices,
+                        const std::vector<detail::SampleRange>& ranges) const {
+  std::unique_lock lock(stream_mutex_, std::defer_lock);
+  if (is_stream(job_, split_)) lock.lock();
+  Share share{.indices = std::move(indices)};
+  for (const detail::SampleRange& range : ranges) {
+    const auto first = share.indices.begin();
+    Selection selection{split_, {first + range.begin, first + range.end}, {}, epoch_};
     for (const std::int64_t index : selection.indices)
       selection.seeds.push_back(detail::mix(seed_, index));
     Batch batch = job_.task->load(selection);
@@ -160,6 +199,7 @@ Share BatchLoader::load(std::int64_t step) const {
     share.skipped.insert(batch.skipped.begin(), batch.skipped.end());
     if (batch.skipped.size() < selection.indices.size() || job_.task->collective()) {
       share.micro_batches.push_back(std::move(batch));
+      share.ranges.push_back(range);
     }
   }
   if (job_.copy_stream) start_copy(share, *job_.copy_stream);

@@ -3,6 +3,7 @@
 #include <allstep/sampler.h>
 #include <c10/core/Event.h>
 
+#include <mutex>
 #include "runtime/api/internal.h"
 #include "trainer/data/prefetcher.h"
 #include "trainer/loop/job.h"
@@ -11,11 +12,22 @@ namespace allstep::trainer {
 
 /// What one rank works on in one step.
 struct Share {
-  std::vector<Batch> micro_batches;  ///< None is empty, unless the task is collective.
-  std::vector<std::int64_t> loaded;  ///< The indices of their samples.
+  /// The micro-batch with these of the `indices`, or null if all of them are skipped. If the share
+  /// was cut otherwise, they are loaded again.
+  const Batch* micro_batch(detail::SampleRange samples) const;
+
+  std::vector<std::int64_t> indices;
+  std::vector<Batch> micro_batches;         ///< None is empty, unless the task is collective.
+  std::vector<detail::SampleRange> ranges;  ///< Where each of them lies among the indices.
+  std::vector<std::int64_t> loaded;         ///< The indices of their samples.
   std::map<std::int64_t, std::string> skipped;
   std::optional<c10::Event> copied;
   double seconds_waited = 0;  ///< How long the loop waited for this share.
+
+  detail::MicroBatcher* batcher = nullptr;  ///< What has cut it, unless train.accumulate has.
+  /// Loads some of the indices as one micro-batch, while the share's loader lives.
+  std::function<Share(std::vector<std::int64_t>)> load_again;
+  mutable std::map<detail::SampleRange, std::vector<Batch>> loaded_again;
 };
 
 /// One pass over a split: loads this rank's shares ahead of time, and brings them to the device.
@@ -45,6 +57,8 @@ class BatchLoader {
   std::int64_t samples_before(std::int64_t step) const;
   std::int64_t count_micro_batches(std::int64_t step, std::int64_t own_samples) const;
   Share load(std::int64_t step) const;
+  Share load(std::vector<std::int64_t> indices,
+             const std::vector<detail::SampleRange>& ranges) const;
 
   const TrainerJob& job_;
   Split split_;
@@ -55,6 +69,7 @@ class BatchLoader {
   std::uint64_t seed_;
   std::int64_t position_;
   detail::EpochIterator cursor_;
+  mutable std::mutex stream_mutex_;  ///< A stream has one reader at a time.
   Prefetcher<Share> prefetcher_;
 };
 

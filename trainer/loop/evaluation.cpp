@@ -22,6 +22,12 @@ const std::string kTerm = "#loss ";
 constexpr std::array<std::string_view, 8> kTaken{"event", "epoch",   "step", "samples",
                                                  "loss",  "skipped", "lr",   "samples_per_second"};
 
+/// The size of micro-batch that has fit into this rank's memory, kept from one evaluation to the
+/// next.
+struct EvaluationMemory {
+  detail::MicroBatcher batcher{kAutoMicroBatchSize};
+};
+
 }  // namespace
 
 void MetricMeter::count(const Share& share) {
@@ -109,12 +115,17 @@ Record evaluate(const TrainerJob& job, Split split, const std::function<bool()>&
   const Span span(job.group, "evaluation");
   const Inference inference(job);
   MetricMeter meter(job.group);
+  detail::MicroBatcher* const batcher =
+      job.task->collective() ? nullptr
+                             : &job.group.state().attachments.get<EvaluationMemory>().batcher;
   for (BatchLoader loader(job, split); !loader.empty();) {
     const Share share = loader.next();
     meter.count(share);
-    job.computing([&] {
-      for (const Batch& batch : share.micro_batches) meter.add(batch, forward(job, batch));
-    });
+    const auto measure = [&](detail::SampleRange samples) {
+      if (const Batch* batch = share.micro_batch(samples)) meter.add(*batch, forward(job, *batch));
+    };
+    job.computing(
+        [&] { detail::for_each_micro_batch(job.group, share.ranges, batcher, measure, {}); });
     if (enough()) break;
   }
   Record record = meter.total();

@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 
 #include "common/cpus.h"
+#include "runtime/api/internal.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/weights.h"
 
@@ -77,13 +77,10 @@ void require_room_to_train(const TrainerJob& job) {
 }
 
 std::optional<std::string> explain_out_of_memory(const std::string& message, const Config& config) {
-  // A failed allocation may come from another rank or from Python, and so only as text.
-  constexpr std::array<std::string_view, 3> kSigns{"can't allocate memory", "std::bad_alloc",
-                                                   "out of memory"};
-  const auto shown = [&](std::string_view sign) { return message.find(sign) != std::string::npos; };
-  if (std::ranges::none_of(kSigns, shown)) return std::nullopt;
-  return concat("the model or a batch is too large for memory: ", message, "\n", remedy(config),
-                " For a batch, raise train.accumulate or lower train.batch_size.");
+  if (!detail::tells_of_failed_allocation(message)) return std::nullopt;
+  return concat(
+      "the model or a batch is too large for memory: ", message, "\n", remedy(config),
+      " For a batch, lower train.micro_batch_size or train.batch_size, or raise train.accumulate.");
 }
 
 }  // namespace allstep::trainer

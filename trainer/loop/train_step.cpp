@@ -67,51 +67,46 @@ ReplicaOptions replica_options(const Config& config) {
   return options;
 }
 
-/// If backward throws on one rank, all throw as the step closes. So they can agree on a traceback.
-template <typename Action>
-void sharing_failure(const TrainerJob& job, const Action& backward) {
-  if (!job.python) return backward();
+/// If a step fails on one rank, all throw as it closes. So they can agree on a traceback.
+void run_sharing_failure(const TrainerJob& job, Replica& replica, detail::Workload work) {
+  if (!job.python) return detail::forward_backward(*replica.state(), work, {});
+  bool has_failed_here = false;
+  work.on_failure = [&] {
+    has_failed_here = true;
+    job.python->throw_from_backward();
+  };
   try {
-    backward();
+    detail::forward_backward(*replica.state(), work, {});
   } catch (const PeerError& error) {
     if (error.cause() == PeerError::Cause::Failed) run_on_all(job.group, [] {});
     throw;
-  } catch (const Error&) {
-    throw;
   } catch (const std::exception&) {
-    run_on_all(job.group, [&] {
-      job.python->throw_from_backward();
-      throw;
-    });
-  }
-}
-
-/// Before the ranks agree on a traceback, each lets the others through their BatchNorm layers.
-template <typename Action>
-void serving_others(const TrainerJob& job, Replica& replica, const Action& forward) {
-  if (!job.python) return forward();
-  try {
-    forward();
-  } catch (const PeerError&) {
-    throw;
-  } catch (const MismatchError&) {
-    throw;
-  } catch (const std::exception&) {
-    replica.state()->norms.serve_until_idle({});
+    if (has_failed_here) run_on_all(job.group, [] { throw; });
     throw;
   }
-  replica.state()->norms.serve_until_idle({});
 }
 
 /// The sum of each loss term's weights over the micro-batches, or else of their samples.
-std::vector<double> total_weights(const Share& share) {
+std::vector<double> total_weights(const Share& share,
+                                  const std::vector<detail::SampleRange>& ranges) {
   std::vector<double> totals;
-  for (const Batch& batch : share.micro_batches) {
-    totals.resize(std::max({totals.size(), batch.weights.size(), std::size_t{1}}));
-    if (batch.weights.empty()) totals[0] += static_cast<double>(batch.samples);
-    for (std::size_t i = 0; i < batch.weights.size(); ++i) totals[i] += batch.weights[i];
+  for (const detail::SampleRange& samples : ranges) {
+    const Batch* batch = share.micro_batch(samples);
+    if (batch == nullptr) continue;
+    totals.resize(std::max({totals.size(), batch->weights.size(), std::size_t{1}}));
+    if (batch->weights.empty()) totals[0] += static_cast<double>(batch->samples);
+    for (std::size_t i = 0; i < batch->weights.size(); ++i) totals[i] += batch->weights[i];
   }
   return totals;
+}
+
+/// A graph that backward has not gone through holds on to its activations.
+Outcome without_graph(Outcome outcome) {
+  for (at::Tensor& loss : outcome.losses) loss = loss.defined() ? loss.detach() : loss;
+  for (Metric& metric : outcome.metrics) {
+    if (metric.mean.defined()) metric.mean = metric.mean.detach();
+  }
+  return outcome;
 }
 
 detail::MicroBatch losses_of(const Batch& batch, const Outcome& outcome) {
@@ -153,46 +148,39 @@ void TrainStep::track_in(Checkpoints& checkpoints) {
 
 void TrainStep::run(const Share& share, double learning_rate) {
   optimizer_->zero_grad();
-  const std::vector<Batch>& batches = share.micro_batches;
-  if (job_.config.train.accumulate > 1) {
-    replica_.begin_step(total_weights(share), std::max(static_cast<int>(batches.size()), 1));
-  }
-  if (job_.config.train.accumulate > 1 && replica_.state()->losses.may_have_several_terms()) {
-    const auto losses = [&](int index) {
-      const bool is_read = !batches.empty() && batches[index].weights.empty();
-      return is_read ? losses_of(batches[index], forward(job_, batches[index]))
-                     : detail::MicroBatch();
-    };
-    job_.computing([&] { replica_.state()->count_ahead(losses, {}); });
-  }
-  std::vector<Outcome> outcomes;
-  outcomes.reserve(batches.size());
-  // The first backward opens the step, after which the ranks have no point in common.
-  job_.computing([&] {
-    serving_others(job_, replica_, [&] {
-      if (!batches.empty()) outcomes.push_back(forward(job_, batches[0]));
-    });
-  });
-  if (batches.empty()) sharing_failure(job_, [&] { replica_.skip(); });
-  for (const Batch& batch : batches) {
-    if (&batch != batches.data()) outcomes.push_back(forward(job_, batch));
-    backward(batch, outcomes.back());
-  }
-
+  const Outcomes outcomes = forward_backward(share);
   const at::Tensor& loss = replica_.state()->last_step.loss;  // last_step() may wait for a device.
   if (loss.defined() && loss.is_cpu()) note_loss(loss.item<double>());
   if (!known_to_be_skipped()) {
     meter_.count(share);
-    for (std::size_t i = 0; i < outcomes.size(); ++i)
-      meter_.add(share.micro_batches[i], outcomes[i], loss);
+    for (const auto& [samples, outcome] : outcomes)
+      meter_.add(*share.micro_batch(samples), outcome, loss);
     if (const auto& limit = job_.config.train.clip_norm) replica_.clip_grad_norm(*limit);
   }
   optimizer_->set_lr(learning_rate);
   optimizer_->step();
 }
 
-void TrainStep::backward(const Batch& batch, const Outcome& outcome) {
-  sharing_failure(job_, [&] { replica_.state()->backward(losses_of(batch, outcome), {}); });
+TrainStep::Outcomes TrainStep::forward_backward(const Share& share) {
+  Outcomes outcomes;
+  const auto compute = [&](detail::SampleRange samples, auto /*seed*/) {
+    // What an earlier attempt has made of these samples, and of the later ones, does not count.
+    outcomes.erase(outcomes.lower_bound({samples.begin, samples.begin}), outcomes.end());
+    const Batch* batch = share.micro_batch(samples);
+    if (batch == nullptr) return detail::MicroBatch();
+    const Outcome outcome = forward(job_, *batch);
+    outcomes.emplace(samples, without_graph(outcome));
+    return losses_of(*batch, outcome);
+  };
+  detail::Workload work{
+      .ranges = share.ranges,
+      .batcher = share.batcher,
+      .accumulates = job_.config.train.accumulate > 1,
+      .compute = compute,
+      .key = [&](std::int64_t sample) { return share.indices[sample]; },
+      .weights = [&](const auto& ranges) { return total_weights(share, ranges); }};
+  run_sharing_failure(job_, replica_, std::move(work));
+  return outcomes;
 }
 
 bool TrainStep::known_to_be_skipped() const {

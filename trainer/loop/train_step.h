@@ -32,7 +32,10 @@ class TrainStep {
   void check_finite(double loss);
 
  private:
-  void backward(const Batch& batch, const Outcome& outcome);
+  /// What each micro-batch gave, without its graph, by its place in the share.
+  using Outcomes = std::map<detail::SampleRange, Outcome>;
+
+  Outcomes forward_backward(const Share& share);
   bool known_to_be_skipped() const;
   void note_loss(double loss);
   bool skips_non_finite() const;

@@ -15,10 +15,11 @@ from torch.utils import data
 from allstep import _core
 from allstep._data import compare, torch_loader
 from allstep._data.batch import count_rows
+from allstep._data.micro_batches import Cut
 from allstep._util import rng
 
 # Given the size of a global batch, the positions in it that are this rank's.
-Positions = Callable[[int], range]
+Positions = Callable[[int], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Share:
     padding_rows: int = 1
     probed: tuple[compare.Probe, compare.Checksums] | None = None  # If the request had a probe.
     sample_checksums: tuple[int, ...] = ()  # Of the first samples of a rank's own stream.
+    cut: Cut | None = None  # If it has one, the data is a list of micro-batches.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,28 @@ def _with_rows(share: Share, rows: int) -> Share:
     return replace(share, size=rows) if share.size else replace(share, padding_rows=rows)
 
 
+def _collate_part(function: Callable[[Any], Any], cut: Cut, begin: int, end: int) -> Any:
+    """Some of a stream's samples. A collation may pop from its samples, and so gets copies."""
+    with rng.kept_states():
+        rng.seed_all(cut.key, cut.salts[begin])
+        return function([copy.copy(it) if type(it) is dict else it for it in cut.items[begin:end]])
+
+
+def _in_micro_batches(
+    function: Callable[[Any], Any], batcher: _core.MicroBatcher, share: Share, cut: Cut
+) -> Fetched:
+    cut = replace(cut, ranges=batcher.cut(len(cut.items)))
+    parts = [_collate_part(function, cut, *samples) for samples in cut.ranges]
+    return replace(share, cut=replace(cut, items=()) if batcher.is_fixed else cut), parts
+
+
+def collate_again(loader: data.DataLoader[Any], cut: Cut, begin: int, end: int) -> Any:
+    """One micro-batch of a share, made in this process."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        return _collate_part(loader.collate_fn, cut, begin, end)
+    return _Indexed(loader).read_part(cut, begin, end)
+
+
 class _Indexed(data.Dataset[Fetched]):
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
@@ -83,6 +107,16 @@ class _Indexed(data.Dataset[Fetched]):
             request = replace(request, share=replace(request.share, probed=probed))
         if not request.indices:
             return request.share, None
+        if (cut := request.share.cut) is None:
+            return self._read_and_collate(request)
+        return request.share, [self.read_part(cut, *samples) for samples in cut.ranges]
+
+    def read_part(self, cut: Cut, begin: int, end: int) -> Any:
+        indices, salts = cut.items[begin:end], cut.salts[begin:end]
+        request = Request(indices, salts, cut.key, salts[0], Share(end - begin))
+        return self._read_and_collate(request)[1]
+
+    def _read_and_collate(self, request: Request) -> Fetched:
         collation_may_draw = self._collate is not data.default_collate
         with rng.kept_states() if self._may_draw or collation_may_draw else nullcontext():
             samples = self._read(request)
@@ -121,6 +155,7 @@ class _SplitStream(data.IterableDataset[Fetched]):
     key: int
     rank: int
     has_checksums: bool
+    batcher: _core.MicroBatcher | None
 
     def __iter__(self) -> Iterator[Fetched]:
         worker = getattr(data.get_worker_info(), "id", 0)
@@ -132,16 +167,29 @@ class _SplitStream(data.IterableDataset[Fetched]):
                 samples = list(itertools.islice(stream, self.batch_size))
             if not samples or (self.drop_last and len(samples) < self.batch_size):
                 return
-            mine = [samples[position] for position in self.positions(len(samples))]
+            positions = self.positions(len(samples))
+            mine = [samples[position] for position in positions]
             checksum = compare.stream_checksum(samples) if self.has_checksums else None
             share = Share(len(mine), len(samples), checksum)
             if not mine and not self.pads:
                 yield share, None
                 continue
+            if mine and self.batcher is not None:
+                cut = Cut([], mine, hash((self.key, worker, number)), positions)
+                yield _in_micro_batches(self.collate, self.batcher, share, cut)
+                continue
             with rng.kept_states():
                 rng.seed_all(self.key, worker, number, self.rank)
                 batch, rows = _collate(self.collate, mine or samples[:1], self.batched)
             yield _with_rows(share, rows), batch
+
+
+def _with_cut(batcher: _core.MicroBatcher, request: Request) -> Request:
+    """A share is cut before it goes to a worker, which would not hear of a smaller size."""
+    if not request.share.size:
+        return request
+    cut = Cut(batcher.cut(len(request.indices)), request.indices, request.key, request.salts)
+    return replace(request, share=replace(request.share, cut=cut))
 
 
 class _Requests:
@@ -164,11 +212,17 @@ def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
 
 
 def _count_and_collate(
-    function: Callable[[Any], Any], record: compare.StreamRecorder | None, samples: list[Any]
+    function: Callable[[Any], Any],
+    record: compare.StreamRecorder | None,
+    batcher: _core.MicroBatcher | None,
+    samples: list[Any],
 ) -> Fetched:
-    return Share(len(samples), sample_checksums=record(samples) if record else ()), function(
-        samples
-    )
+    share = Share(len(samples), sample_checksums=record(samples) if record else ())
+    if batcher is None:
+        return share, function(samples)
+    # A rank's own stream has no seeds for its batches.
+    key = int(torch.randint(2**62, (), device="cpu"))
+    return _in_micro_batches(function, batcher, share, Cut([], samples, key, range(len(samples))))
 
 
 def worker_options(loader: data.DataLoader[Any]) -> dict[str, Any]:
@@ -179,12 +233,16 @@ def worker_options(loader: data.DataLoader[Any]) -> dict[str, Any]:
 class Fetcher:
     """Takes the data set, the collation and the workers' options from a loader."""
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
-        self._loader = loader
+    def __init__(
+        self, loader: data.DataLoader[Any], batcher: _core.MicroBatcher | None = None
+    ) -> None:
+        self._loader, self._batcher = loader, batcher
         self._requests = _Requests()
         self._persistent: data.DataLoader[Any] | None = None
 
     def fetch(self, requests: Iterable[Request], seed: int) -> Iterator[Fetched]:
+        if self._batcher is not None:
+            requests = map(functools.partial(_with_cut, self._batcher), requests)
         if self._loader.num_workers == 0 and not self._loader.pin_memory:
             return map(_Indexed(self._loader).__getitem__, requests)
         if not self._loader.persistent_workers:
@@ -202,7 +260,9 @@ class Fetcher:
         loader = self._loader
         how = loader.collate_fn, loader.batch_sampler is not None, batch_size, loader.drop_last
         has_checksums = not compare.may_differ(loader.dataset)
-        stream = _SplitStream(loader.dataset, *how, positions, pads, key, rank, has_checksums)
+        stream = _SplitStream(
+            loader.dataset, *how, positions, pads, key, rank, has_checksums, self._batcher
+        )
         return iter(self._make(stream, key))
 
     def _make(self, dataset: data.Dataset[Any], seed: int, **options: Any) -> data.DataLoader[Any]:
@@ -223,8 +283,13 @@ class ComparingFetcher(Fetcher):
     They are read with the first batch, since a data set may work only in the loader's workers.
     """
 
-    def __init__(self, group: _core.Group, loader: data.DataLoader[Any]) -> None:
-        super().__init__(loader)
+    def __init__(
+        self,
+        group: _core.Group,
+        loader: data.DataLoader[Any],
+        batcher: _core.MicroBatcher | None = None,
+    ) -> None:
+        super().__init__(loader, batcher)
         self._group, self._comparison = group, compare.Comparison(group)
 
     def fetch_and_compare(
@@ -245,12 +310,16 @@ class ComparingFetcher(Fetcher):
             yield share, batch
 
 
-def with_sizes(batches: Iterable[Any], record: compare.StreamRecorder | None) -> Iterable[Fetched]:
+def with_sizes(
+    batches: Iterable[Any],
+    record: compare.StreamRecorder | None,
+    batcher: _core.MicroBatcher | None = None,
+) -> Iterable[Fetched]:
     """Pairs each of a rank's own batches with its size, and with what `record` makes of it."""
     if type(batches) is not data.DataLoader or batches.batch_sampler is None:
         return _Counted(batches, record)
     counting = copy.copy(batches)
-    counting.collate_fn = functools.partial(_count_and_collate, batches.collate_fn, record)
+    counting.collate_fn = functools.partial(_count_and_collate, batches.collate_fn, record, batcher)
     return counting
 
 

@@ -10,7 +10,8 @@ from torch.utils import data
 from allstep import _core
 from allstep._data import sources, torch_loader
 from allstep._data.batch import without_rows
-from allstep._data.fetch import Fetched, Share
+from allstep._data.fetch import Fetched, Share, collate_again
+from allstep._data.micro_batches import Cut, MicroBatches, size_for_runtime
 from allstep._data.reader import Reader
 from allstep._data.sampler import DistributedSampler
 from allstep._util.arguments import require_group
@@ -38,6 +39,10 @@ class DataLoader(data.DataLoader[Any]):
     Random numbers in the sampler, the data set and the collation come from `seed` and the epoch.
     Without one they follow rank 0's torch.manual_seed(), so all ranks must make the loader.
 
+    With a `micro_batch_size` the loader gives MicroBatches, for `replica.forward_backward()`. A
+    number cuts each global batch alike on any ranks, so that dropout, padding and BatchNorm do not
+    depend on them. "auto" cuts a rank's shares only once they have not fit into its memory.
+
     `read_ahead` is a prefetcher: a function that takes an iterator over batches, and yields each of
     them in turn. The loader runs it, and so knows which batches have reached the loop. False says
     that the loop takes no batch ahead of its steps, although it may pass over its first ones.
@@ -61,6 +66,7 @@ class DataLoader(data.DataLoader[Any]):
         zero_rows: bool = False,
         split_stream: bool | None = None,
         read_ahead: Prefetcher | Literal[False] | None = None,
+        micro_batch_size: int | Literal["auto"] | None = None,
         **options: Any,
     ) -> None:
         require_group(group, _USAGE)
@@ -89,12 +95,23 @@ class DataLoader(data.DataLoader[Any]):
                 f"{', '.join(for_sampler)} cannot be used with an IterableDataset, a sampler or a "
                 "batch_sampler"
             )
+        size = size_for_runtime(micro_batch_size)
+        if size and batch_size is None:
+            raise TypeError("the stream gives whole batches, which a micro_batch_size cannot cut")
+        if size > 0 and is_stream and not split_stream:
+            raise TypeError(
+                "micro-batches of a fixed size are cut from one global batch, which the ranks' own "
+                "streams do not have: give all ranks the same stream, and split_stream=True"
+            )
         if seed is None and generator is not None:
             seed = generator.initial_seed()
         options |= {"drop_last": drop_last, "collate_fn": collate_fn}
         super().__init__(dataset, batch_size, shuffle, sampler, batch_sampler, **options)
         self._plain = plain = torch_loader.plain_copy(self)
-        self._group, self._zero_rows, self._prefetcher = group, zero_rows, read_ahead
+        self._group, self._prefetcher = group, read_ahead
+        batcher = _core.MicroBatcher(size, for_sampler.get("min_batch", 1)) if size else None
+        self._batcher = batcher
+        pads = self._zero_rows = zero_rows and size <= 0  # A fixed micro-batch has no collectives.
 
         source: sources.Source
         # What holds the place, for state_dict() and Checkpoints.
@@ -103,22 +120,28 @@ class DataLoader(data.DataLoader[Any]):
             for_sampler |= {"shuffle": bool(shuffle), "seed": seed, "drop_last": drop_last}
             for_sampler["read_ahead"] = None if read_ahead is None else False
             self._stateful = own = DistributedSampler(
-                group, dataset, batch_size or 0, **for_sampler
+                group, dataset, batch_size or 0, _micro_batch_size=size, **for_sampler
             )
-            source = sources.SamplerIndices(group, plain, own, pads=zero_rows)
+            source = sources.SamplerIndices(group, plain, own, pads=pads, batcher=batcher)
             self._reader = Reader(own._tracker, source, seed)
             vars(self).update(sampler=own, batch_sampler=own)
             return
         if is_stream and not split_stream:
-            source = sources.OwnStream(group, plain, pads=zero_rows, compares=split_stream is None)
+            source = sources.OwnStream(group, plain, pads=pads, compares=split_stream is None)
+            source.batcher = batcher
         else:
-            source = sources.shared_order(sources.Split(group, plain), pads=zero_rows)
+            split = sources.Split(group, plain)
+            split.batcher = batcher
+            source = sources.shared_order(split, pads=pads)
+        if batcher and (known := getattr(self.batch_sampler, "batch_size", None)):
+            batcher.warn_of_idle_ranks(group, known)
         source.leave_epochs_to_the_user()
         tracker = _core.CursorTracker(
             group,
             follows_steps=True,
             checks_read_ahead=read_ahead is None,
             has_seed=seed is not None,
+            has_fixed_micro_batches=size > 0,
         )
         self._stateful = self._reader = Reader(tracker, source, seed)
 
@@ -156,7 +179,25 @@ class DataLoader(data.DataLoader[Any]):
     def _finish(self, fetched: Iterator[Fetched]) -> Iterator[Fetched]:
         if self._zero_rows:
             fetched = map(_with_zero_rows, fetched)
+        if self._batcher is not None:
+            return self._as_micro_batches(fetched)
         return _prefetched(fetched, self._prefetcher) if self._prefetcher else fetched
+
+    def _as_micro_batches(self, fetched: Iterator[Fetched]) -> Iterator[Fetched]:
+        """A prefetcher gets the micro-batches one by one, as it would get batches."""
+        singly: Iterator[Fetched] = (
+            (share, part) for share, batch in fetched for part in (batch if share.cut else [batch])
+        )
+        if self._prefetcher:
+            singly = _prefetched(singly, self._prefetcher)
+        for share, first in singly:
+            cut = share.cut or Cut.whole(first)
+            parts = [next(singly)[1] if index else first for index in range(len(cut.ranges))]
+            yield share, MicroBatches(parts, cut, self._batcher, self._collate_again)
+
+    def _collate_again(self, cut: Cut, begin: int, end: int) -> Any:
+        part = collate_again(self._plain, cut, begin, end)
+        return next(iter(self._prefetcher(iter([part])))) if self._prefetcher else part
 
 
 def _batch_of(fetched: Fetched) -> Any:

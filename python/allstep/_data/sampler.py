@@ -77,6 +77,7 @@ class DistributedSampler(_core.DistributedSampler):
         costs: Sequence[float] | torch.Tensor | None = None,
         balance: bool = False,
         read_ahead: Literal[False] | None = None,
+        _micro_batch_size: int = 0,  # For allstep's loader, which cuts the shares.
         **others: Any,
     ) -> None:
         require_group(group, _USAGE)
@@ -84,6 +85,10 @@ class DistributedSampler(_core.DistributedSampler):
         for name, known in {"num_replicas": group.size, "rank": group.rank}.items():
             if others.get(name) in (None, known):
                 others.pop(name, None)
+        if "micro_batch_size" in others:
+            raise TypeError(
+                "torch's loader collates a share whole: give micro_batch_size to allstep.DataLoader"
+            )
         if others:
             raise TypeError(
                 f"write {_USAGE}: it does not take {', '.join(others)}, and the group says which "
@@ -108,6 +113,7 @@ class DistributedSampler(_core.DistributedSampler):
             costs=None if costs is None else _numbers("costs", costs, torch.float32),
             balance=bool(balance),
             check_read_ahead=read_ahead is None,
+            micro_batch_size=_micro_batch_size,
         )
 
     def __len__(self) -> int:

@@ -109,10 +109,16 @@ class SamplerIndices(Source):
     """Indices from allstep's sampler, which can start at any batch and knows uneven shares."""
 
     def __init__(
-        self, group: _core.Group, loader: Any, sampler: DistributedSampler, *, pads: bool
+        self,
+        group: _core.Group,
+        loader: Any,
+        sampler: DistributedSampler,
+        *,
+        pads: bool,
+        batcher: _core.MicroBatcher | None = None,
     ) -> None:
         super().__init__(group, loader, pads=pads)
-        self._sampler, self._fetcher = sampler, ComparingFetcher(group, loader)
+        self._sampler, self._fetcher = sampler, ComparingFetcher(group, loader, batcher)
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
         key, rank, count = random["key"], self.group.rank, len(self._sampler)
@@ -133,14 +139,19 @@ class SamplerIndices(Source):
 class Split:
     """How the batches of a loader for one process become global batches and shares."""
 
+    batcher: _core.MicroBatcher | None = None  # What cuts the shares into micro-batches.
+
     def __init__(self, group: _core.Group, loader: Any) -> None:
         self.group, self.loader = group, loader
 
-    def positions(self, size: int) -> range:
+    def positions(self, size: int) -> Sequence[int]:
         """This rank's positions in a global batch of `size`."""
-        return range(self.group.rank, size, self.group.size)
+        if self.batcher is None or not self.batcher.is_fixed:
+            return range(self.group.rank, size, self.group.size)
+        mine = self.batcher.cut(size)[self.group.rank :: self.group.size]
+        return [position for samples in mine for position in range(*samples)]
 
-    def index_batches(self) -> Iterable[tuple[list[Any], range]]:
+    def index_batches(self) -> Iterable[tuple[list[Any], Sequence[int]]]:
         """Each global batch's indices, with this rank's positions among them."""
         for batch in self.loader.batch_sampler:
             yield list(batch), self.positions(len(batch))
@@ -174,7 +185,8 @@ class _SharedOrder(Source):
 
     def __init__(self, split: Split, *, pads: bool) -> None:
         super().__init__(split.group, split.loader, pads=pads)
-        self._split, self._fetcher = split, ComparingFetcher(split.group, split.loader)
+        self._split = split
+        self._fetcher = ComparingFetcher(split.group, split.loader, split.batcher)
 
     def random_state(self, key: int) -> RandomState:
         return super().random_state(key) | {"globals": rng.encode(rng.seeded_states(key))}
@@ -205,7 +217,7 @@ class UsersIndices(_SharedOrder):
         return self._fetcher.fetch_and_compare(requests, seed, lambda: self._latest_indices)
 
     def _requests(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Request]:
-        def checksum_of(drawn: tuple[list[Any], range]) -> int:
+        def checksum_of(drawn: tuple[list[Any], Sequence[int]]) -> int:
             return zlib.crc32(repr(drawn[0]).encode())
 
         private = rng.PrivateRandom(rng.decode(random["globals"]))
@@ -244,6 +256,12 @@ def shared_order(split: Split, *, pads: bool) -> Source:
     return (SplitStream if is_stream(split.loader) else UsersIndices)(split, pads=pads)
 
 
+def _as_padding(share: Share, batch: Any) -> Fetched:
+    if share.cut is None:
+        return Share(0, padding_rows=share.size), batch
+    return Share(0, padding_rows=share.cut.ranges[0][1]), batch[0]
+
+
 class OwnStream(Source):
     """Each rank has its own batches. One whose batches have ended gets none until all have.
 
@@ -254,6 +272,7 @@ class OwnStream(Source):
     def __init__(self, group: _core.Group, loader: Any, *, pads: bool, compares: bool) -> None:
         super().__init__(group, loader, pads=pads)
         self._compares = compares and group.size > 1
+        self.batcher: _core.MicroBatcher | None = None
         self.length: int | None = None  # For a loop that never asks for a batch beyond it.
 
     def random_state(self, key: int) -> RandomState:
@@ -273,7 +292,9 @@ class OwnStream(Source):
         generator = torch.Generator().manual_seed(hash((key, group.rank)) % 2**63)
         options |= worker_options(loader)
         return with_sizes(
-            data.DataLoader(loader.dataset, size, generator=generator, **options), record
+            data.DataLoader(loader.dataset, size, generator=generator, **options),
+            record,
+            self.batcher,
         )
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
@@ -291,7 +312,7 @@ class OwnStream(Source):
             fetched = next(own, None)
             share, batch = fetched or (Share(0), None)
             if share.size and self.pads:
-                padding_batch = (Share(0, padding_rows=share.size), batch)
+                padding_batch = _as_padding(share, batch)
             overlap.add(share.sample_checksums)
             if number <= cursor.batch:
                 continue

@@ -1,6 +1,6 @@
 import operator
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat, cast
 
@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from allstep import _core
 from allstep._nn.batch_norms import BatchNorms
-from allstep._replica import stock_optimizers
+from allstep._replica import loops, stock_optimizers
 from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
 
-Term = Tensor | None | tuple[Tensor | None, SupportsFloat]
 Weights = SupportsFloat | Iterable[SupportsFloat] | Mapping[str, SupportsFloat]
 
 _INSTEAD = {
@@ -22,22 +21,6 @@ _INSTEAD = {
     "clip_grad_norm_": "call clip_grad_norm(max_norm)",
     "step": "call backward(loss), and then the optimizer's step()",
 }
-
-
-def _loss_and_weight(term: Any) -> tuple[Tensor | None, float | None]:
-    if isinstance(term, Tensor | None):
-        return term, None
-    if (
-        isinstance(term, tuple | list)
-        and len(term) == 2
-        and isinstance(term[0], Tensor | None)
-        and hasattr(term[1], "__float__")
-    ):
-        return term[0], float(term[1])
-    raise TypeError(
-        "backward() takes a loss, as in replica.backward(loss); a loss and its weight, which is "
-        "what it is the mean over; or a list or dict of losses or (loss, weight) pairs alone"
-    )
 
 
 @dataclass(frozen=True)
@@ -116,6 +99,29 @@ class Replica(_core.Replica):
         self._buffers.broadcast_constants(group)
         stock_optimizers.watch(self)
 
+    def forward_backward(
+        self, compute_loss: Callable[[Any], loops.Loss | loops.Term], batch: Any
+    ) -> Tensor:
+        """Collective. All of a step before the update, for whatever the loader gave.
+
+        Calls `compute_loss` on each of this rank's micro-batches, moved to the device, and returns
+        the loss of the global batch. `compute_loss` returns what `backward()` takes, or a pair of a
+        loss and its weight. With a `micro_batch_size` it may be called twice for the same samples.
+        If it raises on one rank, all ranks raise.
+        """
+        return loops.forward_backward(self, compute_loss, batch)
+
+    def evaluate(
+        self, measure: Callable[[Any], Mapping[str, loops.Figure]], loader: Iterable[Any]
+    ) -> dict[str, float]:
+        """Collective. Each figure's mean over one pass of the loader, the same on all ranks.
+
+        Calls `measure` on each micro-batch, moved to the device, in evaluation mode and without
+        gradients. It returns a dict of figures. A figure is a tensor with a value for each sample
+        or token, or a pair of a mean and what that is the mean over.
+        """
+        return loops.evaluate(self._group, self.module, measure, loader)
+
     def begin_step(
         self,
         weights: Weights | None = None,
@@ -141,7 +147,7 @@ class Replica(_core.Replica):
 
     def backward(
         self,
-        loss: Tensor | Iterable[Term] | Mapping[str, Term] | None,
+        loss: loops.Loss,
         weight: SupportsFloat | None = None,
         *,
         retain_graph: bool = False,
@@ -155,15 +161,8 @@ class Replica(_core.Replica):
         if isinstance(loss, Tensor) and (weight is None or isinstance(weight, int | float)):
             self._backward_one(loss, weight, retain_graph)  # The usual form, in few calls.
             return
-        terms: list[Any]
-        names = None
-        if weight is not None:
-            terms = [(loss, weight)]
-        elif isinstance(loss, Mapping):
-            terms, names = [loss[name] for name in sorted(loss)], [*map(str, sorted(loss))]
-        else:
-            terms = [] if loss is None else [*loss] if isinstance(loss, Iterable) else [loss]
-        self._backward_several([*map(_loss_and_weight, terms)], names, retain_graph)
+        terms, names = loops.terms_of(loss if weight is None else [(loss, weight)])
+        _core.backward_several(self, terms, names, retain_graph)
 
     def clip_grad_norm(self, max_norm: SupportsFloat, *others: object) -> Tensor:
         """Collective. Clips the global gradient to a 2-norm, and returns the norm that it had."""

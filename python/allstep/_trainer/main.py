@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from allstep import _core
-from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts, seed_beside_torch
+from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts
 from allstep._trainer.runner import TaskRunner
 from allstep._trainer.task import Settings, Task, TaskContext
 from allstep._trainer.tokenizer import Tokenizer
 from allstep._trainer.user_code import Key, explain, find_member, import_place
+from allstep._util.rng import seed_beside_torch
 
 
 def make_network(

@@ -1,6 +1,5 @@
 """A user's nn.Module as the trainer's loop handles it."""
 
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
@@ -22,6 +20,7 @@ from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
 from allstep._trainer.task import InputError
 from allstep._trainer.user_code import DescribedError, describe
+from allstep._util.rng import seed_beside_torch
 
 Named = list[tuple[str, Tensor]]
 
@@ -41,11 +40,6 @@ class Placement:
     @property
     def dtype(self) -> Any:
         return getattr(torch, self.dtype_name)
-
-
-def seed_beside_torch(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
 
 
 def has_lazy_parts(module: nn.Module) -> bool:

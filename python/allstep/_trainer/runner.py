@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from allstep._data import compare
-from allstep._trainer.model import Placement, TrainedModel, seed_beside_torch
+from allstep._trainer.model import Placement, TrainedModel
 from allstep._trainer.reading import Loaded, Selection, SplitReader
 from allstep._trainer.task import InputError, Outcome, Split, Task
 from allstep._trainer.workers import Workers
+from allstep._util.rng import seed_beside_torch
 
 Metric = tuple[str, Tensor, float]
 # The losses, the metrics, and the names by which the ranks match losses that have no weights.

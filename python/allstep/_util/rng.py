@@ -27,8 +27,23 @@ def set_states(states: States) -> None:
 def seed_all(*key: int) -> None:
     seed = hash(key) % 2**32
     torch.default_generator.manual_seed(seed)
+    seed_beside_torch(seed)
+
+
+def seed_beside_torch(seed: int) -> None:
     random.seed(seed)
-    np.random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def kept_beside_torch() -> Iterator[None]:
+    """Like kept_states(), for Python's and NumPy's generators alone."""
+    outer = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        random.setstate(outer[0])
+        np.random.set_state(outer[1])
 
 
 @contextmanager

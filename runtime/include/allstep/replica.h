@@ -4,9 +4,13 @@
 #include <allstep/detail/stateful.h>
 #include <allstep/group.h>
 
+#include <concepts>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
+#include <variant>
 #include <vector>
 
 namespace torch::nn {
@@ -14,6 +18,8 @@ class Module;
 }
 
 namespace allstep {
+
+class DistributedSampler;
 
 namespace detail {
 struct ReplicaState;
@@ -43,6 +49,8 @@ struct Model {
   void (*raise)(const char* message) = [](const char* message) { throw Error(message); };
   /// The result puts all modules back into training or evaluation mode, as they are now.
   std::function<std::function<void()>()> keep_modes = [] { return [] {}; };
+  /// Puts all modules into evaluation mode.
+  std::function<void()> eval = [] {};
   /// Lists the layers that see the global batch. The stock ones do so from now on if `stock_too`,
   /// and stop otherwise.
   std::function<std::vector<SyncedLayer>(const Group&, int replica, bool stock_too)> sync_layers =
@@ -102,6 +110,21 @@ struct Term {
   double weight = 0;
 };
 
+/// A loss in any of the forms that Replica::backward() takes.
+using Losses = std::variant<at::Tensor, NamedTensors, std::vector<Term>>;
+
+/// What an evaluation measures on one micro-batch.
+struct Figure {
+  /// A value for each sample, token or other thing. The figure is the mean of them all.
+  Figure(at::Tensor values) : values(std::move(values)) {}
+  /// A mean over `weight` things.
+  Figure(at::Tensor mean, double weight) : values(std::move(mean)), weight(weight) {}
+
+  at::Tensor values;
+  std::optional<double> weight;
+};
+using Figures = std::map<std::string, Figure>;
+
 /// What all ranks know of a step when it ends.
 struct StepResult {
   /// What each term was a mean or a sum over, on all ranks. Empty if all ranks skipped.
@@ -114,9 +137,9 @@ struct StepResult {
 
 /// Keeps one model the same on all ranks, and gives it the gradients of the global batch.
 ///
-/// A step adds the gradient that the loss would have in one process. It is one call of backward()
-/// or skip() on every rank, or begin_step() and one such call for each micro-batch. Forward is not
-/// wrapped: call the model as always.
+/// A step adds the gradient that the loss would have in one process. It is one call of
+/// forward_backward(), backward() or skip() on every rank, or begin_step() and one of the last two
+/// for each micro-batch. Forward is not wrapped: call the model as always.
 ///
 /// In training, the default random generators have a stream for each step, rank and micro-batch, so
 /// that dropout differs between ranks and repeats after a resume. Elsewhere the ranks draw alike.
@@ -139,6 +162,32 @@ class Replica : public detail::Stateful {
   Replica(const Replica&) = delete;
   Replica& operator=(const Replica&) = delete;
   ~Replica() override;
+
+  using Indices = std::vector<std::int64_t>;
+
+  /// Collective. All of a step before the update, for a `share` that the `sampler` gave, even an
+  /// empty one. Calls `compute_loss` for the samples of each micro-batch, at times more than once,
+  /// and returns the loss of the global batch. If that throws on one rank, all ranks throw.
+  at::Tensor forward_backward(const std::function<Losses(const Indices&)>& compute_loss,
+                              const Indices& share, const DistributedSampler& sampler,
+                              const Call& call = {});
+  /// The same for a batch of LibTorch's loader, which is moved to the group's device. Its tensors
+  /// are undefined if the share is empty.
+  template <typename Example, std::invocable<const Example&> Compute>
+    requires requires(const Example& batch) { batch.data.to(batch.target.device()); }
+  at::Tensor forward_backward(const Compute& compute_loss, const Example& batch,
+                              const Call& call = {}) {
+    const auto on_device = [&]() -> Losses {
+      return compute_loss(
+          Example{batch.data.to(group().device()), batch.target.to(group().device())});
+    };
+    return forward_backward_whole(on_device, batch.data.defined(), call);
+  }
+
+  /// Collective. Calls `measure` on each micro-batch of one pass over the `sampler`, in evaluation
+  /// mode and without gradients. All ranks get each figure's mean over the whole data set.
+  std::map<std::string, double> evaluate(const std::function<Figures(const Indices&)>& measure,
+                                         const DistributedSampler& sampler, const Call& call = {});
 
   /// Collective. Opens a step of `micro_batches` calls, in which ranks may differ. With none the
   /// step ends at once. The counts of the loss's terms must stay in proportion from call to call.
@@ -185,6 +234,8 @@ class Replica : public detail::Stateful {
   const std::shared_ptr<detail::ReplicaState>& state() const { return state_; }
 
  private:
+  at::Tensor forward_backward_whole(const std::function<Losses()>& compute_loss, bool has_samples,
+                                    const Call& call);
   void begin_step_without_weights(int micro_batches, const Call& call);
 
   std::shared_ptr<detail::ReplicaState> state_;

@@ -22,6 +22,9 @@ class EpochIterator;
 class ShareReader;
 }  // namespace detail
 
+/// The micro_batch_size that leaves a share whole until it does not fit into its rank's memory.
+inline constexpr std::int64_t kAutoMicroBatchSize = -1;
+
 struct SamplerOptions {
   std::int64_t batch_size = 1;  ///< Of all ranks together.
   bool shuffle = true;
@@ -39,6 +42,10 @@ struct SamplerOptions {
   /// Refuses, in the first steps, a loop that seems to take batches ahead of its steps while the
   /// sampler is tracked. Turn it off for a loop that only passes over its first batches.
   bool check_read_ahead = true;
+  /// Cuts each global batch into micro-batches of this size, and deals those out to the ranks.
+  /// Replica::forward_backward() then gives the same model on any ranks, dropout included. Or
+  /// kAutoMicroBatchSize, or 0 to leave the shares whole.
+  std::int64_t micro_batch_size = 0;
 };
 
 /// Splits each global batch among the ranks, without padding or repeating a sample.

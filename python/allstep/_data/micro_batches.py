@@ -1,0 +1,106 @@
+"""A share that is cut into micro-batches, and the way from any batch to the device."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NoReturn, SupportsIndex
+
+import torch
+from torch import nn
+
+from allstep import _core
+
+Range = tuple[int, int]
+
+
+def size_for_runtime(micro_batch_size: object) -> int:
+    if micro_batch_size is None:
+        return 0
+    if micro_batch_size == "auto":
+        return _core.AUTO_MICRO_BATCH_SIZE
+    is_number = isinstance(micro_batch_size, SupportsIndex) and micro_batch_size is not True
+    if not is_number or (size := operator.index(micro_batch_size)) < 1:  # type: ignore[arg-type]
+        raise ValueError(
+            f'micro_batch_size must be a positive whole number or "auto", not {micro_batch_size!r}'
+        )
+    return size
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """How a share was cut, and what it takes to collate some of its samples again."""
+
+    ranges: list[Range]
+    items: Sequence[Any]  # The samples' indices. Of a stream, the samples themselves.
+    key: int
+    salts: Sequence[int]  # They tell the samples of a global batch apart, on whichever rank.
+
+    @classmethod
+    def whole(cls, batch: Any) -> "Cut":
+        """Of a batch that cannot be cut. None is an empty share."""
+        return cls([] if batch is None else [(0, 0)], (), 0, ())
+
+
+class MicroBatches:
+    """This rank's share of a batch, from a loader with a `micro_batch_size`.
+
+    Give it to `replica.forward_backward()`. `parts` lists the collated micro-batches, of which an
+    empty share has none.
+    """
+
+    def __init__(
+        self,
+        parts: list[Any],
+        cut: Cut,
+        batcher: _core.MicroBatcher | None = None,
+        collate_again: Callable[[Cut, int, int], Any] | None = None,
+    ) -> None:
+        self.parts, self._cut, self._batcher = parts, cut, batcher
+        self._collate_again = collate_again
+        self._by_range = dict(zip(cut.ranges, parts, strict=True))
+
+    @classmethod
+    def _of(cls, batch: Any) -> "MicroBatches":
+        """Any other batch is one micro-batch, and None is an empty share."""
+        if isinstance(batch, cls):
+            return batch
+        return cls([] if batch is None else [batch], Cut.whole(batch))
+
+    def _on_device(self, begin: int, end: int, device: torch.device) -> Any:
+        if (begin, end) not in self._by_range:
+            assert self._collate_again is not None
+            self._by_range[begin, end] = self._collate_again(self._cut, begin, end)
+        return to_device(self._by_range[begin, end], device)
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError(
+            "with a micro_batch_size the loader gives several micro-batches at once: pass them to "
+            "replica.forward_backward(compute_loss, batch), or loop over batch.parts"
+        )
+
+    def __repr__(self) -> str:
+        return f"MicroBatches(sizes={[end - begin for begin, end in self._cut.ranges]})"
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The same structure in new containers, so that a loss may pop from it and be called again."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=batch.is_cpu)
+    if isinstance(batch, MutableMapping):
+        moved = copy.copy(batch)
+        moved.update({key: to_device(part, device) for key, part in batch.items()})
+        return moved
+    if callable(getattr(batch, "to", None)) and not isinstance(batch, nn.Module):
+        return batch.to(device)  # Such as a PackedSequence, whose sizes stay on the CPU.
+    if isinstance(batch, Mapping):
+        return {key: to_device(part, device) for key, part in batch.items()}
+    if isinstance(batch, list | tuple):
+        parts = [to_device(part, device) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        instance = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(instance, field.name, to_device(getattr(batch, field.name), device))
+        return instance
+    return batch
