@@ -22,6 +22,9 @@ class Store {
   /// The job-wide id of one of the ranks that meet here.
   virtual int id_of(int rank) const { return rank; }
 
+  /// What all ranks of the job know, and a stranger who can read the store does not. May be empty.
+  virtual std::string secret() const { return {}; }
+
   /// That of the groups which meet here now, if they have one. Waiting for a key heeds it.
   virtual std::shared_ptr<const AbortSignal> abort_signal() const { return {}; }
 
@@ -45,6 +48,7 @@ class PrefixStore final : public Store {
     return whole_->get(prefix_ + key, id_of(writer));
   }
   int id_of(int rank) const override { return ids_.at(rank); }
+  std::string secret() const override { return whole_->secret(); }
   std::shared_ptr<const AbortSignal> abort_signal() const override {
     return whole_->abort_signal();
   }

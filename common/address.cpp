@@ -135,12 +135,21 @@ bool is_local(const std::string& host) {
 bool is_this_machine(const std::string& host) {
   if (is_local(host) || host == host_name()) return true;
   try {
-    return std::ranges::any_of(resolve(host, 0), [](const Address& address) {
-      return bind(open_socket(address.family()).get(), address.get(), address.size) == 0;
-    });
+    return std::ranges::any_of(resolve(host, 0),
+                               [](const Address& address) { return is_this_machine(address); });
   } catch (const Error&) {
     return false;  // Perhaps a machine that has not come up yet.
   }
+}
+
+bool is_this_machine(const Address& address) {
+  return bind(open_socket(address.family()).get(), address.get(), address.size) == 0;
+}
+
+std::string listening_host(const std::string& host) {
+  in_addr four{};
+  const bool is_numeric = inet_pton(AF_INET, host.c_str(), &four) == 1 || is_ipv6(host);
+  return is_local(host) || (is_numeric && is_this_machine(host)) ? host : "";
 }
 
 std::vector<Interface> list_interfaces() {

@@ -53,6 +53,12 @@ Address every_interface(int port);
 /// Whether `host` is "localhost", a numeric loopback address or a Unix socket. It looks nothing up.
 bool is_local(const std::string& host);
 bool is_this_machine(const std::string& host);
+bool is_this_machine(const Address& address);
+
+/// Where to listen for peers that call this machine `host`: there, if that is a numeric address of
+/// this machine or is_local(). Otherwise "", for every interface, since a machine often takes its
+/// name for another address than its peers do.
+std::string listening_host(const std::string& host);
 
 struct Interface {
   std::string name;

@@ -20,6 +20,10 @@ namespace {
 constexpr std::size_t kInboxLimit = std::size_t{16} << 20;
 constexpr std::size_t kStrangerInboxLimit = 4096;
 constexpr Seconds kStrangerStay{60};
+/// How many strangers a server holds beyond its expected clients. The oldest makes way.
+constexpr int kSpareStrangers = 256;
+/// A client gets a turn to speak before later ones can crowd it out.
+constexpr int kAcceptsPerTurn = 32;
 
 std::vector<Address> addresses_if_any(const std::string& host, int port) {
   try {
@@ -122,6 +126,8 @@ pollfd Socket::interest() const {
 Listener::Listener(const Address& address)
     : descriptor_(listen_on(address)), address_(local_address(descriptor_.get())) {}
 
+Listener::Listener(const std::string& host, int port) : Listener(listening_address(host, port)) {}
+
 pollfd Listener::interest() const {
   return {std::chrono::steady_clock::now() >= resumes_at_ ? descriptor_.get() : -1, POLLIN, 0};
 }
@@ -136,19 +142,23 @@ std::optional<Socket> Listener::accept(Address* peer) {
   return std::nullopt;
 }
 
-Server::Server(const std::string& host, int port, int expected_clients)
-    : listener_(listening_address(host, port)), port_(listener_.port()) {
-  make_room_for(expected_clients);
+Server::Server(int expected_clients) : most_strangers_(expected_clients + kSpareStrangers) {
+  make_room_for(most_strangers_);
+}
+
+int Server::listen(Listener listener) {
+  return listeners_.emplace_back(std::move(listener)).port();
 }
 
 void Server::serve(Seconds limit, const Wakeup& wakeup,
                    const std::function<void(Client&)>& handle) {
-  std::vector<pollfd> interests{wakeup.interest(), listener_.interest()};
+  std::vector<pollfd> interests{wakeup.interest()};
+  for (const Listener& listener : listeners_) interests.push_back(listener.interest());
   for (const Client& client : clients_) interests.push_back(client.socket.interest());
   wait_for(interests, limit);
   if (interests[0].revents != 0) wakeup.reset();
 
-  auto interest = interests.begin() + 2;
+  auto interest = interests.begin() + 1 + std::ssize(listeners_);
   for (Client& client : clients_) {
     if ((interest++)->revents == 0) continue;
     client.socket.pump();
@@ -160,10 +170,21 @@ void Server::serve(Seconds limit, const Wakeup& wakeup,
         client.socket.inbox().size() > kStrangerInboxLimit || now - client.since > kStrangerStay;
     return !client.socket.open() || (client.id < 0 && nuisance);
   });
-  while (interests[1].revents != 0) {
-    std::optional<Socket> socket = listener_.accept();
+  for (std::size_t index = 0; index < listeners_.size(); ++index) {
+    if (interests[1 + index].revents != 0) accept_some(listeners_[index]);
+  }
+}
+
+void Server::accept_some(Listener& listener) {
+  const auto is_stranger = [](const Client& client) { return client.id < 0; };
+  for (int count = 0; count < kAcceptsPerTurn; ++count) {
+    std::optional<Socket> socket = listener.accept();
     if (!socket) break;
     clients_.push_back({std::move(*socket)});
+  }
+  for (auto count = std::ranges::count_if(clients_, is_stranger); count > most_strangers_;
+       --count) {
+    clients_.erase(std::ranges::find_if(clients_, is_stranger));
   }
 }
 

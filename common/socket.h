@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "common/address.h"
 #include "common/file_descriptor.h"
@@ -79,6 +80,8 @@ class Listener {
   Listener() = default;
   /// Throws std::system_error.
   explicit Listener(const Address& address);
+  /// An empty `host` is every interface, and port 0 a free one. Throws std::system_error.
+  Listener(const std::string& host, int port);
 
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
   /// Has no descriptor for a moment after the process has run out of them, lest its owner spin.
@@ -93,28 +96,32 @@ class Listener {
   std::chrono::steady_clock::time_point resumes_at_;
 };
 
-/// A Listener and the connections that it has accepted, with a wait of its own.
+/// Listeners and the connections that they have accepted, with a wait of their own. Strangers, who
+/// are the clients without an id, get little time, memory and few descriptors.
 class Server {
  public:
   struct Client {
     Socket socket;
-    int id = -1;  ///< For the owner to set. A client that stays without one is dropped.
+    int id = -1;            ///< For the owner to set. A client that stays without one is dropped.
+    std::string challenge;  ///< For the owner: what it has asked a stranger to sign.
     std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
   };
 
-  /// An empty `host` is every interface, and port 0 a free one. Throws std::system_error.
-  Server(const std::string& host, int port, int expected_clients);
+  explicit Server(int expected_clients);
 
-  int port() const { return port_; }
-  void stop_listening() { listener_ = {}; }
+  /// Returns the listener's port.
+  int listen(Listener listener);
+  void stop_listening() { listeners_.clear(); }
   std::list<Client>& clients() { return clients_; }
 
   /// Waits once, and hands over each client that has sent something or has gone.
   void serve(Seconds limit, const Wakeup& wakeup, const std::function<void(Client&)>& handle);
 
  private:
-  Listener listener_;
-  int port_;
+  void accept_some(Listener& listener);
+
+  int most_strangers_;
+  std::vector<Listener> listeners_;
   std::list<Client> clients_;
 };
 

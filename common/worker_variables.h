@@ -15,6 +15,8 @@ namespace allstep::detail {
 
 /// "HOST:PORT" or "@name" of the store that the launcher serves.
 inline constexpr const char* kStoreVariable = "ALLSTEP_STORE";
+/// What the ranks prove at allstep's ports. It is new for each generation of workers.
+inline constexpr const char* kJobSecretVariable = "ALLSTEP_JOB_SECRET";
 /// "RANK@name" of the launcher's socket for status reports.
 inline constexpr const char* kStatusVariable = "ALLSTEP_STATUS";
 /// With --min-ranks: "founder@name" or "joiner@name" of the launcher's socket for member views.

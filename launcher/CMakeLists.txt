@@ -1,16 +1,12 @@
 # cxxopts is used as a header only, so that the program loads nothing but libc.
 find_path(CXXOPTS_INCLUDE_DIR cxxopts.hpp REQUIRED)
-# For the same reason nettle is linked statically where it can be; a wheel then needs no copy of it.
-find_path(NETTLE_INCLUDE_DIR nettle/hmac.h REQUIRED)
-find_library(NETTLE_LIBRARY NAMES libnettle.a nettle REQUIRED)
 
 allstep_folder_sources(sources cli job logs process protocol)
 add_library(allstep_launcher STATIC ${sources})
-target_include_directories(allstep_launcher SYSTEM PRIVATE
-  "${CXXOPTS_INCLUDE_DIR}" "${NETTLE_INCLUDE_DIR}")
+target_include_directories(allstep_launcher SYSTEM PRIVATE "${CXXOPTS_INCLUDE_DIR}")
 target_compile_definitions(allstep_launcher PRIVATE
   CXXOPTS_NO_REGEX "ALLSTEP_VERSION=\"${PROJECT_VERSION}\"")
-target_link_libraries(allstep_launcher PUBLIC allstep_common PRIVATE "${NETTLE_LIBRARY}")
+target_link_libraries(allstep_launcher PUBLIC allstep_common)
 
 allstep_program(allstep main.cpp)
 target_link_libraries(allstep PRIVATE allstep_launcher)

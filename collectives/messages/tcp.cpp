@@ -5,6 +5,7 @@
 
 #include "collectives/messages/communicator.h"
 #include "collectives/store_gather.h"
+#include "common/guest_list.h"
 #include "common/socket.h"
 #include "common/text.h"
 #include "common/wire.h"
@@ -16,6 +17,32 @@ constexpr Seconds kLongestDial{20};
 /// A peer is at most a few windows of these ahead, which must fit in a socket's inbox.
 constexpr std::size_t kTcpPieceBytes = std::size_t{128} << 10;
 
+/// The addresses by which the ranks reach each other, as they found them on the way to the
+/// monitor's hub on rank 0's host.
+class Routes {
+ public:
+  /// Collective.
+  Routes(const Members& members, Store& store, const Monitor& monitor) : hosts_(monitor.hosts()) {
+    const std::string own = wire::pack(monitor.own_address(), monitor.hub_address());
+    for (const std::string& bytes :
+         exchange_values(store, members.rank(), members.size(), "tcp/routes", own)) {
+      wire::Reader in(bytes);
+      own_addresses_.push_back(in.text());
+      hub_addresses_.push_back(in.text());
+    }
+  }
+
+  std::string address(int from, int to) const {
+    if (hosts_[from] == hosts_[to]) return "127.0.0.1";
+    return hosts_[to] == hosts_[0] ? hub_addresses_[from] : own_addresses_[to];
+  }
+
+ private:
+  std::vector<std::string> hosts_;
+  std::vector<std::string> own_addresses_;
+  std::vector<std::string> hub_addresses_;
+};
+
 /// A rank dials a peer when it first has something for it, and only writes to that socket. So a job
 /// has only the sockets that its schedules use, and closing one loses nothing that was sent.
 class TcpTransport final : public Transport {
@@ -24,17 +51,29 @@ class TcpTransport final : public Transport {
   TcpTransport(Members members, Store& store, const Monitor& monitor, Seconds timeout)
       : members_(std::move(members)),
         dial_limit_(std::min(timeout, kLongestDial)),
-        server_("", 0, 2 * members_.size()) {
-    const std::vector<std::string>& hosts = monitor.hosts();
-    const std::string own = wire::pack(monitor.own_address(), server_.port(), token_);
-    for (const std::string& bytes :
-         exchange_values(store, members_.rank(), members_.size(), "tcp/ports", own)) {
-      wire::Reader in(bytes);
-      Destination peer{in.text(), in.number<int>(), in.text()};
-      const std::string& host = hosts[destinations_.size()];
-      if (host == hosts[0]) peer.address = monitor.hub_address();
-      if (host == hosts[members_.rank()]) peer.address = "127.0.0.1";
-      destinations_.push_back(std::move(peer));
+        guests_(store.secret() + token_, members_.size()),
+        server_(2 * members_.size()) {
+    const int rank = members_.rank();
+    const int size = members_.size();
+    const Routes routes(members_, store, monitor);
+    // A rank listens only at the addresses that its peers will dial.
+    std::map<std::string, int> ports;
+    std::string own = wire::pack(token_);
+    for (int peer = 0; peer < size; ++peer) {
+      const std::string address = routes.address(peer, rank);
+      if (ports.contains(address)) continue;
+      own += wire::pack(address, ports[address] = server_.listen({address, 0}));
+    }
+    const std::vector<std::string> offers = exchange_values(store, rank, size, "tcp/ports", own);
+    for (int peer = 0; peer < size; ++peer) {
+      wire::Reader in(offers[peer]);
+      Destination destination{.address = routes.address(rank, peer),
+                              .key = store.secret() + in.text()};
+      while (in.more()) {
+        const bool is_ours = in.view() == destination.address;
+        if (const int port = in.number<int>(); is_ours) destination.port = port;
+      }
+      destinations_.push_back(std::move(destination));
     }
   }
 
@@ -69,8 +108,8 @@ class TcpTransport final : public Transport {
  private:
   struct Destination {
     std::string address;
-    int port;
-    std::string token;
+    int port = 0;
+    std::string key;
   };
   struct Message {
     int peer = 0;
@@ -88,7 +127,7 @@ class TcpTransport final : public Transport {
                                   net::name_endpoint(destination.address, destination.port),
                                   " (the hosts must accept each other's connections)"));
     }
-    socket.send(wire::pack(destination.token, members_.rank()));
+    socket.send(GuestList::ticket(destination.key, members_.rank()));
     return outgoing_[peer] = std::move(socket);
   }
 
@@ -97,11 +136,10 @@ class TcpTransport final : public Transport {
     std::string& inbox = client.socket.inbox();
     if (client.id < 0) {
       wire::Reader hello(inbox);
-      const bool is_invited = hello.view() == token_;
-      const int peer = hello.number<int>();
+      const std::optional<int> peer = guests_.admit(hello);
       if (!hello.ok()) return;
-      if (!is_invited || peer < 0 || peer >= members_.size()) return client.socket.close();
-      client.id = peer;
+      if (!peer) return client.socket.close();
+      client.id = *peer;
       inbox.erase(0, inbox.size() - hello.rest().size());
     }
     incoming_[client.id] += inbox;
@@ -123,6 +161,7 @@ class TcpTransport final : public Transport {
   Members members_;
   Seconds dial_limit_;
   std::string token_ = random_token();
+  GuestList guests_;
   net::Server server_;
   net::Wakeup wakeup_;
   std::vector<Destination> destinations_;

@@ -12,10 +12,13 @@ Seconds now() { return Clock::now().time_since_epoch(); }
 
 }  // namespace
 
-Hub::Hub(const std::string& host, int size, std::string token)
-    : size_(size), token_(std::move(token)), ranks_(size), server_(host, 0, size), thread_([this] {
-        run();
-      }) {}
+Hub::Hub(const std::string& host, int size, std::string key)
+    : size_(size),
+      guests_(std::move(key), size),
+      ranks_(size),
+      server_(size),
+      port_(server_.listen({host, 0})),
+      thread_([this] { run(); }) {}
 
 Hub::~Hub() {
   closing_ = true;
@@ -54,12 +57,10 @@ void Hub::read_from(net::Server::Client& client) {
 }
 
 void Hub::admit(net::Server::Client& client, wire::Reader& hello) {
-  const bool knows_token = hello.text() == token_;
-  const int rank = hello.number<int>();
-  if (!knows_token || rank < 0 || rank >= size_ || ranks_[rank].joined)
-    return client.socket.close();
-  client.id = rank;
-  ranks_[rank] = {.joined = true, .process = Process::read(hello)};
+  const std::optional<int> rank = guests_.admit(hello);
+  if (!rank) return client.socket.close();
+  client.id = *rank;
+  ranks_[*rank] = {.joined = true, .process = Process::read(hello)};
   client.socket.send(message(Kind::Welcome, Process::self().pack()));
   if (std::ranges::all_of(ranks_, &Rank::joined)) server_.stop_listening();
 }

@@ -6,19 +6,20 @@
 #include <thread>
 
 #include "collectives/monitor/protocol.h"
+#include "common/guest_list.h"
 
 namespace allstep::detail::monitor {
 
 /// A thread of rank 0 that hears from every rank, compares their calls, and tells all what it sees.
 class Hub {
  public:
-  /// Admits only those who know `token`. An empty `host` is every interface.
-  Hub(const std::string& host, int size, std::string token);
+  /// Admits only those who have a GuestList's ticket for `key`. An empty `host` is every interface.
+  Hub(const std::string& host, int size, std::string key);
   Hub(const Hub&) = delete;
   Hub& operator=(const Hub&) = delete;
   ~Hub();
 
-  int port() const { return server_.port(); }
+  int port() const { return port_; }
 
  private:
   struct Rank {
@@ -48,7 +49,7 @@ class Hub {
   void send_to_all(Kind kind, std::string_view fields);
 
   int size_;
-  std::string token_;
+  GuestList guests_;
   std::vector<Rank> ranks_;
   std::deque<Row> rows_;  ///< Those after the first `agreed_`.
   std::uint64_t agreed_ = 0;
@@ -57,6 +58,7 @@ class Hub {
   std::optional<std::uint64_t> earliest_departure_;
 
   net::Server server_;
+  int port_;
   net::Wakeup wakeup_;
   std::atomic<bool> closing_ = false;
   std::jthread thread_;

@@ -70,7 +70,7 @@ void Monitor::connect(Store& store, const std::string& key) {
     const bool one_host = std::ranges::count(hosts_, hosts_[0]) == size_;
     const std::string local = one_host ? "@allstep-" + random_token() : "127.0.0.1";
     const std::string token = random_token();
-    hub_.emplace(one_host ? local : "", size_, token);
+    hub_.emplace(one_host ? local : "", size_, store.secret() + token);
     std::string invitation = wire::pack(token, hub_->port(), local);
     if (!one_host) {
       for (const std::string& address : net::interface_addresses())
@@ -81,7 +81,7 @@ void Monitor::connect(Store& store, const std::string& key) {
 
   const std::string invitation = store.get(key + "/hub", 0);
   wire::Reader in(invitation);
-  const std::string token = in.text();
+  const std::string ticket = GuestList::ticket(store.secret() + in.text(), rank_);
   const int port = in.number<int>();
   std::vector addresses{in.text()};
   if (hosts_[rank_] != hosts_[0]) {
@@ -92,14 +92,15 @@ void Monitor::connect(Store& store, const std::string& key) {
   const auto answers_within = [&](double seconds) {
     const Seconds limit = Seconds(seconds);
     return std::ranges::any_of(addresses,
-                               [&](auto& host) { return try_hub_at(host, port, token, limit); });
+                               [&](auto& host) { return try_hub_at(host, port, ticket, limit); });
   };
   const bool reached = answers_within(0.3) || answers_within(5);
   const std::string problem =
       reached ? ""
               : concat("rank ", members_.id(), " on ", host_name(), " cannot reach rank ",
                        members_.id_of(0), " on TCP port ", port, " at ", join(addresses),
-                       "; the hosts must accept each other's connections");
+                       "; the hosts must accept each other's connections, and have the same "
+                       "ALLSTEP_SECRET");
   const auto problems = exchange_values(store, rank_, size_, key + "/reached", problem);
   if (!reached) throw_unexplained(members_, problem);
   for (int peer = 0; peer < size_; ++peer) {
@@ -107,10 +108,10 @@ void Monitor::connect(Store& store, const std::string& key) {
   }
 }
 
-bool Monitor::try_hub_at(const std::string& host, int port, const std::string& token,
+bool Monitor::try_hub_at(const std::string& host, int port, const std::string& ticket,
                          Seconds limit) {
   socket_ = net::Socket::connect(host, port, limit);
-  socket_.send(message(Kind::Hello, wire::pack(token, rank_) + monitor::Process::self().pack()));
+  socket_.send(message(Kind::Hello, ticket + monitor::Process::self().pack()));
   // The hub admits a rank once, so hanging up on a slow welcome would be for good.
   bool welcome = false;
   for (Deadline deadline(kWaitForWelcome); socket_.open() && !welcome && !deadline.has_passed();) {

@@ -80,7 +80,7 @@ class Monitor {
   };
 
   void connect(Store& store, const std::string& key);
-  bool try_hub_at(const std::string& host, int port, const std::string& token, Seconds limit);
+  bool try_hub_at(const std::string& host, int port, const std::string& ticket, Seconds limit);
   void run();
   void handle_message(monitor::Kind kind, wire::Reader& fields);
   void depart(const monitor::Departure& departure);

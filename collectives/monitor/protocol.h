@@ -13,7 +13,7 @@ namespace allstep::detail::monitor {
 using Clock = std::chrono::steady_clock;
 
 enum class Kind : std::uint8_t {
-  Hello,           ///< To the hub: the token, the rank, its Process.
+  Hello,           ///< To the hub: the rank's ticket, and its Process.
   Welcome,         ///< From the hub: its Process.
   Heartbeat,       ///< To the hub, every tick.
   Call,            ///< To the hub: the rank's next collective.

@@ -207,6 +207,10 @@ JobSpec through_mpirun(const Flags& flags, const JobSpec& job) {
                 .mpirun = mpirun_and_settings(),
                 .hosts = hosts};
   if (flags.given("master-port") || nodes == 1) outer.rendezvous.port = job.rendezvous.port;
+  // The ranks' launchers on this host call back over loopback, so no other host need reach the
+  // port.
+  if (!listed && asked.local_addr.empty() && asked.host == Rendezvous().host)
+    outer.rendezvous.local_addr = asked.host;
   if (hosts.size() > 1 && !flags.given("master-addr")) {
     outer.rendezvous.host = hosts[0].name == "localhost" ? host_name() : hosts[0].name;
   }

@@ -13,7 +13,6 @@
 #include "common/worker_variables.h"
 #include "launcher/process/numa.h"
 #include "launcher/process/posix.h"
-#include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
 namespace {
@@ -174,7 +173,7 @@ Rendezvous parse_rendezvous(const Flags& flags) {
     rendezvous.may_be_static = !fixed_ranks && !flags.given("rdzv-backend") &&
                                rendezvous.min_nodes == rendezvous.max_nodes;
     locate_coordinator(flags, fixed_ranks, rendezvous);
-    const std::string unnamed = rendezvous.port == 0 ? new_run_id() : "none";
+    const std::string unnamed = rendezvous.port == 0 ? new_run_id() : kUnnamedJob;
     rendezvous.run_id = parse_name(flags.given("rdzv-id").value_or(unnamed), "--rdzv-id");
   }
   if (const auto address = flags.given("local-addr")) {

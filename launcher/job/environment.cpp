@@ -2,6 +2,7 @@
 #include "common/address.h"
 #include "common/status_channel.h"
 #include "common/worker_variables.h"
+#include "launcher/protocol/channel.h"
 
 namespace allstep::launcher {
 namespace {
@@ -45,6 +46,7 @@ Environment worker_environment(const JobSpec& job, const Start& start, int local
   } else if (!start.store_socket.empty()) {
     set(kStoreVariable, start.store_socket);
   }
+  set(kJobSecretVariable, workers_secret(job.rendezvous.secret, start.nonce));
   set(kLaunchVariable, start.launch_id);
   set(kStatusVariable, status.variable_for(start.first_rank + local_rank));
   set(kStampVariable, worker_stamp([&](const std::string& name) {

@@ -3,13 +3,12 @@
 
 #include <algorithm>
 #include <map>
-#include <system_error>
+#include <set>
 
-#include "common/address.h"
 #include "common/host.h"
-#include "common/store_server.h"
 #include "launcher/job/coordinator.h"
 #include "launcher/job/link.h"
+#include "launcher/job/worker_store.h"
 #include "launcher/protocol/join_listener.h"
 
 namespace allstep::launcher {
@@ -32,7 +31,9 @@ class HostLink final : public CoordinatorLink {
                          : std::nullopt),
         coordinator_(job, worker_port_ ? worker_port_->number() : port_.number(), Clock::now()),
         listener_(rendezvous_.secret) {
-    coordinator_.admit(kOwnNode, make_join(job));
+    const Join own = make_join(job);
+    known_work_.insert(own.work);
+    coordinator_.admit(kOwnNode, own);
     deliver();
   }
 
@@ -91,13 +92,26 @@ class HostLink final : public CoordinatorLink {
       }
       return;
     }
+    known_work_.insert(caller.join.work);
     peers_.emplace(id, listener_.welcome(caller, rendezvous_.heartbeat, rendezvous_.silence));
   }
 
   std::optional<std::string> reason_to_refuse(NodeId id, const JoinListener::Caller& caller) {
     if (!caller.knows_secret) return "the job has another ALLSTEP_SECRET";
     if (caller.join.run_id != rendezvous_.run_id) return "the job has another --rdzv-id";
+    if (!may_belong(caller.join)) {
+      return "another job has this endpoint, with another command, folder, script or config; "
+             "choose "
+             "another port, or if the nodes are one job, give them all the same --rdzv-id";
+    }
     return coordinator_.admit(id, caller.join);
+  }
+
+  /// Without a name, a job knows its nodes by their work. Only those that found a job of a fixed
+  /// size may differ in it, as they do if each is told its number.
+  bool may_belong(const Join& join) const {
+    const bool is_founding = !generation_ && rendezvous_.min_nodes == rendezvous_.max_nodes;
+    return is_founding || known_work_.contains(join.work);
   }
 
   void deliver() {
@@ -107,11 +121,9 @@ class HostLink final : public CoordinatorLink {
     const bool listening = several_nodes() && (worker_port_ || coordinator_.gathering());
     if (!listening) listener_.listen_on({});
     if (listening && !listener_.is_listening())
-      listener_.listen_on(port_.listen(rendezvous_.local_addr));
+      listener_.listen_on(port_.listen(rendezvous_.local_addr, rendezvous_.host));
     for (auto& [id, message] : coordinator_.take_outbox()) {
-      if (auto* start = std::get_if<Start>(&message); start != nullptr && serves_store_) {
-        offer_store(*start);
-      }
+      if (auto* start = std::get_if<Start>(&message)) complete(*start, id);
       if (id == kOwnNode) {
         finished_ = finished_ || std::holds_alternative<Finish>(message);
         inbox_.push_back(std::move(message));
@@ -122,30 +134,28 @@ class HostLink final : public CoordinatorLink {
     if (finished_) listener_.listen_on({});
   }
 
-  /// A generation starts only when the last has ended on all nodes, so its store can then go.
-  void offer_store(Start& start) {
-    if (!store_ || store_generation_ != start.generation) {
-      store_generation_ = start.generation;
-      store_socket_ = several_nodes() ? "" : "@allstep-store-" + random_token();
-      const std::string& own_address = rendezvous_.local_addr;
-      const std::string host = !several_nodes()             ? store_socket_
-                               : net::is_local(own_address) ? own_address
-                                                            : "";
-      try {
-        store_.emplace(host, 0, start.world_size, /*linger=*/Seconds(0));
-      } catch (const std::system_error& error) {
-        throw Error("cannot serve the workers' store: " + error.code().message());
-      }
+  /// Adds the generation's nonce and store. A generation starts only when the last has ended on all
+  /// nodes, so its store can then go.
+  void complete(Start& start, NodeId id) {
+    if (std::exchange(generation_, start.generation) != start.generation) {
+      nonce_ = random_token();
+      store_.reset();
     }
-    start.store_port = store_->port();
-    start.store_socket = store_socket_;
+    start.nonce = nonce_;
+    if (!serves_store_) return;
+    if (!store_) store_.emplace(rendezvous_, start);
+    if (id == kOwnNode) return store_->offer_to_own_node(start);
+    if (const auto peer = peers_.find(id); peer != peers_.end() && !peer->second.fault()) {
+      store_->offer_to_other_node(start, peer->second.local_host());
+    }
   }
 
   const Rendezvous& rendezvous_;
   bool serves_store_;
-  std::optional<StoreServer> store_;
-  int store_generation_ = 0;
-  std::string store_socket_;
+  std::optional<int> generation_;  ///< The last that has started.
+  std::string nonce_;
+  std::optional<WorkerStore> store_;
+  std::set<std::string> known_work_;
   Port port_;
   std::optional<Port> worker_port_;
   Coordinator coordinator_;

@@ -15,6 +15,9 @@ namespace allstep::launcher {
 inline constexpr Duration kFirstReminder = std::chrono::seconds(5);
 inline constexpr Duration kReminderInterval = std::chrono::seconds(60);
 
+/// The run id of a job that was given no --rdzv-id, as in torchrun.
+inline constexpr const char* kUnnamedJob = "none";
+
 /// How the nodes of a job find each other.
 struct Rendezvous {
   int min_nodes = 1;

@@ -1,8 +1,31 @@
 #include "launcher/job/link.h"
+
+#include <filesystem>
+
 #include "common/address.h"
+#include "common/file.h"
+#include "common/hmac.h"
 #include "common/host.h"
+#include "common/wire.h"
 
 namespace allstep::launcher {
+namespace {
+
+/// Of the command, the folder in which it runs, and the scripts and configs that it names.
+std::string digest_of_work(const JobSpec& job) {
+  if (job.rendezvous.run_id != kUnnamedJob || job.rendezvous.max_nodes == 1) return "";
+  std::error_code ignored;
+  std::string work = wire::pack(std::filesystem::current_path(ignored).string(), job.command);
+  for (const std::string& word : job.command) {
+    if ((word.ends_with(".py") || word.ends_with(".toml")) &&
+        std::filesystem::is_regular_file(word, ignored)) {
+      wire::append(work, try_read_file(word).value_or(""));
+    }
+  }
+  return hmac("work", work);
+}
+
+}  // namespace
 
 std::unique_ptr<CoordinatorLink> make_link(const JobSpec& job) {
   if (job.layer == Layer::BelowMpirun) return make_remote_link(job);
@@ -22,6 +45,7 @@ std::unique_ptr<CoordinatorLink> make_link(const JobSpec& job) {
 Join make_join(const JobSpec& job) {
   const Rendezvous& rendezvous = job.rendezvous;
   return {.run_id = rendezvous.run_id,
+          .work = digest_of_work(job),
           .host = host_name(),
           .role = job.role,
           .identity = random_bytes(16),

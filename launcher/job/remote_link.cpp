@@ -7,10 +7,10 @@
 #include <cstring>
 
 #include "common/address.h"
+#include "common/hmac.h"
 #include "common/host.h"
 #include "launcher/job/link.h"
 #include "launcher/protocol/channel.h"
-#include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "common/hmac.h"
 #include "common/text.h"
-#include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
 namespace {
@@ -86,6 +86,10 @@ std::string node_proof(const std::string& secret, const Hello& hello, Join join)
 
 std::string coordinator_proof(const std::string& secret, const Join& join) {
   return hmac(secret, "coordinator" + encode(join));
+}
+
+std::string workers_secret(const std::string& secret, const std::string& nonce) {
+  return to_hex(hmac(secret, "workers" + nonce));
 }
 
 }  // namespace allstep::launcher

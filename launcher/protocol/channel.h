@@ -24,6 +24,9 @@ class Channel {
   /// The messages that have come, without heartbeats.
   std::vector<Message> receive(const Poller& poller);
 
+  /// The address of this machine that the connection uses.
+  std::string local_host() const { return net::local_address(socket_.interest().fd).host(); }
+
   /// Why the channel has broken, if it has.
   const std::optional<std::string>& fault() const { return fault_; }
   void fail(const std::string& why);
@@ -44,5 +47,9 @@ class Channel {
 /// What each side shows to prove that it knows the secret, without giving the secret away.
 std::string node_proof(const std::string& secret, const Hello& hello, Join join);
 std::string coordinator_proof(const std::string& secret, const Join& join);
+
+/// What one generation's workers prove at their ports. Every launcher works it out from a Start's
+/// nonce, so it never travels, and it does not give the launchers' secret away.
+std::string workers_secret(const std::string& secret, const std::string& nonce);
 
 }  // namespace allstep::launcher

@@ -1,7 +1,7 @@
 #include "launcher/protocol/join_listener.h"
 
+#include "common/hmac.h"
 #include "common/host.h"
-#include "launcher/protocol/hmac.h"
 
 namespace allstep::launcher {
 namespace {

@@ -15,7 +15,7 @@ namespace allstep::launcher {
 // has room for a command, a path or the name of a variable.
 
 /// Changes with the messages. Hello stays as it is, so that versions can tell each other apart.
-inline constexpr int kProtocolVersion = 3;
+inline constexpr int kProtocolVersion = 4;
 inline constexpr std::size_t kLongestMessage = 1 << 15;
 inline constexpr int kMostWorkersPerNode = 4096;
 inline constexpr int kMostNodes = 4096;
@@ -34,6 +34,9 @@ struct Hello {
 /// A node's answer to Hello.
 struct Join {
   std::string run_id;
+  /// A digest of the work that the node was given, by which jobs without a name tell each other
+  /// apart.
+  std::string work;
   std::string host;
   std::string role;
   /// Tells that two connections come from one launcher.
@@ -53,7 +56,7 @@ struct Join {
   std::string proof;
 
   static auto fields(auto& self) {
-    return std::tie(self.run_id, self.host, self.role, self.identity, self.node_rank,
+    return std::tie(self.run_id, self.work, self.host, self.role, self.identity, self.node_rank,
                     self.min_nodes, self.max_nodes, self.workers, self.generations, self.restarts,
                     self.launch_id, self.mpi_rank, self.challenge, self.proof);
   }
@@ -88,7 +91,8 @@ struct Start {
   /// Empty: the address by which the node knows the coordinator.
   std::string master_addr;
   int master_port = 0;
-  /// The coordinator's store: a port at the master's address, or on one node an abstract socket.
+  /// The coordinator's store: a port at the master's address, or on its own node an abstract
+  /// socket.
   int store_port = 0;
   std::string store_socket;
   /// 0: the job has no --min-ranks.
@@ -97,12 +101,14 @@ struct Start {
   bool joining = false;
   /// See kLaunchVariable.
   std::string launch_id;
+  /// New for each generation. See workers_secret().
+  std::string nonce;
 
   static auto fields(auto& self) {
     return std::tie(self.generation, self.restarts, self.max_restarts, self.node_rank, self.nodes,
                     self.first_rank, self.world_size, self.first_role_rank, self.role_size,
                     self.master_addr, self.master_port, self.store_port, self.store_socket,
-                    self.min_ranks, self.joining, self.launch_id);
+                    self.min_ranks, self.joining, self.launch_id, self.nonce);
   }
 };
 

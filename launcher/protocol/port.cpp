@@ -44,10 +44,11 @@ std::optional<Port> Port::reserve(int number) {
   }
 }
 
-net::Listener Port::listen(const std::string& own_address) const {
+net::Listener Port::listen(const std::string& own_address, const std::string& endpoint) const {
   try {
-    return net::Listener(net::is_local(own_address) ? net::resolve(own_address, number_).front()
-                                                    : net::every_interface(number_));
+    if (net::is_local(own_address)) return {own_address, number_};
+    // The coordinator's node may call itself localhost while the others use its name.
+    return {net::is_local(endpoint) ? "" : net::listening_host(endpoint), number_};
   } catch (const std::system_error& error) {
     throw_port_error(number_, error);
   }

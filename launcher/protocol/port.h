@@ -17,9 +17,9 @@ class Port {
   static std::optional<Port> reserve(int number);
 
   int number() const { return number_; }
-  /// Listens on all interfaces, since a machine often knows itself by another address than its
-  /// peers do, unless `own_address` is a loopback address.
-  net::Listener listen(const std::string& own_address) const;
+  /// Listens at `own_address` if that is a loopback address, else at `endpoint` if that is a
+  /// numeric address at which other hosts reach this one, else on all interfaces.
+  net::Listener listen(const std::string& own_address, const std::string& endpoint = "") const;
 
  private:
   Port() = default;

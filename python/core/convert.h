@@ -72,6 +72,7 @@ Choice choose(const char* argument, const std::string& name,
 void bind_errors(py::module_& module);
 void bind_group(py::module_& module);
 void bind_torch_backend(py::module_& module);
+void bind_torch_store(py::module_& module);
 void bind_training(py::module_& module);
 void bind_sampler(py::module_& module);
 void bind_micro_batches(py::module_& module);

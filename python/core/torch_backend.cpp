@@ -350,6 +350,7 @@ void bind_torch_backend(py::module_& module) {
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "TorchBackend")
       .def(py::init([](const Group& group) { return c10::make_intrusive<TorchBackend>(group); }))
       .def_property_readonly("group", &TorchBackend::group);
+  bind_torch_store(module);
 }
 
 }  // namespace allstep::python

@@ -104,6 +104,7 @@ bool read_launchers_store(const Reader& reader, Environment& found) {
   found.master_address = store.host;
   found.master_port = store.port.value_or(0);
   found.launcher_serves_store = true;
+  found.secret = reader.text(kJobSecretVariable);
   // A worker may start a job of its own, which inherits the variable.
   found.job = concat(reader.text("MASTER_PORT"), '/', found.size);
   return true;
@@ -314,6 +315,9 @@ Environment read_place(const Reader& reader) {
 
 Environment read_environment(const VariableLookup& variables) {
   Environment found = read_place(Reader(variables));
+  // The ranks of a job that workers have started may descend from different launchers.
+  if (has_own_stamp(variables)) found.secret = variables(kJobSecretVariable).value_or("");
+  if (found.secret.empty()) found.secret = variables("ALLSTEP_SECRET").value_or("");
   const auto member = variables(kMemberVariable);
   // A job that a worker has started inherits the variable.
   if (!member || !found.launcher_serves_store || !launcher_store(variables)) return found;

@@ -25,6 +25,7 @@ struct Environment {
   bool launcher_serves_store = false;  ///< Otherwise rank 0 does.
   bool mpi_can_start = false;          ///< Whether MPI_Init would find these same ranks.
   std::string job;                     ///< Keeps this job's keys apart in a shared store.
+  std::string secret;                  ///< What the ranks prove at allstep's ports. May be empty.
   std::string member_socket;           ///< The launcher's, in a job with --min-ranks.
   bool joins_later = false;            ///< It was started for a job that is already running.
   int idle_tasks = 0;  ///< Those beside the interactive shell of srun --pty that started it.

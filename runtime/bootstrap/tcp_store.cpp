@@ -3,22 +3,18 @@
 #include <mutex>
 #include <numeric>
 #include <system_error>
-#include <thread>
 
 #include "collectives/diagnosis.h"
 #include "collectives/store_gather.h"
 #include "common/deadline.h"
 #include "common/meeting_socket.h"
-#include "common/store_protocol.h"
+#include "common/store_client.h"
 #include "common/store_server.h"
 #include "common/text.h"
 #include "common/timeout_report.h"
 
 namespace allstep::detail {
 namespace {
-
-using store_protocol::Presence;
-using store_protocol::Query;
 
 constexpr Seconds kLongestPause{0.02};
 
@@ -27,23 +23,25 @@ std::string describe_master(const Environment& environment) {
   return concat(environment.master_address, " port ", environment.master_port);
 }
 
-std::unique_ptr<StoreServer> serve_locally(const Environment& environment) {
-  const std::string& stem = environment.master_address;
+void listen_locally(StoreServer& server, const std::string& stem) {
   const std::string name = net::unguessable_name(stem);
-  auto server = std::make_unique<StoreServer>(name, 0, environment.size);
+  server.listen(name);
   // The other ranks could not tell the two apart.
   if (net::connect_by_stem(stem, Seconds(1), /*except=*/name).open())
     throw std::system_error(std::make_error_code(std::errc::address_in_use));
-  return server;
 }
 
 std::unique_ptr<StoreServer> serve_if_ours(const Environment& environment) {
   if (environment.rank != 0 || environment.launcher_serves_store) return nullptr;
   const std::string& address = environment.master_address;
   try {
-    if (address.starts_with('@')) return serve_locally(environment);
-    return std::make_unique<StoreServer>(net::is_local(address) ? address : "",
-                                         environment.master_port, environment.size);
+    auto server = std::make_unique<StoreServer>(environment.secret, environment.size);
+    if (address.starts_with('@')) {
+      listen_locally(*server, address);
+    } else {
+      server->listen(net::listening_host(address), environment.master_port);
+    }
+    return server;
   } catch (const std::system_error& error) {
     // torch.distributed was started first in this process, and its store does as well as ours.
     if (net::listens_here(environment.master_port)) return nullptr;
@@ -60,8 +58,12 @@ class TcpStore final : public RemoteStore {
         activity_(concat("the rendezvous at ", describe_master(environment))),
         job_(concat("/allstep/", environment.job, '/')),
         server_(serve_if_ours(environment)) {
-    reach_server();
-    socket_.send(wire::pack(Query::Validate, store_protocol::kMagic));
+    client_ = std::make_unique<StoreClient>(reach_server(), timeout_,
+                                            [this](bool silent) { lose_store(silent); });
+    if (!client_->unlock(environment_.secret)) {
+      throw Error(concat("rank ", environment_.rank, " was turned away from ", activity_,
+                         ": it has another ALLSTEP_SECRET, or belongs to another job"));
+    }
     if (!environment_.member_socket.empty()) {
       session_ = "/allstep/members/";
     } else {
@@ -70,10 +72,9 @@ class TcpStore final : public RemoteStore {
   }
 
   ~TcpStore() override {
-    socket_.close();
+    client_.reset();
     // Sub-groups of other ranks may still need it, and they may have hours of work left.
-    if (server_ && started_)
-      std::thread([server = std::move(server_)] { server->serve_until_unused(); }).detach();
+    if (server_ && started_) StoreServer::serve_until_unused(std::move(server_));
   }
 
   void finish_start_up() override { started_ = true; }
@@ -89,25 +90,30 @@ class TcpStore final : public RemoteStore {
   }
 
   void set(const std::string& key, const std::string& value) override {
-    put(session_ + key, value);
-    find(session_ + key);  // Set has no answer, and the value must be there before we may go.
+    client_->set(session_ + key, value);
   }
+
+  std::string secret() const override { return environment_.secret; }
 
   std::string get(const std::string& key, int writer) override {
     return await_key(session_ + key, writer, timeout_);
   }
 
  private:
-  void reach_server() {
+  net::Socket reach_server() const {
+    net::Socket socket;
     const auto connects = [&] {
       const std::string& address = environment_.master_address;
       const Seconds limit = std::min(timeout_, Seconds(5));
-      socket_ = address.starts_with('@') && !environment_.launcher_serves_store
-                    ? net::connect_by_stem(address, limit)
-                    : net::Socket::connect(address, environment_.master_port, limit);
-      return socket_.open();
+      socket = address.starts_with('@') && !environment_.launcher_serves_store
+                   ? net::connect_by_stem(address, limit)
+                   : net::Socket::connect(address, environment_.master_port, limit);
+      return socket.open();
     };
-    if (!environment_.launcher_serves_store) return await({0}, connects);
+    if (!environment_.launcher_serves_store) {
+      await({0}, connects);
+      return socket;
+    }
     const auto report = [&](Seconds waited) {
       return concat("rank ", environment_.rank, " has waited ", static_cast<int>(waited.count()),
                     " s for its launcher's store at ", describe_master(environment_));
@@ -115,6 +121,7 @@ class TcpStore final : public RemoteStore {
     Deadline(timeout_).await(
         connects, [&](Seconds waited) { warn(report(waited)); },
         [&](Seconds waited) { throw Error("timeout: " + report(waited)); }, kLongestPause);
+    return socket;
   }
 
   // The agent's store keeps the keys of earlier attempts, and no variable numbers the attempts
@@ -126,9 +133,10 @@ class TcpStore final : public RemoteStore {
     std::iota(missing.begin(), missing.end(), 1);
     std::vector<std::string> answered(environment_.size);
     const auto has_come = [&](int peer) {
-      if (find(concat(session_, "here/", peer))) return true;
-      const auto token = find(concat(job_, "token/", peer));
-      if (token && *token != std::exchange(answered[peer], *token)) put(job_ + *token, session_);
+      if (client_->find(concat(session_, "here/", peer))) return true;
+      const auto token = client_->find(concat(job_, "token/", peer));
+      if (token && *token != std::exchange(answered[peer], *token))
+        client_->set(job_ + *token, session_);
       return false;
     };
     try {
@@ -139,7 +147,7 @@ class TcpStore final : public RemoteStore {
     } catch (const PeerError&) {
       std::string absent;
       for (const int peer : missing) wire::append(absent, peer);
-      if (socket_.open()) set("absent", absent);
+      if (client_->is_open()) set("absent", absent);
       throw;
     }
     if (server_) server_->stop_listening();
@@ -149,9 +157,9 @@ class TcpStore final : public RemoteStore {
   void join_session() {
     const Stopwatch stopwatch;
     const std::string token = random_token();
-    put(concat(job_, "token/", environment_.rank), token);
+    client_->set(concat(job_, "token/", environment_.rank), token);
     session_ = await_key(job_ + token, 0, timeout_);
-    put(concat(session_, "here/", environment_.rank), "yes");
+    client_->set(concat(session_, "here/", environment_.rank), "yes");
     // Rank 0 started its clock before ours, and it alone knows who is missing.
     const std::string absent = await_key(session_ + "absent", 0, timeout_ + Seconds(5), false);
     std::vector<int> missing;
@@ -164,7 +172,7 @@ class TcpStore final : public RemoteStore {
     std::optional<std::string> value;
     const auto has_come = [&, abort_signal = abort_signal()] {
       if (abort_signal) abort_signal->check();
-      return (value = find(key)).has_value();
+      return (value = client_->find(key)).has_value();
     };
     await({writer}, has_come, limit, warns);
     return *value;
@@ -184,37 +192,9 @@ class TcpStore final : public RemoteStore {
             kLongestPause);
   }
 
-  void put(const std::string& key, const std::string& value) {
-    const std::lock_guard lock(mutex_);
-    socket_.send(wire::pack(Query::Set, key, value));
-  }
-
-  std::optional<std::string> find(const std::string& key) {
-    const std::lock_guard lock(mutex_);
-    socket_.send(wire::pack(Query::Check, std::uint64_t{1}, key));
-    if (receive(&wire::Reader::number<Presence>) != Presence::Ready) return std::nullopt;
-    socket_.send(wire::pack(Query::Get, key));
-    return receive(&wire::Reader::text);
-  }
-
-  template <typename Answer>
-  Answer receive(Answer (wire::Reader::*read)()) {
-    for (Deadline deadline(timeout_);; socket_.wait(Seconds(0.1))) {
-      wire::Reader reader(socket_.inbox());
-      Answer answer = (reader.*read)();
-      if (reader.ok()) {
-        socket_.inbox().clear();
-        return answer;
-      }
-      if (!socket_.open() || deadline.has_passed()) lose_store();
-    }
-  }
-
-  [[noreturn]] void lose_store() {
-    const bool silent = socket_.open();
+  [[noreturn]] void lose_store(bool silent) const {
     const std::string message = concat("rank ", environment_.rank, ": the store ",
                                        silent ? "does not answer in " : "hung up in ", activity_);
-    socket_.close();
     if (environment_.launcher_serves_store || environment_.rank == 0) throw Error(message);
     throw PeerError(0, message + "; rank 0 serves it, which it need not do under allstep run",
                     silent ? PeerError::Cause::TimedOut : PeerError::Cause::Left);
@@ -228,8 +208,8 @@ class TcpStore final : public RemoteStore {
   std::unique_ptr<StoreServer> server_;
   bool started_ = false;
   std::shared_ptr<const AbortSignal> abort_signal_;
-  mutable std::mutex mutex_;  ///< GradState from a request to its answer.
-  net::Socket socket_;
+  mutable std::mutex mutex_;  ///< For `abort_signal_`.
+  std::unique_ptr<StoreClient> client_;
 };
 
 }  // namespace

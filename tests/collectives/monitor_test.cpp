@@ -29,11 +29,12 @@ TEST(Monitor, ReportsTheRanksThatMatterAmongAThousand) {
 TEST(Monitor, AStatusIsShortHoweverManyRanksAreLate) {
   for (const int size : {8, 64}) {
     const std::string address = "@allstep-test-" + random_token();
-    const Hub hub(address, size, "token");
+    const Hub hub(address, size, "key");
     std::vector<net::Socket> sockets;
     for (int rank = 0; rank < size; ++rank) {
       sockets.push_back(net::Socket::connect(address, hub.port(), Seconds(10)));
-      sockets.back().send(message(Kind::Hello, wire::pack("token", rank) + Process::self().pack()));
+      sockets.back().send(
+          message(Kind::Hello, GuestList::ticket("key", rank) + Process::self().pack()));
     }
     std::string call;
     append_call(call, {.sequence = 1});

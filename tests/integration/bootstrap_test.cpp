@@ -1,10 +1,12 @@
 #include <future>
 #include <map>
 
+#include "collectives/messages/tcp.h"
 #include "collectives/store_gather.h"
 #include "common/socket.h"
 #include "common/store_server.h"
 #include "common/text.h"
+#include "common/worker_variables.h"
 #include "runtime/bootstrap/cores.h"
 #include "runtime/bootstrap/device_choice.h"
 #include "runtime/bootstrap/request.h"
@@ -204,7 +206,7 @@ TEST(Store, NamesTheMissingRankToAllWhoCame) {
 TEST(Store, NamesABusyPortAtOnce) {
   // An abstract socket, since a port that this process holds would pass for torch.distributed's.
   const std::string address = '@' + random_token();
-  const net::Server other(address, 0, 1);
+  const net::Listener other(address, 0);
   expect_error<Error>([&] { meet_at_master(rank_at(address, 0, 2), Seconds(60)); },
                       {"cannot listen on " + address, "in use"});
 }
@@ -226,9 +228,61 @@ TEST(Store, RankZeroServesTheOthersAfterItHasDroppedItsOwnEnd) {
   EXPECT_EQ(one.get("key", 0) + other.get("key", 0), "12");
 }
 
+TEST(Environment, TheLaunchersSecretHoldsForItsOwnRanksAndTheUsersForAllOthers) {
+  for (const std::string& launcher : {kTorchrun, kMpirun, kSrun})
+    EXPECT_EQ(read(launcher + " ALLSTEP_SECRET=users").secret, "users");
+  const std::string worker = kTorchrun + "ALLSTEP_JOB_SECRET=launchers ALLSTEP_STAMP=" +
+                             worker_stamp(variables_in(kTorchrun));
+  EXPECT_EQ(read(worker).secret, "launchers");
+  EXPECT_EQ(read(worker + " ALLSTEP_STORE=@name RANK=2").secret, "launchers");
+  EXPECT_EQ(read(worker + " ALLSTEP_STORE=@name TORCHELASTIC_USE_AGENT_STORE=True").secret, "");
+}
+
+TEST(Store, RankZeroTurnsAwayAnotherSecretAndGoesOnWaiting) {
+  const std::string address = '@' + random_token();
+  const auto meet = [&](int rank, const std::string& secret) {
+    Environment environment = rank_at(address, rank, 2);
+    environment.secret = secret;
+    return exchange_values(*meet_at_master(environment, Seconds(60)), rank, 2, "key", secret);
+  };
+  auto first = std::async(std::launch::async, meet, 0, "right");
+  expect_error<Error>([&] { meet(1, "wrong"); }, {"rank 1 was turned away", "ALLSTEP_SECRET"});
+  meet(1, "right");
+  EXPECT_EQ(first.get().at(1), "right");
+}
+
+/// As torchrun's, which anybody can read.
+class OpenStore final : public Store {
+ public:
+  OpenStore(const Environment& environment, std::string secret)
+      : store_(meet_at_master(environment, Seconds(60))), secret_(std::move(secret)) {}
+
+  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+  std::string get(const std::string& key, int writer) override { return store_->get(key, writer); }
+  std::string secret() const override { return secret_; }
+
+ private:
+  std::unique_ptr<Store> store_;
+  std::string secret_;
+};
+
+TEST(Store, ReadingItOpensNoRanksPortWithoutTheSecret) {
+  const std::string address = '@' + random_token();
+  const auto refused = [&](int rank, const std::string& secret) {
+    const auto store = std::make_shared<OpenStore>(rank_at(address, rank, 2), secret);
+    PrefixStore part(store, "part/", {0, 1});
+    expect_error<Error>([&] { messages::connect_tcp(part, rank, 2, Seconds(60)); },
+                        {"cannot reach rank 0", "ALLSTEP_SECRET"});
+  };
+  auto stranger = std::async(std::launch::async, refused, 1, "");
+  refused(0, "right");
+  stranger.get();
+}
+
 TEST(Store, AnAgentsOldKeysAndStrayVisitorsDoNoHarm) {
   const std::string address = '@' + random_token();
-  const StoreServer agent(address, 0, 2);
+  StoreServer agent("", 2);
+  agent.listen(address);
   std::vector<net::Socket> strays;
   for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\n\r\n"), std::string(),
                                    std::string(3, '\0'), std::string(100'000, '\1')}) {

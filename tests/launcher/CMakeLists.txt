@@ -2,7 +2,7 @@ allstep_gtest(launcher_test SOURCES parts_test.cpp protocol_test.cpp fuzz_messag
               LIBRARIES allstep_launcher LABELS native)
 set_source_files_properties(fuzz_messages.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-allstep_gtest(common_test SOURCES common_test.cpp LABELS native)
+allstep_gtest(common_test SOURCES admission_test.cpp common_test.cpp LABELS native)
 allstep_test_program(worker_tool SOURCES worker_tool.cpp)
 
 add_library(fake_cuda_driver MODULE fake_cuda_driver.cpp)

@@ -104,13 +104,14 @@ TEST(LocalSockets, ServeOnlyTheirOwnUser) {
   }
   StatusListener listener;
   const std::string name = "@allstep-" + random_token();
-  net::Server server(name, 0, 1);
+  net::Server server(1);
+  server.listen({name, 0});
   const int status = in_child([&] {
     if (setuid(kNobody) != 0) return 1;
     StatusChannel(lookup_in({{kStatusVariable, listener.variable_for(0)}})).recovered();
     if (net::Socket::connect(name, 0, Seconds(5)).open()) return 2;
     // To this user, the first server is a stranger's that has taken the name.
-    const net::Server own(net::unguessable_name(name), 0, 1);
+    const net::Listener own(net::unguessable_name(name), 0);
     return net::connect_by_stem(name, Seconds(5)).open() ? 0 : 3;
   });
   EXPECT_EQ(status, 0);
@@ -124,9 +125,9 @@ TEST(LocalSockets, AreFoundByANameThatNobodyCanTakeFirst) {
   const std::string stem = "@allstep-" + random_token();
   const std::string name = net::unguessable_name(stem);
   EXPECT_NE(name, net::unguessable_name(stem));
-  const net::Server of_another_job(net::unguessable_name(stem + '0'), 0, 1);
+  const net::Listener of_another_job(net::unguessable_name(stem + '0'), 0);
   EXPECT_FALSE(net::connect_by_stem(stem, Seconds(5)).open());
-  const net::Server server(name, 0, 1);
+  const net::Listener server(name, 0);
   EXPECT_TRUE(net::connect_by_stem(stem, Seconds(5)).open());
   EXPECT_FALSE(net::connect_by_stem(stem, Seconds(5), /*except=*/name).open());
 }

@@ -4,12 +4,12 @@
 #include <fstream>
 #include <random>
 
+#include "common/hmac.h"
 #include "common/host.h"
 #include "common/text.h"
 #include "launcher/job/cause.h"
 #include "launcher/job/coordinator.h"
 #include "launcher/protocol/channel.h"
-#include "launcher/protocol/hmac.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size);
 

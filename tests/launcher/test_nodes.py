@@ -182,6 +182,40 @@ def test_nodes_that_do_not_belong_are_turned_away(start, port):
     assert "turned away a node at 127.0.0.1" in first.end(0)
 
 
+@pytest.mark.parametrize("nodes", ["1:2", "2"])
+def test_a_second_job_without_a_name_is_turned_away(start, tmp_path, port, nodes):
+    def node(*arguments):
+        flags = [flag for flag in elastic(port, nodes) if flag not in ("--rdzv-id", "job")]
+        return (*shell(UNTIL_END, *flags), *arguments)
+
+    (config := tmp_path / "job.toml").write_text("first")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    job = [start(*node(config))]
+    connect(port).close()
+    # The nodes that found a job of a fixed size may each have their own arguments.
+    job.append(start(*node(config, *(["--node=1"] if nodes == "2" else []))))
+    job[1].pids()
+    before = job[0].lines("place", 1 if nodes == "2" else job[0].text().count("0/1 0/1") + 1)
+
+    refusals = [start(*node(config, "--out=second")).end(2)]
+    refusals.append(start(*node(config), cwd=elsewhere).end(2))
+    config.write_text("second")
+    refusals.append(start(*node(config)).end(2))
+    assert all("another job has this endpoint" in text and "place" not in text for text in refusals)
+    (tmp_path / "end").touch()
+    job[0].end(0)
+    assert job[0].lines("place") == before and before[-1] == "0/2 0/2 0"
+
+
+def test_each_generations_workers_share_a_secret_of_their_own(start, port):
+    script = "echo secret $ALLSTEP_JOB_SECRET; echo ready $$; sleep 600"
+    env = {"ALLSTEP_SECRET": "right"}
+    nodes = [start(*shell(script, *static(port, r), "--max-restarts", 1), env=env) for r in (0, 1)]
+    os.kill([node.pids()[0] for node in nodes][1], signal.SIGKILL)
+    first, second = (node.lines("secret", 2) for node in nodes)
+    assert first == second and len({*first, "right", ""}) == 4
+
+
 def frame(kind, *fields):
     def field(value):
         return struct.pack("<i", value) if isinstance(value, int) else field(len(value)) + value
@@ -196,7 +230,7 @@ def test_a_node_obeys_only_a_coordinator_that_knows_the_secret(start, key, code)
         flags = static(server.getsockname()[1], 1)
         node = start(*shell("true", *flags), env={"ALLSTEP_SECRET": "right"})
         with server.accept()[0] as peer:
-            peer.sendall(frame(0, b"allstep", 3, b"challenge"))
+            peer.sendall(frame(0, b"allstep", 4, b"challenge"))
             size = peer.recv(4, socket.MSG_WAITALL)
             join = size + peer.recv(struct.unpack("<i", size)[0], socket.MSG_WAITALL)
             assert b"right" not in join

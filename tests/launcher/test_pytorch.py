@@ -47,8 +47,8 @@ def environments(folder):
         file = environment["TORCHELASTIC_ERROR_FILE"]
         environment["TORCHELASTIC_ERROR_FILE"] = file[file.index("/attempt_") :]
         assert environment.pop("TORCHELASTIC_USE_AGENT_STORE") in ("True", "False")
-        for name in ("ALLSTEP_STORE", "ALLSTEP_STATUS", "ALLSTEP_STAMP", "ALLSTEP_LAUNCH_ID"):
-            environment.pop(name, None)
+        for name in ("STORE", "JOB_SECRET", "STATUS", "STAMP", "LAUNCH_ID"):
+            environment.pop(f"ALLSTEP_{name}", None)
         found.append(environment)
         path.unlink()
     return found

@@ -1,5 +1,6 @@
 """What the launcher offers its workers: the status channel, the store and the GPU probe."""
 
+import hmac
 import socket
 import struct
 
@@ -45,7 +46,7 @@ def test_a_report_reaches_the_coordinator_from_another_node(start, tmp_path):
 class Store:
     """A client of c10d's protocol."""
 
-    def __init__(self, address):
+    def __init__(self, address, secret):
         if address.startswith("@"):
             self.socket = socket.socket(socket.AF_UNIX)
             self.socket.settimeout(60)
@@ -53,7 +54,11 @@ class Store:
         else:
             host, _, port = address.rpartition(":")
             self.socket = socket.create_connection((host, int(port)), 60)
-        self.socket.sendall(struct.pack("=BI", 0, 0x3C85F7CE))
+        self.socket.sendall(struct.pack("=BIBQQ", 0, 0x3C85F7CE, 5, 1, 0))
+        locked, _, challenge = struct.unpack("=BQ16s", self.socket.makefile("rb").read(25))
+        signature = hmac.digest(secret.encode(), b"store" + challenge, "sha256")
+        self.socket.sendall(struct.pack("=BQ", 128, len(signature)) + signature)
+        assert (locked, self.socket.recv(1)) == (128, b"\0")
 
     def __enter__(self):
         return self
@@ -73,16 +78,16 @@ class Store:
 def test_the_store_outlives_rank_0_and_is_fresh_after_a_restart(start, tmp_path, nodes):
     script = f"""
     [ $RANK = 0 ] && exit
-    echo store $({TOOL} store)
+    echo store $({TOOL} store) $ALLSTEP_JOB_SECRET
     until [ -e end$TORCHELASTIC_RESTART_COUNT ]; do sleep 0.01; done
     [ $TORCHELASTIC_RESTART_COUNT = 1 ]"""
     flags = ("--nnodes", nodes, "-n", 2 // nodes, "--master-port", free_port())
     flags += ("--max-restarts", 1, "--local-addr", "127.0.0.1")
     jobs = [start(*shell(script, *flags, "--node-rank", rank)) for rank in range(nodes)]
     for generation in range(2):
-        address = jobs[-1].lines("store", generation + 1)[-1]
+        address, secret = jobs[-1].lines("store", generation + 1)[-1].split()
         assert address.startswith("@allstep-store-" if nodes == 1 else "127.0.0.1:")
-        with Store(address) as one, Store(address) as other:
+        with Store(address, secret) as one, Store(address, secret) as other:
             assert not one.has(b"key")
             one.set(b"key")
             assert one.has(b"key") and other.has(b"key")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 from allstep import _core
@@ -145,24 +145,21 @@ def _serve_store(group: Group) -> Store:
     """Collective. Other backends' groups, and libraries, expect a store that all ranks share."""
     if group.size == 1:
         return HashStore()
-    on_one_host = group.local_size == group.size
-    servers: list[Store] = []
+    servers: list[_core.TorchStoreServer] = []
 
-    def serve() -> tuple[str, int]:
-        if on_one_host:
-            host = "127.0.0.1"
-            listener = socket.create_server((host, 0))
-            port, descriptor = listener.getsockname()[1], listener.detach()
+    def serve() -> tuple[str, int, str]:
+        if group.local_size == group.size:
+            host = f"@allstep-{secrets.token_hex(16)}"
+        elif os.environ.get("RANK") == "0" and "MASTER_ADDR" in os.environ:
+            host = os.environ["MASTER_ADDR"].strip("[]")
         else:
-            is_master = os.environ.get("RANK") == "0" and "MASTER_ADDR" in os.environ
-            host = os.environ["MASTER_ADDR"] if is_master else socket.gethostname()
-            port, descriptor = 0, None
-        server = TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
-        )
-        servers.append(server)
-        return host, server.port
+            host = socket.gethostname()
+        servers.append(server := _core.TorchStoreServer(host, group.size))
+        return host, server.port, server.secret
 
-    host, port = group.on_rank_zero(serve)
+    host, port, secret = group.on_rank_zero(serve)
     with group.rank_zero_first():
-        return servers[0] if servers else TCPStore(host, port)
+        store = _core.TorchStore(host, port, secret)
+    for server in servers:
+        server.stop_listening()
+    return store

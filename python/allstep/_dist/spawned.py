@@ -30,7 +30,8 @@ def job_variables() -> dict[str, str] | None:
 def variables_for(store: Store, rank: int, size: int) -> dict[str, str]:
     """What a launcher would have set for the processes that share a store of torch's."""
     ranks = {"RANK": str(rank), "WORLD_SIZE": str(size)}
-    return ranks | _meeting_place(store) if size > 1 else ranks
+    secret = {"ALLSTEP_SECRET": os.environ.get("ALLSTEP_SECRET", "")}
+    return ranks | secret | _meeting_place(store) if size > 1 else ranks
 
 
 def _meeting_place(store: Store) -> dict[str, str]:

@@ -303,6 +303,31 @@ def test_new_groups_need_only_their_members(group, device):
             part.allreduce([total])
 
 
+@pytest.mark.several_ranks
+def test_the_store_answers_as_torchs_does(group):
+    def answers(store):
+        store.set("text", "a")
+        store.append("text", "b")
+        keys = store.num_keys()
+        return [
+            [store.add("sum", addend) for addend in (5, -7)],
+            [store.compare_set(*words) for words in (("new", "", "1"), ("new", "2", "3"))],
+            [store.compare_set(*words) for words in (("new", "1", "4"), ("none", "1", "2"))],
+            [store.delete_key("new"), store.delete_key("new"), store.num_keys() - keys],
+            [store.check(["sum", "text"]), store.check(["sum", "new"])],
+            store.clone().multi_get(["sum", "text"]),
+        ]
+
+    store = dist.PrefixStore("test", dist.distributed_c10d._get_default_store())
+    dist.barrier()
+    if group.rank == 1:
+        assert answers(store) == answers(dist.HashStore())
+        with pytest.raises(dist.DistStoreError, match=r"timeout.*absent"):
+            store.wait(["absent"], timedelta(seconds=0.01))
+        store.set("last", "word")
+    assert store.get("last") == b"word"
+
+
 def test_the_rest_is_refused_by_name(group, device):
     x, peer = torch.ones(group.size, device=device), (group.rank + 1) % group.size
     refusals = {

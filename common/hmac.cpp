@@ -1,4 +1,4 @@
-#include "launcher/protocol/hmac.h"
+#include "common/hmac.h"
 
 #include <nettle/hmac.h>
 #include <nettle/memops.h>
@@ -7,7 +7,7 @@
 #include <array>
 #include <cstdint>
 
-namespace allstep::launcher {
+namespace allstep::detail {
 
 std::string hmac(std::string_view key, std::string_view text) {
   hmac_sha256_ctx context;
@@ -26,4 +26,4 @@ bool same_digest(std::string_view one, std::string_view other) {
   return one.size() == other.size() && memeql_sec(one.data(), other.data(), one.size()) != 0;
 }
 
-}  // namespace allstep::launcher
+}  // namespace allstep::detail

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace allstep::launcher {
+namespace allstep::detail {
 
 /// HMAC-SHA-256, as 32 raw bytes.
 std::string hmac(std::string_view key, std::string_view text);
@@ -11,4 +11,4 @@ std::string hmac(std::string_view key, std::string_view text);
 /// Takes the same time wherever the two differ.
 bool same_digest(std::string_view one, std::string_view other);
 
-}  // namespace allstep::launcher
+}  // namespace allstep::detail
