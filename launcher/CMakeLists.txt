@@ -1,7 +1,7 @@
 # cxxopts is used as a header only, so that the program loads nothing but libc.
 find_path(CXXOPTS_INCLUDE_DIR cxxopts.hpp REQUIRED)
 
-allstep_folder_sources(sources cli job logs process protocol)
+allstep_folder_sources(sources cli job logs process protocol verify)
 add_library(allstep_launcher STATIC ${sources})
 target_include_directories(allstep_launcher SYSTEM PRIVATE "${CXXOPTS_INCLUDE_DIR}")
 target_compile_definitions(allstep_launcher PRIVATE

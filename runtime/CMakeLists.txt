@@ -1,5 +1,5 @@
 allstep_folder_sources(sources api base bootstrap checkpoint checkpoint/formats comm context data
-  elastic kernels loss nn objects optim reducer replica)
+  elastic kernels loss nn objects optim reducer replica verify)
 allstep_library(runtime ${sources})
 target_link_libraries(allstep_runtime
   PUBLIC allstep::collectives LibTorch::cpu

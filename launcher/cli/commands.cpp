@@ -10,6 +10,7 @@
 #include "launcher/cli/mpirun.h"
 #include "launcher/cli/options.h"
 #include "launcher/cli/program.h"
+#include "launcher/cli/verify.h"
 #include "launcher/job/node.h"
 #include "launcher/process/posix.h"
 
@@ -25,6 +26,8 @@ struct Command {
 constexpr auto kCommands = std::to_array<Command>({
     {"run", "[FLAGS] PROGRAM [ARGS]",
      "Start copies of a program or Python script, as torchrun does"},
+    {"verify", "[FLAGS] PROGRAM|CONFIG",
+     "Run a few steps on one rank and on several, and say whether they agree"},
     {"train", "CONFIG [FLAGS]", "Train the job that a config file describes, or resume it"},
     {"eval", "CONFIG [FLAGS]", "Evaluate a trained model"},
     {"predict", "CONFIG [FLAGS]", "Write a prediction for each input"},
@@ -46,7 +49,7 @@ std::string overview() {
       "Usage:\n";
   for (const Command& command : kCommands) {
     std::string usage = concat(command.name, ' ', command.arguments);
-    usage.resize(28, ' ');
+    usage.resize(31, ' ');
     text += concat("  allstep ", usage, command.summary, '\n');
   }
   return text +
@@ -90,21 +93,30 @@ std::string or_inherited(const std::string& choice, const char* variable_name) {
                                             : choice;
 }
 
-int run_own_program(const Flags& flags, Words command, const ConfigPeek& peek, int cpu_workers) {
+JobSpec own_job(const Flags& flags, Words command, const ConfigPeek& peek) {
   if (const Words misplaced = flags.spelled_out({"module", "run-path"}); !misplaced.empty()) {
     throw UsageError(misplaced[0] + " applies only to allstep run");
   }
   const std::string backend = or_inherited(peek.backend, "ALLSTEP_BACKEND");
   const bool on_cpu =
       or_inherited(peek.device, "ALLSTEP_DEVICE") == "cpu" || backend == "shm" || backend == "mpi";
-  JobSpec job = job_from_flags(flags, {.one_per_gpu = !on_cpu, .otherwise = cpu_workers});
+  JobSpec job = job_from_flags(flags, {.one_per_gpu = !on_cpu, .otherwise = 2});
   job.command = std::move(command);
   job.command.insert(job.command.end(), flags.rest().begin(), flags.rest().end());
   if (peek.timeout > 0.0)
     job.worker_timeout = parse_seconds(concat(*peek.timeout), "distributed.timeout");
   job.own_program = true;
   job.logs.merge_errors = true;
-  return launch(flags, std::move(job), backend);
+  return job;
+}
+
+int run_own_program(const Flags& flags, Words command, const ConfigPeek& peek) {
+  return launch(flags, own_job(flags, std::move(command), peek),
+                or_inherited(peek.backend, "ALLSTEP_BACKEND"));
+}
+
+std::string trainer_program(const ConfigPeek& peek) {
+  return peek.program.empty() ? require_companion("allstep-train") : peek.program;
 }
 
 int run_trainer(const Command& command, const Flags& flags) {
@@ -113,9 +125,9 @@ int run_trainer(const Command& command, const Flags& flags) {
     throw UsageError(concat("allstep ", name, " needs a CONFIG; allstep init writes one"));
   }
   ConfigPeek peek = peek_at_config(flags.rest());
-  Words worker{peek.program.empty() ? require_companion("allstep-train") : peek.program};
+  Words worker{trainer_program(peek)};
   if (name != "train") worker.insert(worker.end(), {"--command", name});
-  if (name != "check") return run_own_program(flags, worker, peek, 2);
+  if (name != "check") return run_own_program(flags, worker, peek);
   worker.insert(worker.end(), flags.rest().begin(), flags.rest().end());
   execute(worker);
 }
@@ -126,7 +138,20 @@ int run_bench(const Flags& flags) {
     return values.empty() ? "" : values.back();
   };
   const ConfigPeek choice{.backend = last("--backend"), .device = last("--device")};
-  return run_own_program(flags, {require_companion("allstep-bench")}, choice, 2);
+  return run_own_program(flags, {require_companion("allstep-bench")}, choice);
+}
+
+int run_verify(const Command& command, const Flags& flags) {
+  if (flags.on("help")) return print_help(command, "") + print(kVerifyHelp);
+  return verify(flags, [&] {
+    if (verifies_config(flags)) {
+      const ConfigPeek peek = peek_at_config(flags.rest());
+      return own_job(flags, {trainer_program(peek)}, peek);
+    }
+    JobSpec job = job_from_flags(flags, {});
+    job.command = user_command(flags, command.name);
+    return job;
+  });
 }
 
 int run_known(const Command& command, Words arguments) {
@@ -141,6 +166,7 @@ int run_known(const Command& command, Words arguments) {
     arguments.insert(arguments.begin(), {require_companion("allstep-train"), "--command", "init"});
     execute(arguments);
   }
+  if (command.name == "verify") return run_verify(command, verify_flags(arguments));
   const bool run = command.name == "run";
   const bool bench = command.name == "bench";
   const Flags flags(arguments, run ? Flags::Style::BeforeProgram : Flags::Style::AmongOthers,

@@ -10,16 +10,6 @@
 namespace allstep::launcher {
 namespace {
 
-Path config_path(const Words& arguments) {
-  for (auto word = arguments.begin(); word != arguments.end(); ++word) {
-    const bool last = word + 1 == arguments.end();
-    if (*word == "--") return last ? "" : word[1];
-    if (!word->starts_with('-')) return *word;
-    if (!last && std::ranges::count(kTrainerValueFlags, *word) > 0) ++word;
-  }
-  return {};
-}
-
 template <typename Action>
 void leaving_errors_to_the_trainer(const Action& action) {
   try {
@@ -38,6 +28,16 @@ std::string find_task_program(const std::string& name, const Path& path) {
 }
 
 }  // namespace
+
+Path config_path(const Words& arguments) {
+  for (auto word = arguments.begin(); word != arguments.end(); ++word) {
+    const bool last = word + 1 == arguments.end();
+    if (*word == "--") return last ? "" : word[1];
+    if (!word->starts_with('-')) return *word;
+    if (!last && std::ranges::count(kTrainerValueFlags, *word) > 0) ++word;
+  }
+  return {};
+}
 
 Words values_of(const std::string& flag, const Words& words) {
   Words values;

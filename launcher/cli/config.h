@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "common/file.h"
 #include "common/text.h"
 #include "launcher/errors.h"
 
@@ -25,6 +26,9 @@ struct ConfigPeek {
 /// Reads the config and the --set flags among the trainer's arguments. What is wrong with them is
 /// left for the trainer to explain, except a program that does not exist.
 ConfigPeek peek_at_config(const Words& trainer_arguments);
+
+/// The first of the trainer's arguments that is no flag.
+Path config_path(const Words& arguments);
 
 /// The values of all `flag VALUE` and `flag=VALUE` among `words`.
 Words values_of(const std::string& flag, const Words& words);

@@ -158,7 +158,8 @@ Words from_variables() {
 
 }  // namespace
 
-Flags::Flags(const Words& words, Style style, const Words& other_value_flags) {
+Flags::Flags(const Words& words, Style style, const Words& other_value_flags,
+             const Words& command_flags) {
   // cxxopts gets our flags in one spelling. It cannot tell by itself where the program's begin.
   Words ours = from_variables();
   const bool before_program = style == Style::BeforeProgram;
@@ -167,10 +168,15 @@ Flags::Flags(const Words& words, Style style, const Words& other_value_flags) {
       rest_.insert(rest_.end(), before_program && *word == "--" ? word + 1 : word, words.end());
       break;
     }
-    auto [flag, value] = recognise(*word, before_program);
     const bool last = word + 1 == words.end();
+    const std::string name = word->substr(0, word->find('='));
+    if (name.starts_with("--") && std::ranges::count(command_flags, name.substr(2)) > 0) {
+      if (last && name == *word) throw UsageError(name + " needs a value");
+      values_[name.substr(2)] = name == *word ? *++word : word->substr(name.size() + 1);
+      continue;
+    }
+    auto [flag, value] = recognise(*word, before_program);
     if (flag == nullptr && before_program) {
-      const std::string name = word->substr(0, word->find('='));
       throw UsageError(concat("unknown flag ", name, suggest(name, long_flags())));
     }
     if (flag == nullptr) {
@@ -227,7 +233,7 @@ Words Flags::spelled_out(const Words& names) const {
 std::string flags_help(const std::string& command, const std::string& arguments,
                        const std::string& description) {
   Words groups{"Worker", "Program", "Node", "Log", "Other"};
-  if (command != "run") std::erase(groups, "Program");
+  if (command != "run" && command != "verify") std::erase(groups, "Program");
   return declare(command, description).custom_help(arguments).set_width(100).help(groups) +
          "\nFlags may be spelled with underscores. PET_<FLAG> variables give their defaults.\n";
 }

@@ -22,7 +22,9 @@ class Flags {
   };
 
   /// The word after one of `other_value_flags` is never taken for a flag of the launcher.
-  Flags(const Words& words, Style style, const Words& other_value_flags = {});
+  /// `command_flags` names further flags with a value, which only this command has.
+  Flags(const Words& words, Style style, const Words& other_value_flags = {},
+        const Words& command_flags = {});
 
   /// Flags are asked for by their long name, with dashes. text() falls back on the default.
   std::optional<std::string> given(const std::string& name) const;

@@ -65,10 +65,10 @@ std::string require_companion(const std::string& name) {
                   kNotFoundCode);
 }
 
-Words user_command(const Flags& flags) {
+Words user_command(const Flags& flags, std::string_view name) {
   Words command = flags.rest();
   if (command.empty() || command[0].empty()) {
-    throw UsageError("allstep run needs a PROGRAM; see allstep run --help");
+    throw UsageError(concat("allstep ", name, " needs a PROGRAM; see allstep ", name, " --help"));
   }
   const std::string program = command[0];
   if (flags.on("module")) {

@@ -39,8 +39,10 @@ from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._optim.optimizers import SGD, Adam, AdamW, Optimizer
 from allstep._replica.replica import LossScaling, Replica
 from allstep._trainer.task import InputError, Outcome, Task, TaskContext
+from allstep._verify import worker as _verified_worker
 
 _callbacks.install()
+_verified_worker.prepare()
 
 __all__ = [
     "SGD",

@@ -80,6 +80,7 @@ void bind_data(py::module_& module);
 void bind_batch_norm(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_trainer(py::module_& module);
+void bind_verifier(py::module_& module);
 
 /// An attribute of this module, or a function that the package gave to its set_callbacks().
 py::object core_attribute(const char* name);

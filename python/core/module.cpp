@@ -126,4 +126,5 @@ PYBIND11_MODULE(_core, module) {
   bind_data(module);
   bind_checkpoints(module);
   bind_trainer(module);
+  bind_verifier(module);
 }

@@ -20,6 +20,7 @@
 #include "runtime/elastic/recovery.h"
 #include "runtime/objects/run_on_all.h"
 #include "runtime/objects/shared_settings.h"
+#include "runtime/verify/verifier.h"
 
 namespace allstep {
 
@@ -47,13 +48,18 @@ std::function<detail::TrackedValue::Taken()> taking(std::function<Value()> save)
   };
 }
 
+fs::path directory_for(const CheckpointOptions& options) {
+  const detail::Verifier* verifier = detail::Verifier::active();
+  return verifier != nullptr ? verifier->in_place_of(options.directory) : options.directory;
+}
+
 }  // namespace
 
 class Checkpoints::State {
  public:
   State(const Group& group, const CheckpointOptions& options, const Call& call)
       : group_(group),
-        directory_(std::make_shared<detail::Directory>(options.directory)),
+        directory_(std::make_shared<detail::Directory>(directory_for(options))),
         keep_(options.keep),
         commit_copies_(options.commit_copies),
         snapshot_(group),

@@ -26,4 +26,5 @@
 #include "runtime/replica/forward_backward.h"
 #include "runtime/replica/out_of_memory.h"
 #include "runtime/replica/replica_state.h"
+#include "runtime/verify/verifier.h"
 // IWYU pragma: end_exports

@@ -8,6 +8,7 @@
 #include "common/checksum.h"
 #include "common/hash.h"
 #include "runtime/data/epoch_order.h"
+#include "runtime/verify/verifier.h"
 
 namespace allstep::detail {
 namespace {
@@ -93,7 +94,10 @@ std::vector<std::int64_t> BatchPartitioner::share(EpochOrder& order, std::int64_
 
   const std::vector<SampleRange> units = units_of(std::ssize(samples));
   std::vector<std::int64_t> places;
-  if (batching_.options.costs.defined()) {
+  if (Verifier* verifier = Verifier::active(); verifier != nullptr && !micro_batcher_.is_fixed()) {
+    places = verifier->split(std::ssize(samples), rank, static_cast<int>(shares->size()),
+                             /*by_turns=*/true);
+  } else if (batching_.options.costs.defined()) {
     const auto* all = batching_.options.costs.const_data_ptr<float>();
     std::vector<double> costs;
     for (const auto& [begin, end] : units) {

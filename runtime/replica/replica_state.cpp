@@ -4,6 +4,7 @@
 #include "common/text.h"
 #include "runtime/data/samplers_in_use.h"
 #include "runtime/replica/step.h"
+#include "runtime/replica/verified_step.h"
 
 namespace allstep::detail {
 
@@ -28,6 +29,7 @@ ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& opti
       update(*this),
       generation(this->group.state().connection.generation) {
   SamplersInUse::of(this->group.state()).expect_steps();
+  verify_new_replica(*this);
 }
 
 ReplicaState::~ReplicaState() = default;
@@ -76,6 +78,7 @@ void ReplicaState::begin_step(Declaration declaration, const Call& call) {
 
 void ReplicaState::backward(const MicroBatch& micro_batch, const Call& call) {
   group.state().refuse_capture(call);
+  verify_micro_batch(micro_batch);
   if (!step) start_step(std::nullopt, call);
   advance([&] { step->backward(micro_batch, call); }, call);
 }

@@ -9,6 +9,7 @@
 #include "common/hash.h"
 #include "runtime/base/generators.h"
 #include "runtime/comm/comm.h"
+#include "runtime/verify/verifier.h"
 
 namespace allstep::detail {
 namespace {
@@ -36,6 +37,10 @@ void jump_on_device(at::Generator generator, std::uint64_t stream) {
   const std::lock_guard lock(generator.mutex());
   generator.set_current_seed(generator.current_seed());  // Makes cuDNN's dropout start anew too.
   generator.set_offset((stream >> 4) * 4);
+}
+
+void tell_verifier(std::optional<std::uint64_t> seed_of_own_stream) {
+  if (Verifier* verifier = Verifier::active()) verifier->draws().notice_stream(seed_of_own_stream);
 }
 
 }  // namespace
@@ -91,6 +96,7 @@ void RngStreams::begin_micro_batch(int number) {
 }
 
 std::optional<std::uint64_t> RngStreams::begin_fixed_micro_batch(std::int64_t key) {
+  tell_verifier(std::nullopt);
   begin_step(step_);
   if (!reseeds_) return std::nullopt;
   switch_.leave_common();
@@ -131,6 +137,7 @@ void RngStreams::start_own(int phase) {
   const bool is_common = phase == 0 && switch_.is_in_fixed_pass();
   const int rank = is_common ? -1 : group_.state().global_rank(group_.rank());
   stream_ = mix(mix(seed_of_step(), rank), phase);
+  tell_verifier(is_common ? std::nullopt : std::optional(users_seed_));
   start_on_cpu(stream_, users_seed_);
   if (group_.device().is_cpu()) return;
   const at::Generator generator = default_generators(group_.device()).back();

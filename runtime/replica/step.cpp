@@ -11,6 +11,7 @@
 #include "runtime/replica/buffer_check.h"
 #include "runtime/replica/buffer_sync.h"
 #include "runtime/replica/replica_state.h"
+#include "runtime/replica/verified_step.h"
 
 namespace allstep::detail {
 namespace {
@@ -46,6 +47,9 @@ void explaining_skips(const Action& action) {
   } catch (const PeerError& error) {
     if (error.cause() != PeerError::Cause::Left) throw;
     throw error.with_advice(kSkip);
+  } catch (const Error& error) {
+    verify_refusal(error);
+    throw;
   }
 }
 
@@ -438,6 +442,7 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
   replica_.has_begun_another = false;
   replica_.rng.end_step(++replica_.steps, summary.has_drawn);
   replica_.update.notice_step(call);
+  verify_step(replica_, used, applies, call);
   // Only now is there the gradient that one process would have accumulated.
   for (const int index : used) {
     if (summary.any_gradient) run_post_accumulate_hooks(parameters.tensor(index));

@@ -16,7 +16,7 @@ from allstep import _core
 from allstep._data import compare, torch_loader
 from allstep._data.batch import count_rows
 from allstep._data.micro_batches import Cut
-from allstep._util import rng
+from allstep._util import rng, verification
 
 # Given the size of a global batch, the positions in it that are this rank's.
 Positions = Callable[[int], Sequence[int]]
@@ -61,7 +61,8 @@ def _innermost(dataset: Any) -> Any:
 
 def _collate(function: Callable[[Any], Any], samples: list[Any], batched: bool) -> tuple[Any, int]:
     """The batch and its size. Unless `batched`, the one sample is a batch already."""
-    batch = function(samples if batched else samples[0])
+    with verification.collating():
+        batch = function(samples if batched else samples[0])
     return batch, len(samples) if batched else count_rows(batch)
 
 

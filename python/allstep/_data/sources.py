@@ -25,7 +25,7 @@ from allstep._data.fetch import (
     worker_options,
 )
 from allstep._data.sampler import DistributedSampler, shares_from
-from allstep._util import rng
+from allstep._util import rng, verification
 
 T = TypeVar("T")
 
@@ -147,7 +147,8 @@ class Split:
     def positions(self, size: int) -> Sequence[int]:
         """This rank's positions in a global batch of `size`."""
         if self.batcher is None or not self.batcher.is_fixed:
-            return range(self.group.rank, size, self.group.size)
+            chosen = verification.positions(self.group, size, by_turns=True)
+            return range(self.group.rank, size, self.group.size) if chosen is None else chosen
         mine = self.batcher.cut(size)[self.group.rank :: self.group.size]
         return [position for samples in mine for position in range(*samples)]
 
@@ -272,6 +273,7 @@ class OwnStream(Source):
     def __init__(self, group: _core.Group, loader: Any, *, pads: bool, compares: bool) -> None:
         super().__init__(group, loader, pads=pads)
         self._compares = compares and group.size > 1
+        verification.doubt("the batches of each rank's own stream")
         self.batcher: _core.MicroBatcher | None = None
         self.length: int | None = None  # For a loop that never asks for a batch beyond it.
 

@@ -27,10 +27,14 @@ def watch(replica: "Replica") -> None:
     _replicas[:] = [other for other in _replicas if other() is not None] + [weakref.ref(replica)]
 
 
+def live_replicas() -> "list[Replica]":
+    return [*filter(None, (reference() for reference in _replicas))]
+
+
 def replicas_of(tensors: Callable[[], Iterator[Tensor]]) -> "list[Replica]":
     """Those that have any of the tensors, the latest first. A model's older ones do not count."""
     found: list[Replica] = []
-    for replica in filter(None, (reference() for reference in reversed(_replicas))):
+    for replica in reversed(live_replicas()):
         first = next(filter(replica._parameters.has, tensors()), None)
         if first is not None and not any(later._parameters.has(first) for later in found):
             found.append(replica)
@@ -39,8 +43,7 @@ def replicas_of(tensors: Callable[[], Iterator[Tensor]]) -> "list[Replica]":
 
 def is_trained(tensor: Tensor) -> bool:
     """Tells weights from inputs that need a gradient, such as an adversarial perturbation."""
-    replicas = filter(None, (reference() for reference in _replicas))
-    if any(replica._parameters.leaves_alone(tensor) for replica in replicas):
+    if any(replica._parameters.leaves_alone(tensor) for replica in live_replicas()):
         return False
     return isinstance(tensor, nn.Parameter) or any(
         tensor is other for optimizer in _stepped for other in _tensors_of(optimizer)
