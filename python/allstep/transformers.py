@@ -1,67 +1,112 @@
 """Hugging Face's Trainer on allstep: `from allstep.transformers import Trainer`."""
 
 import functools
+import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
+from torch.utils import data
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from allstep._data.batch import count_rows, without_rows
-from allstep._data.fetch import Share
+from allstep._data.batch import count_rows
 from allstep._data.sources import sum_over_ranks
-from allstep._integrations import bridge
+from allstep._integrations import job, private_names
+from allstep._integrations.adapted_loader import for_one_process
+from allstep._integrations.bridge import replaced
+from allstep._integrations.figures import Figure, join_figures
+from allstep._integrations.formulas import Formulas
+from allstep._integrations.global_loss import Scaling
+from allstep._integrations.local_batch import LocalBatch
 from allstep.accelerate import Accelerator
 
-__all__ = ["Trainer"]
+__all__ = ["Seq2SeqTrainer", "Trainer", "adapt"]
+
+private_names.require("transformers", private_names.TRANSFORMERS, extra="transformers")
+
+_Kind = TypeVar("_Kind", bound=type[transformers.Trainer])
 
 _IGNORED_LABEL = -100
 _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+_CHECKED_STEPS = 3  # In which a replica compares a given weight with the loss's graph.
 
 
-@dataclass(frozen=True)
+@dataclass
 class _MicroBatch:
-    weight: float
-    total: float  # Of the ranks' weights.
+    batch: LocalBatch
+    weight: float | None  # None if it is read from the loss.
     items: Tensor | None  # What to pass as num_items_in_batch.
-    is_filler: bool
+    loss: Tensor | None = None  # What compute_loss() has returned.
+
+
+class _Accelerator(Accelerator):
+    _how_to_weigh = "In a Trainer a weight is given by overriding loss_weight(inputs)."
+    micro_batch: _MicroBatch | None = None
+
+    def backward(self, loss: Tensor, weight: SupportsFloat | None = None, **kwargs: Any) -> None:
+        if (micro := self.micro_batch) is None:
+            return super().backward(loss, weight, **kwargs)
+        undivided = loss if micro.loss is None else Scaling(micro.loss, loss).loss
+        result = self._backward(
+            undivided, loss, micro.weight if weight is None else weight, **kwargs
+        )
+        if self.num_processes > 1 and not kwargs.get("retain_graph"):
+            result.put_into(loss)  # The Trainer logs it.
 
 
 class Trainer(transformers.Trainer):
     """transformers' Trainer, whose N ranks get the result of one process.
 
-    That process's batches are N times `per_device_train_batch_size` and its like. To use another
-    subclass, list this one first: `class Mine(allstep.transformers.Trainer, Seq2SeqTrainer)`.
-    `batch_norm` is a Replica's.
+    That process's batches are N times `per_device_train_batch_size` and its like. adapt() does the
+    same for another subclass. `batch_norm` and `check_weights` are a Replica's.
     """
 
-    accelerator: Accelerator
+    accelerator: _Accelerator
     args: transformers.TrainingArguments
-    _is_on_filler = False
+    gather_function: Callable[..., Any]
 
     def __init__(
-        self, *args: Any, batch_norm: Literal["sync", "local"] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        batch_norm: Literal["sync", "local"] | None = None,
+        check_weights: bool = True,
+        **kwargs: Any,
     ) -> None:
-        self._batch_norm = batch_norm
+        self._replica_options: dict[str, Any] = {
+            "batch_norm": batch_norm,
+            "check_weights": check_weights,
+        }
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, transformers.TrainingArguments):
+                _join(given)  # A subclass may have collectives before it makes the accelerator.
         super().__init__(*args, **kwargs)
         self._micro_batches: deque[_MicroBatch] = deque()
-        # From outside, so that a subclass may override these two as it likes.
-        self.__dict__.update(
-            training_step=functools.partial(self._weighted_training, self.training_step),
-            prediction_step=functools.partial(self._weighted_prediction, self.prediction_step),
-        )
+        self._steps_drawn = 0
+        # From outside, so that a subclass may override these as it likes.
+        wrappers: dict[str, Callable[..., Any]] = {
+            "get_train_dataloader": self._prepared_loader,
+            "get_eval_dataloader": self._prepared_loader,
+            "get_test_dataloader": self._prepared_loader,
+            "get_batch_samples": self._draw_step,
+            "training_step": self._train_on_share,
+            "compute_loss": self._note_loss,
+            "prediction_step": self._predict_on_share,
+        }
+        for name, wrapper in wrappers.items():
+            inner = getattr(self, name)
+            setattr(self, name, functools.update_wrapper(functools.partial(wrapper, inner), inner))
 
     def loss_weight(self, inputs: Mapping[str, Any]) -> SupportsFloat | None:
         """What the loss of a batch is the mean over. None stands for its number of samples.
 
-        That is the labels that are not -100, less the first of each row for a causal model.
-        Override it for any other loss, such as one with class weights.
+        It is read from the loss's graph unless a subclass overrides this, or the graph is compiled.
+        Here it is the labels that are not -100, less the first of each row for a causal model.
         """
         labels = inputs.get("shift_labels", inputs.get("labels"))
         if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.ndim == 0:
@@ -76,14 +121,24 @@ class Trainer(transformers.Trainer):
         names = {kind.__name__ for kind in type(getattr(model, "_orig_mod", model)).__mro__}
         return bool(self._loss_shifts_labels or names & _CAUSAL_MODELS)
 
+    @property
+    def _is_compiled(self) -> bool:
+        is_wrapped = hasattr(self.model, "_orig_mod")
+        return bool(
+            self.args.torch_compile or is_wrapped or getattr(self.model, "_compiled_call_impl", 0)
+        )
+
+    @property
+    def _overrides_weight(self) -> bool:
+        return getattr(self.loss_weight, "__func__", None) is not Trainer.loss_weight
+
+    def _weight_of(self, inputs: Any, batch: LocalBatch) -> float:
+        weight = 0 if batch.is_filler else self.loss_weight(inputs)
+        return float(batch.rows if weight is None else weight)
+
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
-        if not dist.is_initialized():
-            group = bridge.join("cpu" if args.use_cpu else "auto")
-            if group.size > 1:  # The arguments have settled on one process.
-                bridge.export_ranks(group)
-                args.use_cpu = group.device.type == "cpu"
-                vars(args).pop("_setup_devices", None)
+        _join(args)
         if args.n_gpu > 1:
             raise ValueError(
                 f"one process would drive {args.n_gpu} GPUs through DataParallel: start the script "
@@ -94,8 +149,13 @@ class Trainer(transformers.Trainer):
                 "the batches of train_sampling_strategy='batch_rebalance' depend on the number of "
                 "ranks: use 'group_by_length'"
             )
+        if args.auto_find_batch_size and args.world_size > 1:
+            raise ValueError(
+                "auto_find_batch_size would change the batch of only the rank that runs out of "
+                "memory: set per_device_train_batch_size"
+            )
         super().create_accelerator_and_postprocess()
-        self.accelerator = Accelerator(**self._accelerator_arguments, batch_norm=self._batch_norm)
+        self.accelerator = _Accelerator(**self._accelerator_arguments, **self._replica_options)
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
         )
@@ -118,89 +178,132 @@ class Trainer(transformers.Trainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return self.accelerator.skip_first_batches(dataloader, num_batches)
 
-    def _share_of(self, inputs: Any) -> Share:
-        """Of the batch that was drawn last."""
-        share: Share | None = getattr(
-            self.accelerator.gradient_state.active_dataloader, "share", None
-        )
-        return share or Share(count_rows(inputs))
+    def _prepared_loader(self, get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A subclass may return a plain loader, which every rank would read whole."""
+        loader = get(*args, **kwargs)
+        is_plain = type(loader) is data.DataLoader and for_one_process(loader) is not None
+        return self.accelerator.prepare(loader) if is_plain else loader
 
-    def _weight_of(self, inputs: Any, share: Share) -> float:
-        weight = self.loss_weight(inputs) if share.size else 0
-        return float(share.size if weight is None else weight)
+    def _as_if_alone(self) -> AbstractContextManager[None]:
+        """Makes each rank's loss that of its own share, and leaves the weighting to the replica."""
+        return replaced(self.args, "average_tokens_across_devices", False)
 
-    def _as_if_alone(self) -> Any:
-        """Makes each rank's loss the mean over its own share, and leaves the weighting to us."""
-        return bridge.replaced(self.args, "average_tokens_across_devices", False)
+    def _draw_step(
+        self, draw: Callable[..., Any], epoch_iterator: Any, num_batches: int, device: torch.device
+    ) -> tuple[list[Any], None]:
+        """Collective. Draws the micro-batches one by one, to learn each one's share and items."""
+        loop, group = self.accelerator._loop, self.accelerator._bridge.group
+        drawn: list[tuple[Any, LocalBatch, Any]] = []
+        for _ in range(num_batches):
+            loop.forget()
+            with self._as_if_alone(), replaced(loop, "is_evaluating", bool):
+                inputs, items = draw(epoch_iterator, 1, device)
+            for each in inputs:
+                batch = loop.scope if isinstance(loop.scope, LocalBatch) else None
+                drawn.append((each, batch or LocalBatch(count_rows(each)), items))
+        self._steps_drawn += 1
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], Any]:
-        batches, shares = [], []
-        for _, inputs in zip(range(num_batches), epoch_iterator, strict=False):
-            batches.append(inputs)
-            shares.append(self._share_of(inputs))
-        self._micro_batches = deque(self._weigh(batches, shares, num_batches))
-        return batches, None
+        gives_weights = self._overrides_weight or self._is_compiled or self.args.use_liger_kernel
+        own = [[0.0] * 3 for _ in range(num_batches)]
+        for sums, (inputs, batch, items) in zip(own, drawn, strict=False):
+            if not batch.is_filler:
+                count = 0.0 if items is None else float(items)
+                sums[:] = count, self._weight_of(inputs, batch) if gives_weights else count, 1.0
+        totals = sum_over_ranks(group, own, "the items of a step")
+        all_items = sum(total[0] for total in totals)
+        self._micro_batches.clear()
+        for (_, batch, items), (_, weight, _), (_, total, ranks) in zip(
+            drawn, own, totals, strict=False
+        ):
+            # The ranks' divisors add up to the step's items. So a sum that is divided by them is a
+            # mean, and once weighted it is its part of the step's sum over all items. Where it can,
+            # every rank gets a divisor above 1, which models that guard against 0 leave alone.
+            if not gives_weights and all_items > ranks:
+                divisor = all_items / max(ranks, 1)
+            else:
+                divisor = all_items * weight / total if total and batch.samples else 1.0
+            passed = (
+                None
+                if items is None
+                else torch.full((), divisor, dtype=torch.float64, device=device)
+            )
+            self._micro_batches.append(
+                _MicroBatch(batch, weight if gives_weights else None, passed)
+            )
+        return [inputs for inputs, _, _ in drawn], None
 
-    def _weigh(self, batches: list[Any], shares: list[Share], most: int) -> Iterator[_MicroBatch]:
-        """Collective. For the batches of one step."""
-        weights = list(map(self._weight_of, batches, shares))
-        with self._as_if_alone():
-            counts = [self._get_num_items_in_batch([each], self.args.device) for each in batches]
-        own = sum(float(n or 0) for n, share in zip(counts, shares, strict=True) if share.size)
-        sums = [own, *weights, *[0.0] * (most - len(batches))]
-        items, *totals = sum_over_ranks(self.accelerator._bridge.group, sums, "a step's weights")
-        for weight, total, count, share in zip(weights, totals, counts, shares, strict=False):
-            # With this divisor a sum, once weighted, is its part of the step's sum over all items.
-            # A loss that takes no notice of it is a mean, and is weighted correctly too.
-            divisor = items * weight / total if weight and items else 1.0
-            passed = torch.tensor(divisor, dtype=torch.float64).to(self.args.device)
-            yield _MicroBatch(weight, total, None if count is None else passed, share.size == 0)
-
-    def _weighted_training(
-        self, step: Callable[..., Tensor], model: nn.Module, inputs: Any, items: Any = None
+    def _train_on_share(
+        self,
+        step: Callable[..., Tensor],
+        model: nn.Module,
+        inputs: Any,
+        num_items_in_batch: Any = None,
     ) -> Tensor:
         if not self._micro_batches:  # The user calls it.
-            return step(model, inputs, items)
+            return step(model, inputs, num_items_in_batch)
         micro = self._micro_batches.popleft()
-        self._is_on_filler = micro.is_filler
-        told = micro.weight, micro.total, len(self._micro_batches)
-        filler = bridge.replaced(self.accelerator._bridge, "is_on_filler", lambda: micro.is_filler)
-        with self._as_if_alone(), bridge.replaced(self.accelerator, "_told", told), filler:
-            loss = step(model, inputs, micro.items)
-        if micro.weight == 0:
-            return torch.zeros_like(loss)
-        # The loop logs the plain mean over the ranks.
-        return loss * float(self.accelerator.num_processes * micro.weight / micro.total)
+        self.accelerator._loop.tell(micro.batch)
+        # Only a graph that is not compiled can show that a weight is wrong.
+        is_checked = self._steps_drawn <= _CHECKED_STEPS and self.accelerator.num_processes > 1
+        is_plain = self._is_compiled and is_checked and not self._overrides_weight
+        stance = torch.compiler.set_stance("force_eager") if is_plain else nullcontext()
+        with self._as_if_alone(), replaced(self.accelerator, "micro_batch", micro), stance:
+            return step(model, inputs, micro.items)
 
-    def _weighted_prediction(
+    def _note_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = compute(*args, **kwargs)
+        if self.accelerator.micro_batch is not None and isinstance(loss, Tensor):
+            self.accelerator.micro_batch.loss = loss
+        return loss
+
+    def _predict_on_share(
         self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self.accelerator.gradient_state.in_dataloader:
+        loop, group = self.accelerator._loop, self.accelerator._bridge.group
+        batch = loop.scope
+        if group.size == 1 or loop.is_told or not isinstance(batch, LocalBatch):
             return step(model, inputs, *args, **kwargs)
-        (batch,) = self._weigh([inputs], [self._share_of(inputs)], 1)
-        counted = bridge.replaced(self, "_get_num_items_in_batch", lambda *_: batch.items)
-        with self._as_if_alone(), counted:
+        weight = self._weight_of(inputs, batch)
+        with self._as_if_alone(), Formulas() as formulas:
             loss, *rest = step(model, inputs, *args, **kwargs)
-        if loss is not None:
-            own = batch.weight * float(loss) if batch.weight else 0.0
-            (weighted,) = sum_over_ranks(self.accelerator._bridge.group, [own], "a batch's loss")
-            mean = weighted / batch.total if batch.total else float("nan")
-            loss = torch.tensor(mean, dtype=torch.float32, device=loss.device)
+        if loss is None:
+            return loss, *rest
+        formula = None if self._overrides_weight else formulas.of(loss)
+        own = {} if batch.is_filler else {"loss": Figure(loss, weight, formula=formula)}
+        loss = join_figures(group, own)["loss"].value.to(loss)
+        self._gather_loss_as_one_process(loss, batch)
         return loss, *rest
 
-    def floating_point_ops(self, inputs: Any) -> int:
-        return 0 if self._is_on_filler else int(super().floating_point_ops(inputs))
+    def _gather_loss_as_one_process(self, loss: Tensor, batch: LocalBatch) -> None:
+        """The loop next gathers the loss, repeated for each sample that a full batch has."""
+        accelerator, gather = self.accelerator, self.gather_function
+        (rows,) = sum_over_ranks(accelerator._bridge.group, [batch.samples], "a batch's samples")
+        if gather == accelerator.gather:  # Seq2SeqTrainer's choice counts a short batch in full.
+            rows = accelerator.gradient_state.active_dataloader.total_batch_size or rows
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        if self._is_on_filler:
-            inputs = without_rows(inputs, 1)
-        super()._track_num_input_tokens(inputs)
+        def gather_once(repeated: Any) -> Any:
+            self.gather_function = gather
+            is_loss = isinstance(repeated, Tensor) and repeated.shape == (
+                self.args.eval_batch_size,
+            )
+            return loss.repeat(int(rows)) if is_loss else gather(repeated)
+
+        self.gather_function = gather_once
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        is_filler = getattr(self.accelerator._loop.scope, "is_filler", False)
+        return 0 if is_filler else int(super().floating_point_ops(inputs))
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        self.accelerator._loop.forget()
+        return output
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._steps_drawn = 0
         output = super().train(*args, **kwargs)
         self.accelerator._bridge.catch_up()
+        self.accelerator._loop.forget()
         return output
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -220,3 +323,30 @@ class Trainer(transformers.Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
             self.accelerator._load_own_state(checkpoint)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """transformers' Seq2SeqTrainer, whose N ranks get the result of one process."""
+
+
+@functools.cache
+def adapt(cls: _Kind) -> _Kind:
+    """Makes any subclass of transformers' Trainer run on allstep: `adapt(trl.SFTTrainer)(...)`."""
+    if not isinstance(cls, type) or not issubclass(cls, transformers.Trainer):
+        raise TypeError(f"adapt() takes a subclass of transformers.Trainer, not {cls!r}")
+    if issubclass(cls, Trainer):
+        return cls
+    return cast(_Kind, type(cls.__name__, (Trainer, cls), {"__doc__": cls.__doc__}))
+
+
+def _join(args: transformers.TrainingArguments) -> None:
+    """Collective."""
+    has_default = args.ddp_timeout == transformers.TrainingArguments.ddp_timeout
+    timeout = None if has_default and "ALLSTEP_TIMEOUT" in os.environ else args.ddp_timeout
+    group = job.join("cpu" if args.use_cpu else "auto", timeout)
+    job.check_backend(args.ddp_backend, group, "ddp_backend")
+    if group.size != args.world_size:  # The arguments have settled on one process.
+        job.export_ranks(group)
+        args.use_cpu = group.device.type == "cpu"
+        vars(args).pop("_setup_devices", None)
+        _ = args.device

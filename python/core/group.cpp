@@ -252,6 +252,12 @@ void bind_group(py::module_& module) {
       .def_property_readonly("joining", &Group::joining)
       .def_property_readonly("_is_elastic",
                              [](const Group& group) { return group.state().is_elastic(); })
+      .def_property_readonly(
+          "_calls",
+          [](const Group& group) {
+            return group.state().host().calls() + group.state().tensors().calls();
+          },
+          "A number that grows with each collective.")
       .def_property_readonly("time_waited",
                              [](const Group& group) { return group.time_waited().count(); })
       .def("__deepcopy__", [](const Group& group, const py::object& /*memo*/) { return group; })

@@ -133,7 +133,9 @@ std::vector<double> TermTable::tally(const TermLists& lists) const {
 
 TermTable::Sums TermTable::tally_one(std::span<const LossTerm> terms) const {
   Sums tally(place_of(slots_.size()));
-  tally[RanksWithTerms] = terms.empty() ? 0 : 1;
+  // A rank that gives each of its losses a weight of 0 is like one that skips.
+  tally[RanksWithTerms] = std::ranges::any_of(
+      terms, [](const LossTerm& term) { return !(term.key.has_weight() && term.is_empty); });
   for (const LossTerm& term : terms) {
     const std::optional<std::size_t> slot = find(term.key);
     if (!slot) {

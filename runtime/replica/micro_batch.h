@@ -6,19 +6,26 @@
 #include <functional>
 #include <string_view>
 
-#include "runtime/loss/term.h"
+#include "runtime/loss/shares.h"
 
 namespace allstep::detail {
+
+/// What a caller learns of one micro-batch, without waiting for the end of its step.
+struct MicroBatchReport {
+  /// If it is set, it receives this rank's part of the micro-batch's global loss.
+  std::optional<LossSum> own_part;
+  /// Whether some rank's loss has a term that adds up over the ranks.
+  bool has_sum = false;
+};
 
 /// What one call of backward() is given. No losses stand for skip().
 struct MicroBatch {
   std::vector<LabelledLoss> losses;
   bool retain_graph = false;
 
-  // Without a Declaration each micro-batch is a mean over the ranks by itself, and these count.
+  /// Counts only without a Declaration, where each micro-batch is a mean over the ranks by itself.
   bool last = true;
-  /// Each given weight's total over all ranks. If no rank knows that, it takes a collective.
-  std::optional<std::vector<double>> totals;
+  MicroBatchReport* report = nullptr;
 
   /// Whether the losses' labels are names, so that a rank may lack some.
   bool is_named = false;

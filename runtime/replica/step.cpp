@@ -114,7 +114,7 @@ void Step::backward(const MicroBatch& micro_batch, const Call& call) {
     replica_.norms.serve_forward(!is_last || has_graph_collectives(), call);
     loss_.read(micro_batch, call);
     if (!is_open_) return open(call);
-    if (!declared_) attempt([&] { sum_weights(micro_batch, call); });
+    if (!declared_) attempt([&] { sum_weights(call); });
   });
   ++done_;
   complete_ = complete_ || is_last;
@@ -278,8 +278,7 @@ void Step::sync_parameters(std::vector<GradState>& grads, const Call& call) {
 
 // ---- Backward
 
-void Step::sum_weights(const MicroBatch& micro_batch, const Call& call) {
-  if (micro_batch.totals) return loss_.take_totals(*micro_batch.totals);
+void Step::sum_weights(const Call& call) {
   FusedSum sum;
   loss_.add_fields(sum);
   sum.run(group_.state(), replica_.labelled(call, "a micro-batch's weight"));

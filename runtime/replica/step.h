@@ -70,7 +70,7 @@ class Step {
 
   /// Runs `part`, and keeps its exception.
   void attempt(const std::function<void()>& part);
-  void sum_weights(const MicroBatch& micro_batch, const Call& call);
+  void sum_weights(const Call& call);
   void run_backward(const MicroBatch& micro_batch, const Call& call);
 
   Summary close(const Reducer::Outcome& outcome, const Call& call);

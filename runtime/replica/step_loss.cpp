@@ -147,12 +147,6 @@ void StepLoss::add_fields(FusedSum& sum) {
       sum.add(replica_.losses.terms().tally(terms_to_tally()))});
 }
 
-void StepLoss::take_totals(const std::vector<double>& totals) {
-  terms_.reset();
-  totals_ = totals;
-  add_to_weights(totals);
-}
-
 void StepLoss::add_to_weights(const std::vector<double>& totals) {
   std::vector<double>& weights = result_.weights;
   weights.resize(std::max(weights.size(), totals.size()));
@@ -306,6 +300,10 @@ std::unique_ptr<ScaledBranches> StepLoss::weigh(bool is_last, const Call& call) 
   }
   had_samples_ = had_samples_ || std::ranges::any_of(of_terms, std::not_fn(&Share::is_zero));
   loss_.add(losses_, reading_, *shares);
+  if (MicroBatchReport* report = micro_batch_->report) {
+    if (report->own_part) report->own_part->add(losses_, reading_, *shares);
+    report->has_sum = terms_ && terms_->has_sum();
+  }
 
   const bool is_split = group_.size() > 1 || (declared_ && declared_->micro_batches > 1);
   if (is_split && replica_.losses.is_early() && replica_.options.check_weights &&

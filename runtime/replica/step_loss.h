@@ -31,8 +31,6 @@ class StepLoss {
   void add_fields(FusedSum& sum);
   /// Collective. Throws on all ranks if their losses make no global one.
   void take_totals(const FusedSum& sum, const Call& call);
-  /// In place of those two, for totals that the caller knows.
-  void take_totals(const std::vector<double>& totals);
 
   /// Whether the step may end by dividing `.grad`, which must then hold nothing else.
   bool may_divide() const { return terms_ && terms_->accumulates(); }

@@ -118,6 +118,11 @@ std::optional<Refusal> TermTotals::refusal() const {
       "Give it one for each, in their order, or only the number of micro-batches."};
 }
 
+bool TermTotals::has_sum() const {
+  return std::ranges::any_of(
+      totals_, [](const TermTotal& total) { return total.is_listed && total.role == Role::Sum; });
+}
+
 Share TermTotals::share_of_mean(const LossTerm& term, std::size_t slot) const {
   const bool total_is_on_device = divisors_on_device_.defined() && totals_[slot].on_device;
   const at::Tensor count =

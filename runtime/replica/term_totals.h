@@ -39,6 +39,7 @@ class TermTotals {
   /// Makes the step fail unless it needs no factor at its end.
   void forbid_factor() { forbids_factor_ = true; }
   bool accumulates() const { return accumulation_.has_value(); }
+  bool has_sum() const;
 
   void add_fields(FusedAllReduce& all);
   /// Collective if a count lies on a device, and may throw on all ranks. Returns what the gradients

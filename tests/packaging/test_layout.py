@@ -30,7 +30,7 @@ PYTHON_LEVELS = [
     ["_optim", "_verify"],
     ["_checkpoint"],
     ["_trainer", "_integrations"],
-    ["lightning", "accelerate"],
+    ["lightning", "pytorch_lightning", "accelerate"],
     ["transformers"],
     ["__init__"],
 ]

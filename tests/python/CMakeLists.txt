@@ -44,10 +44,11 @@ allstep_pytest(test_last_steps.py DEVICES standin gpu)
 allstep_pytest(test_endings.py STAGE faults DEVICES standin gpu)
 allstep_pytest(test_survivors.py DEVICES cpu)
 allstep_pytest(releases/test_releases.py DEVICES cpu)
+allstep_pytest(frameworks/test_adapters.py DEVICES cpu)
 allstep_pytest(frameworks/test_frameworks.py DEVICES cpu)
 file(READ "${PROJECT_SOURCE_DIR}/pyproject.toml" metadata)
 string(REGEX MATCHALL "(accelerate|lightning|transformers)~=[0-9.]+" frameworks "${metadata}")
-allstep_pytest(frameworks/test_frameworks.py STAGE frameworks NEEDS ${frameworks}
+allstep_pytest(frameworks/test_frameworks.py STAGE frameworks NEEDS ${frameworks} trl peft
                ONLY every_rank DEVICES standin gpu)
 
 set(device_step "${PROJECT_SOURCE_DIR}/benchmarks/device_step.py")

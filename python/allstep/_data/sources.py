@@ -33,7 +33,7 @@ T = TypeVar("T")
 RandomState = dict[str, Any]
 
 
-def sum_over_ranks(group: _core.Group, numbers: list[float], label: str) -> list[float]:
+def sum_over_ranks(group: _core.Group, numbers: Sequence[T], label: str) -> list[T]:
     sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     group.all_reduce(sums, label=label)
     return sums.tolist()
@@ -75,6 +75,7 @@ class Source:
     def __init__(self, group: _core.Group, loader: Any, *, pads: bool) -> None:
         self.group, self.loader, self.pads = group, loader, pads
         self.announces_epochs = True
+        self.announces_to_data_set = False  # A stream hears of epochs in any case.
         self._watch: EpochWatch | None = None
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
@@ -89,7 +90,8 @@ class Source:
 
     def set_epoch(self, epoch: int) -> None:
         if self.announces_epochs and not (self._watch and self._watch.user_sets_epochs()):
-            for owner in self._order_makers():
+            is_told_too = self.announces_to_data_set and not is_stream(self.loader)
+            for owner in self._order_makers() + ([self.loader.dataset] if is_told_too else []):
                 if hasattr(owner, "set_epoch"):
                     owner.set_epoch(epoch)
             if self._watch:

@@ -6,6 +6,7 @@ Initialising torch.distributed for it would break a script that does so itself l
 import functools
 import importlib.abc
 import importlib.util
+import itertools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -17,8 +18,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from allstep import _core
+from allstep._dist.process_group import NAME
 
 _MODULE = "torchmetrics.metric"
+_LABEL = "a torchmetrics metric (for one rank's alone, make it with sync_on_compute=False)"
 
 # torchmetrics has no place for a group but its own class, so this is global too.
 _groups: "list[weakref.ref[_core.Group]]" = []
@@ -59,7 +62,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def _extend(module: ModuleType) -> None:
-    sync = module.Metric.sync
+    sync, sync_dist = module.Metric.sync, module.Metric._sync_dist
 
     @functools.wraps(sync)
     def sync_over_group(
@@ -69,7 +72,7 @@ def _extend(module: ModuleType) -> None:
         should_sync: bool = True,
         distributed_available: Any = None,
     ) -> None:
-        group = next(filter(None, (reference() for reference in _groups)), None)
+        group = _oldest_group()
         by_default = (
             dist_sync_fn is None
             and distributed_available is None
@@ -80,12 +83,39 @@ def _extend(module: ModuleType) -> None:
             distributed_available = functools.partial(bool, True)
         sync(metric, dist_sync_fn, process_group, should_sync, distributed_available)
 
-    module.Metric.sync = sync_over_group
+    @functools.wraps(sync_dist)
+    def sync_lists_whole(metric: Any, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
+        """torchmetrics gathers such a list item by item, which needs equal numbers of samples."""
+        group, lists = _oldest_group(), {}
+        if dist.is_initialized():
+            group = _core.Group.from_process_group() if dist.get_backend() == NAME else None
+        if group is not None and not (process_group or metric.process_group):
+            for name, reduction in metric._reductions.items():
+                if reduction is None and isinstance(getattr(metric, name), list):
+                    lists[name] = _gather_items(group, getattr(metric, name), metric.device)
+                    setattr(metric, name, [])
+        sync_dist(metric, *args, process_group=process_group, **kwargs)
+        vars(metric).update(lists)
+
+    module.Metric.sync, module.Metric._sync_dist = sync_over_group, sync_lists_whole
+
+
+def _oldest_group() -> _core.Group | None:
+    return next(filter(None, (reference() for reference in _groups)), None)
+
+
+def _gather_items(group: _core.Group, own: list[Any], device: Any) -> list[Any]:
+    """Items that are no tensors are left to the metric's class, as torchmetrics leaves them."""
+    has_tensors = all(isinstance(item, Tensor) for item in own)
+    ranks = _core.gather_each(group, own if has_tensors else None, label=_LABEL)
+    if any(items is None for items in ranks):
+        return own
+    in_turns = itertools.chain(*itertools.zip_longest(*ranks))
+    return [item.to(own[0].device if own else device) for item in in_turns if item is not None]
 
 
 def _gather(ranks: _core.Group, own: Tensor, group: object = None) -> list[Tensor]:
-    label = "a torchmetrics metric (for one rank's alone, make it with sync_on_compute=False)"
-    parts: list[Tensor] = _core.gather_each(ranks, own, label=label)
+    parts: list[Tensor] = _core.gather_each(ranks, own, label=_LABEL)
     # A rank without samples gives an empty tensor of the default type, which would spread.
     dtype = next((part.dtype for part in parts if part.numel() > 0), own.dtype)
     return [part.to(own.device, part.dtype if part.numel() > 0 else dtype) for part in parts]

@@ -3,8 +3,7 @@
 import copy
 import itertools
 import warnings
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils import data
@@ -16,6 +15,7 @@ from allstep._data.fetch import Fetched, Share, with_sizes
 from allstep._data.loader import DataLoader, is_split_already
 from allstep._data.reader import EpochIterator, Finish, Reader, cursor_in
 from allstep._integrations.bridge import Bridge
+from allstep._integrations.local_batch import LocalBatch
 from allstep._util import rng
 
 
@@ -70,7 +70,7 @@ class FrameworkSplit(sources.Split):
 
     A rank's share is a contiguous part, so gathered results are in that order too. With a batch
     sampler of the user's, it is one of N batches in a row. If `is_global` the loader's batches
-    are split as they are.
+    are split as they are. A rank for which a batch has no samples gets another's share.
     """
 
     def __init__(
@@ -84,6 +84,7 @@ class FrameworkSplit(sources.Split):
         self.is_repeatable = self._is_plain and type(sampler_of(loader)) is data.SequentialSampler
         # Whether the pass draws its order for the first time, and not again after a resume.
         self.draws_anew = False
+        self._latest_parts: int | None = None  # If global batches are joined from the user's.
 
     @property
     def global_batch_size(self) -> int | None:
@@ -98,10 +99,32 @@ class FrameworkSplit(sources.Split):
             return whole + (rest > 0 and not loader.batch_sampler.drop_last)
         return -(-len(self.loader) // (1 if self._is_global else self.group.size))
 
+    def _ranks_for(self, parts: int) -> int:
+        """How many ranks split a global batch.
+
+        For a short one a divisor of all ranks is preferred, so that each share is repeated equally
+        often. But no share may outgrow those of a full batch, for which memory is known to suffice.
+        """
+        ranks = self.group.size
+        if not 0 < parts < ranks:
+            return ranks
+        most = -(-self.stream_batch_size() // ranks) if self._latest_parts is None else 1
+        return next((n for n in range(1, parts) if ranks % n == 0 and parts <= n * most), parts)
+
     def positions(self, size: int) -> range:
-        each, extra = divmod(size, self.group.size)
-        first = self.group.rank * each + min(self.group.rank, extra)
-        return range(first, first + each + (self.group.rank < extra))
+        ranks = self._ranks_for(size)
+        rank, (each, extra) = self.group.rank % ranks, divmod(size, ranks)
+        first = rank * each + min(rank, extra)
+        return range(first, first + each + (rank < extra))
+
+    def local_batch(self, share: Share) -> LocalBatch:
+        if self._latest_parts is None:
+            ranks = self._ranks_for(share.total)
+        else:
+            ranks = self._latest_parts if share.last else self.group.size
+        is_filler = self.group.rank >= ranks or share.size == 0
+        among = ranks if ranks < self.group.size else None
+        return LocalBatch(share.size or share.padding_rows, is_filler, among)
 
     def stream_batch_size(self) -> int:
         return self.global_batch_size or self.group.size
@@ -115,8 +138,9 @@ class FrameworkSplit(sources.Split):
             return
         batches = ([item] for item in self.loader.sampler) if given is None else map(list, given)
         while parts := list(itertools.islice(batches, self.group.size)):
-            first = sum(map(len, parts[: self.group.rank]))
-            end = sum(map(len, parts[: self.group.rank + 1]))
+            self._latest_parts, own = len(parts), self.group.rank % len(parts)
+            first = sum(map(len, parts[:own]))
+            end = first + len(parts[own])
             yield list(itertools.chain.from_iterable(parts)), range(first, end)
 
     def note_first_draw(self, states: rng.States) -> None:
@@ -146,6 +170,9 @@ class AdaptedReader(Reader):
     def __len__(self) -> int:
         raise NotImplementedError
 
+    def local_batch(self, share: Share) -> LocalBatch:
+        return LocalBatch(share.size or share.padding_rows, is_filler=share.size == 0)
+
     def load_state_dict(self, state: dict[str, Any], from_first_batch: bool = False) -> None:
         """With `from_first_batch` the next pass is the whole epoch, in the order that it had."""
         cursor = cursor_in(state)
@@ -172,6 +199,9 @@ class FrameworkReader(AdaptedReader):
 
     def __len__(self) -> int:
         return self.split.count_batches()
+
+    def local_batch(self, share: Share) -> LocalBatch:
+        return self.split.local_batch(share)
 
     def read(self, skip: int = 0, finish: Finish = iter) -> EpochIterator:
         # Making an iterator draws the workers' seed, and so moves the order of later passes.
@@ -203,13 +233,13 @@ class _RanksOwnBatches(sources.OwnStream):
     def __init__(self, group: _core.Group, batches: Iterable[Any], compares: bool) -> None:
         super().__init__(group, batches, pads=True, compares=compares)
         self.announces_epochs = False  # The framework calls set_epoch() itself.
-        # Persistent workers belong to one copy of the loader.
         self._kept: Iterable[Fetched] | None = None
-        if getattr(batches, "persistent_workers", False):
-            self._kept = with_sizes(batches, StreamRecorder() if compares else None)
 
     def own_batches(self, key: int, record: StreamRecorder | None) -> Iterable[Fetched]:
-        return with_sizes(self.loader, record) if self._kept is None else self._kept
+        # Persistent workers belong to one copy of the loader.
+        if self._kept is None or not getattr(self.loader, "persistent_workers", False):
+            self._kept = with_sizes(self.loader, record)
+        return self._kept
 
 
 class RanksOwnReader(AdaptedReader):
@@ -235,9 +265,12 @@ class RanksOwnReader(AdaptedReader):
 class AdaptedLoader(data.DataLoader[Any]):
     """Has the attributes of the user's loader, and gives every rank a batch at every step."""
 
-    def __init__(self, bridge: Bridge, reader: AdaptedReader) -> None:
-        self._bridge, self._reader = bridge, reader
-        self._skipped = 0
+    def __init__(self, reader: AdaptedReader) -> None:
+        self._reader, self._skipped = reader, 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_for_reading = name in ("collate_fn", "worker_init_fn", "num_workers", "pin_memory")
+        object.__setattr__(self._reader.loader if is_for_reading else self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_reader":
@@ -246,17 +279,6 @@ class AdaptedLoader(data.DataLoader[Any]):
 
     def __len__(self) -> int:
         return max(len(self._reader) - self._skipped, 0)
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._batches(self._reader.read(self._skipped))
-
-    def _batches(self, shares: EpochIterator) -> Generator[Any, None, None]:
-        with closing(shares):
-            for share, batch in shares:
-                yield self._deliver(share, batch)
-
-    def _deliver(self, share: Share, batch: Any) -> Any:
-        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         return self._reader.state_dict()

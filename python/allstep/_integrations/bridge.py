@@ -1,23 +1,20 @@
-"""What the adapters to Lightning, Accelerate and transformers have in common."""
+"""Trains a framework's modules through a replica."""
 
 import functools
-import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any, SupportsFloat
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from allstep import _core
+from allstep._integrations.global_loss import GlobalLoss, Scaling
+from allstep._integrations.local_batch import LocalBatch
+from allstep._integrations.one_process_random import OneProcessRandom
 from allstep._replica import stock_optimizers
 from allstep._replica.replica import Replica
-from allstep._util import rng
-
-_DDP_NAMES = {"bucket_cap_mb": "bucket_mb", "broadcast_buffers": "sync_buffers"}
-_NEEDLESS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
 
 
 @contextmanager
@@ -31,88 +28,9 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before[name]) if name in before else delattr(owner, name)
 
 
-def join(device: Literal["auto", "cpu", "cuda"], timeout: float | None = None) -> _core.Group:
-    """Collective. The job's group, whose ranks torch.distributed has too if they are several."""
-    if dist.is_initialized():
-        return _core.Group.from_process_group(device=device)
-    group = _core.Group.from_environment(device=device, timeout=timeout)
-    if group.size > 1:
-        group.init_process_group()
-    return group
-
-
-def export_ranks(group: _core.Group) -> None:
-    """Accelerate knows only these variables, which srun and mpirun do not set."""
-    if group.size > 1 and "LOCAL_RANK" not in os.environ:
-        ranks = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.local_rank}
-        ranks["LOCAL_WORLD_SIZE"] = group.local_size
-        os.environ.update({name: str(number) for name, number in ranks.items()})
-
-
-def replica_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """From a mix of a Replica's options and DistributedDataParallel's."""
-    kept = {name: value for name, value in options.items() if name not in _NEEDLESS}
-    return {_DDP_NAMES.get(name, name): value for name, value in kept.items() if value is not None}
-
-
 def skips_overflows(scaler: torch.amp.GradScaler | None) -> bool:
     """Whether the framework leaves out steps that are not finite, so that they are no error."""
     return scaler is not None and scaler.is_enabled()
-
-
-class OneProcessRandom:
-    """torch's default generator as one process would have it, if only its loaders drew from it.
-
-    A replica gives each rank its own stream, so the loaders' order must come from here.
-    """
-
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._generator = torch.default_generator
-        self._seeds: list[int] = []
-
-    def detach(self) -> None:
-        """From now on the default generator goes its own way."""
-        self._generator = torch.Generator().set_state(torch.get_rng_state())
-        self._seeds = [torch.initial_seed()]
-
-    def attach(self) -> None:
-        torch.set_rng_state(self._current().get_state())
-        self._generator = torch.default_generator
-
-    @property
-    def is_detached(self) -> bool:
-        return self._generator is not torch.default_generator
-
-    def _current(self) -> torch.Generator:
-        if not self.is_detached:
-            return self._generator
-        seed = torch.initial_seed()
-        as_seeded = torch.Generator().manual_seed(seed)
-        if seed not in self._seeds or torch.equal(torch.get_rng_state(), as_seeded.get_state()):
-            self._generator, self._seeds = as_seeded, [seed]
-            torch.rand((), device="cpu")  # So that this call of manual_seed() is noticed only once.
-        return self._generator
-
-    def draw_seed(self, generator: torch.Generator | None) -> int:
-        seed = torch.empty((), dtype=torch.int64, device="cpu")
-        return int(seed.random_(generator=generator or self._current()))
-
-    def states(self) -> rng.States:
-        return self._current().get_state(), *rng.get_states()[1:]
-
-    def go_on_from(self, states: rng.States) -> None:
-        if self._rank == 0:
-            rng.set_states((torch.get_rng_state(), *states[1:]))
-        if self._rank == 0 or self.is_detached:
-            self._current().set_state(states[0])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"states": rng.encode(self.states()), "seed": torch.initial_seed()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.go_on_from(rng.decode(state["states"]))
-        self._seeds = [torch.initial_seed(), state["seed"]]
 
 
 class _FrameworksReplica(Replica):
@@ -141,17 +59,18 @@ class _CatchUpHook:
 class Bridge:
     """Drives a replica from a framework's loop, which tells of a micro-batch only as it comes.
 
-    Each backward() adds the gradient of the weighted mean over the ranks, as one process's would
-    on the global batch. The framework goes on dividing losses by its number of micro-batches, and
-    scaling them for float16.
+    Each backward() adds the gradient that one process would get from the global batch. `batch` says
+    what this rank has in hand, and `how_to_weigh` is how the framework's user gives a weight.
     """
 
-    def __init__(self, group: _core.Group) -> None:
+    def __init__(
+        self, group: _core.Group, batch: Callable[[], LocalBatch], how_to_weigh: str
+    ) -> None:
         self.group = group
         self.random = OneProcessRandom(group.rank)
         self.replica: Replica | None = None
-        # Whether the batch at hand only stands in for an empty share, which BatchNorm leaves out.
-        self.is_on_filler: Callable[[], bool] = bool
+        self._batch, self._how_to_weigh = batch, how_to_weigh
+        self._is_within_step = False
         self._resumed_batch_norm: str | None = None
         self._hooks = ExitStack()
 
@@ -170,7 +89,7 @@ class Bridge:
                 options["non_finite"] = "ignore"
             self.replica = _FrameworksReplica(self.group, whole, **options)
         this = weakref.ref(self)
-        self.replica._norms.is_on_filler = lambda: (it := this()) is not None and it.is_on_filler()
+        self.replica._norms.is_on_filler = lambda: (it := this()) is not None and it._is_on_filler()
         if self._resumed_batch_norm is not None:
             self.replica._resume_batch_norm(self._resumed_batch_norm)
         self._hooks.close()
@@ -180,6 +99,11 @@ class Bridge:
             if not isinstance(layer, torch.jit.ScriptModule):  # These take no hooks.
                 self._hooks.enter_context(layer.register_state_dict_pre_hook(hook))
 
+    def _is_on_filler(self) -> bool:
+        batch = self._batch()
+        batch.require_known("BatchNorm")
+        return batch.is_filler
+
     def catch_up(self) -> None:
         """Raises if a step was not finite, which a device tells the host only two steps later.
 
@@ -187,11 +111,6 @@ class Bridge:
         """
         if self.replica is not None:
             self.replica._catch_up()
-
-    def serve_forward(self) -> None:
-        """Collective. Serves BatchNorm until the other ranks have ended their forward passes."""
-        if self.replica is not None:
-            self.replica._serve_forward()
 
     def release(self) -> None:
         """Leaves the modules and the default generator as one process would."""
@@ -208,16 +127,16 @@ class Bridge:
     def backward(
         self,
         loss: Tensor,
-        weight: float,
+        scaled: Tensor,
+        weight: SupportsFloat | None,
         *,
-        to_come: int = 0,
-        total: float | None = None,
+        is_last: bool,
         retain_graph: bool = False,
         **others: Any,
-    ) -> None:
-        """Collective. Gradients stay on their ranks while more micro-batches are `to_come`.
+    ) -> GlobalLoss:
+        """Collective. `scaled` is the framework's multiple of the user's `loss`.
 
-        `total` is the sum of the ranks' weights, if that is known.
+        Gradients stay on their ranks until the step's last micro-batch.
         """
         if others:
             raise TypeError(f"allstep's backward() takes no {', '.join(others)}")
@@ -226,11 +145,35 @@ class Bridge:
                 "backward() needs a model with trainable parameters from prepare(), which "
                 "free_memory() undoes"
             )
-        totals = None if total is None else [float(total)]
-        self.replica._backward_for_adapter(loss, float(weight), retain_graph, to_come == 0, totals)
+        batch, scaling = self._batch(), Scaling(loss, scaled)
+        given = 0.0 if batch.is_filler else None if weight is None else float(weight)
+        is_first, self._is_within_step = not self._is_within_step, False
+        try:
+            with scaling.applied():
+                value, is_global, has_sum = self.replica._backward_for_adapter(
+                    scaling.loss, given, retain_graph, is_first, is_last
+                )
+        except _core.Error as error:
+            if str(error).startswith("the loss at"):
+                error.args = (f"{error}\n{self._how_to_weigh}",)
+            raise
+        self._is_within_step = not is_last
+        if has_sum:
+            batch.require_known("a sum, unlike a mean with its weight,")
+        if not is_global:
+            value = self._add_parts(value, scaling.loss, has_sum, counts=given != 0)
+        return GlobalLoss(scaling.loss, value, has_sum)
+
+    def _add_parts(self, part: Tensor, own: Tensor, has_sum: bool, counts: bool) -> Tensor:
+        """Collective. If a graph has not kept its terms' values, the ranks count equally."""
+        own = own.detach().reshape(()).to(part) if counts else torch.zeros_like(part)
+        sums = torch.stack([part, own, torch.full_like(part, counts)])
+        self.group.all_reduce(sums, label="the loss of a micro-batch")
+        return sums[0].where(sums[0] == sums[0], sums[1] if has_sum else sums[1] / sums[2])
 
     def finish(self) -> None:
         """Collective. Sums the gradients so far, although more micro-batches were to come."""
+        self._is_within_step = False
         if self.replica is not None:
             self.replica._finish_step()
 

@@ -39,7 +39,8 @@ def make_accelerator(job, **options):
 
 def step(job, accelerator, model, optimizer, batch):
     with accelerator.accumulate(model):
-        weight = {} if job.is_stock else {"weight": tokens(batch)}
+        is_told = not job.is_stock and accelerator.gradient_accumulation_steps > 1
+        weight = {"weight": tokens(batch)} if is_told else {}
         accelerator.backward(model(**batch).loss, **weight)
         if accelerator.sync_gradients:
             accelerator.clip_grad_norm_(model.parameters(), 0.5)
@@ -167,9 +168,9 @@ def case_other_loaders(job):
                 optimizer.step()
                 optimizer.zero_grad()
         results.append(weights(model))
-    if not job.is_stock:
-        with pytest.raises(RuntimeError, match=r"call accelerator.skip_first_batches\(\)"):
-            list(accelerate.skip_first_batches(loader, 1))
+        if not job.is_stock:
+            with pytest.raises(RuntimeError, match=r"call accelerator.skip_first_batches\(\)"):
+                accelerate.skip_first_batches(loader, 1)
     return results
 
 

@@ -114,6 +114,20 @@ def stops_at(job, step):
     torch.distributed.barrier()
 
 
+def on_all_ranks(job, values):
+    """The ranks' lists, end to end."""
+    parts = [values] * job.ranks
+    if job.ranks > 1:
+        torch.distributed.all_gather_object(parts, values)
+    return [value for part in parts for value in part]
+
+
+@contextlib.contextmanager
+def refused(message):
+    with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
+        yield
+
+
 def names_in(folder):
     return sorted(path.name for path in folder.glob("*"))
 

@@ -1,8 +1,11 @@
-"""A script that Lightning itself starts on two processes. It checks its own result."""
+"""A script that Lightning itself starts on two processes. It checks its own result.
+
+It imports the package by its old name.
+"""
 
 import copy
 
-import lightning
+import pytorch_lightning as lightning
 import torch
 from allstep.lightning import AllstepStrategy
 from torch.utils.data import DataLoader
@@ -41,6 +44,6 @@ torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1
 (tested,) = trainer.test(model, DataLoader(points, 2), ckpt_path="best")
 assert abs(tested["loss"] - twin.training_step(points)) < 1e-12
 predicted = torch.cat(trainer.predict(model, DataLoader(points, 2)))
-torch.testing.assert_close(predicted, twin(points[trainer.global_rank :: 2]))
+torch.testing.assert_close(predicted, twin(points))
 trainer.strategy.barrier()
 print(f"checked on {trainer.world_size} ranks")

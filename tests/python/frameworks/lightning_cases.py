@@ -169,9 +169,6 @@ class Regression(lightning.LightningModule):
         self.count.update(len(x))
         return (y - 1).float().square().mean() if y.element_size() == 2 else (y - 1).square().mean()
 
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        """With this hook the step runs on fillers too."""
-
     def configure_optimizers(self):
         return self.make_optimizer(self)
 
@@ -208,15 +205,11 @@ def case_sync_batch_norm(job):
 
 
 def case_stock_batch_norm(job):
-    """The last batch leaves a rank a filler, or nothing to run."""
-
-    class WithoutHook(Regression):
-        on_train_batch_end = lightning.LightningModule.on_train_batch_end
-
-    models = Regression(ViewingNorm), WithoutHook(nn.BatchNorm1d)
-    for model in models:
-        make_trainer(job).fit(model, DataLoader(points(38), job.batch))
-    return [weights(model) for model in models]
+    """The last batch leaves a rank a filler, or a single sample."""
+    models = {38: Regression(ViewingNorm), 40: Regression(nn.BatchNorm1d)}
+    for count, model in models.items():
+        make_trainer(job).fit(model, DataLoader(points(count), job.batch))
+    return [weights(model) for model in models.values()]
 
 
 def case_a_sharded_optimizer_with_clipping(job):

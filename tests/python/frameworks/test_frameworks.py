@@ -17,7 +17,8 @@ if ON_CPUS:
     ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""
 # Parts of the names of the cases for each number of ranks. On two CPU ranks transformers starts
 # Gloo first, as it starts torch's NCCL on GPUs.
-JOBS = {2: ["gpt2", "sharded", "non_finite"], 3: [""]} if ON_CPUS else {2: [""]}
+ON_TWO = ["gpt2", "sharded", "non_finite", "random.", "collectives", "trl"]
+JOBS = {1: ["random."], 2: ON_TWO, 3: [""]} if ON_CPUS else {2: [""]}
 CASES = [
     f"{file.stem.removesuffix('_cases')}.{name}"
     for file in sorted(HERE.glob("*_cases.py"))
@@ -80,7 +81,7 @@ def test_every_rank_ends_as_one_process_of_the_stock_framework(folder, exits, ra
     # Each rank rounds its part of a gradient to bfloat16's 8 bits.
     tolerance = 2e-3 if "half_precision" in case else 1e-6
     for rank in range(ranks):
-        assert_same(result(ranks, rank), result(1, 0), tolerance)
+        assert_same(result(ranks, rank), result("stock", 0), tolerance)
 
 
 def test_every_rank_exits_in_order(exits):

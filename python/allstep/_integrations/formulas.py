@@ -1,0 +1,130 @@
+"""Notes how a step computes its figures from reductions over the samples.
+
+An evaluation has no graph from which to read what a figure is the mean over, and a logged tensor
+has been detached from its own.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+_COPIES = {"clone", "detach", "squeeze", "float", "double", "to", "cpu", "mean", "sum"}
+_TO_AND_FROM_NUMBERS = {"item", "__float__", "tensor", "as_tensor"}
+_DIVISIONS = {"div", "div_", "__truediv__", "__itruediv__", "true_divide"}
+_MOST_TRACKED = 256
+
+
+@dataclass(eq=False)
+class Term:
+    value: Tensor
+    reduction: str = "mean"
+    count: Tensor | float | None = None  # None stands for the figure's weight.
+
+
+@dataclass(eq=False)
+class _Call:
+    function: Callable[..., Any]
+    arguments: list[Any]  # Some are formulas.
+    structure: pytree.TreeSpec
+
+
+Formula = Term | _Call
+
+
+def terms_of(formula: Any) -> Iterator[Term]:
+    if isinstance(formula, Term):
+        yield formula
+    for argument in formula.arguments if isinstance(formula, _Call) else ():
+        yield from terms_of(argument)
+
+
+def evaluate(formula: Any, values: Iterator[Tensor]) -> Any:
+    """With other values for its terms_of()."""
+    if not isinstance(formula, _Call):
+        return next(values).clone() if isinstance(formula, Term) else formula
+    arguments = [evaluate(argument, values) for argument in formula.arguments]
+    positional, named = pytree.tree_unflatten(arguments, formula.structure)
+    return formula.function(*positional, **named)
+
+
+def _count_of_loss(function: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensor | float:
+    if function in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
+        counted = args[1] != kwargs["ignore_index"]
+        if kwargs["weight"] is not None:
+            counted = kwargs["weight"][args[1] * counted] * counted
+        return torch.sum(counted)
+    if function is F.ctc_loss:
+        return float(args[0].shape[1] if args[0].ndim == 3 else 1)
+    return float(len(args[0]) if kwargs["reduction"] == "batchmean" else args[0].numel())
+
+
+class Formulas(TorchFunctionMode):
+    """While it is entered, it notes how single numbers come from reductions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By id. An entry keeps its object alive, so that the id is not used again.
+        self._known: dict[int, tuple[Any, Formula]] = {}
+        self._sums: dict[int, Tensor] = {}
+
+    def of(self, value: Any) -> Formula | None:
+        return self._known.get(id(value), (None, None))[1]
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if torch.compiler.is_compiling() or not args:
+            return result
+        is_number = result.ndim == 0 if type(result) is Tensor else type(result) is float
+        if is_number or function is torch.stack:
+            has_room = len(self._known) < _MOST_TRACKED
+            if has_room and (formula := self._formula(function, args, kwargs, result)):
+                self._known[id(result)] = result, formula
+            else:
+                self._known.pop(id(result), None)  # It may have been changed in place.
+        return result
+
+    def _formula(self, function: Any, args: Any, kwargs: Any, result: Any) -> Formula | None:
+        name, first = getattr(function, "__name__", ""), args[0]
+        known = self.of(first)
+        if name in _TO_AND_FROM_NUMBERS or (name in _COPIES and known and first.ndim == 0):
+            return known
+        if not isinstance(result, Tensor):
+            return None
+        if getattr(function, "__module__", "") == F.__name__ and "reduction" in kwargs:
+            if kwargs["reduction"] != "sum":
+                count = _count_of_loss(function, args, kwargs)
+                return Term(result.detach().clone(), "mean", count)
+            self._sums[id(result)] = result
+            return Term(result.detach().clone(), "sum", 1.0)
+        if name == "mean" and not known and first.ndim > 0:
+            return Term(result.detach().clone(), "mean", float(first.numel()))
+        # A plain sum may be one over the parameters, so it is a term only once it is divided.
+        if (name == "sum" and not known) or (name in _COPIES and id(first) in self._sums):
+            self._sums[id(result)] = result
+            return None
+        if name in _DIVISIONS and len(args) == 2 and self._sums.pop(id(first), None) is not None:
+            return Term(result.detach().clone(), "mean", args[1])
+        return self._call(function, args, kwargs)
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Formula | None:
+        given, structure = pytree.tree_flatten((args, kwargs))
+        arguments: list[Any] = [self.of(each) or each for each in given]
+        others = [at for at, each in enumerate(arguments) if isinstance(each, Tensor)]
+        if all(each is it for each, it in zip(arguments, given, strict=True)):
+            return None
+        if any(arguments[at].ndim > 0 for at in others) or (
+            others[:1] == [0] and function.__name__.endswith("_")  # Its old value is gone.
+        ):
+            return None
+        for at in others:
+            arguments[at] = Term(arguments[at].detach().clone())
+        return _Call(function, arguments, structure)
