@@ -33,6 +33,7 @@ from allstep._integrations.gathering import Gathering
 from allstep._integrations.global_loss import GlobalLoss
 from allstep._integrations.local_batch import LocalBatch
 from allstep._integrations.prepared_model import original_of, view_of
+from allstep._util import verification
 
 __all__ = ["Accelerator"]
 
@@ -167,6 +168,8 @@ class Accelerator(accelerate.Accelerator):
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             prepared.split_batches = True
             prepared.step = functools.partial(self._step_on_plateau, prepared)
+        elif prepared.step_with_optimizer and not self.split_batches:
+            _step_for_absent_ranks(prepared)
         return prepared
 
     def _step_on_plateau(self, scheduler: AcceleratedScheduler, metrics: SupportsFloat) -> None:
@@ -291,6 +294,8 @@ class Accelerator(accelerate.Accelerator):
         super().end_training()
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
+        if verification.is_active():  # It compares a job's first steps.
+            return
         super().load_state(*args, **kwargs)
         if not self._was_restored and self._bridge.random.is_detached:
             self._bridge.random.detach()  # Accelerate's own checkpoint has restored the generator.
@@ -328,6 +333,17 @@ def _join(arguments: dict[str, Any]) -> _core.Group:
         job.check_backend(start.backend, group, "backend")
     job.export_ranks(group)
     return group
+
+
+def _step_for_absent_ranks(scheduler: Any) -> None:
+    """A schedule steps once for each rank, and under `allstep verify` one stands for several."""
+
+    def step(*args: Any, **kwargs: Any) -> None:
+        for _ in range(verification.batch_factor()):
+            AcceleratedScheduler.step(scheduler, *args, **kwargs)
+
+    if verification.batch_factor() > 1:
+        scheduler.step = step
 
 
 def _serve_gather_object(accelerator: Accelerator) -> None:

@@ -24,6 +24,7 @@ from allstep._integrations.figures import Figure, join_figures
 from allstep._integrations.formulas import Formulas
 from allstep._integrations.global_loss import Scaling
 from allstep._integrations.local_batch import LocalBatch
+from allstep._util import verification
 from allstep.accelerate import Accelerator
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "adapt"]
@@ -172,7 +173,7 @@ class Trainer(transformers.Trainer):
 
     def _for_global_batches(self, sampler: Any) -> Any:
         if isinstance(sampler, LengthGroupedSampler) and not self.accelerator.split_batches:
-            sampler.batch_size *= self.accelerator.num_processes
+            sampler.batch_size *= self.accelerator.num_processes * verification.batch_factor()
         return sampler
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -299,9 +300,10 @@ class Trainer(transformers.Trainer):
         self.accelerator._loop.forget()
         return output
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._steps_drawn = 0
-        output = super().train(*args, **kwargs)
+        resumes = None if verification.is_active() else resume_from_checkpoint
+        output = super().train(resumes, *args, **kwargs)
         self.accelerator._bridge.catch_up()
         self.accelerator._loop.forget()
         return output

@@ -16,7 +16,7 @@ from allstep._data.loader import DataLoader, is_split_already
 from allstep._data.reader import EpochIterator, Finish, Reader, cursor_in
 from allstep._integrations.bridge import Bridge
 from allstep._integrations.local_batch import LocalBatch
-from allstep._util import rng
+from allstep._util import rng, verification
 
 
 class _Undistributed(data.Sampler[int]):
@@ -79,6 +79,11 @@ class FrameworkSplit(sources.Split):
         super().__init__(bridge.group, loader)
         self.bridge = bridge
         self._is_global = is_global and loader.batch_sampler is not None
+        # How many of the loader's batches make a global one.
+        self._factor = 1 if self._is_global else self.group.size * verification.batch_factor()
+        if loader.batch_sampler is None:
+            self._factor = self.group.size
+            verification.doubt("a loader without a batch size cannot give one rank a larger batch")
         self._is_plain = type(loader.batch_sampler) is data.BatchSampler
         # Whether the order takes nothing from the global generators.
         self.is_repeatable = self._is_plain and type(sampler_of(loader)) is data.SequentialSampler
@@ -89,7 +94,7 @@ class FrameworkSplit(sources.Split):
     @property
     def global_batch_size(self) -> int | None:
         size = getattr(self.loader.batch_sampler, "batch_size", None)
-        return size and size * (1 if self._is_global else self.group.size)
+        return size and size * self._factor
 
     def count_batches(self) -> int:
         if self._is_plain:
@@ -97,7 +102,7 @@ class FrameworkSplit(sources.Split):
             samples = len(loader.dataset if sources.is_stream(loader) else sampler_of(loader))
             whole, rest = divmod(samples, self.global_batch_size or 1)
             return whole + (rest > 0 and not loader.batch_sampler.drop_last)
-        return -(-len(self.loader) // (1 if self._is_global else self.group.size))
+        return -(-len(self.loader) // self._factor)
 
     def _ranks_for(self, parts: int) -> int:
         """How many ranks split a global batch.
@@ -113,6 +118,9 @@ class FrameworkSplit(sources.Split):
 
     def positions(self, size: int) -> range:
         ranks = self._ranks_for(size)
+        may_move = ranks == self.group.size and self.loader.batch_sampler is not None
+        if may_move and (chosen := verification.positions(self.group, size)) is not None:
+            return range(chosen[0], chosen[-1] + 1) if chosen else range(0)
         rank, (each, extra) = self.group.rank % ranks, divmod(size, ranks)
         first = rank * each + min(rank, extra)
         return range(first, first + each + (rank < extra))
@@ -137,11 +145,12 @@ class FrameworkSplit(sources.Split):
             yield from ((list(batch), self.positions(len(batch))) for batch in given)
             return
         batches = ([item] for item in self.loader.sampler) if given is None else map(list, given)
-        while parts := list(itertools.islice(batches, self.group.size)):
+        while parts := list(itertools.islice(batches, self._factor)):
             self._latest_parts, own = len(parts), self.group.rank % len(parts)
             first = sum(map(len, parts[:own]))
-            end = first + len(parts[own])
-            yield list(itertools.chain.from_iterable(parts)), range(first, end)
+            indices = list(itertools.chain.from_iterable(parts))
+            end = len(indices) if self.group.size == 1 else first + len(parts[own])
+            yield indices, range(first, end)
 
     def note_first_draw(self, states: rng.States) -> None:
         if self.draws_anew and not self.is_repeatable:

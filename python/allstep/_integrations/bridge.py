@@ -16,6 +16,8 @@ from allstep._integrations.one_process_random import OneProcessRandom
 from allstep._replica import stock_optimizers
 from allstep._replica.replica import Replica
 
+_TO_ACCEPT = "With a weight, check_weights=False accepts a loss that depends on the split."
+
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
@@ -155,7 +157,7 @@ class Bridge:
                 )
         except _core.Error as error:
             if str(error).startswith("the loss at"):
-                error.args = (f"{error}\n{self._how_to_weigh}",)
+                error.args = (f"{error}\n{self._how_to_weigh} {_TO_ACCEPT}",)
             raise
         self._is_within_step = not is_last
         if has_sum:

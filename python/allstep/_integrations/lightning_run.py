@@ -21,6 +21,7 @@ from allstep._integrations.gathering import Gathering, concatenate, gather_pickl
 from allstep._integrations.lightning_data import Loader, NoBatch
 from allstep._integrations.lightning_logs import Logs
 from allstep._integrations.local_batch import LocalBatch, Pass
+from allstep._util import verification
 
 _HOW_TO_WEIGH = (
     'In Lightning a weight is given as `return {"loss": loss, "weight": count}` or '
@@ -80,6 +81,9 @@ class Run:
         self._wrap(trainer.precision_plugin, "convert_input", self._convert_input)
         self._wrap(trainer.precision_plugin, "clip_grad_by_norm", self._clip_grad_by_norm)
         self._wrap(trainer, "_run_sanity_check", self._run_sanity_check)
+        if verification.is_active() and trainer.state.fn == "fit":  # It compares the first steps.
+            connector = trainer._checkpoint_connector
+            self._wrap(connector, "_restore_modules_and_callbacks", lambda load, *_: load(None))
         self._wrap(package.trainer.call, "_call_lightning_module_hook", self._call_hook)
 
     def close(self) -> None:

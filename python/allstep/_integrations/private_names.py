@@ -49,8 +49,11 @@ LIGHTNING = {
         process_dataloader reduce save_checkpoint set_world_ranks setup setup_distributed
         setup_environment teardown test_step training_step validation_step""",
     "trainer.call": "_call_lightning_module_hook",
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector": """
+        _restore_modules_and_callbacks""",
     "trainer.connectors.logger_connector.result:_ResultCollection": "log",
-    "trainer.trainer:Trainer": "_accelerator_connector _results _run_sanity_check",
+    "trainer.trainer:Trainer": """
+        _accelerator_connector _checkpoint_connector _results _run_sanity_check""",
     "utilities.combined_loader:CombinedLoader": "_load_state_dicts",
 }
 
