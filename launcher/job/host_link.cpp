@@ -101,8 +101,7 @@ class HostLink final : public CoordinatorLink {
     if (caller.join.run_id != rendezvous_.run_id) return "the job has another --rdzv-id";
     if (!may_belong(caller.join)) {
       return "another job has this endpoint, with another command, folder, script or config; "
-             "choose "
-             "another port, or if the nodes are one job, give them all the same --rdzv-id";
+             "choose another port, or give the nodes of one job the same --rdzv-id";
     }
     return coordinator_.admit(id, caller.join);
   }
