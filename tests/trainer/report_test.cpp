@@ -14,7 +14,7 @@ TEST(Table, TextStaysText) {
       csv_line({"007", "a,\"b\"\n", "=1+1", " -x", "-1", "\x1b[0m\xff", std::int64_t{7}, 0.1F, {}}),
       "\"007\",\"a,\"\"b\"\"\n\",\"'=1+1\",\"' -x\",\"-1\",\"\\x1b[0m\\xff\",7,0.1,\n");
   const Json cells{json_of("=\"é\"\xff"), json_of(NAN), json_of({}), json_of(0.1F)};
-  EXPECT_EQ(json_text(cells), "[\"=\\\"é\\\"\ufffd\",null,null,0.1]");
+  EXPECT_EQ(json_text(cells), "[\"=\\\"é\\\"\ufffd\", null, null, 0.1]");
 }
 
 TEST(Status, FitsAnyTerminal) {
@@ -53,7 +53,7 @@ TEST(Waiting, SaysWhoWasWaitedForAndWhatWouldHelp) {
 TEST(Signature, QuotesClassNames) {
   const Signature signature{{3, 8, 8}, 2, {"a \"b\"", "é"}};
   EXPECT_EQ(signature.to_json(),
-            "{\"input\":[3,8,8],\"outputs\":2,\"classes\":[\"a \\\"b\\\"\",\"é\"]}\n");
+            "{\"input\": [3, 8, 8], \"outputs\": 2, \"classes\": [\"a \\\"b\\\"\", \"é\"]}\n");
 }
 
 class Output : public FolderTest {
@@ -75,7 +75,7 @@ TEST_F(Output, ARankThatWasGivenUpNoLongerReachesTheLog) {
 }
 
 TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
-  const std::string line = R"({"event":"eval","epoch":1,"step":2,"samples":3,"loss":null})"
+  const std::string line = R"({"event": "eval", "epoch": 1, "step": 2, "samples": 3, "loss": null})"
                            "\n";
   OutputFolder output(config);
   make_folder(folder / "checkpoints");

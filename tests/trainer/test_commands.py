@@ -80,7 +80,7 @@ def test_every_numeric_dtype_gives_the_same_job(job, tmp_path):
             tmp_path / "other", {"test_x": np.asfortranarray(x, x_type), "test_y": y.astype(y_type)}
         )
         results.add(job.run("eval", "--input", tmp_path / "other", ranks=1).stdout)
-    assert len(results) == 1 and '"samples":20' in results.pop()
+    assert len(results) == 1 and '"samples": 20' in results.pop()
 
 
 def test_a_problem_gets_one_message_before_anything_is_written(job, tmp_path):

@@ -150,7 +150,7 @@ def test_a_job_can_be_moved_and_outlives_its_initial_weights(job, tmp_path):
     (tmp_path / "first").rename(tmp_path / "moved")
     moved = job.twin("moved", {"data.path": "elsewhere", "model.init": "start.safetensors"})
     assert "from step 4" in moved.train().stdout
-    assert '"samples":17' in moved.run("eval", "--weights", checkpoints(moved)[0], ranks=1).stdout
+    assert '"samples": 17' in moved.run("eval", "--weights", checkpoints(moved)[0], ranks=1).stdout
 
 
 def test_signals_save_and_stop_and_a_live_job_keeps_its_folder(job):
