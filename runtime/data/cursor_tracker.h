@@ -20,7 +20,6 @@ namespace allstep::detail {
 struct PassEvent {
   bool opened = false;
   bool has_unused_batch = false;  ///< The loop has had a batch since its last step.
-  bool is_fixed = false;          ///< It hands out fixed micro-batches.
 };
 
 /// What the samplers of one group know in common.

@@ -81,12 +81,11 @@ void EpochIterator::set_random_state(std::string state) {
 void EpochIterator::announce(bool is_open) {
   if (!tracker_->options_.follows_steps) return;
   LoopActivity& activity = *tracker_->activity_;
-  const bool is_fixed = tracker_->options_.has_fixed_micro_batches;
   const int change = int{is_open} - int{std::exchange(announced_, is_open)};
   activity.open_passes += change;
-  activity.open_fixed_passes += is_fixed ? change : 0;
+  activity.open_fixed_passes += tracker_->options_.has_fixed_micro_batches ? change : 0;
   std::unique_lock lock(tracker_->mutex_);
-  const PassEvent event{is_open, pass_->fresh, is_fixed};
+  const PassEvent event{is_open, pass_->fresh};
   lock.unlock();
   if (activity.on_pass) activity.on_pass(event);
 }

@@ -63,6 +63,7 @@ class ForwardBackward final : public StepDriver {
   const bool is_fixed_ = work_.batcher != nullptr && work_.batcher->is_fixed();
   const bool is_automatic_ = work_.batcher != nullptr && work_.batcher->is_automatic();
   const bool may_be_cut_ = is_fixed_ || is_automatic_ || work_.accumulates;
+  const std::int64_t steps_before_ = replica_.steps;
 
   std::vector<SampleRange> ranges_ = work_.ranges;
   std::size_t current_ = 0;
@@ -162,9 +163,7 @@ void ForwardBackward::attempt() {
 
 void ForwardBackward::undo_attempt() {
   replica_.drop_step();
-  if (!buffers_) return;
-  buffers_->restore();
-  buffers_->forget_statistics();
+  if (buffers_ && replica_.steps == steps_before_) buffers_->start_over();
 }
 
 // A single micro-batch is counted when the step opens, so it needs no forward pass for that.
@@ -175,9 +174,7 @@ void ForwardBackward::count_ahead() {
   // Other ranks may have more micro-batches, whose BatchNorm must not meet this rank's next
   // forward.
   if (work_.accumulates) replica_.norms.serve_until_idle(call_);
-  if (!buffers_) return;
-  buffers_->restore();
-  buffers_->forget_statistics();
+  if (buffers_) buffers_->start_over();
 }
 
 void ForwardBackward::before_close() {

@@ -105,6 +105,7 @@ std::optional<std::uint64_t> RngStreams::begin_fixed_micro_batch(std::int64_t ke
   outer_seed_ = last.current_seed();
   reseed(last, stream_);  // A device's own seed may differ between the ranks.
   start_on_cpu(stream_, users_seed_);
+  tell_verifier(std::nullopt);
   return stream_;
 }
 

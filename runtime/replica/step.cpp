@@ -33,7 +33,7 @@ std::vector<int> ranks_with(RankFlag flag, std::span<const std::uint8_t> flags) 
 
 /// Runs `action`, and says what to do if this rank's step met another collective, or none.
 template <typename Action>
-void explaining_skips(const Action& action) {
+void explaining_skips(const StepDriver* driver, const Action& action) {
   constexpr const char* kSkip =
       "\nAll ranks take each step: one without samples calls skip(), and does not `continue` or "
       "leave the loop early.";
@@ -48,7 +48,9 @@ void explaining_skips(const Action& action) {
     if (error.cause() != PeerError::Cause::Left) throw;
     throw error.with_advice(kSkip);
   } catch (const Error& error) {
-    verify_refusal(error);
+    const bool is_repeated = dynamic_cast<const LossRefused*>(&error) != nullptr &&
+                             driver != nullptr && driver->can_count_ahead();
+    if (!is_repeated) verify_refusal(error);
     throw;
   }
 }
@@ -94,7 +96,7 @@ void Step::begin(const Call& call) {
   }
   const MicroBatch nothing;
   loss_.read(nothing, call);
-  explaining_skips([&] {
+  explaining_skips(driver_, [&] {
     replica_.norms.serve_forward(has_graph_collectives(), call);
     open(call);
   });
@@ -110,7 +112,7 @@ void Step::begin(const Call& call) {
 
 void Step::backward(const MicroBatch& micro_batch, const Call& call) {
   const bool is_last = declared_ ? done_ + 1 == declared_->micro_batches : micro_batch.last;
-  explaining_skips([&] {
+  explaining_skips(driver_, [&] {
     replica_.norms.serve_forward(!is_last || has_graph_collectives(), call);
     loss_.read(micro_batch, call);
     if (!is_open_) return open(call);
@@ -124,7 +126,7 @@ void Step::backward(const MicroBatch& micro_batch, const Call& call) {
 }
 
 void Step::finish(const Call& call) {
-  explaining_skips([&] {
+  explaining_skips(driver_, [&] {
     try {
       const Span span(group_, "reduce");
       replica_.graph_collectives_seen = replica_.context.graph_collectives.run;

@@ -40,9 +40,9 @@ StepBuffers::StepBuffers(const Model& model) : model_(model) {
     if (!is_statistic(name, buffer)) others_.emplace(name, buffer.detach().clone());
   }
   for (const auto& [type, views] : statistics_among(buffers)) {
-    statistics_[type].start = at::cat(views);
+    const at::Tensor start = at::cat(views);
+    statistics_[type] = {start, at::zeros_like(start, at::kDouble)};
   }
-  forget_statistics();
 }
 
 // Forward may have replaced a buffer, so they are listed again each time.
@@ -57,9 +57,10 @@ void StepBuffers::restore() const {
   }
 }
 
-void StepBuffers::forget_statistics() {
+void StepBuffers::start_over() {
+  restore();
   samples_ = 0;
-  for (auto& [type, own] : statistics_) own.moves = at::zeros_like(own.start, at::kDouble);
+  for (auto& [type, own] : statistics_) own.moves.zero_();
 }
 
 void StepBuffers::add_statistics(std::int64_t samples) {

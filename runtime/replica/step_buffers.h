@@ -17,11 +17,12 @@ class StepBuffers {
   explicit StepBuffers(const Model& model);
 
   void restore() const;
+  /// Also forgets the micro-batches so far.
+  void start_over();
   /// Notes where the forward pass of a micro-batch has moved the running statistics.
   void add_statistics(std::int64_t samples);
   /// Collective. Gives all ranks the statistics of the step.
   void merge_statistics(const Group& group, const Call& call);
-  void forget_statistics();
 
  private:
   /// The running statistics of one type, end to end.

@@ -52,7 +52,7 @@ void StreamSwitch::on_pass(PassEvent event) {
     mode_ = Mode::OwnInPass;
     return streams_->start_own(/*phase=*/0);
   }
-  if (event.opened && event.is_fixed && loops_->open_fixed_passes == 1) {
+  if (event.opened && mode_ == Mode::OwnInPass && loops_->open_passes == 1 && is_in_fixed_pass()) {
     return streams_->start_own(/*phase=*/0);  // As after a resume within such a pass.
   }
   if (loops_->open_passes > 0 || mode_ != Mode::OwnInPass) return;

@@ -43,7 +43,10 @@ class StreamSwitch {
   bool begin_micro_batch();
   /// Says that the step has seeded the generators, whether it will draw or not.
   void leave_common() { mode_ = mode_ == Mode::Common ? Mode::Own : mode_; }
-  bool is_in_fixed_pass() const { return loops_->open_fixed_passes > 0; }
+  /// Whether the loop is within passes, all of which hand out fixed micro-batches.
+  bool is_in_fixed_pass() const {
+    return loops_->open_passes > 0 && loops_->open_fixed_passes == loops_->open_passes;
+  }
   /// Returns whether the next step has streams of each rank's own.
   bool end_step(RngStreams& streams, bool any_rank_has_drawn);
 

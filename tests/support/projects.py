@@ -31,7 +31,7 @@ from torch.utils.data import TensorDataset
 torch.manual_seed(0)
 torch.set_default_dtype(torch.float64)
 inputs = torch.randn(257, 4)
-data = TensorDataset(inputs, inputs.argmax(1))
+data = test_data = TensorDataset(inputs, inputs.argmax(1))
 model = torch.nn.Linear(4, 4)
 {loop}
 if group.rank == 0:

@@ -82,13 +82,17 @@ SamplerOptions in_order(const TrainerJob& job) {
 }  // namespace
 
 const Batch* Share::micro_batch(detail::SampleRange samples) const {
-  const auto found = std::ranges::find(ranges, samples);
-  if (found != ranges.end()) return &micro_batches[found - ranges.begin()];
-  if (!loaded_again.contains(samples)) {
-    Share part = load_again({indices.begin() + samples.begin, indices.begin() + samples.end});
-    loaded_again[samples] = std::move(part.micro_batches);
+  if (const auto again = loaded_again.find(samples); again != loaded_again.end()) {
+    return again->second.empty() ? nullptr : again->second.data();
   }
-  return loaded_again[samples].empty() ? nullptr : loaded_again[samples].data();
+  const auto found = std::ranges::find(ranges, samples);
+  return found == ranges.end() ? reload(samples) : &micro_batches[found - ranges.begin()];
+}
+
+const Batch* Share::reload(detail::SampleRange samples) const {
+  Share part = load_again({indices.begin() + samples.begin, indices.begin() + samples.end});
+  loaded_again[samples] = std::move(part.micro_batches);
+  return micro_batch(samples);
 }
 
 DistributedSampler BatchLoader::training_sampler(const TrainerJob& job) {

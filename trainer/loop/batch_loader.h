@@ -15,6 +15,8 @@ struct Share {
   /// The micro-batch with these of the `indices`, or null if all of them are skipped. If the share
   /// was cut otherwise, they are loaded again.
   const Batch* micro_batch(detail::SampleRange samples) const;
+  /// Loads that micro-batch again in any case.
+  const Batch* reload(detail::SampleRange samples) const;
 
   std::vector<std::int64_t> indices;
   std::vector<Batch> micro_batches;         ///< None is empty, unless the task is collective.

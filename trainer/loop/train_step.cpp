@@ -100,6 +100,16 @@ std::vector<double> total_weights(const Share& share,
   return totals;
 }
 
+/// Grows with each change in place of the batch's tensors.
+std::int64_t version_of(const Batch& batch) {
+  std::int64_t sum = 0;
+  detail::change_tensors(batch.data, [&](const at::Tensor& tensor) {
+    if (tensor.defined() && !tensor.is_inference()) sum += tensor._version();
+    return tensor;
+  });
+  return sum;
+}
+
 /// A graph that backward has not gone through holds on to its activations.
 Outcome without_graph(Outcome outcome) {
   for (at::Tensor& loss : outcome.losses) loss = loss.defined() ? loss.detach() : loss;
@@ -163,11 +173,16 @@ void TrainStep::run(const Share& share, double learning_rate) {
 
 TrainStep::Outcomes TrainStep::forward_backward(const Share& share) {
   Outcomes outcomes;
+  std::map<detail::SampleRange, std::int64_t> versions;  // From before the task had each batch.
   const auto compute = [&](detail::SampleRange samples, auto /*seed*/) {
     // What an earlier attempt has made of these samples, and of the later ones, does not count.
     outcomes.erase(outcomes.lower_bound({samples.begin, samples.begin}), outcomes.end());
     const Batch* batch = share.micro_batch(samples);
+    if (versions.contains(samples) && batch && versions[samples] != version_of(*batch)) {
+      batch = share.reload(samples);
+    }
     if (batch == nullptr) return detail::MicroBatch();
+    versions[samples] = version_of(*batch);
     const Outcome outcome = forward(job_, *batch);
     outcomes.emplace(samples, without_graph(outcome));
     return losses_of(*batch, outcome);

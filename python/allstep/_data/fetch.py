@@ -87,9 +87,14 @@ def _in_micro_batches(
 
 def collate_again(loader: data.DataLoader[Any], cut: Cut, begin: int, end: int) -> Any:
     """One micro-batch of a share, made in this process."""
-    if isinstance(loader.dataset, data.IterableDataset):
-        return _collate_part(loader.collate_fn, cut, begin, end)
-    return _Indexed(loader).read_part(cut, begin, end)
+    if not isinstance(loader.dataset, data.IterableDataset):
+        return _Indexed(loader).read_part(cut, begin, end)
+    if not cut.items:
+        raise _core.Error(
+            "a micro-batch of the stream is needed again, but its tensors have been changed in "
+            "place: write x = x / 255, and not x /= 255"
+        )
+    return _collate_part(loader.collate_fn, cut, begin, end)
 
 
 class _Indexed(data.Dataset[Fetched]):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from allstep import _core
+from allstep._data.batch import leaves
 
 Range = tuple[int, int]
 
@@ -59,6 +60,7 @@ class MicroBatches:
         self.parts, self._cut, self._batcher = parts, cut, batcher
         self._collate_again = collate_again
         self._by_range = dict(zip(cut.ranges, parts, strict=True))
+        self._versions: dict[Range, list[int]] = {}
 
     @classmethod
     def _of(cls, batch: Any) -> "MicroBatches":
@@ -68,10 +70,18 @@ class MicroBatches:
         return cls([] if batch is None else [batch], Cut.whole(batch))
 
     def _on_device(self, begin: int, end: int, device: torch.device) -> Any:
-        if (begin, end) not in self._by_range:
-            assert self._collate_again is not None
-            self._by_range[begin, end] = self._collate_again(self._cut, begin, end)
-        return to_device(self._by_range[begin, end], device)
+        """A micro-batch that an earlier use has changed in place is collated again too."""
+        samples = begin, end
+        if self._collate_again is not None and (
+            samples not in self._by_range or not self._is_as_collated(samples)
+        ):
+            self._by_range[samples] = part = self._collate_again(self._cut, begin, end)
+            self._versions[samples] = _versions_in(part)
+        return to_device(self._by_range[samples], device)
+
+    def _is_as_collated(self, samples: Range) -> bool:
+        now = _versions_in(self._by_range[samples])
+        return samples[0] == samples[1] or self._versions.setdefault(samples, now) == now
 
     def __getitem__(self, key: object) -> NoReturn:
         raise TypeError(
@@ -81,6 +91,11 @@ class MicroBatches:
 
     def __repr__(self) -> str:
         return f"MicroBatches(sizes={[end - begin for begin, end in self._cut.ranges]})"
+
+
+def _versions_in(batch: Any) -> list[int]:
+    tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor))
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -138,6 +138,11 @@ class SamplerIndices(Source):
             yield from self._fetcher.fetch_and_compare(made, key + rank, lambda: to_compare)
 
 
+def _fixed_positions(batcher: _core.MicroBatcher, rank: int, ranks: int, size: int) -> list[int]:
+    """The ranks take a batch's micro-batches in turn."""
+    return [position for part in batcher.cut(size)[rank::ranks] for position in range(*part)]
+
+
 class Split:
     """How the batches of a loader for one process become global batches and shares."""
 
@@ -151,8 +156,13 @@ class Split:
         if self.batcher is None or not self.batcher.is_fixed:
             chosen = verification.positions(self.group, size, by_turns=True)
             return range(self.group.rank, size, self.group.size) if chosen is None else chosen
-        mine = self.batcher.cut(size)[self.group.rank :: self.group.size]
-        return [position for samples in mine for position in range(*samples)]
+        return _fixed_positions(self.batcher, self.group.rank, self.group.size, size)
+
+    def positions_up_to(self, largest: int) -> Callable[[int], Sequence[int]]:
+        """positions() in a form that can be pickled for workers."""
+        if self.batcher is None or not self.batcher.is_fixed:
+            return [self.positions(size) for size in range(largest + 1)].__getitem__
+        return functools.partial(_fixed_positions, self.batcher, self.group.rank, self.group.size)
 
     def index_batches(self) -> Iterable[tuple[list[Any], Sequence[int]]]:
         """Each global batch's indices, with this rank's positions among them."""
@@ -246,8 +256,7 @@ class SplitStream(_SharedOrder):
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
         size = self._split.stream_batch_size()
-        # A list, since workers may need to pickle it.
-        positions = [self._split.positions(count) for count in range(size + 1)].__getitem__
+        positions = self._split.positions_up_to(size)
         stream = self._fetcher.split_stream(
             size, positions, self.pads, random["key"], self.group.rank
         )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from allstep._data import compare
+from allstep._data.batch import leaves
 from allstep._trainer.model import Placement, TrainedModel
 from allstep._trainer.reading import Loaded, Selection, SplitReader
 from allstep._trainer.task import InputError, Outcome, Split, Task
@@ -145,6 +146,9 @@ class TaskRunner:
         comparison.declare(probe, found, f"the task's {split} data in epoch {epoch}")
 
     def tensors_to_move(self, loaded: Loaded) -> list[Tensor]:
+        """On a CPU they stay, but show the trainer whether compute() has changed them in place."""
+        if self._device.type == "cpu":
+            return [*filter(_is_plain_tensor, leaves(loaded.batch))]
         found: list[Tensor] = []
 
         def note(leaf: Any) -> Any:
@@ -152,8 +156,7 @@ class TaskRunner:
                 found.append(leaf)
             return leaf
 
-        if self._device.type != "cpu":
-            _change_leaves(loaded.batch, note)
+        _change_leaves(loaded.batch, note)
         return found
 
     def _on_device(self, loaded: Loaded, moved: list[Tensor]) -> Any:

@@ -1,6 +1,7 @@
 """forward_backward() and evaluate(), with and without a micro_batch_size, beside plain PyTorch."""
 
 import copy
+import pickle
 import random
 
 import allstep
@@ -100,6 +101,13 @@ def test_a_step_adds_to_earlier_gradients(group, keep, size):
     )
 
 
+def test_a_micro_batch_that_was_changed_in_place_comes_fresh_the_second_time(group):
+    def halving(model, x, tags):
+        return LOSSES["two counts"](model, x.div_(2), tags)
+
+    check_epoch(group, allstep.DataLoader(group, table(), BATCH, micro_batch_size=2), halving)
+
+
 SOURCES = {
     "shares": lambda group: {"dataset": table(), "shares": range(group.size, 0, -1)},
     "costs": lambda group: {"dataset": table(), "costs": range(SAMPLES)},
@@ -119,6 +127,12 @@ def test_any_source_is_cut_as_one_process_would_cut_it(group, source):
     for step, rows in enumerate(table().tensors[0].split(BATCH)):
         parts = [it.tolist() for its in allstep.gather_each(group, mine[step]) for it in its]
         assert sorted(parts) == sorted(part.tolist() for part in rows.split(3))
+
+
+def test_what_cuts_a_stream_can_be_sent_to_a_spawned_worker(group):
+    loader = allstep.DataLoader(group, Stream(), BATCH, split_stream=True, micro_batch_size=3)
+    positions = loader._reader.source._split.positions_up_to(BATCH)
+    assert pickle.loads(pickle.dumps(positions))(BATCH) == positions(BATCH)
 
 
 def draws_of(group, source):
