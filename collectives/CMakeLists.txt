@@ -1,4 +1,4 @@
-allstep_folder_sources(sources . messages monitor shm)
+allstep_folder_sources(sources . messages monitor shm stacks)
 allstep_library(collectives ${sources})
 target_link_libraries(allstep_collectives PRIVATE Highway::hwy Threads::Threads)
 # Lets the small functions on a collective's path be inlined, although the library is shared.

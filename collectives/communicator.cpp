@@ -6,6 +6,7 @@
 #include <cstring>
 #include <new>
 
+#include "collectives/stacks/reporter.h"
 #include "common/text.h"
 
 namespace allstep::detail {
@@ -125,6 +126,7 @@ WorkPtr Communicator::submit(Collective collective) {
     refuse("only a device's backend averages, or works out of place");
   }
   collective.sequence = ++sequence_;
+  stacks::note_progress();
   return start(std::move(collective));
 }
 

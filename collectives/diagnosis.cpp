@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdio>
 
+#include "collectives/stacks/reporter.h"
+#include "common/stack_protocol.h"
 #include "common/text.h"
 
 namespace allstep::detail {
@@ -53,6 +55,7 @@ PeerError gave_up_error(int rank, int peer, int culprit, PeerError::Cause cause,
 
 PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,
                         const std::string& call) {
+  StatusChannel().send(LateRanksReport{late, /*timed_out=*/true}.as_report());
   return {late.at(0),
           concat("timeout: ", waiting(rank, late, waited, call),
                  "; if that is no fault, raise ALLSTEP_TIMEOUT or call "
@@ -62,6 +65,7 @@ PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,
 
 void warn_late(int rank, const std::vector<int>& late, Seconds waited, const std::string& call) {
   warn(waiting(rank, late, waited, call));
+  StatusChannel().send(LateRanksReport{late}.as_report());
 }
 
 void report_blame(const StatusChannel& launcher, const PeerError& error) {
@@ -70,11 +74,17 @@ void report_blame(const StatusChannel& launcher, const PeerError& error) {
   launcher.blame(error.rank(), kReasons.at(static_cast<std::size_t>(error.cause())));
 }
 
-void check_deadline(Deadline& deadline, int rank, const std::vector<int>& late,
+bool check_deadline(Deadline& deadline, int rank, const std::vector<int>& late,
                     const std::string& activity, Seconds counted) {
-  deadline.check([&](Seconds waited) { warn_late(rank, late, waited, activity); },
-                 [&](Seconds waited) { throw timeout_error(rank, late, waited, activity); },
-                 counted);
+  stacks::note_progress();
+  bool has_warned = false;
+  deadline.check(
+      [&](Seconds waited) {
+        warn_late(rank, late, waited, activity);
+        has_warned = true;
+      },
+      [&](Seconds waited) { throw timeout_error(rank, late, waited, activity); }, counted);
+  return has_warned;
 }
 
 void warn(const std::string& message) {

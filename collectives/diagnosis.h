@@ -18,6 +18,7 @@ PeerError left_error(int rank, int peer, const std::string& call);
 /// `peer` has stopped because of `culprit`.
 PeerError gave_up_error(int rank, int peer, int culprit, PeerError::Cause cause,
                         const std::string& call);
+/// This and warn_late() also have the launcher show the stacks of the `late` ranks.
 PeerError timeout_error(int rank, const std::vector<int>& late, Seconds waited,
                         const std::string& call);
 
@@ -28,8 +29,8 @@ void warn(const std::string& message);
 /// Tells the launcher whom this process blames, now that `error` has ended its group.
 void report_blame(const StatusChannel& launcher, const PeerError& error);
 
-/// Applies `deadline` to a wait for the `late` ranks in `activity`.
-void check_deadline(Deadline& deadline, int rank, const std::vector<int>& late,
+/// Applies `deadline` to a wait for the `late` ranks in `activity`. Returns whether it has warned.
+bool check_deadline(Deadline& deadline, int rank, const std::vector<int>& late,
                     const std::string& activity, Seconds counted = Seconds::max());
 
 }  // namespace allstep::detail

@@ -46,6 +46,7 @@ void Hub::read_from(net::Server::Client& client) {
     if (kind == Kind::Call) record(client.id, fields.rest());
     if (kind == Kind::ExtendDeadline)
       rank.extended_until = now() + Seconds(fields.number<double>());
+    if (kind == Kind::Awaited) tell_awaited(fields);
     if (kind == Kind::Departure) {
       Departure departure = Departure::read(fields);
       departure.rank = client.id;
@@ -63,6 +64,14 @@ void Hub::admit(net::Server::Client& client, wire::Reader& hello) {
   ranks_[*rank] = {.joined = true, .process = Process::read(hello)};
   client.socket.send(message(Kind::Welcome, Process::self().pack()));
   if (std::ranges::all_of(ranks_, &Rank::joined)) server_.stop_listening();
+}
+
+void Hub::tell_awaited(wire::Reader& ranks) {
+  while (ranks.more()) {
+    const int rank = ranks.number<int>();
+    const auto client = std::ranges::find(server_.clients(), rank, &net::Server::Client::id);
+    if (rank >= 0 && client != server_.clients().end()) client->socket.send(message(Kind::Awaited));
+  }
 }
 
 void Hub::record(int rank, std::string_view call) {

@@ -42,6 +42,7 @@ class Hub {
   void run();
   void read_from(net::Server::Client& client);
   void admit(net::Server::Client& client, wire::Reader& hello);
+  void tell_awaited(wire::Reader& ranks);
   void record(int rank, std::string_view call);
   void record_departure(const Departure& departure);
   void report_mismatch(bool at_once);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "collectives/diagnosis.h"
+#include "collectives/stacks/reporter.h"
 #include "collectives/store_gather.h"
 #include "common/deadline.h"
 #include "common/text.h"
@@ -187,6 +188,8 @@ void Monitor::handle_message(Kind kind, wire::Reader& fields) {
         mismatched_calls_.push_back({members_.id_of(peer), description, in_model});
       }
     }
+  } else if (kind == Kind::Awaited) {
+    stacks::note_awaited();
   } else if (kind == Kind::AllGone) {
     all_left_in_order_ = fields.number<std::uint8_t>() != 0;
   }
@@ -228,8 +231,8 @@ void Monitor::throw_if_impossible(const Wait& wait, Seconds grace) const {
                         wait.describe());
 }
 
-std::vector<int> Monitor::late_ids(std::uint64_t sequence) const {
-  if (hub_is_silent() && rank_ != 0) return {members_.id_of(0)};
+std::vector<int> Monitor::late_ranks(std::uint64_t sequence) const {
+  if (hub_is_silent() && rank_ != 0) return {0};
   // A silent rank holds others up in earlier collectives, which does not make those the cause.
   std::vector<int> silent;
   std::vector<int> behind;
@@ -238,12 +241,13 @@ std::vector<int> Monitor::late_ids(std::uint64_t sequence) const {
     if (late.silent) silent.push_back(late.rank);
     if (late.started < sequence) behind.push_back(late.rank);
   }
-  return members_.ids_of(silent.empty() ? behind : silent);
+  return silent.empty() ? behind : silent;
 }
 
 void Monitor::check(Wait& wait) {
   const std::lock_guard lock(mutex_);
   throw_if_impossible(wait, kGraceAfterDeath);
+  stacks::note_progress();
   const int id = members_.id();
   const auto call_of = [&](std::vector<int>& late) {
     if (late.size() <= monitor::kMostNamed) return wait.describe();
@@ -252,16 +256,19 @@ void Monitor::check(Wait& wait) {
   };
   wait.deadline.check(
       [&](Seconds waited) {
-        std::vector<int> late = late_ids(wait.sequence);
+        std::vector<int> late = late_ranks(wait.sequence);
         const std::string call = call_of(late);
         if (late.empty()) return warn(stuck(id, waited, call));
-        warn_late(id, late, waited, call);
+        warn_late(id, members_.ids_of(late), waited, call);
+        std::string named;
+        for (const int rank : late) wire::append(named, rank);
+        if (connected_) outgoing_ += message(Kind::Awaited, named);
       },
       [&](Seconds waited) {
-        std::vector<int> late = late_ids(wait.sequence);
+        std::vector<int> late = late_ranks(wait.sequence);
         const std::string call = call_of(late);
         if (late.empty()) throw_unexplained(members_, "timeout: " + stuck(id, waited, call));
-        throw timeout_error(id, late, waited, call);
+        throw timeout_error(id, members_.ids_of(late), waited, call);
       },
       now() - extended_until_);
 }

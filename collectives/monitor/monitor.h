@@ -86,7 +86,7 @@ class Monitor {
   void depart(const monitor::Departure& departure);
   bool hub_is_silent() const;
   void throw_if_impossible(const Wait& wait, Seconds grace) const;
-  std::vector<int> late_ids(std::uint64_t sequence) const;
+  std::vector<int> late_ranks(std::uint64_t sequence) const;
 
   StatusChannel launcher_;
   Members members_;

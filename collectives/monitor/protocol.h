@@ -22,6 +22,7 @@ enum class Kind : std::uint8_t {
   Status,          ///< From the hub, every tick: the LateRanks that are worth_reporting().
   Mismatch,        ///< From the hub: a sequence number, and runs of ranks that describe it alike.
   AllGone,         ///< From the hub: whether all left in good order, after the same collective.
+  Awaited,         ///< To the hub: the ranks that a warning has named. From it: you are one.
 };
 
 /// How often the two sides speak. It grows with the job, which bounds rank 0's load.

@@ -21,6 +21,10 @@ bool reduces(const Collective& collective) {
          collective.operation == Operation::ReduceScatter;
 }
 
+bool fits_in_header(const Collective& collective) {
+  return collective.buffer.bytes() <= sizeof(RoundHeader::payload);
+}
+
 void claim(const std::byte* data, std::size_t bytes) {
   for (std::size_t at = 0; at < bytes; at += kCacheLine) prefetch_to_write(data + at);
 }
@@ -67,14 +71,15 @@ void Algorithms::reduce_bytes(const Collective& collective, std::size_t bytes) {
   reduce(type, collective.op, sources_, targets_, bytes / size_of(type));
 }
 
-void Algorithms::run(const Waiter& waiter, const SharedLocation& location) {
-  const Collective& collective = waiter.collective;
+bool Algorithms::is_small(const Collective& collective) const {
   const std::size_t bytes = collective.buffer.bytes();
-  if (bytes == 0) return rounds_.open({}, waiter);
-  if (bytes <= sizeof(RoundHeader::payload) ||
-      (bytes * (size_ - 1) <= kSmallBytes && bytes <= rounds_.staging_bytes())) {
-    return run_small(waiter);
-  }
+  return fits_in_header(collective) ||
+         (bytes * (size_ - 1) <= kSmallBytes && bytes <= rounds_.staging_bytes());
+}
+
+void Algorithms::open(const Collective& collective, const SharedLocation& location) {
+  if (collective.buffer.count == 0) return rounds_.open({}, collective);
+  if (is_small(collective)) return open_small(collective);
 
   RoundHeader header{.segment = location.id};
   if (location.segment) header.offset = bytes_of(collective) - location.segment->part(rank_);
@@ -86,7 +91,13 @@ void Algorithms::run(const Waiter& waiter, const SharedLocation& location) {
         claim(location.segment->part(peer) + header.offset + first.begin, first.bytes);
     }
   }
-  rounds_.open(header, waiter);
+  rounds_.open(header, collective);
+}
+
+void Algorithms::finish(const Waiter& waiter, const SharedLocation& location) {
+  const Collective& collective = waiter.collective;
+  if (collective.buffer.count == 0) return;
+  if (is_small(collective)) return finish_small(collective);
   bool all_shared = location.segment != nullptr;
   for (int peer = 0; peer < size_; ++peer) {
     all_shared = all_shared && rounds_.header(peer).segment == location.id;
@@ -95,18 +106,19 @@ void Algorithms::run(const Waiter& waiter, const SharedLocation& location) {
   return reduces(collective) ? reduce_staged(waiter) : copy_staged(waiter);
 }
 
-void Algorithms::run_small(const Waiter& waiter) {
-  const Collective& collective = waiter.collective;
+void Algorithms::open_small(const Collective& collective) {
+  RoundHeader header;
+  const Range given =
+      reduces(collective) ? Range{0, collective.buffer.bytes()} : part(collective, rank_);
+  std::byte* outbox = fits_in_header(collective) ? header.payload.data() : rounds_.outbox();
+  std::memcpy(outbox + given.begin, bytes_of(collective) + given.begin, given.bytes);
+  rounds_.open(header, collective);
+}
+
+void Algorithms::finish_small(const Collective& collective) {
   std::byte* data = bytes_of(collective);
   const Range whole{0, collective.buffer.bytes()};
-  const bool tiny = whole.bytes <= sizeof(RoundHeader::payload);
-
-  RoundHeader header;
-  const Range given = reduces(collective) ? whole : part(collective, rank_);
-  std::memcpy((tiny ? header.payload.data() : rounds_.outbox()) + given.begin, data + given.begin,
-              given.bytes);
-  rounds_.open(header, waiter);
-
+  const bool tiny = fits_in_header(collective);
   const Range wanted =
       collective.operation == Operation::ReduceScatter ? part(collective, rank_) : whole;
   for (int peer = 0; peer < size_; ++peer) {

@@ -23,7 +23,10 @@ class Algorithms {
  public:
   explicit Algorithms(Rounds& rounds);
 
-  void run(const Waiter& waiter, const SharedLocation& location);
+  /// Publishes the first round, and waits for nobody.
+  void open(const Collective& collective, const SharedLocation& location);
+  /// Does the rest, once all ranks have opened the collective.
+  void finish(const Waiter& waiter, const SharedLocation& location);
 
  private:
   /// A range of bytes in a buffer.
@@ -37,7 +40,9 @@ class Algorithms {
   Range part(const Collective& collective, int rank) const;
   void reduce_bytes(const Collective& collective, std::size_t bytes);
 
-  void run_small(const Waiter& waiter);
+  bool is_small(const Collective& collective) const;
+  void open_small(const Collective& collective);
+  void finish_small(const Collective& collective);
   void run_in_place(const Waiter& waiter, const Segment& segment);
   void copy_staged(const Waiter& waiter);
   void reduce_staged(const Waiter& waiter);

@@ -1,8 +1,11 @@
 #include "collectives/shm/queue.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "collectives/diagnosis.h"
+#include "collectives/stacks/reporter.h"
+#include "common/text.h"
 
 namespace allstep::detail::shm {
 namespace {
@@ -25,6 +28,7 @@ struct Queue::ShmWork : Work {
   Queue& queue;
   Collective collective;
   SharedLocation location;
+  bool is_open = false;
 };
 
 Queue::Queue(const Communicator& owner, Rounds& rounds, bool spare_core)
@@ -83,34 +87,63 @@ void Queue::run_in_background(const ShmWork& work) {
 void Queue::wait_for(const ShmWork& work) {
   std::unique_lock lock(mutex_);
   while (!work.has_ended()) {
-    if (!running_) {
-      run_first(lock, /*in_background=*/false);
-    } else if (work_ended_.wait_for(lock, kTick) == std::cv_status::timeout) {
-      lock.unlock();
-      try {
-        check_interrupt_();
-      } catch (...) {
-        // The thread that holds the buffer is about to give up too.
-        if (!members_.is_dissolved()) throw;
-      }
-      lock.lock();
+    if (running_ && runner_ == std::this_thread::get_id()) {
+      throw Error(concat("a signal handler cannot wait for ", work.collective.describe(),
+                         ", since it has interrupted an earlier collective halfway"));
     }
+    const bool has_moved = running_
+                               ? work_ended_.wait_for(lock, kTick) == std::cv_status::no_timeout
+                               : run_first(lock, /*in_background=*/false);
+    if (!has_moved) check_interrupt(lock, work);
   }
   lock.unlock();
   completions_.drop_buffers();
 }
 
-void Queue::run_first(std::unique_lock<std::mutex>& lock, bool in_background) {
-  const std::shared_ptr<ShmWork> work = std::move(pending_.front());
-  pending_.pop_front();
+void Queue::check_interrupt(std::unique_lock<std::mutex>& lock, const ShmWork& work) {
+  std::exception_ptr interruption;
+  ++checking_;
+  lock.unlock();
+  try {
+    check_interrupt_();
+  } catch (...) {
+    interruption = std::current_exception();
+  }
+  lock.lock();
+  --checking_;
+  if (!interruption) return;
+  if (!running_ && !work.has_ended()) {
+    interruption_ = interruption;
+  } else if (!members_.is_dissolved()) {  // Or the thread that holds the buffer gives up too.
+    std::rethrow_exception(interruption);
+  }
+}
+
+bool Queue::run_first(std::unique_lock<std::mutex>& lock, bool in_background) {
+  const std::shared_ptr<ShmWork> work = pending_.front();
   running_ = true;
+  runner_ = std::this_thread::get_id();
   std::exception_ptr failure = failure_;
+  const std::exception_ptr interruption = std::exchange(interruption_, nullptr);
   lock.unlock();
   try {
     const Waiter waiter{work->collective, !in_background || spare_core_,
                         in_background ? check_closing_ : check_interrupt_};
-    if (!failure) members_.check_alarm();
-    if (!failure) algorithms_.run(waiter, work->location);
+    if (interruption) std::rethrow_exception(interruption);
+    if (!failure) {
+      members_.check_alarm();
+      if (!std::exchange(work->is_open, true)) algorithms_.open(work->collective, work->location);
+      while (!rounds_.await_opening(waiter)) {
+        if (!in_background) {
+          lock.lock();
+          running_ = false;
+          work_ended_.notify_all();
+          return false;
+        }
+        check_closing_();
+      }
+      algorithms_.finish(waiter, work->location);
+    }
   } catch (const PeerError& error) {
     report_blame(launcher_, error);
     rounds_.blame(error);
@@ -122,6 +155,7 @@ void Queue::run_first(std::unique_lock<std::mutex>& lock, bool in_background) {
   // A thread of the program need not put that off.
   if (!in_background) work->collective.buffer.owner.reset();
   lock.lock();
+  pending_.pop_front();
   failure_ = failure;
   completions_.end(*work, std::move(work->collective.buffer.owner), failure);
   running_ = false;
@@ -130,6 +164,7 @@ void Queue::run_first(std::unique_lock<std::mutex>& lock, bool in_background) {
   lock.unlock();
   completions_.run_continuations();
   lock.lock();
+  return true;
 }
 
 void Queue::make_progress() {
@@ -137,7 +172,8 @@ void Queue::make_progress() {
   std::uint64_t last_seen = 0;
   std::uint64_t overdue_until = 0;
   while (!closing_) {
-    if (!running_ && !pending_.empty() &&
+    if (rounds_.take_warning()) stacks::note_awaited();
+    if (!running_ && checking_ == 0 && !pending_.empty() &&
         pending_.front()->collective.sequence <= std::max(overlap_until_, overdue_until)) {
       run_first(lock, /*in_background=*/true);
     } else if (work_to_do_.wait_for(lock, kTick) == std::cv_status::timeout) {

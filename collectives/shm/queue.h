@@ -34,7 +34,10 @@ class Queue {
 
   void wait_for(const ShmWork& work);
   void run_in_background(const ShmWork& work);
-  void run_first(std::unique_lock<std::mutex>& lock, bool in_background);
+  /// Returns false if a peer is slow to come. The collective is then still the first of those
+  /// pending, so that a signal handler's wait for a later one can take it up.
+  bool run_first(std::unique_lock<std::mutex>& lock, bool in_background);
+  void check_interrupt(std::unique_lock<std::mutex>& lock, const ShmWork& work);
   void make_progress();
 
   const Members& members_;
@@ -51,6 +54,11 @@ class Queue {
   std::condition_variable work_to_do_;
   std::deque<std::shared_ptr<ShmWork>> pending_;
   bool running_ = false;
+  std::thread::id runner_;
+  /// Waiting threads that are away to check for an interrupt. The progress thread leaves them
+  /// theirs.
+  int checking_ = 0;
+  std::exception_ptr interruption_;  ///< The next collective to run fails with it.
   std::uint64_t overlap_until_ = 0;  ///< The last work that the progress thread should run at once.
   std::exception_ptr failure_;
   std::atomic<bool> closing_ = false;

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <climits>
 #include <ctime>
+#include <utility>
 
 #include "collectives/diagnosis.h"
 #include "common/cpus.h"
@@ -52,7 +53,8 @@ struct Rounds::RankState {
   alignas(2 * kCacheLine) std::atomic<int> sleeps_on;  ///< 1 + the peer, or 0.
   std::atomic<int> core;                               ///< Where it last ran.
   std::atomic<bool> left;
-  std::atomic<int> culprit;  ///< 1 + the id of the rank that it gave up on, or 0.
+  std::atomic<bool> warned_of;  ///< Its peers set this.
+  std::atomic<int> culprit;     ///< 1 + the id of the rank that it gave up on, or 0.
   std::atomic<PeerError::Cause> cause;
   std::atomic<double> extended_until;
   pid_t process;
@@ -116,15 +118,31 @@ void Rounds::blame(const PeerError& error) {
   state_of(rank_).culprit = error.rank() + 1;
 }
 
-void Rounds::open(RoundHeader header, const Waiter& waiter) {
-  header.signature = waiter.collective.signature();
-  exchange(header, waiter);
-  for (int peer = 0; peer < size_; ++peer) {
-    if (this->header(peer).signature != header.signature) report_mismatch(waiter);
-  }
+bool Rounds::take_warning() {
+  std::atomic<bool>& warned_of = state_of(rank_).warned_of;
+  return warned_of && warned_of.exchange(false);
 }
 
-void Rounds::exchange(const RoundHeader& header, const Waiter& waiter) {
+void Rounds::open(RoundHeader header, const Collective& collective) {
+  header.signature = collective.signature();
+  publish(header);
+}
+
+bool Rounds::await_opening(const Waiter& waiter) {
+  if (!await_peers(waiter)) return false;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (header(peer).signature != header(rank_).signature) report_mismatch(waiter);
+  }
+  return true;
+}
+
+void Rounds::next(const Waiter& waiter) {
+  publish({});
+  while (!await_peers(waiter)) waiter.check_abort();
+}
+
+void Rounds::publish(const RoundHeader& header) {
+  awaited_ = -1;
   RankState& mine = state_of(rank_);
   if (const int core = ::sched_getcpu(); mine.core.load(std::memory_order_relaxed) != core) {
     mine.core.store(core, std::memory_order_relaxed);
@@ -142,9 +160,14 @@ void Rounds::exchange(const RoundHeader& header, const Waiter& waiter) {
       break;
     }
   }
+}
+
+bool Rounds::await_peers(const Waiter& waiter) {
   for (int peer = 0; peer < size_; ++peer) {
-    if (!has_arrived(peer) && !(waiter.may_spin && spin_for(peer))) sleep_for(peer, waiter);
+    if (has_arrived(peer) || (waiter.may_spin && peer != awaited_ && spin_for(peer))) continue;
+    if (!nap_for(peer, waiter.collective)) return false;
   }
+  return true;
 }
 
 bool Rounds::spin_for(int peer) const {
@@ -164,31 +187,31 @@ bool Rounds::spin_for(int peer) const {
   return false;
 }
 
-void Rounds::sleep_for(int peer, const Waiter& waiter) const {
-  Deadline deadline(owner_.timeout());
+bool Rounds::nap_for(int peer, const Collective& collective) {
+  if (std::exchange(awaited_, peer) != peer) deadline_.emplace(owner_.timeout());
   std::atomic<std::uint32_t>& word = state_of(peer).slots[round_ % 2].round;
-  while (true) {
-    state_of(rank_).sleeps_on = peer + 1;
-    if (const std::uint32_t seen = word; seen != round_) {
-      ::syscall(SYS_futex, &word, FUTEX_WAIT, seen, &kNap, nullptr, 0);
-    }
-    state_of(rank_).sleeps_on = 0;
-    if (has_arrived(peer)) return;
-
-    members_.check_alarm();
-    waiter.check_abort();
-    std::vector<int> late;
-    Seconds extended_until{0};
-    for (int other = peer; other < size_; ++other) {
-      if (has_arrived(other)) continue;
-      check_present(other, waiter.collective);
-      late.push_back(members_.id_of(other));
-      extended_until = std::max(extended_until, Seconds(state_of(other).extended_until));
-    }
-    if (late.empty()) return;
-    check_deadline(deadline, members_.id(), late, waiter.collective.describe(),
-                   now() - extended_until);
+  state_of(rank_).sleeps_on = peer + 1;
+  if (const std::uint32_t seen = word; seen != round_) {
+    ::syscall(SYS_futex, &word, FUTEX_WAIT, seen, &kNap, nullptr, 0);
   }
+  state_of(rank_).sleeps_on = 0;
+  if (has_arrived(peer)) return true;
+
+  members_.check_alarm();
+  std::vector<int> late;
+  Seconds extended_until{0};
+  for (int other = peer; other < size_; ++other) {
+    if (has_arrived(other)) continue;
+    check_present(other, collective);
+    late.push_back(other);
+    extended_until = std::max(extended_until, Seconds(state_of(other).extended_until));
+  }
+  if (late.empty()) return true;
+  if (check_deadline(deadline_.value(), members_.id(), members_.ids_of(late), collective.describe(),
+                     now() - extended_until)) {
+    for (const int other : late) state_of(other).warned_of = true;
+  }
+  return false;
 }
 
 bool Rounds::holds_lock(int rank) const {

@@ -3,11 +3,13 @@
 #include <array>
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "collectives/communicator.h"
 #include "collectives/shm/segment.h"
 #include "collectives/shm/sockets.h"
+#include "common/deadline.h"
 
 namespace allstep::detail::shm {
 
@@ -26,7 +28,7 @@ struct RoundHeader {
 struct Waiter {
   const Collective& collective;
   bool may_spin;
-  const std::function<void()>& check_abort;  ///< Called between naps; throws to give up.
+  const std::function<void()>& check_abort;  ///< Called between next()'s naps; throws to give up.
 };
 
 /// The one synchronisation that all algorithms are built from.
@@ -49,10 +51,13 @@ class Rounds {
   /// Where to put what the next round will publish.
   std::byte* outbox() const { return staging(rank_, round_ + 1); }
 
-  /// The first round of a collective, which also checks that all ranks are in the same one.
-  void open(RoundHeader header, const Waiter& waiter);
+  /// Publishes the first round of a collective.
+  void open(RoundHeader header, const Collective& collective);
+  /// Waits for the peers' first round, and checks that all ranks are in the same collective.
+  /// Returns false after a nap if one is missing. The wait may then go on in any thread.
+  bool await_opening(const Waiter& waiter);
   /// Any later round.
-  void next(const Waiter& waiter) { exchange({}, waiter); }
+  void next(const Waiter& waiter);
 
   /// What a rank published in the latest round.
   const RoundHeader& header(int rank) const;
@@ -62,6 +67,8 @@ class Rounds {
   void extend_deadline(Seconds extra);
   /// Tells peers that this rank gave up with `error`, so that they blame the right one.
   void blame(const PeerError& error);
+  /// Whether a peer has warned of this rank since the last call. Any thread may call it.
+  bool take_warning();
 
  private:
   struct RankState;
@@ -70,9 +77,10 @@ class Rounds {
   std::byte* staging(int rank, std::uint32_t round) const;
   bool has_arrived(int rank) const;
   bool holds_lock(int rank) const;
-  void exchange(const RoundHeader& header, const Waiter& waiter);
+  void publish(const RoundHeader& header);
+  bool await_peers(const Waiter& waiter);
   bool spin_for(int peer) const;
-  void sleep_for(int peer, const Waiter& waiter) const;
+  bool nap_for(int peer, const Collective& collective);
   void check_present(int peer, const Collective& collective) const;
   [[noreturn]] void report_mismatch(const Waiter& waiter);
 
@@ -86,6 +94,9 @@ class Rounds {
   std::vector<bool> in_this_process_;  ///< Ranks may be threads.
   bool oversubscribed_ = false;
   std::uint32_t round_ = 0;
+  /// The peer for which this round has slept last, or -1, and the deadline of that wait.
+  int awaited_ = -1;
+  std::optional<Deadline> deadline_;
 };
 
 }  // namespace allstep::detail::shm

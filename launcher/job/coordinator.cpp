@@ -83,6 +83,9 @@ std::optional<std::string> Coordinator::admit(NodeId id, const Join& join) {
 void Coordinator::receive(NodeId id, const Message& message, Time now) {
   const auto node = std::ranges::find(nodes_, id, &Node::id);
   if (node == nodes_.end() || phase_ == Phase::Finished) return;
+  if (stack_reports_)
+    stack_reports_->receive(id, message, member_list_ ? member_list_->ids_given() : world_size_,
+                            now);
   if (const auto* exit = std::get_if<Exit>(&message); exit != nullptr && node->busy) {
     // Another node's text goes into messages, whose length is limited.
     Exit shortened = *exit;
@@ -162,6 +165,7 @@ void Coordinator::lose(NodeId id, const std::string& how) {
   nodes_.erase(found);
   if (!node.rank) return;
   lost_hosts_.push_back(node.join.host);
+  if (stack_reports_) stack_reports_->lose(id);
   // Once a node's workers have ended, the generation can do without the node.
   if (!node.busy) return;
   const std::string report = concat("lost node ", *node.rank, " (", node.join.host, "): ", how);
@@ -192,6 +196,7 @@ void Coordinator::stop_all(const Stop& order) {
 }
 
 void Coordinator::decide(Time now) {
+  if (stack_reports_) stack_reports_->decide(now);
   if (phase_ == Phase::Running && member_list_) {
     dismiss_nodes(now);
     take_in_nodes();
@@ -347,6 +352,7 @@ void Coordinator::start_generation() {
   }
   ++generations_;
   current_ = {};
+  stack_reports_.emplace(outbox_);
   lost_hosts_.clear();
   phase_ = Phase::Running;
 }
@@ -378,6 +384,8 @@ bool Coordinator::is_final() const {
 }
 
 void Coordinator::end_generation(Time now) {
+  if (stack_reports_) stack_reports_->finish();
+  stack_reports_.reset();
   Finish result = verdict();
   const auto& exits = current_.exits;
   const bool completed = result.code == 0 && std::ranges::none_of(exits, &Exit::asked);

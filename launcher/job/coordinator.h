@@ -7,6 +7,7 @@
 
 #include "launcher/job/job_spec.h"
 #include "launcher/job/member_list.h"
+#include "launcher/job/stack_reports.h"
 
 namespace allstep::launcher {
 
@@ -98,6 +99,7 @@ class Coordinator {
   Generation current_;
   /// Set while a generation runs with --min-ranks.
   std::optional<MemberList> member_list_;
+  std::optional<StackReports> stack_reports_;  ///< Set while a generation runs.
   Time gathering_since_;
   Time reminder_at_;
   Time last_call_ends_ = kNever;

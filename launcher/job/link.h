@@ -14,7 +14,7 @@ class CoordinatorLink {
  public:
   virtual ~CoordinatorLink() = default;
 
-  /// Takes Exit, Idle, Leaving, Unreachable and MemberRequest, and below mpirun Finish.
+  /// Takes the workers' news, Idle and Leaving, and below mpirun Finish.
   virtual void send(const Message& message) = 0;
   virtual void watch(Poller& poller) = 0;
   virtual std::vector<Message> receive(const Poller& poller) = 0;

@@ -103,6 +103,8 @@ class MpiWorkers final : public WorkerSet {
 
   bool is_suspended() const override { return suspended_; }
 
+  void ask_for_stacks(const StacksWanted& wanted) override { tell_ranks(wanted); }
+
  private:
   enum class Phase {
     /// No worker starts until the launchers of all ranks have called.
@@ -158,6 +160,9 @@ class MpiWorkers final : public WorkerSet {
         // The rank's launcher may have passed on a signal that the job has not had.
         if (!stopping_) exit->asked = exit->ended_by_launcher = false;
         rank.exit_code = exit->code;
+        news_.push_back(std::move(message));
+      } else if (std::holds_alternative<StacksWanted>(message) ||
+                 std::holds_alternative<Stack>(message) || std::holds_alternative<Stall>(message)) {
         news_.push_back(std::move(message));
       } else if (std::holds_alternative<Idle>(message)) {
         rank.channel->send(Finish{rank.exit_code.value_or(kFailedCode)});

@@ -1,9 +1,11 @@
 #include "launcher/job/node.h"
 
+#include <algorithm>
 #include <csignal>
 #include <optional>
 #include <utility>
 
+#include "common/stack_protocol.h"
 #include "launcher/job/link.h"
 #include "launcher/job/mpi_workers.h"
 #include "launcher/job/workers.h"
@@ -95,7 +97,9 @@ class Node {
     } else if (const auto* view = std::get_if<MemberView>(&message)) {
       if (workers_) workers_->publish(*view);
     } else if (const auto* order = std::get_if<Kill>(&message)) {
-      if (workers_) workers_->give_up(order->rank);
+      if (workers_) workers_->give_up(order->rank, /*is_late=*/first_signal_ == 0);
+    } else if (const auto* wanted = std::get_if<StacksWanted>(&message)) {
+      if (workers_) workers_->ask_for_stacks(*wanted);
     } else if (const auto* vacancy = std::get_if<Replace>(&message)) {
       if (workers_) workers_->replace(*vacancy);
     } else if (const auto* note = std::get_if<Note>(&message)) {
@@ -117,7 +121,9 @@ class Node {
     for (const int signal : parent_pipe_.signals()) {
       // A closed terminal brings one SIGHUP from the shell and another from the kernel.
       if (control_workers(signal) || (signal == SIGHUP && first_signal_ != 0)) continue;
-      if (signal == SIGINT && first_signal_ != 0) {
+      if (signal == kStacksSignal && std::ranges::count(job_.forwarded_signals, signal) == 0) {
+        if (link_) link_->send(StacksWanted{});
+      } else if (signal == SIGINT && first_signal_ != 0) {
         leave_at_once(signal, "interrupted again; the workers have been killed");
       } else {
         leave(signal);
@@ -178,7 +184,9 @@ class Node {
 }  // namespace
 
 int run_job(const JobSpec& job) {
-  return run_in_supervisor(job.forwarded_signals,
+  std::vector<int> relayed = job.forwarded_signals;
+  relayed.push_back(kStacksSignal);
+  return run_in_supervisor(relayed,
                            [&](ParentPipe& parent_pipe) { return Node(job, parent_pipe).run(); });
 }
 

@@ -38,10 +38,14 @@ class WorkerSet {
 
   virtual void follow_window() {}
 
+  /// Asks the workers for their stacks, which come as news.
+  virtual void ask_for_stacks(const StacksWanted& wanted) = 0;
+
   /// Whether the job has --min-ranks, without which the next three methods are not called.
   virtual bool are_members() const { return false; }
   virtual void publish(const detail::MemberView& /*view*/) {}
-  virtual void give_up(int /*rank*/) {}
+  /// Kills a worker. If it `is_late`, it first shows its stack.
+  virtual void give_up(int /*rank*/, bool /*is_late*/) {}
   virtual void replace(const Replace& /*order*/) {}
 };
 

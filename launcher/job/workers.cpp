@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <csignal>
+#include <iterator>
 
 #include "common/host.h"
+#include "common/stack_protocol.h"
 #include "common/timeout_report.h"
 #include "common/worker_variables.h"
 #include "launcher/job/cause.h"
@@ -40,7 +42,8 @@ Workers::Workers(const JobSpec& job, Start start, const LogFolder& folder, Conso
       folder_(folder),
       console_(console),
       host_(host_name()),
-      open_files_(open_files) {
+      open_files_(open_files),
+      stacks_(console) {
   if (start_.min_ranks > 0) views_.emplace();
 }
 
@@ -93,9 +96,15 @@ void Workers::replace(const Replace& order) {
   }
 }
 
-void Workers::give_up(int rank) {
+void Workers::give_up(int rank, bool is_late) {
   const auto worker = std::ranges::find(workers_, rank, &Worker::rank);
   if (worker == workers_.end() || !worker->alive) return;
+  // A joiner that is no longer needed is given up too, though nobody waits for it.
+  if (is_late && views_ &&
+      (views_->latest().generation == 0 || std::ranges::count(views_->latest().ids, rank) > 0)) {
+    stacks_.ask_before_kill({rank});
+    if (stacks_.is_busy()) return held_orders_.push_back([=, this] { give_up(rank, is_late); });
+  }
   worker->given_up_at = Clock::now();
   worker->frozen = worker->stopped_since != kNever;
   kill(-worker->pid, SIGKILL);
@@ -127,6 +136,7 @@ void Workers::spawn_one(const Start& start, int local_rank) {
                 .out = ends[Stdout].get(),
                 .err = ends[Stderr].get(),
                 .open_files = open_files_};
+  launch.environment[kStacksVariable] = stacks_.variable_for(worker.rank);
   if (views_) {
     launch.environment[kMemberVariable] =
         (start.joining ? "joiner" : "founder") + views_->address();
@@ -182,6 +192,7 @@ Stream::Route Workers::route(const Worker& worker, StreamKind kind,
 void Workers::watch(Poller& poller) const {
   poller.watch(status_.descriptor());
   if (views_) views_->watch(poller);
+  stacks_.watch(poller);
   if (!news_.empty()) poller.wake_at(Time());
   for (const Worker& worker : workers_) {
     for (const auto& stream : worker.streams) stream->watch(poller);
@@ -189,8 +200,8 @@ void Workers::watch(Poller& poller) const {
     if (worker.alive && worker.given_up_at != kNever)
       poller.wake_at(worker.given_up_at + kGivenUpLimit);
   }
-  poller.wake_at(
-      std::min({signal_at_, explain_at_, give_up_at_ == kNever ? kill_at_ : give_up_at_}));
+  poller.wake_at(std::min({signal_at_, explain_at_, give_up_at_}));
+  if (give_up_at_ == kNever && !stacks_.is_busy()) poller.wake_at(kill_at_);
   if (views_ && kill_at_ != kNever && !any_alive() && !has_children()) poller.wake_at(Time());
   if (asked_ && !any_alive()) poller.wake_at(next_sweep_);
 }
@@ -202,6 +213,8 @@ std::vector<Message> Workers::advance(const Poller& poller) {
   }
   if (poller.ready(status_.descriptor())) read_status_reports();
   std::vector<Exit> exits = reap();
+  std::ranges::move(stacks_.advance(poller), std::back_inserter(news_));
+  for (const auto& order : std::exchange(held_orders_, {})) order();
   enforce_deadlines(exits);
   // With --min-ranks a replacement may follow the last worker, until the coordinator says stop.
   if (!any_alive() && (!views_ || kill_at_ != kNever)) end_leftovers();
@@ -217,6 +230,12 @@ void Workers::read_status_reports() {
       request->rank = rank;
       news_.emplace_back(*request);
     }
+    if (const auto late = LateRanksReport::in(report)) {
+      const int occasion = late->timed_out ? StacksWanted::kTimedOut : StacksWanted::kLate;
+      news_.emplace_back(StacksWanted{occasion, late->ranks});
+    }
+    if (const auto stall = StallReport::in(report))
+      news_.emplace_back(Stall{rank, stall->stalled_ms});
     if (const auto timeout = reported_timeout(report)) {
       reported_timeout_ =
           std::max(reported_timeout_.value_or(0s), std::chrono::ceil<Duration>(*timeout));
@@ -255,6 +274,7 @@ std::vector<Exit> Workers::reap() {
 
 Exit Workers::record_exit(Worker& worker, int status) {
   worker.alive = false;
+  stacks_.forget(worker.rank);
   read_status_reports();
   const bool blames = worker.blame && Clock::now() < worker.blamed_at + kBlameLifetime;
   for (auto& stream : worker.streams) stream->catch_up();
@@ -286,6 +306,9 @@ void Workers::send(Worker& worker, int signal) {
 
 void Workers::stop(const Stop& order) {
   resume();
+  stacks_.ask_before_kill(alive_among({order.hung_rank}));
+  if (stacks_.is_busy() && order.signal != SIGKILL)
+    return held_orders_.push_back([=, this] { stop(order); });
   for (Worker& worker : workers_) {
     if (worker.rank == order.hung_rank || (order.failed && worker.stopped_since != kNever)) {
       send(worker, SIGKILL);
@@ -362,7 +385,9 @@ void Workers::enforce_deadlines(std::vector<Exit>& exits) {
     if (left > 0)
       console_.say(concat("processes that are slow to stop are killed in ", left, " s"));
   }
-  if (now >= kill_at_ && give_up_at_ == kNever) {
+  const bool grace_is_over = now >= kill_at_ && give_up_at_ == kNever;
+  if (grace_is_over) stacks_.ask_before_kill(alive_among({}));
+  if (grace_is_over && !stacks_.is_busy()) {
     give_up_at_ = now + kKillLimit;
     for (Worker& worker : workers_) send(worker, SIGKILL);
   }
@@ -376,6 +401,19 @@ void Workers::enforce_deadlines(std::vector<Exit>& exits) {
 }
 
 bool Workers::any_alive() const { return std::ranges::any_of(workers_, &Worker::alive); }
+
+std::vector<int> Workers::alive_among(const std::vector<int>& ranks) const {
+  std::vector<int> alive;
+  for (const Worker& worker : workers_) {
+    if (worker.alive && (ranks.empty() || std::ranges::count(ranks, worker.rank) > 0))
+      alive.push_back(worker.rank);
+  }
+  return alive;
+}
+
+void Workers::ask_for_stacks(const StacksWanted& wanted) {
+  stacks_.ask(wanted.request, alive_among(wanted.ranks));
+}
 
 void Workers::suspend() {
   suspended_ = true;

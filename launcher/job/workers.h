@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 
 #include "common/status_channel.h"
 #include "launcher/job/job_spec.h"
+#include "launcher/job/stack_collector.h"
 #include "launcher/job/view_server.h"
 #include "launcher/job/worker_set.h"
 #include "launcher/logs/log_folder.h"
@@ -34,10 +36,11 @@ class Workers final : public WorkerSet {
   void resume() override;
   bool is_suspended() const override;
   void follow_window() override;
+  void ask_for_stacks(const StacksWanted& wanted) override;
 
   bool are_members() const override { return views_.has_value(); }
   void publish(const MemberView& view) override;
-  void give_up(int rank) override;
+  void give_up(int rank, bool is_late) override;
   void replace(const Replace& order) override;
 
  private:
@@ -68,6 +71,8 @@ class Workers final : public WorkerSet {
   Time freeze_deadline(const Worker& worker) const;
   void enforce_deadlines(std::vector<Exit>& exits);
   bool any_alive() const;
+  /// Those of `ranks` that are living workers of this node. Empty stands for all.
+  std::vector<int> alive_among(const std::vector<int>& ranks) const;
 
   const JobSpec& job_;
   Start start_;
@@ -78,6 +83,9 @@ class Workers final : public WorkerSet {
   std::array<std::shared_ptr<LogFile>, 2> filtered_files_;
   StatusListener status_;
   std::optional<ViewServer> views_;  ///< Set with --min-ranks.
+  StackCollector stacks_;
+  /// Orders that wait for stacks, since a worker cannot answer once it has had its signal.
+  std::vector<std::function<void()>> held_orders_;
   std::vector<Worker> workers_;
   std::vector<Message> news_;
   /// The longest timeout that a worker has reported.

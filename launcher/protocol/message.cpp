@@ -55,6 +55,10 @@ bool valid(const Replace& order) {
          within(order.rank, order.local_rank, kMostRanks) && within(order.restarts, 0, kMostCount);
 }
 
+bool valid(const StacksWanted& wanted) {
+  return within(wanted.occasion, StacksWanted::kLate, StacksWanted::kAsked);
+}
+
 bool valid(const MemberRequest& request) { return request.is_valid(); }
 bool valid(const Welcome& welcome) { return welcome.heartbeat_ms > 0 && welcome.silence_ms > 0; }
 bool valid(const Stop& stop) { return is_signal(stop.signal) && stop.patience_ms >= 0; }

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <tuple>
 #include <variant>
+#include <vector>
 
 #include "common/member_protocol.h"
 
@@ -214,9 +215,39 @@ struct Unreachable {
   static auto fields(auto& self) { return std::tie(self.report); }
 };
 
-using Message =
-    std::variant<Hello, Join, Welcome, Heartbeat, Start, Exit, Stop, Idle, Leaving, Note, Finish,
-                 Kill, Replace, detail::MemberRequest, detail::MemberView, Forward, Unreachable>;
+/// To the coordinator: have these ranks' stacks shown. From it: send those of your workers.
+struct StacksWanted {
+  enum Occasion { kLate, kTimedOut, kStalled, kAsked };
+
+  int occasion = kAsked;
+  /// Empty: all.
+  std::vector<int> ranks;
+  /// The coordinator's number for its request.
+  int request = 0;
+
+  static auto fields(auto& self) { return std::tie(self.occasion, self.ranks, self.request); }
+};
+
+/// One worker's answer to StacksWanted.
+struct Stack {
+  int request = 0;
+  int rank = 0;
+  std::string text;
+
+  static auto fields(auto& self) { return std::tie(self.request, self.rank, self.text); }
+};
+
+/// A worker's StallReport.
+struct Stall {
+  int rank = 0;
+  int stalled_ms = 0;
+
+  static auto fields(auto& self) { return std::tie(self.rank, self.stalled_ms); }
+};
+
+using Message = std::variant<Hello, Join, Welcome, Heartbeat, Start, Exit, Stop, Idle, Leaving,
+                             Note, Finish, Kill, Replace, detail::MemberRequest, detail::MemberView,
+                             Forward, Unreachable, StacksWanted, Stack, Stall>;
 
 /// A frame: the length of the rest, the message's kind, then its fields. Lengths and integers have
 /// four bytes, least significant first.

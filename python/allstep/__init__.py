@@ -11,6 +11,7 @@ from allstep._checkpoint.checkpoints import Checkpoints
 from allstep._core import (
     Error,
     Group,
+    LoopTimer,
     Mean,
     MismatchError,
     PeerError,
@@ -54,6 +55,7 @@ __all__ = [
     "Error",
     "Group",
     "InputError",
+    "LoopTimer",
     "LossScaling",
     "Mean",
     "Metrics",

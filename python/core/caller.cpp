@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "python/core/convert.h"
+#include "python/core/signals.h"
 
 namespace allstep::python {
 namespace {
@@ -85,9 +86,11 @@ py::object users_frame() {
 Call caller(const std::string& label) {
   Call call(label);
   const py::object frame = users_frame();
-  if (frame.is_none()) return call;
-  call.file = source_of(frame).name;
-  call.line = frame.attr("f_lineno").cast<int>();
+  if (!frame.is_none()) {
+    call.file = source_of(frame).name;
+    call.line = frame.attr("f_lineno").cast<int>();
+  }
+  begin_call(call);
   return call;
 }
 

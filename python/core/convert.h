@@ -82,6 +82,9 @@ void bind_checkpoints(py::module_& module);
 void bind_trainer(py::module_& module);
 void bind_verifier(py::module_& module);
 
+/// Has reports on this process show Python's stacks.
+void serve_stacks();
+
 /// An attribute of this module, or a function that the package gave to its set_callbacks().
 py::object core_attribute(const char* name);
 

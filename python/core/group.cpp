@@ -12,22 +12,13 @@
 
 #include "common/text.h"
 #include "python/core/convert.h"
+#include "python/core/signals.h"
 #include "runtime/api/internal.h"
 
 namespace allstep::python {
 namespace {
 
 using namespace py::literals;
-
-/// A signal handler has raised an exception, which is set in the waiting thread.
-struct Interrupted : Error {
-  Interrupted() : Error("a wait was interrupted, so the group cannot be used any more") {}
-};
-
-void check_signals() {
-  const py::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw Interrupted();
-}
 
 py::object to_text(const char* bytes) {
   return py::bytes(bytes).attr("decode")("utf-8", "replace");
@@ -138,13 +129,13 @@ void all_reduce(const Group& group, const at::Tensor& tensor, const std::string&
                                     {"min", ReduceOp::Min},
                                     {"max", ReduceOp::Max}});
   if (name != "mean") {
-    return collective([&](const Call& call) { group.all_reduce(tensor, op, call); }, label);
+    return single_collective([&](const Call& call) { group.all_reduce(tensor, op, call); }, label);
   }
   if (!tensor.is_floating_point()) {
     throw py::type_error(
         detail::concat("a ", tensor.scalar_type(), " tensor cannot hold a mean: convert it first"));
   }
-  collective(
+  single_collective(
       [&](const Call& call) {
         // A sum in half precision may overflow where the mean does not.
         const at::Tensor target = tensor.detach();
@@ -266,26 +257,28 @@ void bind_group(py::module_& module) {
       .def(
           "broadcast",
           [](const Group& group, const at::Tensor& tensor, int root, Label label) {
-            collective([&](const Call& call) { group.broadcast(tensor, root, call); }, label);
+            single_collective([&](const Call& call) { group.broadcast(tensor, root, call); },
+                              label);
           },
           "tensor"_a, "root"_a = 0, py::kw_only(), "label"_a = "", "Collective, in place.")
       .def(
           "all_gather",
           [](const Group& group, const at::Tensor& tensor, Label label) {
-            return collective([&](const Call& call) { return group.all_gather(tensor, call); },
-                              label);
+            return single_collective(
+                [&](const Call& call) { return group.all_gather(tensor, call); }, label);
           },
           "tensor"_a, py::kw_only(), "label"_a = "", "Collective. Stacks tensors of one shape.")
       .def(
           "barrier",
           [](const Group& group, Label label) {
-            collective([&](const Call& call) { group.barrier(call); }, label);
+            single_collective([&](const Call& call) { group.barrier(call); }, label);
           },
           py::kw_only(), "label"_a = "", "Collective.")
       .def(
           "any",
           [](const Group& group, bool flag, Label label) {
-            return collective([&](const Call& call) { return group.any(flag, call); }, label);
+            return single_collective([&](const Call& call) { return group.any(flag, call); },
+                                     label);
           },
           "flag"_a, py::kw_only(), "label"_a = "", "Collective. Whether some rank's flag is set.")
       .def(

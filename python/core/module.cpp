@@ -86,6 +86,16 @@ void bind_trace(py::module_& module) {
         collective([&](const Call& call) { write_trace(group, file, call); });
       },
       "group"_a, "file"_a, "Collective. Rank 0 writes all spans as one Chrome trace.");
+  py::class_<LoopTimer>(module, "LoopTimer", "Measures from now on who waits for what.")
+      .def(py::init<Group>(), "group"_a)
+      .def("pause", &LoopTimer::pause, "Leaves out the time until resume(), such as an evaluation.")
+      .def("resume", &LoopTimer::resume)
+      .def(
+          "summary",
+          [](LoopTimer& timer) {
+            return collective([&](const Call& call) { return timer.summary(call); });
+          },
+          "Collective. The time spent on data and on other ranks, and what would shorten it.");
   py::class_<SpanBlock>(module, "Span", "Marks a `with` block in the trace.")
       .def(py::init([](const Group& group, const std::string& name) {
              return SpanBlock{group, as_literal(name)};
@@ -127,4 +137,5 @@ PYBIND11_MODULE(_core, module) {
   bind_checkpoints(module);
   bind_trainer(module);
   bind_verifier(module);
+  serve_stacks();
 }

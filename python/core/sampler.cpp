@@ -54,6 +54,8 @@ void bind_cursors(py::module_& module) {
       .def("begin", &EpochIterator::begin)
       .def("begin_at", &EpochIterator::begin_at)
       .def_property("random_state", &EpochIterator::random_state, &EpochIterator::set_random_state)
+      .def("begin_load", &EpochIterator::begin_load)
+      .def("end_load", &EpochIterator::end_load)
       .def("advance_to", &EpochIterator::advance_to, "batch"_a, "at_end"_a,
            "checksum"_a = py::none())
       .def("end", &EpochIterator::end)

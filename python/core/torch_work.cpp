@@ -18,6 +18,7 @@
 #include "common/deadline.h"
 #include "common/text.h"
 #include "python/core/convert.h"
+#include "python/core/signals.h"
 #include "runtime/api/internal.h"
 
 namespace allstep::python {
@@ -74,13 +75,14 @@ TorchWork::~TorchWork() {
 
 bool TorchWork::wait(std::chrono::milliseconds timeout) {
   const ReleasedGil released;
+  const LastWait last_wait;
   if (timeout <= kNoTimeout) timeout = timeout_;
   if (timeout > kNoTimeout) await_end(timeout);
   if (!transfer_.device.is_cpu()) {
     join_on_device();
     return true;
   }
-  for (const detail::WorkPtr& part : transfer_.parts) part->wait();
+  for (const detail::WorkPtr& part : transfer_.parts) transfer_.group.state().wait(part);
   complete();
   future_->waitAndThrow();
   return true;

@@ -4,6 +4,7 @@
 // reached from here can change without touching them.
 
 // IWYU pragma: begin_exports
+#include "runtime/api/wait_meter.h"
 #include "runtime/base/change_tensors.h"
 #include "runtime/bootstrap/environment.h"
 #include "runtime/bootstrap/foreign_groups.h"

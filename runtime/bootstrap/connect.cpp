@@ -10,6 +10,7 @@
 #include "collectives/messages/tcp.h"
 #include "collectives/setup_error.h"
 #include "collectives/shm/communicator.h"
+#include "collectives/stacks/reporter.h"
 #include "common/text.h"
 #include "runtime/bootstrap/device_choice.h"
 #include "runtime/bootstrap/environment.h"
@@ -258,10 +259,12 @@ Connection connect_job(const GroupOptions& options, const VariableLookup& launch
                        bool may_lack_mpi) {
   const StatusChannel launcher;
   const Environment environment = read_environment(launcher_variables);
+  stacks::serve_launcher();
   try {
     Connection connection =
         std::make_shared<JobConnector>(options, environment, may_lack_mpi)->connect_whole_job();
     launcher.recovered();
+    stacks::watch_progress(environment.rank, environment.size, connection.host->timeout());
     return connection;
   } catch (const PeerError& error) {
     report_blame(launcher, error);

@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "collectives/stacks/reporter.h"
 #include "common/status_channel.h"
 #include "common/text.h"
 #include "runtime/comm/comm.h"
@@ -98,6 +99,7 @@ bool Group::any(bool flag, const Call& call) const {
 }
 
 void Group::extend_timeout(std::chrono::duration<double> extra) const {
+  detail::stacks::expect_long_work(extra);
   state_->host().extend_timeout(extra);
   if (&state_->tensors() != &state_->host()) state_->tensors().extend_timeout(extra);
   if (state_->is_elastic()) state_->membership().extend_timeout(extra);

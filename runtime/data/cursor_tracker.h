@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/comm/profiler.h"
 #include "runtime/data/cursor.h"
 #include "runtime/data/read_ahead_check.h"
 
@@ -25,8 +26,9 @@ struct PassEvent {
 /// What the samplers of one group know in common.
 struct LoopActivity {
   std::atomic<int> open_passes = 0;
-  std::atomic<int> open_fixed_passes = 0;  ///< Those of them that hand out fixed micro-batches.
-  std::function<void(PassEvent)> on_pass;  ///< Called in the iterator's thread, if set.
+  std::atomic<int> open_fixed_passes = 0;     ///< Those of them that hand out fixed micro-batches.
+  std::function<void(PassEvent)> on_pass;     ///< Called in the iterator's thread, if set.
+  std::atomic<Profiler*> profiler = nullptr;  ///< Null once the group is gone.
   std::atomic<bool> has_replica = false;
   /// The latest event was that an iterator which feeds the steps ran out.
   std::atomic<bool> epoch_just_ended = false;

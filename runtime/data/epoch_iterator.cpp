@@ -90,6 +90,17 @@ void EpochIterator::announce(bool is_open) {
   if (activity.on_pass) activity.on_pass(event);
 }
 
+void EpochIterator::begin_load() {
+  if (const Profiler* profiler = tracker_->activity_->profiler)
+    load_start_ = profiler->begin_load();
+}
+
+void EpochIterator::end_load() {
+  Profiler* profiler = tracker_->activity_->profiler;
+  if (load_start_ && profiler != nullptr) profiler->end_load(*load_start_);
+  load_start_.reset();
+}
+
 void EpochIterator::advance_to(std::int64_t batch, bool at_end,
                                std::optional<std::int64_t> checksum) {
   move_cursor(batch, at_end, checksum);

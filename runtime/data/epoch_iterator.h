@@ -28,6 +28,10 @@ class EpochIterator {
   std::string random_state() const;
   void set_random_state(std::string state);
 
+  /// These enclose the loop's wait for a batch, for the group's profiler.
+  void begin_load();
+  void end_load();
+
   /// The loop is handed the batch before `batch`.
   void advance_to(std::int64_t batch, bool at_end, std::optional<std::int64_t> checksum = {});
   /// The loop is handed all batches before `batch` at once, and will not ask for more.
@@ -50,6 +54,7 @@ class EpochIterator {
 
   const std::shared_ptr<CursorTracker> tracker_;
   const CursorTracker::PassPointer pass_ = std::make_shared<CursorTracker::Pass>();
+  std::optional<Profiler::LoadStart> load_start_;
   std::int64_t passes_begun_before_ = 0;  ///< When this iterator was made.
   bool announced_ = false;                ///< It counts in LoopActivity::open_passes.
 };

@@ -69,11 +69,14 @@ LoaderRequests::LoaderRequests(const DistributedSampler& sampler)
   }
 }
 
-std::function<void(bool)> LoaderRequests::begin_pass() {
+LoaderRequests::Delivery LoaderRequests::begin_pass() {
   const auto iterator = std::make_shared<EpochIterator>(tracker_);
   *shares_ = std::make_shared<ShareReader>(partitioner_, iterator->begin());
   return [iterator, batch = (*shares_)->batch(),
-          batches = partitioner_->batching().steps](bool delivered) mutable {
+          batches = partitioner_->batching().steps](const std::function<bool()>& fetch) mutable {
+    iterator->begin_load();
+    const bool delivered = fetch();
+    iterator->end_load();
     if (!delivered) return iterator->end();
     ++batch;
     iterator->advance_to(batch, batch == batches);

@@ -45,6 +45,7 @@ SamplersInUse& SamplersInUse::of(Comm& group) {
 
 SamplersInUse::SamplersInUse(Comm& group) : settings_(SharedSettings::of(group)) {
   settings_.declare_for_results = [this] { declare_for_evaluation(); };
+  activity_->profiler = &group.profiler;
   group.profiler.on_wait = [this](bool waiting) { waiting ? begin_wait() : end_wait(); };
 }
 

@@ -25,6 +25,7 @@ class SamplersInUse {
  public:
   static SamplersInUse& of(Comm& group);
   explicit SamplersInUse(Comm& group);
+  ~SamplersInUse() { activity_->profiler = nullptr; }
 
   /// Registers a new sampler. One that reads an order of the user's has no `partitioner`.
   std::shared_ptr<CursorTracker> add(CursorTracker::Options options,
@@ -61,6 +62,8 @@ class SamplersInUse {
   void end_step(int micro_batches);
 
   const std::shared_ptr<LoopActivity>& activity() const { return activity_; }
+  /// Those of the samplers that still exist, oldest first.
+  std::vector<std::shared_ptr<BatchPartitioner>> partitioners();
 
  private:
   struct Entry {
@@ -74,7 +77,6 @@ class SamplersInUse {
 
   void declare(bool for_step);
   CursorTracker::Step usage(int micro_batches) const;
-  std::vector<std::shared_ptr<BatchPartitioner>> partitioners();
 
   SharedSettings& settings_;
   const std::shared_ptr<LoopActivity> activity_ = std::make_shared<LoopActivity>();

@@ -235,6 +235,26 @@ TEST_P(Faults, AWaitCanBeInterrupted) {
   meet();
 }
 
+// As a Python signal handler does.
+TEST_P(Faults, AnInterruptCheckCanMakeACollective) {
+  const auto rig = connect();
+  Communicator& group = rig->communicator();
+  std::atomic<bool> is_due = false;
+  group.set_interrupt_check([&] {
+    if (!is_due.exchange(false)) return;
+    const WorkPtr inner = group.barrier("inner");
+    meet();
+    inner->wait();
+  });
+  group.barrier("lets NCCL connect")->wait();
+  is_due = rank() == 1;
+  if (rank() != 1) meet();
+  group.barrier("outer")->wait();
+  if (rank() != 1) group.barrier("inner")->wait();
+  EXPECT_EQ(group.calls(), 3);
+  meet();
+}
+
 TEST_P(Faults, AStoppedRankIsNamedAtTheTimeout) { stop_rank(2, /*inside_the_collective=*/true); }
 TEST_P(Faults, AStoppedRankZeroIsNamedAtTheTimeout) { stop_rank(0, false); }
 

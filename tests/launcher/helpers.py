@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import pty
+import re
 import select
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from support.programs import ALLSTEP, TEST_BIN, poll, run, started
 
 DEADLINE = 60
 TOOL = TEST_BIN / "worker_tool"
+HANGING = TEST_BIN / "hanging_worker"
 # Longer than any deadline here, so that a test fails if it has to sit out the grace period.
 LONG_GRACE = ("--shutdown-timeout", 600)
 # Says "ready <pid>", then sleeps in a way that lets the shell run its traps. The sleeper says it,
@@ -61,6 +63,13 @@ def hang_up_on(start, *command):
         shown += os.read(master, 4096)
     os.close(master)
     return job
+
+
+def stacks_under(heading, text):
+    """The first report with this heading, as pairs such as ("rank 1, native stack", its frames)."""
+    assert f"allstep: {heading}" in text, text
+    report = re.match(r".*\n((?:  .*\n)+)", text.partition(f"allstep: {heading}")[2])
+    return re.findall(r"  (\S.*):\n((?:    .*\n)+)", report[1])
 
 
 def free_port():

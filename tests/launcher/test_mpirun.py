@@ -6,6 +6,7 @@ import time
 
 import pytest
 from launcher.helpers import (
+    HANGING,
     LONG_GRACE,
     READY_THEN_SLEEP,
     SAVES_ON_SIGTERM,
@@ -14,6 +15,7 @@ from launcher.helpers import (
     launch,
     parent_of,
     shell,
+    stacks_under,
     state,
     wait_until,
 )
@@ -65,6 +67,17 @@ def test_a_remote_failure_is_reported_and_restarted(start_on_hosts):
     text = start_on_hosts(*shell(script, *flags)).end(7)
     assert text.count("on host1) exited with code 7") == 2 and "    try 1" in text
     assert "rank 0" not in text
+
+
+def test_stacks_come_from_all_hosts(start_on_hosts):
+    job = start_on_hosts(ALLSTEP, "run", *BOTH, "-n", 1, HANGING, "tcp", 3, "1:spin", "barrier")
+    job.pids(2)
+    job.signal(signal.SIGUSR2)
+    text = job.end(1)
+    assert len(stacks_under("the stacks of all ranks", text)) == 2
+    for heading in ("the stacks of the late ranks;", "the stacks of the late ranks at the timeout"):
+        [(title, frames)] = stacks_under(heading, text)
+        assert title == "rank 1, native stack" and "search_for_ever" in frames
 
 
 def test_a_rank_that_blames_a_peer_leaves_the_report_to_it(start_on_hosts):

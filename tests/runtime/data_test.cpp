@@ -1,6 +1,8 @@
 // What goes into a model and what comes out: the sampler, collation, gather and metrics.
 
+#include <chrono>
 #include <numeric>
+#include <thread>
 
 #include "tests/runtime/harness.h"
 #include "tests/runtime/shares_of.h"
@@ -118,6 +120,23 @@ TEST(Sampler, PlugsIntoADataLoaderAndReshufflesByItself) {
       EXPECT_EQ(shares, sampler.epoch(epoch));
     }
   }
+}
+
+TEST(LoopTimer, CountsTheTimeInADataLoader) {
+  const bool is_slow = world().rank() == world().size() - 1;
+  const auto slowly = [&](torch::data::Example<> sample) {
+    if (is_slow) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    return sample;
+  };
+  DistributedSampler sampler(world(), 9, {.batch_size = 9, .seed = 5});
+  const auto loader = torch::data::make_data_loader(
+      Numbers().map(torch::data::transforms::Lambda<torch::data::Example<>>(slowly)), sampler);
+  allstep::LoopTimer timer(world());
+  for ([[maybe_unused]] const auto& batch : *loader) world().barrier();
+  const std::string summary = timer.summary();
+  EXPECT_NE(summary.find("on rank " + std::to_string(world().size() - 1) + '\n'), std::string::npos)
+      << summary;
+  EXPECT_EQ(summary.find("data: 0.0 s"), std::string::npos) << summary;
 }
 
 TEST(Collate, PadsAndGivesLengths) {

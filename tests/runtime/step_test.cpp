@@ -367,7 +367,8 @@ TEST(Trace, HasTheSpansOfAllRanks) {
   for (const auto& event : trace["traceEvents"]) {
     if (event["ph"] == "X" && event["pid"] == world().rank()) names.insert(event["name"]);
   }
-  for (const char* name : {"a \"quoted\" step", "backward", "bucket 0", "bucket 1", "optimizer"}) {
+  for (const char* name :
+       {"a \"quoted\" step", "backward", "bucket 0", "bucket 1", "optimizer", "wait"}) {
     EXPECT_TRUE(names.contains(name)) << name;
   }
 }

@@ -4,7 +4,7 @@
 #include "trainer/report/console.h"
 #include "trainer/report/json.h"
 #include "trainer/report/output_folder.h"
-#include "trainer/report/waiting.h"
+#include "trainer/report/remedies.h"
 
 namespace allstep::trainer {
 namespace {
@@ -28,8 +28,9 @@ TEST(Status, FitsAnyTerminal) {
 }
 
 TEST(Waiting, SaysWhoWasWaitedForAndWhatWouldHelp) {
+  using detail::Waiting;
   const auto advice = [](const Waiting& waiting) {
-    const std::string text = waiting.text();
+    const std::string text = waiting.text(kConfigRemedies);
     return text.substr(std::min(text.find('\n'), text.size() - 1) + 1);
   };
   Waiting waiting{.seconds = 100, .ranks = {{0, 38, 1, 0.6}, {4, 2, 1, 0.4}}, .one_host = true};
@@ -48,6 +49,10 @@ TEST(Waiting, SaysWhoWasWaitedForAndWhatWouldHelp) {
   EXPECT_TRUE(detail::contains(advice(waiting), "use fewer"));
   waiting.ranks = {{0, 3}, {1, 1}};
   EXPECT_EQ(advice(waiting), "");
+  waiting.ranks = {{0, 3, 50}, {1, 1, 52}};
+  EXPECT_TRUE(advice(waiting).starts_with("Every rank spent at least 50% waiting for its data"));
+  waiting.ranks.pop_back();
+  EXPECT_TRUE(advice(waiting).starts_with("Every rank spent at least 50% waiting for its data"));
 }
 
 TEST(Signature, QuotesClassNames) {

@@ -1,14 +1,11 @@
 #pragma once
 
 #include <allstep/group.h>
-#include <allstep/sampler.h>
 
 #include <chrono>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "common/seconds.h"
 #include "runtime/api/internal.h"
 
 namespace allstep::trainer {
@@ -32,7 +29,7 @@ class Stopwatch {
   double seconds_for(std::int64_t steps) const;
 
   /// Collective. The speed, the time exposed to communication, and what would shorten that.
-  std::string summary(const DistributedSampler& sampler);
+  std::string summary();
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -45,18 +42,15 @@ class Stopwatch {
   std::int64_t steps_ = 0;
   Clock::time_point first_start_;
   Totals at_lap_;
-  double loading_ = 0;
+  detail::WaitMeter waits_;
 
   // On CPUs.
   Clock::time_point started_;
-  detail::Seconds waited_before_{};
   Totals on_host_;
-  detail::Seconds waited_{};
 
   // On a device.
   std::optional<detail::DeviceTimer> step_timer_;
   std::optional<c10::Event> step_begun_;
-  std::shared_ptr<detail::DeviceTimer> wait_timer_;
 };
 
 }  // namespace allstep::trainer

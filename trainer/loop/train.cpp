@@ -66,7 +66,7 @@ class Training {
     const bool ended = loop() && conclude();
     if (!ended) save_and_wait();
     if (job_.arguments.trace) run_on_all(group_, [&] { write_trace(group_, job_.paths.trace); });
-    if (const std::string summary = stopwatch_.summary(sampler_); !summary.empty()) say(summary);
+    if (const std::string summary = stopwatch_.summary(); !summary.empty()) say(summary);
     if (train_step_.skipped_steps() > 0) {
       job_.console.warn(concat("left out ", counted(train_step_.skipped_steps(), "step"),
                                " whose gradient was not finite"));

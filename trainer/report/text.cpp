@@ -36,13 +36,6 @@ std::string counted(std::int64_t count, std::string_view noun) {
   return concat(grouped_number(count), " ", noun, count == 1 ? "" : plural);
 }
 
-std::string duration_text(double seconds) {
-  if (seconds < 59.95) return formatted("%.1f s", seconds);
-  const long long whole = std::llround(std::min(seconds, 1e12));
-  if (whole < 3600) return formatted("%lld:%02lld", whole / 60, whole % 60);
-  return formatted("%lld:%02lld:%02lld", whole / 3600, whole / 60 % 60, whole % 60);
-}
-
 std::string shape_text(const std::vector<std::int64_t>& shape) {
   return concat("[", join(shape), "]");
 }

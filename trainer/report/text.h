@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/config/document.h"
+#include "common/duration_text.h"
 #include "common/text.h"
 #include "common/user_file.h"
 
@@ -13,6 +14,7 @@ namespace allstep::trainer {
 
 using detail::concat;
 using detail::Document;
+using detail::duration_text;
 using detail::Entry;
 using detail::exact_number;
 using detail::in_quotes;
@@ -34,8 +36,6 @@ std::string grouped_number(std::int64_t value);
 std::string rate_text(double value);
 /// "1 sample" or "10,000 samples".
 std::string counted(std::int64_t count, std::string_view noun);
-/// "0.4 s", "3:07" or "1:02:03".
-std::string duration_text(double seconds);
 /// "[3, 28, 28]".
 std::string shape_text(const std::vector<std::int64_t>& shape);
 

@@ -78,6 +78,7 @@ class EpochIterator:
     def __next__(self) -> Fetched:
         if self._is_closed:
             raise StopIteration
+        self._cursor.begin_load()
         try:
             if self._batches is None:
                 self._batches = self._begin()
@@ -85,6 +86,7 @@ class EpochIterator:
         except BaseException:
             self.close()  # Or the next call would take the broken source's end for the epoch's.
             raise
+        self._cursor.end_load()
         if fetched is None:
             self._cursor.end()
             self._undo_if_peek()

@@ -216,6 +216,7 @@ class _ShareIterator:
         self._epoch, self._batch = start.epoch, start.batch
         if loader is not None and loader.reads(source):
             self._needs_samples, self._has_workers = loader.collates_by_default, loader.has_workers
+            loader.time_loading(self._cursor)
             if loader.has_workers:
                 loader.report_deliveries(self._cursor, start.batch, len(self._sampler))
         return shares

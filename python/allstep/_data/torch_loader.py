@@ -42,16 +42,28 @@ class AskingLoader:
         outer = self._iterator._index_sampler
         return isinstance(outer, data.BatchSampler) and outer.sampler is sampler
 
-    def report_deliveries(self, cursor: _core.EpochIterator, batch: int, batches: int) -> None:
-        """Advances `cursor` from `batch` as batches leave the loader, whose workers read ahead."""
+    def time_loading(self, cursor: _core.EpochIterator) -> None:
+        """Tells `cursor` of the loop's waits for batches. Call it before report_deliveries()."""
         next_data = type(self._iterator)._next_data
         iterator = weakref.ref(self._iterator)  # The workers end with the last strong reference.
+
+        def load() -> Any:
+            cursor.begin_load()
+            batch = next_data(iterator())
+            cursor.end_load()
+            return batch
+
+        self._iterator._next_data = load
+
+    def report_deliveries(self, cursor: _core.EpochIterator, batch: int, batches: int) -> None:
+        """Advances `cursor` from `batch` as batches leave the loader, whose workers read ahead."""
+        next_data = self._iterator._next_data
         is_kept = self._iterator._persistent_workers
 
         def deliver() -> Any:
             nonlocal batch
             try:
-                delivered = next_data(iterator())
+                delivered = next_data()
             except StopIteration:
                 cursor.end()
                 if is_kept:  # The loader keeps the iterator when the loop lets go of it.

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <filesystem>
 #include <memory>
+#include <string>
 
 namespace at {
 struct RecordFunction;
@@ -12,8 +13,12 @@ struct RecordFunction;
 
 namespace allstep {
 
-/// Collective. From now on each rank records up to a million spans: backward, every bucket, the
-/// optimizer, and the caller's own.
+namespace detail {
+class WaitMeter;
+}
+
+/// Collective. From now on each rank records up to a million spans: loading, backward, every
+/// bucket, the optimizer, waits for other ranks, and the caller's own.
 void start_trace(const Group& group, const Call& call = {});
 
 /// Collective. Rank 0 writes the spans of all ranks as one Chrome trace, and recording stops.
@@ -34,6 +39,26 @@ class Span {
   const char* name_;
   std::chrono::steady_clock::time_point begin_;
   std::unique_ptr<at::RecordFunction> profiled_;
+};
+
+/// Measures, from its construction on, how long a loop waits for its data and for other ranks.
+class LoopTimer {
+ public:
+  explicit LoopTimer(Group group);
+  LoopTimer(const LoopTimer&) = delete;
+  LoopTimer& operator=(const LoopTimer&) = delete;
+  ~LoopTimer();
+
+  /// Leaves out the time until resume(), such as an evaluation.
+  void pause();
+  void resume();
+
+  /// Collective. A few lines, the same on all ranks: the times so far, which rank the others have
+  /// waited for, and what would help. It waits for the device.
+  std::string summary(const Call& call = {});
+
+ private:
+  std::unique_ptr<detail::WaitMeter> meter_;
 };
 
 }  // namespace allstep

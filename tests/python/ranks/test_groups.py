@@ -1,11 +1,13 @@
 """Sub-groups, and the fields of errors."""
 
+import contextlib
 import copy
 import signal
 
 import allstep
 import pytest
 import torch
+from support.programs import poll
 from torch import nn
 
 
@@ -45,16 +47,50 @@ def test_errors_have_fields_with_job_wide_ranks(group):
     group.barrier()
 
 
+@contextlib.contextmanager
+def alarm_in(seconds, handler):
+    before = signal.signal(signal.SIGALRM, lambda *_: handler())
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
 @pytest.mark.several_ranks
 def test_a_signal_ends_a_wait_in_a_sub_group(group):
-    def interrupt(*_):
+    def interrupt():
         raise TimeoutError
 
     part = group.split(0)
     if group.rank == 1:
-        before = signal.signal(signal.SIGALRM, interrupt)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
-        with pytest.raises(TimeoutError):
+        with alarm_in(0.2, interrupt), pytest.raises(TimeoutError):
             part.barrier()
-        signal.signal(signal.SIGALRM, before)
+    group.barrier()
+
+
+@pytest.mark.several_ranks
+def test_a_collective_of_a_signal_handler_follows_the_one_that_was_waiting(group, folder):
+    second = torch.ones(2, device=group.device)
+
+    def handler():
+        (folder / "handled").touch()
+        group.all_reduce(second)
+
+    if group.rank == 1:
+        with alarm_in(0.2, handler):
+            group.barrier()
+    else:
+        poll((folder / "handled").exists, 60, lambda: "the handler has not run")
+        group.barrier()
+        group.all_reduce(second)
+    assert second.tolist() == [group.size] * 2
+
+
+@pytest.mark.several_ranks
+def test_a_signal_handler_cannot_put_a_collective_into_the_middle_of_a_gather(group):
+    part = group.split(0)
+    if group.rank == 1:
+        with alarm_in(0.2, part.barrier), pytest.raises(allstep.Error, match="a signal handler"):
+            allstep.gather_each(part, "text")
     group.barrier()

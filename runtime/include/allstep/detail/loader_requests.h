@@ -35,8 +35,10 @@ class LoaderRequests {
 
   explicit LoaderRequests(const DistributedSampler& sampler);
 
-  /// The result owns the pass's cursor. Call it with whether the loop got a batch when it asked.
-  std::function<void(bool)> begin_pass();
+  /// Owns a pass's cursor. When the loop asks for a batch, call it with a function that fetches one
+  /// and returns whether there was any.
+  using Delivery = std::function<void(const std::function<bool()>& fetch)>;
+  Delivery begin_pass();
 
   static void reset() {}
   std::optional<BatchRequestType> next(std::size_t batch_size);
@@ -75,12 +77,16 @@ class StatelessDataLoader<Dataset, allstep::DistributedSampler>
                             std::move(options)) {}
 
   Iterator<Batch> begin() {
-    std::function<void(bool)> report = requests_.begin_pass();
+    auto deliver = requests_.begin_pass();
     Base::begin();
     return Iterator<Batch>(
-        std::make_unique<detail::ValidIterator<Batch>>([this, report = std::move(report)] {
-          std::optional<Batch> batch = this->next();
-          report(batch.has_value());
+        std::make_unique<detail::ValidIterator<Batch>>([this, deliver = std::move(deliver)] {
+          std::optional<Batch> batch;
+          deliver([&] {
+            auto next = this->next();
+            if (next) batch.emplace(std::move(*next));
+            return batch.has_value();
+          });
           return batch;
         }));
   }

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace allstep::trainer {
+namespace allstep::detail {
 
 /// Where the time of a job's steps went.
 struct Waiting {
@@ -14,14 +14,25 @@ struct Waiting {
     double share = 0;    ///< The rank's fraction of a batch, at the job's end.
   };
 
+  /// What the reader of the advice calls each remedy.
+  struct Remedies {
+    const char* more_loaders;
+    const char* turn_balance_on;
+    const char* balance;
+    const char* batch_size;
+    const char* narrow_wire;
+  };
+
   double seconds = 0;
-  std::vector<Rank> ranks;  ///< Two or more.
+  std::vector<Rank> ranks;
   bool balanced = false;
   bool one_host = false;
   bool more_ranks_than_cores = false;
 
+  /// The whole time, and the part that went into loading.
+  std::string loading_text() const;
   /// The figures, and then in plain words who was waited for and what would help.
-  std::string text() const;
+  std::string text(const Remedies& remedies) const;
 };
 
-}  // namespace allstep::trainer
+}  // namespace allstep::detail
