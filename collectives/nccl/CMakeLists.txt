@@ -10,7 +10,7 @@ message(STATUS "allstep: NCCL ${TorchCuda_NCCL_VERSION} in ${TorchCuda_NCCL_INCL
 
 # The backend reaches the two libraries only through Api, so it needs just their headers.
 add_library(allstep_nccl STATIC communicator.cpp gpu.cpp host.cpp last_resort.cpp
-            registered_memory.cpp session.cpp)
+            registered_memory.cpp session.cpp watchdog.cpp)
 target_link_libraries(allstep_nccl PUBLIC allstep::collectives allstep_common TorchCuda::headers)
 # nccl.h includes these headers without using them, and they need others that the wheels lack.
 target_compile_definitions(allstep_nccl PUBLIC __CUDA_FP16_H__ __CUDA_BF16_H__ __CUDA_FP8_H__)

@@ -1,55 +1,25 @@
 #include "collectives/nccl/communicator.h"
 
-#include <algorithm>
-#include <atomic>
-#include <cmath>
-#include <condition_variable>
-#include <deque>
+#include <mutex>
 
-#include "collectives/diagnosis.h"
-#include "collectives/monitor/monitor.h"
-#include "collectives/nccl/failure_flag.h"
-#include "collectives/nccl/last_resort.h"
 #include "collectives/nccl/registered_memory.h"
-#include "collectives/nccl/session.h"
+#include "collectives/nccl/watchdog.h"
 #include "collectives/setup_error.h"
-#include "common/deadline.h"
-#include "common/text.h"
 
 namespace allstep::detail::nccl {
 namespace {
 
-using Lock = std::unique_lock<std::mutex>;
+thread_local bool is_issuing = false;
 
-constexpr Seconds kWatchdogTick{0.02};
-/// How long the watchdog waits for the poller's news before it judges without them.
-constexpr Seconds kWaitForPoller{0.1};
-constexpr Seconds kLongestPause{1e-3};
-constexpr Seconds kBetweenInterruptChecks{0.1};
-/// An aborted kernel skips its data but still signals its peers, whose kernels then end with stale
-/// data. So peers get this long to hear of the failure and raise their own flags.
-constexpr Seconds kNoticeBeforeAbort{0.3};
-/// NCCL may take as long as the timeout to end, and at least this long.
-constexpr Seconds kLeastTimeToEnd{10};
-/// How long closing waits for queued work while an exception unwinds.
-constexpr Seconds kWaitWhileUnwinding{1};
-/// How long closing waits for the other ranks to close, and then for NCCL, before it aborts.
-constexpr Seconds kWaitForPeers{2};
-constexpr Seconds kWaitForFinalize{20};
+/// Marks a thread that holds the launch queue, in whose wait a signal handler may run.
+struct Issuing {
+  Issuing() { is_issuing = true; }
+  Issuing(const Issuing&) = delete;
+  Issuing& operator=(const Issuing&) = delete;
+  ~Issuing() { is_issuing = false; }
+};
 
-std::string text_of(const std::exception_ptr& failure) {
-  try {
-    std::rethrow_exception(failure);
-  } catch (const std::exception& error) {
-    return error.what();
-  } catch (...) {
-    return "an interruption";
-  }
-}
-
-/// Any call to CUDA or NCCL may block, as when a stuck kernel has let the launch queue fill up. So
-/// none is made under `mutex_`, and there are two threads: the poller asks CUDA what has ended, and
-/// the watchdog, which never enters CUDA, judges peers and deadlines.
+/// Hands collectives and memory to NCCL. Its Watchdog sees them to their end.
 class NcclCommunicator final : public DeviceCommunicator {
  public:
   /// Needs a Gpu::Scope.
@@ -64,28 +34,24 @@ class NcclCommunicator final : public DeviceCommunicator {
         barrier_byte_(gpu.allocate(1, stream_)),
         failure_flag_(gpu),
         session_(gpu, id, rank, size),
-        wait_(std::in_place, 1, timeout, [] { return "the start of NCCL"; }),
-        poller_([this] { poll(); }),
-        watchdog_([this] { watch(); }) {}
+        watchdog_(*this, gpu_, monitor_, failure_flag_, session_) {}
 
   // NOLINTNEXTLINE(bugprone-exception-escape): close() reports its failures.
-  ~NcclCommunicator() override { close(); }
-
-  void await_start() {
-    serve_caller([&] { await([&] { return session_.is_ready(); }); });
-    const Lock lock(mutex_);
-    wait_.reset();
+  ~NcclCommunicator() override {
+    watchdog_.close([this] { memory_->close(); });
   }
+
+  void await_start() { watchdog_.await_start(); }
 
   std::string_view backend() const override { return "nccl"; }
   void extend_timeout(Seconds extra) override { monitor_.extend_deadline(extra); }
 
   void throw_if_failed() override {
     members().check_alarm();
-    serve_caller([&] { await([] { return true; }); });
+    watchdog_.serve_caller([&] { watchdog_.await([] { return true; }); });
   }
 
-  bool is_aborting() const override { return members().is_dissolved() && !aborted_; }
+  bool is_aborting() const override { return members().is_dissolved() && !watchdog_.has_aborted(); }
 
   bool write_failure_flag(const Buffer& flag, Stream stream) override {
     failure_flag_.write(gpu_, flag, static_cast<cudaStream_t>(stream));
@@ -107,64 +73,24 @@ class NcclCommunicator final : public DeviceCommunicator {
   bool is_registered(const void* address) const override { return memory_->holds(address); }
 
  private:
-  struct NcclWork final : Work {
-    NcclWork(NcclCommunicator& owner, Collective collective)
-        : owner(owner), collective(std::move(collective)) {}
-
-    void wait() override {
-      if (succeeded) return owner.completions_.drop_buffers();
-      owner.serve_caller([&] { owner.await([&] { return succeeded.load(); }); });
-    }
-    void hasten() override {
-      owner.attempt([&] { owner.retire(); });
-      const Lock lock(owner.mutex_);
-      owner.hasten_until(collective.sequence);
-    }
-    void order_before(Stream stream) override { owner.order(*this, stream); }
-
-    NcclCommunicator& owner;
-    Collective collective;  ///< Once it is queued, its producers are those that have not joined it.
-    OwnedEvent end;         ///< Set once NCCL has queued the work, until the work has ended.
-    std::atomic<bool> succeeded = false;
-  };
-
   WorkPtr start(Collective collective) override {
     monitor_.started(collective);
-    const auto work = std::make_shared<NcclWork>(*this, std::move(collective));
+    WorkPtr work;
     issue([&] {
-      OwnedEvent end = admit(work);
-      if (!end) end = gpu_.make_event();
-      enqueue(work->collective);
-      // Until NCCL is ready the work is not on the stream, and an event would not cover it. That
-      // takes long only when NCCL connects to its peers, which it does on first use.
-      await([&] { return session_.is_ready(); });
-      record(end, stream_.get());
-      const Lock lock(mutex_);
-      work->end = std::move(end);
+      work = watchdog_.launch(std::move(collective), stream_.get(),
+                              [this](const Collective& queued) { enqueue(queued); });
     });
     return work;
-  }
-
-  /// Puts the work under the watchdog's eye, and returns a spare event if there is one.
-  OwnedEvent admit(const std::shared_ptr<NcclWork>& work) {
-    const Lock lock(mutex_);
-    pending_.push_back(work);
-    if (!wait_) wait_.emplace(work->collective, timeout());
-    check_that_all_can_end();
-    if (spare_events_.empty()) return nullptr;
-    OwnedEvent spare = std::move(spare_events_.back());
-    spare_events_.pop_back();
-    return spare;
   }
 
   void enqueue(const Collective& collective) {
     const auto follow = [&](const std::vector<Stream>& streams) {
       for (const Stream stream : streams) {
-        record(produced_, static_cast<cudaStream_t>(stream));
-        make_wait(stream_.get(), produced_);
+        gpu_.record(produced_, static_cast<cudaStream_t>(stream));
+        gpu_.make_wait(stream_.get(), produced_);
       }
     };
-    memory_->free_unused(session_, ended_);
+    memory_->free_unused(session_, watchdog_.ended());
     follow(collective.buffer.producers);
     // A producer is where the program computes now, and so where it may have used a dropped block.
     if (!collective.buffer.producers.empty()) follow(memory_->fence(collective.sequence));
@@ -176,261 +102,15 @@ class NcclCommunicator final : public DeviceCommunicator {
     }
   }
 
-  void order(NcclWork& work, Stream stream) {
-    if (work.succeeded) return completions_.drop_buffers();
-    std::shared_ptr<void> released;  // Dropped last, outside the lock.
-    serve_caller([&] {
-      Lock lock(mutex_);
-      const OwnedEvent end = work.end;
-      lock.unlock();
-      if (end) make_wait(static_cast<cudaStream_t>(stream), end);
-      lock.lock();
-      // To its producers the collective is now like work of their own, so an allocator that orders
-      // by stream may hand the memory out again.
-      Buffer& buffer = work.collective.buffer;
-      const bool last = std::erase(buffer.producers, stream) > 0 && buffer.producers.empty();
-      if (last && !is_in_continuation()) released = std::move(buffer.owner);
-    });
-  }
-
-  void record(const OwnedEvent& event, cudaStream_t stream) const {
-    gpu_.check(gpu_.api().event_record(event.get(), stream), "record an event");
-  }
-
-  void make_wait(cudaStream_t stream, const OwnedEvent& event) const {
-    gpu_.check(gpu_.api().stream_wait_event(stream, event.get()), "make a stream wait");
-  }
-
-  /// Runs `action` unless something has failed, and keeps what it throws as the failure.
-  template <typename Action>
-  void attempt(const Action& action) {
-    if (failed_) return;
-    try {
-      try {
-        const Gpu::Scope scope(gpu_);
-        action();
-      } catch (const VendorError& error) {
-        explain(error);
-      }
-    } catch (...) {
-      const Lock lock(mutex_);
-      fail(std::current_exception());
-    }
-  }
-
-  /// Attempts `action` for a thread of the program, and throws any failure.
-  template <typename Action>
-  void serve_caller(const Action& action) {
-    ++callers_;
-    attempt(action);
-    Lock lock(mutex_);
-    --callers_;
-    report_failure();
-    lock.unlock();
-    completions_.drop_buffers();
-  }
-
-  /// Likewise, for an action that needs NCCL to be ready for a new call.
-  template <typename Action>
-  void issue(const Action& action) {
-    serve_caller([&] {
+  /// Runs an action that needs NCCL to be ready for a new call.
+  void issue(const std::function<void()>& action) {
+    watchdog_.serve_caller([&] {
+      if (is_issuing)
+        throw Error("a signal handler has called a collective while NCCL was connecting its ranks");
       const std::lock_guard issuing(queue_->issuing);
+      const Issuing mark;
       action();
     });
-  }
-
-  /// Polls until `is_over`, or until something has failed.
-  template <typename Condition>
-  void await(const Condition& is_over) {
-    const Stopwatch stopwatch;
-    for (Stopwatch unchecked; !failed_; stopwatch.pause(kLongestPause)) {
-      retire();
-      if (is_over()) return monitor_.check_agreement();
-      if (unchecked.waited() < kBetweenInterruptChecks) continue;
-      unchecked = {};
-      check_interrupt();
-    }
-  }
-
-  /// Lets go of the collectives that have ended. Several threads may be at it.
-  void retire() {
-    for (Lock lock(mutex_); !pending_.empty();) {
-      const std::shared_ptr<NcclWork> work = pending_.front();
-      const OwnedEvent end = work->end;
-      lock.unlock();
-      const bool over = end && gpu_.has_happened(end);
-      session_.is_ready();  // After the event, because an error also makes a kernel end.
-      lock.lock();
-      if (!over || is_ending()) return;
-      if (work->succeeded) continue;
-      monitor_.ended(work->collective);
-      ended_ = work->collective.sequence;
-      spare_events_.push_back(std::move(work->end));
-      completions_.end(*work, std::move(work->collective.buffer.owner));
-      work->succeeded = true;
-      wait_.reset();
-      pending_.pop_front();
-      if (!pending_.empty()) wait_.emplace(pending_.front()->collective, timeout());
-    }
-  }
-
-  void explain(const VendorError& error) {
-    Lock lock(mutex_);
-    if (failure_) return;
-    failure_flag_.raise();
-    const auto described = pending_.empty() ? nullptr : pending_.front();  // The wait refers to it.
-    const auto wait = wait_.value_or(Monitor::Wait(0, timeout(), [] { return "no collective"; }));
-    lock.unlock();
-    monitor_.explain(wait, error.what());
-  }
-
-  // From here to poll(), functions need the lock.
-
-  bool is_ending() const { return failure_ || closing_; }
-
-  void fail(const std::exception_ptr& failure) {
-    if (failure_) return;
-    failure_ = failure;
-    failed_ = true;
-    failure_flag_.raise();
-    monitor_.announce_failure(failure);
-    end_pending(failure);
-    changed_.notify_all();
-  }
-
-  /// They keep their buffers, which the GPU may still touch.
-  void end_pending(const std::exception_ptr& failure) {
-    for (const auto& work : pending_) completions_.end(*work, nullptr, failure);
-  }
-
-  void report_failure() {
-    if (!failure_) return;
-    noticed_ = true;
-    std::rethrow_exception(failure_);
-  }
-
-  void print_failure_if_unnoticed() {
-    // The launcher has said why it dissolved the group, and the program's next call throws.
-    if (!failure_ || members().is_dissolved() || std::exchange(noticed_, true)) return;
-    warn("NCCL was aborted, so the latest results on the GPU are void: " + text_of(failure_));
-  }
-
-  void hasten_until(std::uint64_t sequence) {
-    hastened_until_ = std::max(hastened_until_, sequence);
-    changed_.notify_all();
-  }
-
-  /// A peer that has gone aborts its kernels, which may let any of this rank's end with stale data.
-  /// So the failure cannot wait until such a collective is the first of those pending.
-  void check_that_all_can_end() {
-    const std::uint64_t last = monitor_.last_possible();
-    if (pending_.empty() || pending_.back()->collective.sequence <= last) return;
-    const auto doomed = std::ranges::find_if(
-        pending_, [&](const auto& work) { return work->collective.sequence > last; });
-    Monitor::Wait wait((*doomed)->collective, timeout());
-    monitor_.check(wait);
-  }
-
-  void judge() {
-    try {
-      members().check_alarm();
-      monitor_.check_agreement();
-      if (wait_) monitor_.check(*wait_);
-      check_that_all_can_end();
-    } catch (...) {
-      fail(std::current_exception());
-    }
-  }
-
-  /// The poller. It looks when the watchdog asks, and often while work is hastened.
-  void poll() {
-    for (Lock lock(mutex_); !is_ending();) {
-      const bool asked = poll_is_due_;
-      const bool any = !pending_.empty();
-      lock.unlock();
-      if (any) attempt([&] { retire(); });
-      completions_.run_continuations();
-      lock.lock();
-      if (asked) {
-        poll_is_due_ = false;
-        changed_.notify_all();
-      }
-      const auto hurries = [&] { return ended_ < hastened_until_; };
-      if (hurries()) {
-        changed_.wait_for(lock, kLongestPause);
-      } else {
-        changed_.wait(lock, [&] { return poll_is_due_ || hurries() || is_ending(); });
-      }
-    }
-  }
-
-  /// The watchdog. The program may be blocked behind a kernel that only an abort will end.
-  void watch() {
-    Lock lock(mutex_);
-    while (!changed_.wait_for(lock, kWatchdogTick, [&] { return is_ending(); })) {
-      poll_is_due_ = true;
-      changed_.notify_all();
-      changed_.wait_for(lock, kWaitForPoller, [&] { return !poll_is_due_ || is_ending(); });
-      if (!is_ending() && (wait_ || members().is_dissolved())) judge();
-    }
-    if (!failure_) return;
-    // Before the abort, which lets a host that is blocked on the GPU read what is void.
-    if (callers_ == 0) print_failure_if_unnoticed();
-    lock.unlock();
-    supervise([&] { abort(); });
-    completions_.run_continuations();
-  }
-
-  /// Peers must have been told that this rank has gone.
-  void abort() {
-    if (aborted_) return;
-    if (size() > 1 && ended_ < calls()) std::this_thread::sleep_for(kNoticeBeforeAbort);
-    gpu_.api().set_device(gpu_.index());
-    session_.abort();
-    aborted_ = true;
-  }
-
-  void supervise(const std::function<void()>& ending) {
-    finish_or_exit(ending, std::max(timeout(), kLeastTimeToEnd), [&](Seconds waited) {
-      const Lock lock(mutex_);
-      return concat("rank ", members().id(), " has waited ", std::round(waited.count()),
-                    " s for NCCL to end, so its GPU is stuck",
-                    failure_ ? "; NCCL was aborted after this: " + text_of(failure_) : "");
-    });
-  }
-
-  void close() {
-    const bool unwinding = std::uncaught_exceptions() > 0;
-    Lock lock(mutex_);
-    // The last step is usually still queued. The watchdog keeps its deadline.
-    hasten_until(calls());
-    for (const Stopwatch stopwatch; !pending_.empty() && !failure_;) {
-      if (unwinding && stopwatch.waited() > kWaitWhileUnwinding) break;
-      changed_.wait_for(lock, kLongestPause);
-    }
-    closing_ = true;
-    const bool idle = pending_.empty();
-    if (!idle) failure_flag_.raise();
-    changed_.notify_all();
-    lock.unlock();
-    watchdog_.join();
-
-    // Finalizing waits for peers, so it is safe only once they are known to be doing the same.
-    const bool orderly = monitor_.leave(unwinding || failed_ ? Seconds(0) : kWaitForPeers);
-    supervise([&] {
-      attempt([&] {
-        monitor_.check_agreement();
-        if (orderly && idle) session_.finalize(kWaitForFinalize);
-      });
-      abort();
-      poller_.join();
-      memory_->close();
-    });
-    lock.lock();
-    print_failure_if_unnoticed();
-    end_pending(std::make_exception_ptr(Error("the group was closed")));
-    lock.unlock();
-    completions_.run_continuations();
   }
 
   Gpu gpu_;
@@ -440,26 +120,9 @@ class NcclCommunicator final : public DeviceCommunicator {
   OwnedEvent produced_;  ///< One serves all: a stream waits for what the event held at the time.
   std::shared_ptr<void> barrier_byte_;
   FailureFlag failure_flag_;
-  Completions completions_;
   std::shared_ptr<RegisteredMemory> memory_ = std::make_shared<RegisteredMemory>(gpu_);
   Session session_;
-  std::atomic<int> callers_ = 0;  ///< Threads that will throw a failure, and so need no warning.
-  std::atomic<bool> aborted_ = false;
-
-  std::mutex mutex_;  ///< Guards the rest. What is atomic may be read without it.
-  std::condition_variable changed_;
-  std::deque<std::shared_ptr<NcclWork>> pending_;  ///< After a failure they stay.
-  std::vector<OwnedEvent> spare_events_;
-  std::optional<Monitor::Wait> wait_;  ///< For the first of those pending.
-  std::exception_ptr failure_;
-  std::atomic<bool> failed_ = false;
-  std::atomic<std::uint64_t> ended_ = 0;
-  std::uint64_t hastened_until_ = 0;  ///< The last collective that is being polled or continued.
-  bool poll_is_due_ = false;
-  bool noticed_ = false;
-  bool closing_ = false;
-  std::thread poller_;
-  std::thread watchdog_;
+  Watchdog watchdog_;
 };
 
 }  // namespace

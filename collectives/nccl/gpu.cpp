@@ -90,6 +90,14 @@ OwnedEvent Gpu::make_event() const {
   return {event, [api = api_](cudaEvent_t owned) { api->event_destroy(owned); }};
 }
 
+void Gpu::record(const OwnedEvent& event, cudaStream_t stream) const {
+  check(api().event_record(event.get(), stream), "record an event");
+}
+
+void Gpu::make_wait(cudaStream_t stream, const OwnedEvent& event) const {
+  check(api().stream_wait_event(stream, event.get()), "make a stream wait");
+}
+
 bool Gpu::has_happened(const OwnedEvent& event) const {
   const cudaError_t state = api_->event_query(event.get());
   if (state == cudaErrorNotReady) return false;

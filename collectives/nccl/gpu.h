@@ -67,6 +67,8 @@ class Gpu {
   OwnedStream make_stream() const;
   std::shared_ptr<LaunchQueue> launch_queue() const;
   OwnedEvent make_event() const;
+  void record(const OwnedEvent& event, cudaStream_t stream) const;
+  void make_wait(cudaStream_t stream, const OwnedEvent& event) const;
   bool has_happened(const OwnedEvent& event) const;
   /// Memory for use on `stream` and on those that wait for it. Neither end of it blocks.
   std::shared_ptr<void> allocate(std::size_t bytes, const OwnedStream& stream) const;
