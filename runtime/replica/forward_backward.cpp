@@ -69,8 +69,7 @@ class ForwardBackward final : public StepDriver {
   std::size_t current_ = 0;
   bool is_repeated_ = false;
   std::exception_ptr forward_failure_;
-  bool is_out_of_memory_ =
-      false;  ///< The current micro-batch has failed, and the step must repeat.
+  bool is_out_of_memory_ = false;  ///< In forward, too late to go on without the other ranks.
   std::optional<MemoryRetries> retries_;
 
   std::optional<StepBuffers> buffers_;
@@ -171,8 +170,7 @@ void ForwardBackward::count_ahead() {
   for (current_ = 0; ranges_.size() > 1 && current_ < ranges_.size(); ++current_) {
     replica_.step->count_ahead(forward(/*is_open=*/false), call_);
   }
-  // Other ranks may have more micro-batches, whose BatchNorm must not meet this rank's next
-  // forward.
+  // The BatchNorm of ranks with more micro-batches must not meet this rank's next forward.
   if (work_.accumulates) replica_.norms.serve_until_idle(call_);
   if (buffers_) buffers_->start_over();
 }

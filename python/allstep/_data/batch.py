@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,23 @@ def leaves(batch: Any) -> Iterator[Any]:
             yield batch
     for part in parts:
         yield from leaves(part)
+
+
+def change_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """The same structure in new containers. A tuple with to(), as a PackedSequence, is a leaf."""
+    if isinstance(batch, MutableMapping):
+        changed = copy.copy(batch)
+        changed.update({key: change_leaves(part, change) for key, part in batch.items()})
+        return changed
+    if isinstance(batch, list | tuple) and not hasattr(batch, "to"):
+        parts = [change_leaves(part, change) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if names := _fields(batch):
+        record = copy.copy(batch)
+        for name in names:
+            object.__setattr__(record, name, change_leaves(getattr(batch, name), change))
+        return record
+    return change(batch)
 
 
 def _is_array(value: Any) -> bool:

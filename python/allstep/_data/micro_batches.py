@@ -1,16 +1,14 @@
 """A share that is cut into micro-batches, and the way from any batch to the device."""
 
-import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, SupportsIndex
 
 import torch
-from torch import nn
 
 from allstep import _core
-from allstep._data.batch import leaves
+from allstep._data.batch import change_leaves, leaves
 
 Range = tuple[int, int]
 
@@ -99,23 +97,11 @@ def _versions_in(batch: Any) -> list[int]:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """The same structure in new containers, so that a loss may pop from it and be called again."""
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=batch.is_cpu)
-    if isinstance(batch, MutableMapping):
-        moved = copy.copy(batch)
-        moved.update({key: to_device(part, device) for key, part in batch.items()})
-        return moved
-    if callable(getattr(batch, "to", None)) and not isinstance(batch, nn.Module):
-        return batch.to(device)  # Such as a PackedSequence, whose sizes stay on the CPU.
-    if isinstance(batch, Mapping):
-        return {key: to_device(part, device) for key, part in batch.items()}
-    if isinstance(batch, list | tuple):
-        parts = [to_device(part, device) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        instance = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(instance, field.name, to_device(getattr(batch, field.name), device))
-        return instance
-    return batch
+    """The containers are new, so that a loss may pop from them and be called again."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=leaf.is_cpu)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return change_leaves(batch, move)

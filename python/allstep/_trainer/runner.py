@@ -1,8 +1,6 @@
 """A Task as the trainer's loop calls it."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from allstep._data import compare
-from allstep._data.batch import leaves
+from allstep._data.batch import change_leaves, leaves
 from allstep._trainer.model import Placement, TrainedModel
 from allstep._trainer.reading import Loaded, Selection, SplitReader
 from allstep._trainer.task import InputError, Outcome, Split, Task
@@ -23,25 +21,6 @@ Metric = tuple[str, Tensor, float]
 Computed = tuple[list[Tensor], list[Metric], list[str]]
 # What was loaded, and its tensors on the device.
 Arrived = tuple[Loaded, list[Tensor]]
-
-
-def _change_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(batch, MutableMapping):
-        changed = copy.copy(batch)
-        for key, part in batch.items():
-            changed[key] = _change_leaves(part, change)
-        return changed
-    if isinstance(batch, list | tuple) and not hasattr(batch, "to"):
-        parts = [_change_leaves(part, change) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(
-                record, field.name, _change_leaves(getattr(batch, field.name), change)
-            )
-        return record
-    return change(batch)
 
 
 def _is_plain_tensor(leaf: Any) -> bool:
@@ -156,7 +135,7 @@ class TaskRunner:
                 found.append(leaf)
             return leaf
 
-        _change_leaves(loaded.batch, note)
+        change_leaves(loaded.batch, note)
         return found
 
     def _on_device(self, loaded: Loaded, moved: list[Tensor]) -> Any:
@@ -169,7 +148,7 @@ class TaskRunner:
                 return next(tensors)
             return leaf.to(self._device) if hasattr(leaf, "to") else leaf
 
-        return _change_leaves(loaded.batch, move)
+        return change_leaves(loaded.batch, move)
 
     def _is_idle(self, loaded: Loaded) -> bool:
         """SyncBatchNorm needs all ranks only in training."""
