@@ -86,7 +86,7 @@ class Accelerator(accelerate.Accelerator):
         self._was_restored = False
         self.register_save_state_pre_hook(lambda _, __, folder: self._save_own_state(folder))
         self.register_load_state_pre_hook(lambda _, folder: self._load_own_state(folder))
-        _serve_gather_object(self)
+        _serve_functions(self)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -158,8 +158,9 @@ class Accelerator(accelerate.Accelerator):
         self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None
     ) -> Any:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
-            finish = weakref.WeakMethod(self._bridge.finish)
-            optimizer.register_step_pre_hook(lambda *_: (finish() or (lambda: None))())
+            optimizer.register_step_pre_hook(
+                functools.partial(_before_step, weakref.ref(self._bridge))
+            )
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
@@ -172,9 +173,11 @@ class Accelerator(accelerate.Accelerator):
             _step_for_absent_ranks(prepared)
         return prepared
 
-    def _step_on_plateau(self, scheduler: AcceleratedScheduler, metrics: SupportsFloat) -> None:
+    def _step_on_plateau(
+        self, scheduler: AcceleratedScheduler, metrics: SupportsFloat, *args: Any
+    ) -> None:
         own = torch.tensor(float(metrics), dtype=torch.float64, device="cpu")
-        AcceleratedScheduler.step(scheduler, float(self._gathering().reduce(own, "mean")))
+        AcceleratedScheduler.step(scheduler, float(self._gathering().reduce(own, "mean")), *args)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         if not isinstance(dataloader, PreparedLoader):
@@ -236,9 +239,10 @@ class Accelerator(accelerate.Accelerator):
                 return norm
         return super().clip_grad_norm_(parameters, max_norm, norm_type, *args, **kwargs)
 
-    def _gathering(self) -> Gathering:
+    def _gathering(self, rows: int | None = None) -> Gathering:
+        scope = self._loop.scope if rows is None else self._loop.scope_of(rows)
         remedy = "call accelerate.utils.gather() or reduce()"
-        return Gathering(self._bridge.group, self._loop.scope, remedy)
+        return Gathering(self._bridge.group, scope, remedy)
 
     def gather(self, tensor: Any) -> Any:
         """Collective. Has each sample once, in order, and passes gradients on."""
@@ -249,10 +253,13 @@ class Accelerator(accelerate.Accelerator):
         self._loop.refuse_unprepared_loader("gather_for_metrics()")
         is_list = use_gather_object and isinstance(input_data, list)
         if is_list or not all(map(torch.is_tensor, leaves(input_data))):
-            return input_data if self.num_processes == 1 else self._gathering().objects(input_data)
+            return input_data if self.num_processes == 1 else self._gather_objects(input_data)
         # `loss.repeat(batch_size)` has more rows than a short batch.
         size = getattr(self.gradient_state.active_dataloader, "total_batch_size", None)
         return self._gather(input_data, full_rows=size and size // self.num_processes)
+
+    def _gather_objects(self, own: Any) -> list[Any]:
+        return self._gathering(len(own)).objects(own)
 
     def _gather(
         self, tensors: Any, passes_gradients: bool = False, full_rows: int | None = None
@@ -261,7 +268,11 @@ class Accelerator(accelerate.Accelerator):
             if self.num_processes == 1 and tensor.ndim == 0:
                 return tensor
             with_grad = passes_gradients and tensor.requires_grad and tensor.ndim > 0
-            return self._gathering().tensor(tensor, with_grad=with_grad, full_rows=full_rows)[0]
+            gathering = self._gathering(len(tensor) if tensor.ndim else 1)
+            rows, _ = gathering.tensor(tensor, with_grad=with_grad, full_rows=full_rows)
+            if passes_gradients and isinstance(self._loop.scope, LocalBatch):
+                self._bridge.uneven_gathers.note(tensor, rows, self.num_processes)
+            return rows
 
         is_whole = not isinstance(self._loop.scope, LocalBatch) or full_rows is None
         if self.num_processes == 1 and is_whole:
@@ -276,6 +287,10 @@ class Accelerator(accelerate.Accelerator):
         return utils.recursively_apply(
             self._gathering().reduce, tensor, kind, error_on_other_type=True
         )
+
+    def split_between_processes(self, *args: Any, **kwargs: Any) -> Any:
+        self._loop.forget()  # What is gathered next comes from these inputs, and from no loader.
+        return super().split_between_processes(*args, **kwargs)
 
     def check_trigger(self) -> bool:
         with bridge.replaced(self, "reduce", super().reduce):  # Any rank may have set it.
@@ -335,6 +350,12 @@ def _join(arguments: dict[str, Any]) -> _core.Group:
     return group
 
 
+def _before_step(reference: "weakref.ref[bridge.Bridge]", optimizer: Any, *_: Any) -> None:
+    if (it := reference()) is not None:
+        it.finish()
+        it.require_backward(optimizer, "accelerator.backward(loss)")
+
+
 def _step_for_absent_ranks(scheduler: Any) -> None:
     """A schedule steps once for each rank, and under `allstep verify` one stands for several."""
 
@@ -346,13 +367,21 @@ def _step_for_absent_ranks(scheduler: Any) -> None:
         scheduler.step = step
 
 
-def _serve_gather_object(accelerator: Accelerator) -> None:
-    """Objects are gathered by a function, which knows of no Accelerator."""
-    stock, latest = inspect.unwrap(utils.operations._gpu_gather_object), weakref.ref(accelerator)
+def _serve_functions(accelerator: Accelerator) -> None:
+    """accelerate.utils.gather_object() and gather() know of no Accelerator."""
+    latest, operations = weakref.ref(accelerator), vars(utils.operations)
+    objects, tensors = (
+        inspect.unwrap(operations[it]) for it in ("_gpu_gather_object", "_gpu_gather")
+    )
 
-    @functools.wraps(stock)
-    def gather_object(object: Any) -> Any:
+    @functools.wraps(objects)
+    def gather_objects(own: Any) -> Any:
         it = latest()
-        return stock(object) if it is None else it._gathering().objects(object)
+        return objects(own) if it is None else it._gather_objects(own)
 
-    utils.operations._gpu_gather_object = gather_object
+    @functools.wraps(tensors)
+    def gather_tensors(own: Any) -> Any:
+        it = latest()
+        return it._gather(own) if it and isinstance(it._loop.scope, LocalBatch) else tensors(own)
+
+    operations.update(_gpu_gather_object=gather_objects, _gpu_gather=gather_tensors)

@@ -265,7 +265,7 @@ class Trainer(transformers.Trainer):
         if group.size == 1 or loop.is_told or not isinstance(batch, LocalBatch):
             return step(model, inputs, *args, **kwargs)
         weight = self._weight_of(inputs, batch)
-        with self._as_if_alone(), Formulas() as formulas:
+        with self._as_if_alone(), Formulas(batch.rows) as formulas:
             loss, *rest = step(model, inputs, *args, **kwargs)
         if loss is None:
             return loss, *rest
@@ -294,6 +294,10 @@ class Trainer(transformers.Trainer):
     def floating_point_ops(self, inputs: Any) -> int:
         is_filler = getattr(self.accelerator._loop.scope, "is_filler", False)
         return 0 if is_filler else int(super().floating_point_ops(inputs))
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        super()._track_num_input_tokens(inputs)
+        self.accelerator._loop.forget()  # The callbacks that come next know nothing of the batch.
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, **kwargs)

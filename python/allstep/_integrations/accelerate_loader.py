@@ -20,7 +20,7 @@ from allstep import _core
 from allstep._data.batch import digest
 from allstep._data.compare import may_differ
 from allstep._integrations.adapted_loader import AdaptedLoader, FrameworkReader
-from allstep._integrations.gathering import Scope
+from allstep._integrations.gathering import Scope, rows_in
 from allstep._integrations.local_batch import LocalBatch, Pass, any_of
 from allstep._util import rng
 
@@ -33,6 +33,8 @@ class _OpenPass:
     batches: Pass = field(default_factory=list)
     kinds: dict[int | None, LocalBatch] = field(default_factory=dict)  # By split_among.
     with_grad: bool = False
+    interrupts: tuple[LocalBatch | None, bool] = None, False  # The loop's state before it.
+    is_complete: bool = False
     has_unused_batch: bool = False
     # Whether each batch has been followed by a backward() before the next one was drawn.
     is_in_lockstep: bool = True
@@ -61,10 +63,20 @@ class Loop:
     def scope(self) -> Scope:
         return self._latest or list(self._ended)
 
+    def scope_of(self, rows: int) -> Scope:
+        """Collective at a pass's last batch, which a loop may have left without asking for more."""
+        last = self._open[-1] if self._open else None
+        if not last or not last.is_complete or len(last.batches) == 1 or self.is_told:
+            return self.scope
+        is_other = self._group.any(rows != rows_in([last.batches]), label="gather")
+        return self.scope if is_other else [last.batches]
+
     def is_evaluating(self) -> bool:
         return not (torch.is_grad_enabled() and any(model.training for model in self.trained))
 
     def hand_out(self, this: _OpenPass, batch: LocalBatch) -> None:
+        if not this.batches:
+            this.interrupts = self._latest, self.is_told
         this.batches.append(batch)
         this.later_kinds.clear()
         this.kinds[batch.split_among] = batch
@@ -76,12 +88,16 @@ class Loop:
         self._latest, self.is_told = batch, False
 
     def end(self, this: _OpenPass) -> None:
-        if this in self._open:
-            self._open.remove(this)
-            self._ended.append(this.batches)
-            for other in self._open if this.with_grad else ():
-                other.later_kinds = [*{*other.later_kinds, *this.kinds.values()}]
-            self._latest, self.is_told = None, False
+        if this not in self._open:
+            return
+        self._open.remove(this)
+        if len(this.batches) == 1 and not this.is_complete:  # A peek, perhaps on one rank alone.
+            self._latest, self.is_told = this.interrupts
+            return
+        self._ended.append(this.batches)
+        for other in self._open if this.with_grad else ():
+            other.later_kinds = [*{*other.later_kinds, *this.kinds.values()}]
+        self._latest, self.is_told = None, False
 
     def tell(self, batch: LocalBatch) -> None:
         """For a loop that knows which batch it has in hand. It holds until the next is drawn."""
@@ -142,6 +158,7 @@ class PreparedLoader(AdaptedLoader):
     use_stateful_dataloader = False  # Its state is saved with allstep's.
     end_of_dataloader = False
     remainder = -1
+    _is_length_known = False
 
     def __init__(
         self, loop: Loop, reader: FrameworkReader, device: torch.device | None, non_blocking: bool
@@ -158,6 +175,12 @@ class PreparedLoader(AdaptedLoader):
                 "accelerator.skip_first_batches()"
             )
         return self._reader.loader.dataset
+
+    def __len__(self) -> int:
+        # A loop may count on it from now on. A progress bar does not.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        self._is_length_known |= not caller.startswith(("tqdm", "rich"))
+        return super().__len__()
 
     @property
     def total_batch_size(self) -> int | None:
@@ -181,13 +204,15 @@ class PreparedLoader(AdaptedLoader):
                     calls = group._calls if calls is None else calls
                     local, is_quiet = self._reader.local_batch(share), group._calls == calls
                     # Such an evaluation needs no filler, which its counters would take for samples.
-                    if local.is_filler and is_quiet and this.batches and self._loop.is_evaluating():
+                    may_end = is_quiet and this.batches and not self._is_length_known
+                    if local.is_filler and may_end and self._loop.is_evaluating():
                         continue
                     if self.device is not None:
                         batch = send_to_device(batch, self.device, non_blocking=self._non_blocking)
                     self._loop.hand_out(this, local)
-                    self.end_of_dataloader = share.last
+                    self.end_of_dataloader = this.is_complete = share.last
                     yield batch
+            this.is_complete = True
             if is_quiet:  # Nothing else would notice that only one rank runs this loop.
                 group.barrier(label=_END_OF_PASS)
         finally:

@@ -13,6 +13,7 @@ from allstep import _core
 from allstep._integrations.global_loss import GlobalLoss, Scaling
 from allstep._integrations.local_batch import LocalBatch
 from allstep._integrations.one_process_random import OneProcessRandom
+from allstep._integrations.uneven_gathers import UnevenGathers
 from allstep._replica import stock_optimizers
 from allstep._replica.replica import Replica
 
@@ -72,7 +73,8 @@ class Bridge:
         self.random = OneProcessRandom(group.rank)
         self.replica: Replica | None = None
         self._batch, self._how_to_weigh = batch, how_to_weigh
-        self._is_within_step = False
+        self.uneven_gathers = UnevenGathers()
+        self._is_within_step = self._has_run_backward = False
         self._resumed_batch_norm: str | None = None
         self._hooks = ExitStack()
 
@@ -148,6 +150,8 @@ class Bridge:
                 "free_memory() undoes"
             )
         batch, scaling = self._batch(), Scaling(loss, scaled)
+        self._has_run_backward = True
+        self.uneven_gathers.check(scaling.loss)
         given = 0.0 if batch.is_filler else None if weight is None else float(weight)
         is_first, self._is_within_step = not self._is_within_step, False
         try:
@@ -178,6 +182,17 @@ class Bridge:
         self._is_within_step = False
         if self.replica is not None:
             self.replica._finish_step()
+
+    def require_backward(self, optimizer: torch.optim.Optimizer, instead: str) -> None:
+        """Before an update. Under DDP a plain loss.backward() sums the gradients too."""
+        if self._has_run_backward or self.replica is None or self.group.size == 1:
+            return
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        has = self.replica._parameters.has
+        if self.replica.steps == 0 and any(has(it) and it.grad is not None for it in parameters):
+            raise _core.Error(
+                f"loss.backward() has given each rank only its own gradients: call {instead}"
+            )
 
     def clip_by_replica(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor | None:
         """Collective. Returns the 2-norm, or None if the clipping is left to the framework.

@@ -113,8 +113,8 @@ class _Table:
         counted = counts != 0
         sums = (values * counts).where(counted, 0).sum(0)
         results = {"sum": sums, "mean": sums / counts.sum(0)}
-        if "max" in self._reductions:
-            results["max"] = values.where(counted, -math.inf).amax(0)
-        if "min" in self._reductions:
-            results["min"] = values.where(counted, math.inf).amin(0)
+        if not results.keys() >= set(self._reductions):
+            results["max"] = most = values.where(counted, -math.inf).amax(0)
+            results["min"] = least = values.where(counted, math.inf).amin(0)
+            results["sum unless equal"] = most.where(most == least, sums)
         return [results[reduction][at] for at, reduction in enumerate(self._reductions)]

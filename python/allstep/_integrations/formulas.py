@@ -4,6 +4,8 @@ An evaluation has no graph from which to read what a figure is the mean over, an
 has been detached from its own.
 """
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +18,16 @@ from torch.utils import _pytree as pytree
 
 _COPIES = {"clone", "detach", "squeeze", "float", "double", "to", "cpu", "mean", "sum"}
 _TO_AND_FROM_NUMBERS = {"item", "__float__", "tensor", "as_tensor"}
-_DIVISIONS = {"div", "div_", "__truediv__", "__itruediv__", "true_divide"}
+_REDUCTIONS = {"mean", "sum", "max", "min"}
+_COUNTING = {"item", "__int__", "__float__", "__len__", "numel", "size"}
+_LINEAR = {"add", "sub", "rsub", "neg", "mul", "div", "truediv", "stack", "sum"}
 _MOST_TRACKED = 256
 
 
 @dataclass(eq=False)
 class Term:
     value: Tensor
+    # Beside those of a logged value: "sum unless equal", for a sum that may be over parameters.
     reduction: str = "mean"
     count: Tensor | float | None = None  # None stands for the figure's weight.
 
@@ -53,6 +58,21 @@ def evaluate(formula: Any, values: Iterator[Tensor]) -> Any:
     return formula.function(*positional, **named)
 
 
+def _operator(function: Any) -> str:
+    """The same for a method and for its reflected and in-place forms, as "mul" for `2 * x`."""
+    name: str = getattr(function, "__name__", "")
+    return name[3:-2] if name.startswith(("__r", "__i")) else name.strip("_")
+
+
+def _is_sum(formula: Any) -> bool:
+    if not isinstance(formula, _Call):
+        return isinstance(formula, Term) and formula.reduction.startswith("sum")
+    parts = [each for each in formula.arguments if isinstance(each, Formula)]
+    # A factor that is a tensor is a term without a count.
+    parts = [it for it in parts if not (isinstance(it, Term) and it.count is None)]
+    return _operator(formula.function) in _LINEAR and all(map(_is_sum, parts))
+
+
 def _count_of_loss(function: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensor | float:
     if function in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
         counted = args[1] != kwargs["ignore_index"]
@@ -67,11 +87,13 @@ def _count_of_loss(function: Any, args: Any, kwargs: Mapping[str, Any]) -> Tenso
 class Formulas(TorchFunctionMode):
     """While it is entered, it notes how single numbers come from reductions."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
         super().__init__()
+        self._rows = rows
         # By id. An entry keeps its object alive, so that the id is not used again.
         self._known: dict[int, tuple[Any, Formula]] = {}
-        self._sums: dict[int, Tensor] = {}
+        # The plain numbers that the step has counted. Any other is a constant.
+        self._counts: set[float] = {rows}
 
     def of(self, value: Any) -> Formula | None:
         return self._known.get(id(value), (None, None))[1]
@@ -83,6 +105,8 @@ class Formulas(TorchFunctionMode):
         result = function(*args, **kwargs)
         if torch.compiler.is_compiling() or not args:
             return result
+        if type(result) in (int, float) and getattr(function, "__name__", "") in _COUNTING:
+            self._counts.add(result)
         is_number = result.ndim == 0 if type(result) is Tensor else type(result) is float
         if is_number or function is torch.stack:
             has_room = len(self._known) < _MOST_TRACKED
@@ -99,21 +123,26 @@ class Formulas(TorchFunctionMode):
             return known
         if not isinstance(result, Tensor):
             return None
-        if getattr(function, "__module__", "") == F.__name__ and "reduction" in kwargs:
-            if kwargs["reduction"] != "sum":
-                count = _count_of_loss(function, args, kwargs)
-                return Term(result.detach().clone(), "mean", count)
-            self._sums[id(result)] = result
-            return Term(result.detach().clone(), "sum", 1.0)
-        if name == "mean" and not known and first.ndim > 0:
-            return Term(result.detach().clone(), "mean", float(first.numel()))
-        # A plain sum may be one over the parameters, so it is a term only once it is divided.
-        if (name == "sum" and not known) or (name in _COPIES and id(first) in self._sums):
-            self._sums[id(result)] = result
-            return None
-        if name in _DIVISIONS and len(args) == 2 and self._sums.pop(id(first), None) is not None:
-            return Term(result.detach().clone(), "mean", args[1])
+        is_loss = getattr(function, "__module__", "") == F.__name__ and "reduction" in kwargs
+        if is_loss or (name in _REDUCTIONS and not known and first.ndim > 0):
+            return self._reduced(function, args, kwargs, result.detach().clone(), is_loss)
+        is_division = _operator(function) in ("div", "truediv") and not name.startswith("__r")
+        has_sum = is_division and any(map(_is_sum, terms_of(known)))
+        if has_sum and (isinstance(args[1], Tensor) or args[1] in self._counts):
+            return Term(result.detach().clone(), "mean", args[1]) if _is_sum(known) else None
         return self._call(function, args, kwargs)
+
+    def _reduced(self, function: Any, args: Any, kwargs: Any, value: Tensor, is_loss: bool) -> Term:
+        first = args[0]
+        if is_loss and kwargs["reduction"] != "sum":
+            return Term(value, "mean", _count_of_loss(function, args, kwargs))
+        if function.__name__ == "mean":
+            return Term(value, "mean", float(first.numel()))
+        if function.__name__ in ("max", "min"):
+            return Term(value, function.__name__, 1.0)
+        self._counts.update(itertools.accumulate(first.shape, operator.mul))
+        counts_rows = not value.is_floating_point() and len(first) == self._rows
+        return Term(value, "sum" if is_loss or counts_rows else "sum unless equal", 1.0)
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Formula | None:
         given, structure = pytree.tree_flatten((args, kwargs))

@@ -6,6 +6,7 @@ samples if each rank has one row for each sample that it was given.
 
 import copy
 import itertools
+import pickle
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
@@ -89,15 +90,27 @@ class Gathering:
     def objects(self, own: Any) -> list[Any]:
         """Collective. The items of all ranks' lists."""
         scope = self._scope
-        is_filler = isinstance(scope, LocalBatch) and scope.is_filler
-        parts = gather_pickled(self._group, [] if is_filler else list(own))
-        joined = [*itertools.chain(*parts)]
         if isinstance(scope, LocalBatch):
-            return joined
+            return self._objects_of_step(list(own), scope)
+        parts = gather_pickled(self._group, list(own))
+        joined = [*itertools.chain(*parts)]
         order = self._sample_order(scope, [*map(len, parts)])
         if order is None and joined and self._any_filler(scope):
             raise counts_a_filler("this gather", self._remedy)
         return joined if order is None else [joined[at] for at in order.tolist()]
+
+    def _objects_of_step(self, own: list[Any], batch: LocalBatch) -> list[Any]:
+        """A filler's items go if there is one for each row, or if they are another rank's too."""
+        ranks = gather_pickled(self._group, (own, batch))
+        counted = [
+            pickle.dumps(items) for items, it in ranks if batch.split_among and not it.is_filler
+        ]
+        return [
+            item
+            for items, it in ranks
+            if not (it.is_filler and (len(items) == it.rows or pickle.dumps(items) in counted))
+            for item in items
+        ]
 
     def reduce(self, tensor: Tensor, reduction: str) -> Tensor:
         """Collective. A sum, or a mean in which each rank counts by its samples."""
@@ -128,7 +141,9 @@ class Gathering:
         loops = [[each] for each in reversed(passes)] + [list(passes)]
         totals = _core.gather_each(self._group, [*map(rows_in, loops)], label="gather")
         found = (
-            loop for loop, *rows in zip(loops, *totals, strict=True) if rows == counts and any(rows)
+            loop
+            for loop, *rows in zip(loops, *totals, strict=False)
+            if rows == counts and any(rows)
         )
         if (loop := next(found, None)) is None:
             return None
@@ -175,10 +190,15 @@ def concatenate(parts: Sequence[Any], rows: Sequence[int]) -> Any:
         return joined
     if not isinstance(first, list | tuple):
         raise ValueError
+    # An item for each sample may be as long as a share, so only arrays make a list one of fields.
+    has_samples = [*map(len, parts)] == [*rows]
+    has_arrays = all(isinstance(item, Tensor | np.ndarray) for item in first)
+    if has_samples and isinstance(first, list) and not has_arrays:
+        return [*itertools.chain(*parts)]
     try:
         fields = [concatenate(field, rows) for field in zip(*parts, strict=True)]
     except ValueError:
-        if [*map(len, parts)] != [*rows]:
+        if not has_samples:
             raise
-        return type(first)(itertools.chain(*parts))  # An item for each sample.
+        return type(first)(itertools.chain(*parts))
     return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)

@@ -35,11 +35,12 @@ class Logs:
     may log different names, and Lightning's own sums over an epoch are those of one process.
     """
 
-    def __init__(self, group: _core.Group) -> None:
+    def __init__(self, group: _core.Group, connector: Any) -> None:
         self.losses: list[GlobalLoss] = []
         self.weight: float | None = None  # If the step has returned one.
         self.calls = 0  # The collectives that joining has taken.
-        self._group = group
+        self._group, self._connector = group, connector
+        self._full_rows = 0  # Of the largest share so far.
         self._batch: LocalBatch | None = None
         self._has_joined_epoch = False
         self._held: dict[str, _Call] = {}
@@ -49,6 +50,7 @@ class Logs:
 
     def begin_batch(self, batch: LocalBatch) -> None:
         self._batch, self.weight, self._has_joined_epoch = batch, None, False
+        self._full_rows = max(self._full_rows, batch.rows)
 
     def end_batch(self) -> None:
         self._batch, self.losses = None, []
@@ -56,11 +58,11 @@ class Logs:
     @contextmanager
     def watching(self, is_training: bool) -> Iterator[None]:
         """Watching slows a step down, so it ends for a training step that logs only its loss."""
-        if self._group.size == 1 or (is_training and not self._watches_training):
+        if self._group.size == 1 or not self._batch or (is_training and not self._watches_training):
             yield
             return
         try:
-            with Formulas() as self._formulas:
+            with Formulas(self._batch.rows) as self._formulas:
                 yield
         finally:
             self._formulas = None
@@ -83,6 +85,8 @@ class Logs:
             return log(fx, name, value, **options)
         formula = self._formulas.of(value) if self._formulas else None
         options |= {"fx": fx, "name": name, "dataloader_idx": results.dataloader_idx}
+        if self._batch is None:  # The next callback may read it before the ranks have joined it.
+            self._connector._callback_metrics[name] = number
         repeats = sum(key.startswith(f"{fx}.{name} ") for key in self._held)
         self._held[f"{fx}.{name} {repeats}"] = _Call(value, number, formula, reduction, options)
 
@@ -129,6 +133,13 @@ class Logs:
         rows = rows_in(passes) or 1e-300  # A rank that had no samples may still be the only one.
         self._join(results, self._held, lambda call: reductions.get(id(call), "max"), rows, 1)
 
+    def _part_of_global_size(self, size: float) -> float:
+        """A constant batch_size counts a short batch in full, also for the ranks with fillers."""
+        batch = self._batch
+        if batch and batch.split_among and batch.rows != size == self._full_rows:
+            return size * self._group.size / batch.split_among
+        return float(size)
+
     def _join(
         self,
         results: Any,
@@ -148,7 +159,7 @@ class Logs:
                 reduction_of(call),
                 call.formula,
                 details,
-                samples=rows if size is None else float(size),
+                samples=rows if size is None else self._part_of_global_size(size),
             )
         held, self._held, before = self._held, {}, self._group._calls
         joined = join_figures(self._group, own, self.losses)
@@ -165,7 +176,7 @@ class Logs:
             results.dataloader_idx = options.pop("dataloader_idx")
             # The value is global already, and Lightning would warn without sync_dist.
             options |= {"sync_dist": True, "sync_dist_fn": _as_it_is, "value": value}
-            type(results).log(results, batch_size=int(figure.samples), **options)
+            type(results).log(results, batch_size=round(figure.samples), **options)
         return joined
 
 

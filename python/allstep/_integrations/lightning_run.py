@@ -6,20 +6,20 @@ Lightning has no hooks for what is replaced here.
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, SupportsFloat
 
 import torch
-from torch import Tensor, nn
-from torchmetrics import Metric
+from torch import Tensor
 
 from allstep import _core
-from allstep._integrations import lightning_data
+from allstep._integrations import lightning_data, uneven_gathers
 from allstep._integrations.bridge import Bridge, replaced
 from allstep._integrations.gathering import Gathering, concatenate, gather_pickled
 from allstep._integrations.lightning_data import Loader, NoBatch
 from allstep._integrations.lightning_logs import Logs
+from allstep._integrations.lightning_metrics import KeptMetrics
 from allstep._integrations.local_batch import LocalBatch, Pass
 from allstep._util import verification
 
@@ -32,15 +32,6 @@ _BATCH_ENDS = ("on_train_batch_end", "on_validation_batch_end", "on_test_batch_e
 _EPOCH_ENDS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
 
 
-@contextmanager
-def _metrics_unchanged(module: nn.Module) -> Iterator[None]:
-    metrics = [each for each in module.modules() if isinstance(each, Metric)]
-    states = [metric._copy_state_dict() for metric in metrics]
-    yield
-    for metric, state in zip(metrics, states, strict=True):
-        vars(metric).update(state)
-
-
 class Run:
     def __init__(
         self, package: Any, trainer: Any, group: _core.Group, split_stream: bool | None
@@ -48,7 +39,7 @@ class Run:
         self.trainer, self._group, self._split_stream = trainer, group, split_stream
         this = weakref.proxy(self)
         self.bridge = Bridge(group, lambda: this._batch or LocalBatch(1), _HOW_TO_WEIGH)
-        self._logs = Logs(group)
+        self._logs = Logs(group, trainer._logger_connector)
         self._splits = trainer._accelerator_connector.use_distributed_sampler
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._batches_done = 0
@@ -62,7 +53,7 @@ class Run:
         self._loss: Tensor | None = None
         self._weight: SupportsFloat | None = None
         self._shown_loss: Tensor | None = None
-        self._for_offsets: set[str] | None = None
+        self._metrics: KeptMetrics | None = None  # On a filler.
 
         self._undo = ExitStack()
         self._undo.callback(self.bridge.release)
@@ -129,6 +120,8 @@ class Run:
         self._batch, self._has_data, self._batches_done = local, not isinstance(batch, NoBatch), 0
         self._loss = self._weight = self._shown_loss = None
         self._logs.begin_batch(local)
+        owners = self.trainer.lightning_module, *self.trainer.callbacks
+        self._metrics = KeptMetrics(owners) if local.is_filler else None
         passes = self._passes[self.trainer.training]
         if is_first and loader <= max(passes, default=0):
             passes.clear()
@@ -146,18 +139,22 @@ class Run:
     # ---- Steps
 
     def step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with ExitStack() as context:
-            if self._batch is not None and self._batch.is_filler:
-                context.enter_context(_metrics_unchanged(self.trainer.lightning_module))
-            context.enter_context(self._logs.watching(self.trainer.training))
+        with self._logs.watching(self.trainer.training):
             output = step(*args, **kwargs)
+        if self._metrics is not None:
+            self._metrics.undo_updates()
         if isinstance(output, Mapping) and "weight" in output:
             self._weight = self._logs.weight = float(output["weight"])
         return output
 
     def train(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with replaced(self, "_for_offsets", set()):
+        self.bridge.uneven_gathers.clear()
+        try:
             output = self.step(step, args, kwargs) if self._has_data else None
+        except IndexError as error:
+            if self.bridge.uneven_gathers:
+                raise uneven_gathers.refusal() from error
+            raise
         if not self.trainer.lightning_module.automatic_optimization:
             return output
         if output is None:  # This rank must still send its buckets.
@@ -179,6 +176,8 @@ class Run:
             self._shown_loss = result.like(loss)
             if not result.has_sum and not options.get("retain_graph"):
                 result.put_into(own)
+        if is_automatic:  # The hooks around the update may read what the step has logged.
+            self._logs.join(self.trainer._results)
 
     def _optimize(self, run: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
         outputs = run(*args)
@@ -210,7 +209,9 @@ class Run:
         return True
 
     def _end_batch(self) -> None:
-        self._batch = None
+        if self._metrics is not None:
+            self._metrics.undo_updates()
+        self._batch = self._metrics = None
         self._logs.end_batch()
 
     def _call_hook(
@@ -230,23 +231,12 @@ class Run:
         scope = self._batch or [*self._passes[self.trainer.training].values()]
         gathering = Gathering(self._group, scope, "call torch.distributed.all_gather()")
         rows, counts = gathering.tensor(tensor, with_grad=with_grad)
+        if self.trainer.training and self._batch is not None:
+            self.bridge.uneven_gathers.note(tensor, rows, self._group.size)
         if tensor.ndim == 0:
             return rows
         is_even = len(rows) == sum(counts) and len(set(counts)) == 1
-        if not is_even or len(counts) < self._group.size:
-            self.note_for_offsets("uneven gather")
         return rows.view(len(counts), counts[0], *rows.shape[1:]) if is_even else rows[None]
-
-    def note_for_offsets(self, what: str) -> None:
-        """A contrastive loss finds its own gathered rows at `global_rank * len(rows)`."""
-        if self._for_offsets is not None:
-            self._for_offsets.add(what)
-            if len(self._for_offsets) == 2:
-                raise _core.Error(
-                    "the ranks have different numbers of samples in this batch, so global_rank "
-                    "does not tell where a rank's rows lie in what all_gather() returns: compute "
-                    "the whole loss from gathered values, or give the loader drop_last=True"
-                )
 
     def _predict(
         self, step: Callable[..., None], batch: Any, index: int, loader: int, *others: Any

@@ -154,16 +154,6 @@ class StrategyMixin(_Base):
             return super().all_gather(tensor, group, sync_grads)
         return self._running.all_gather(tensor, sync_grads and torch.is_grad_enabled())
 
-    @property
-    def global_rank(self) -> int:
-        if self._running is not None:
-            self._running.note_for_offsets("rank")
-        return super().global_rank
-
-    @property
-    def is_global_zero(self) -> bool:
-        return super().global_rank == 0
-
     def process_dataloader(self, dataloader: Any) -> Any:
         return dataloader if self._running is None else self._running.adapt(dataloader)
 
@@ -195,6 +185,7 @@ class StrategyMixin(_Base):
         def none_if_skipped() -> Any:
             """A GradScaler must be told that all ranks have returned None."""
             loss = closure()
+            self._run.bridge.require_backward(optimizer, "self.manual_backward(loss)")
             parameters = (each for group in optimizer.param_groups for each in group["params"])
             skipped = self._scales_loss and all(each.grad is None for each in parameters)
             return None if skipped else loss

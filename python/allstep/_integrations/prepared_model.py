@@ -23,6 +23,7 @@ def view_of(model: nn.Module, no_sync: Callable[[], AbstractContextManager[None]
     members: dict[str, Any] = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),  # As type(model)() would.
         "__call__": lambda _, *args, **kwargs: model(*args, **kwargs),
         "__reduce_ex__": lambda *_: (operator.getitem, ([model], 0)),  # Opens as the model.
         _ORIGINAL: property(lambda _: model),

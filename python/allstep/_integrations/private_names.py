@@ -16,18 +16,20 @@ ACCELERATE = {
         _dataloaders backward check_trigger clip_grad_norm_ ddp_handler end_training free_memory
         gather gather_for_metrics join_uneven_inputs load_state no_sync parallelism_config
         prepare_data_loader prepare_model prepare_optimizer prepare_scheduler reduce save
-        save_state skip_first_batches unscale_gradients unwrap_model _is_accelerate_prepared""",
+        save_state skip_first_batches unscale_gradients unwrap_model
+        split_between_processes _is_accelerate_prepared""",
     "data_loader": "skip_first_batches",
     "scheduler:AcceleratedScheduler": "split_batches step",
     "state:AcceleratorState": "_reset_state",
     "state:GradientState": "_add_dataloader _remove_dataloader plugin_kwargs",
     "state:PartialState": "_shared_state",
-    "utils.operations": "_gpu_gather_object",
+    "utils.operations": "_gpu_gather _gpu_gather_object",
 }
 TRANSFORMERS = {
     "trainer:Trainer": """
         _build_accelerator_args _get_eval_sampler _get_num_items_in_batch _get_train_sampler
         _load_optimizer_and_scheduler _loss_shifts_labels _save_optimizer_and_scheduler
+        _track_num_input_tokens
         compute_loss create_accelerator_and_postprocess evaluation_loop floating_point_ops
         gather_function get_batch_samples get_eval_dataloader get_resumed_dataloader
         get_test_dataloader get_train_dataloader prediction_step save_model train training_step""",
@@ -45,15 +47,17 @@ LIGHTNING = {
     "plugins.precision.precision:Precision": "clip_grad_by_norm convert_input",
     "strategies.ddp:DDPStrategy": """
         _ddp_kwargs _optimizers _process_group_backend _timeout all_gather backward configure_ddp
-        global_rank load_optimizer_state_dict on_train_batch_start optimizer_step
+        load_optimizer_state_dict on_train_batch_start optimizer_step
         process_dataloader reduce save_checkpoint set_world_ranks setup setup_distributed
         setup_environment teardown test_step training_step validation_step""",
     "trainer.call": "_call_lightning_module_hook",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": """
         _restore_modules_and_callbacks""",
+    "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "_callback_metrics",
     "trainer.connectors.logger_connector.result:_ResultCollection": "log",
     "trainer.trainer:Trainer": """
-        _accelerator_connector _checkpoint_connector _results _run_sanity_check""",
+        _accelerator_connector _checkpoint_connector _logger_connector _results
+        _run_sanity_check""",
     "utilities.combined_loader:CombinedLoader": "_load_state_dicts",
 }
 

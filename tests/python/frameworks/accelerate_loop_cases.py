@@ -49,6 +49,33 @@ def case_a_contrastive_loss_sees_each_sample_once(job):
         gathered = (accelerator.gather(model(x)) for x in loader)
         train(accelerator, optimizer, ((y @ y.T).logsumexp(1).mean() for y in gathered))
         results.append(weights(model))
+
+    def by_rank(own):
+        partners = torch.arange(len(own), device=job.device) + job.rank * len(own)
+        return nn.functional.cross_entropy(own @ accelerator.gather(own).T, partners)
+
+    if not job.is_stock:
+        accelerator, model, optimizer, loader = prepared(job, 11, mlp()[:1])
+        with refused("a rank's number does not tell"):
+            train(accelerator, optimizer, (by_rank(model(x)) for x in loader))
+    return results
+
+
+def case_loops_that_count_peek_and_gather_other_things(job):
+    accelerator, model, optimizer, loader = prepared(job, 13)
+    model.eval()
+    batches = iter(loader)
+    results = [accelerator.gather(torch.cat([next(batches) for _ in range(len(loader))]))]
+    del batches
+    if accelerator.is_main_process:
+        next(iter(loader))
+    results += [accelerate.utils.gather(x) for x in loader]
+    with accelerator.split_between_processes(list("abcdef")) as letters:
+        results.append(accelerate.utils.gather_object(letters))
+    if not job.is_stock:
+        loss_of(model, points(2).to(job.device)).backward()
+        with refused(r"call accelerator.backward\(loss\)"):
+            optimizer.step()
     return results
 
 
@@ -128,6 +155,7 @@ def case_a_prepared_model_is_like_ddps(job):
     assert accelerator.unwrap_model(model) is original
     assert accelerator.unwrap_model(accelerator.prepare(model)) is original
     assert not model.eval().training and not original.training
+    assert model[:1](points(2).to(job.device)).shape == (2, 5)
     copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     assert [type(each) for each in copies] == [nn.Sequential] * 2
     return weights(model)

@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+import torch.nn.functional as F
 import torchmetrics
 import torchmetrics.detection
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
@@ -69,7 +70,7 @@ class Contrastive(Regression):
         rows = flat(self.all_gather(own, sync_grads=True), self.job)
         left, first = (own, self.global_rank * len(own)) if self.by_rank else (rows, 0)
         partners = torch.arange(len(left), device=x.device) + first
-        return torch.nn.functional.cross_entropy(left @ rows.tanh().T, partners)
+        return F.cross_entropy(left @ rows.tanh().T, partners)
 
 
 def case_contrastive_losses(job):
@@ -79,7 +80,7 @@ def case_contrastive_losses(job):
         make_trainer(job).fit(module, loader(job, count))
         results.append(weights(module))
     if not job.is_stock:
-        with refused("global_rank does not tell"):
+        with refused("a rank's number does not tell"):
             make_trainer(job).fit(Contrastive(job, by_rank=True), loader(job, 17))
     return results
 
@@ -94,7 +95,7 @@ class Writer(BasePredictionWriter):
 def case_predictions(job):
     class Predicts(Regression):
         def predict_step(self, x, batch_idx, dataloader_idx=0):
-            return self.net(x), [f"{value:.3f}" for value in x[:, 0].tolist()]
+            return self.net(x), [f"{value:.3f}" for value in x[:, 0].tolist()], x[:, :2].tolist()
 
     writer = Writer("epoch")
     trainer = make_trainer(job, callbacks=[writer], enable_checkpointing=False)
@@ -130,6 +131,49 @@ def case_the_rate_finder_and_a_plateau_schedule(job):
         Logging(), loader(job, 16), max_lr=0.1, num_training=5, update_attr=False
     )
     return weights(module), figures(trainer), found.results
+
+
+class Sums(Regression):
+    def __init__(self, job):
+        super().__init__()
+        self.job, self.plain = job, {"rows": torchmetrics.SumMetric().to(job.device)}
+
+    def validation_step(self, x):
+        y = self.net(x)
+        error, spread = F.mse_loss(y, x[:, :1], reduction="sum"), y.square().sum()
+        self.log("per_sample", (error + 0.5 * spread) / len(x))
+        self.log("per_positive", error / int((x > 0).sum()))
+        self.log("total", error / 100 + self.net[0].weight.square().sum())
+        self.log("spread", y.max() - y.min())
+        self.log("by_constant_size", x.mean(), batch_size=self.job.batch)
+
+    def training_step(self, x):
+        self.validation_step(x)
+        return super().training_step(x)
+
+    def on_train_batch_end(self, outputs, x, batch_idx):
+        self.plain["rows"].update(len(x))
+
+
+class Chained(lightning.Callback):
+    def __init__(self, name, read):
+        self.name, self.read = name, read
+
+    @property
+    def state_key(self):
+        return self.name
+
+    def on_train_epoch_end(self, trainer, module):
+        earlier = trainer.callback_metrics.get(self.read, 0)
+        module.log(self.name, float(earlier) + trainer.current_epoch + 1)
+
+
+def case_figures_from_sums_and_hooks(job):
+    callbacks = [Chained("first", ""), Chained("second", "first")]
+    module, trainer = Sums(job), make_trainer(job, callbacks=callbacks, enable_checkpointing=False)
+    trainer.fit(module, loader(job, 13), loader(job, 13))
+    logged = figures(trainer), trainer.validate(module, loader(job, 16), verbose=False)
+    return logged, float(module.plain["rows"].compute())
 
 
 class Scheduled(Regression):

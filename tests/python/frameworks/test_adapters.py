@@ -23,7 +23,7 @@ ADAPTERS = {
 # These belong to torch, torchmetrics or Python, or are looked up with a default.
 NOT_THE_FRAMEWORKS = {
     *("_getframe", "_index_sampler", "_num_yielded", "_dataset", "_num_samples"),
-    *("_copy_state_dict", "_forward_cache"),
+    *("_copy_state_dict", "_forward_cache", "_input_metadata"),
 }
 
 
