@@ -12,9 +12,9 @@ namespace {
 constexpr Duration kWaitForNodes = StackCollector::kWaitForWorkers + std::chrono::seconds(2);
 
 std::string heading_of(int occasion, Duration stall) {
-  if (occasion == StacksWanted::kLate) return "the stacks of the late ranks";
-  if (occasion == StacksWanted::kTimedOut) return "the stacks of the late ranks at the timeout";
-  if (occasion == StacksWanted::kAsked) return "the stacks of all ranks";
+  if (occasion == StacksWanted::Late) return "the stacks of the late ranks";
+  if (occasion == StacksWanted::TimedOut) return "the stacks of the late ranks at the timeout";
+  if (occasion == StacksWanted::Asked) return "the stacks of all ranks";
   return concat("warning: no rank has made progress for ", in_seconds(stall), " s");
 }
 
@@ -79,7 +79,7 @@ void StackReports::decide(Time now) {
   const auto stalled_ms = [](const auto& entry) { return entry.second.stalled_ms; };
   if (reported_stall_ms_ <= 0 && !progress_.empty()) {
     reported_stall_ms_ = stalled_ms(*std::ranges::min_element(progress_, {}, stalled_ms));
-    if (reported_stall_ms_ > 0) open({.occasion = StacksWanted::kStalled}, now);
+    if (reported_stall_ms_ > 0) open({.occasion = StacksWanted::Stalled}, now);
   }
   for (Report& report : reports_) {
     if (!report.is_shown && (now >= report.due || is_complete(report))) show(report);

@@ -231,7 +231,7 @@ void Workers::read_status_reports() {
       news_.emplace_back(*request);
     }
     if (const auto late = LateRanksReport::in(report)) {
-      const int occasion = late->timed_out ? StacksWanted::kTimedOut : StacksWanted::kLate;
+      const int occasion = late->timed_out ? StacksWanted::TimedOut : StacksWanted::Late;
       news_.emplace_back(StacksWanted{occasion, late->ranks});
     }
     if (const auto stall = StallReport::in(report))

@@ -56,7 +56,7 @@ bool valid(const Replace& order) {
 }
 
 bool valid(const StacksWanted& wanted) {
-  return within(wanted.occasion, StacksWanted::kLate, StacksWanted::kAsked);
+  return within(wanted.occasion, StacksWanted::Late, StacksWanted::Asked);
 }
 
 bool valid(const MemberRequest& request) { return request.is_valid(); }

@@ -217,9 +217,9 @@ struct Unreachable {
 
 /// To the coordinator: have these ranks' stacks shown. From it: send those of your workers.
 struct StacksWanted {
-  enum Occasion { kLate, kTimedOut, kStalled, kAsked };
+  enum Occasion { Late, TimedOut, Stalled, Asked };
 
-  int occasion = kAsked;
+  int occasion = Asked;
   /// Empty: all.
   std::vector<int> ranks;
   /// The coordinator's number for its request.

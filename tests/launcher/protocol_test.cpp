@@ -28,7 +28,7 @@ std::string conversation() {
       MemberView{.generation = 1, .ids = {2, 0}, .first_joiner = 1},
       Kill{1},
       Replace{2, 1, 1},
-      StacksWanted{StacksWanted::kLate, {1}},
+      StacksWanted{StacksWanted::Late, {1}},
       Stall{0, 5},
       Stack{1, 1, "main thread\nf\n\n"},
       Idle{},

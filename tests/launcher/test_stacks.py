@@ -54,7 +54,7 @@ def test_late_ranks_are_shown_at_the_warning_and_before_they_are_killed(start, b
 
 
 def test_a_stall_of_all_ranks_is_reported_each_time_and_ends_nothing(start):
-    running = start(*job("-n", 4, does="shm 1 sleep=2 barrier 2:spin hang"))
+    running = start(*job("-n", 4, does="shm 1 sleep=3 barrier 2:spin hang"))
     running.lines("allstep: " + STALLED, 2)
     running.signal(signal.SIGTERM)
     text = running.end(128 + signal.SIGTERM)

@@ -130,7 +130,8 @@ TEST(LoopTimer, CountsTheTimeInADataLoader) {
   };
   DistributedSampler sampler(world(), 9, {.batch_size = 9, .seed = 5});
   const auto loader = torch::data::make_data_loader(
-      Numbers().map(torch::data::transforms::Lambda<torch::data::Example<>>(slowly)), sampler);
+      Numbers().map(torch::data::transforms::Lambda<torch::data::Example<>>(slowly)), sampler,
+      torch::data::DataLoaderOptions());
   allstep::LoopTimer timer(world());
   for ([[maybe_unused]] const auto& batch : *loader) world().barrier();
   const std::string summary = timer.summary();
