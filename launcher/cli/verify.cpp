@@ -33,7 +33,7 @@ void confine_to_this_machine(const Flags& flags, JobSpec& job) {
 }  // namespace
 
 Flags verify_flags(const Words& arguments) {
-  const Words own{"steps"};
+  const Words own{"steps", "hide"};
   try {
     Flags for_config(arguments, Flags::Style::AmongOthers, kTrainerValueFlags, own);
     if (verifies_config(for_config)) return for_config;
@@ -56,7 +56,8 @@ int verify(const Flags& flags, const std::function<JobSpec()>& make_job) {
       job.workers = 2;
     }
     confine_to_this_machine(flags, job);
-    const Trials trials(job, steps, verifies_config(flags));
+    const Words hidden = split(flags.given("hide").value_or(""), ",");
+    const Trials trials(job, {steps, verifies_config(flags), {hidden.begin(), hidden.end()}});
     const Verdict verdict = judge(job.workers, [&](Trial::Role role) { return trials.run(role); });
     print(verdict.report);
     return verdict.outcome;

@@ -68,13 +68,16 @@ Explanation explain_weight(bool is_first_step) {
       "decide by replica.last_step.loss."};
 }
 
+Explanation explain_batch_norm(const std::string& layer) {
+  return {concat(layer, " takes its statistics from a share or a micro-batch."),
+          "Leave batch_norm at \"sync\" (train.sync_batch_norm in a config) and do not accumulate, "
+          "or set micro_batch_size. Outside "
+          "a replica's model, convert the layer with SyncBatchNorm or call eval()."};
+}
+
 Explanation explain_layer(const Signs& signs, bool is_first_step) {
   const std::string& source = signs.layer->detail;
-  if (contains(source, "BatchNorm")) {
-    return {concat(source, " takes its statistics from a share or a micro-batch."),
-            "Leave batch_norm at \"sync\" and do not accumulate, or set micro_batch_size. Outside "
-            "a replica's model, convert it with SyncBatchNorm or call eval()."};
-  }
+  if (contains(source, "BatchNorm")) return explain_batch_norm(source);
   if (signs.layer == signs.entry) {
     return {
         "The ranks do not get one process's samples: their order or seed depends on the rank, "
@@ -110,10 +113,11 @@ Explanation explain_loss(const Signs& signs, bool is_first_step) {
   }
   if (signs.count != nullptr && signs.shape == nullptr) {
     return {
-        "The loss counts other things on the ranks: its weight is not what it is the mean over, or "
+        "The loss counts other things on the ranks: its weight is not what it is the mean over, "
+        "its class weights come from the share, or "
         "it covers padding or pairs of samples.",
         "Leave the weight out of backward(), and mask the padding. For pairs, gather_with_grad() "
-        "the samples."};
+        "the samples. Take class weights from the whole data set."};
   }
   if (signs.shape != nullptr) {
     return {
@@ -147,6 +151,9 @@ Explanation explain(const Signs& signs, bool is_first_step) {
             "Give allstep.DataLoader or allstep's sampler the global batch size."};
   }
   if (signs.layer != nullptr) return explain_layer(signs, is_first_step);
+  if (signs.buffer != nullptr && contains(signs.buffer->name, "running_")) {
+    return explain_batch_norm("A BatchNorm layer");
+  }
   if (kind == Sign::Gradient) return explain_loss(signs, is_first_step);
   return {concat("Forward updates ", signs.decisive->name,
                  " from this rank's share, as a counter or a running statistic."),

@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <linux/landlock.h>
+#include <linux/magic.h>
 #include <mntent.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -85,6 +87,18 @@ class Mirror {
     }
   }
 
+  void hide(const Path& path) const {
+    const Path place = place_of(path);
+    struct statfs system{};
+    if (statfs(place.c_str(), &system) != 0) return;
+    // Only an overlay keeps a removal from the real file.
+    const bool is_hidden =
+        fs::is_directory(place)
+            ? mount("allstep", place.c_str(), "tmpfs", 0, nullptr) == 0
+            : system.f_type == OVERLAYFS_SUPER_MAGIC && unlink(place.c_str()) == 0;
+    if (!is_hidden) throw Error(concat("cannot hide ", path.string(), ": hide its folder"));
+  }
+
  private:
   std::vector<Path> mounts_right_below(const Path& folder) const {
     std::vector<Path> found;
@@ -144,7 +158,7 @@ class Mirror {
   int layers_ = 0;
 };
 
-void enter_overlay(const Path& open) {
+void enter_overlay(const Path& open, const std::vector<Path>& hidden) {
   const Path here = fs::current_path();
   const bool is_unprivileged = enter_mount_namespace();
   fs::create_directory(open / "memory");
@@ -153,6 +167,8 @@ void enter_overlay(const Path& open) {
   mirror.add("/dev/shm");
   // A user's overlay cannot copy the folders of other users that lie above this one.
   if (is_unprivileged) mirror.add(here);
+  for (const Path& path : hidden) mirror.hide(fs::weakly_canonical(fs::absolute(path)));
+  fs::create_directories(mirror.place_of(open));
   mount_in_place(open, mirror.place_of(open));
   if (chroot(mirror.place_of("/").c_str()) != 0) throw_errno("change the root");
   fs::current_path(here);
@@ -200,8 +216,8 @@ Sandbox::Sandbox(Path open) : open_(std::move(open)) {
   way_ = Way::None;
 }
 
-void Sandbox::enter() const {
-  if (way_ == Way::Overlay) enter_overlay(open_);
+void Sandbox::enter(const std::vector<Path>& hidden) const {
+  if (way_ == Way::Overlay) enter_overlay(open_, hidden);
   if (way_ == Way::ReadOnly) forbid_writes(open_);
 }
 

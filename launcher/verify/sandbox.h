@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "common/file.h"
 #include "launcher/errors.h"
 
@@ -21,8 +23,9 @@ class Sandbox {
   explicit Sandbox(Path open);
 
   Way way() const { return way_; }
-  /// Confines this process for good. It must have no other thread.
-  void enter() const;
+  /// Confines this process for good. It must have no other thread. In an overlay it finds no file
+  /// of the `hidden` ones, and such a folder empty.
+  void enter(const std::vector<Path>& hidden = {}) const;
 
  private:
   Path open_;

@@ -31,6 +31,11 @@ std::string last_lines(const Path& path) {
   return text;
 }
 
+bool is_under_nohup(int signal) {
+  const std::optional<ProcessInfo> self = inspect(getpid());
+  return signal == SIGHUP && self && self->ignores(SIGHUP);
+}
+
 /// The launcher's own logs were written inside the sandbox's open folder.
 void hand_over_logs(const Path& from, const Path& to) {
   if (!std::filesystem::exists(from)) return;
@@ -44,7 +49,9 @@ Trials::Folder::Folder(const std::vector<int>& signals) {
   std::signal(SIGCHLD, SIG_DFL);
   sigemptyset(&awaited);
   sigaddset(&awaited, SIGCHLD);
-  for (const int signal : signals) sigaddset(&awaited, signal);
+  for (const int signal : signals) {
+    if (!is_under_nohup(signal)) sigaddset(&awaited, signal);
+  }
   sigprocmask(SIG_BLOCK, &awaited, &mask_before);
   std::string name =
       std::filesystem::canonical(std::filesystem::temp_directory_path()) / "allstep-verify-XXXXXX";
@@ -58,14 +65,17 @@ Trials::Folder::~Folder() {
   sigprocmask(SIG_SETMASK, &mask_before, nullptr);
 }
 
-Trials::Trials(JobSpec job, int steps, bool is_trainer)
+Trials::Trials(JobSpec job, Options options)
     : job_(std::move(job)),
-      steps_(steps),
-      is_trainer_(is_trainer),
+      options_(std::move(options)),
       folder_(job_.forwarded_signals),
       sandbox_(folder_.path) {
+  if (sandbox_.way() != Sandbox::Way::Overlay && !options_.hidden.empty()) {
+    throw UsageError("--hide needs mount namespaces, which this machine forbids");
+  }
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
   // The trainer writes nowhere but in output.dir.
-  if (sandbox_.way() == Sandbox::Way::None && !is_trainer) {
+  if (sandbox_.way() == Sandbox::Way::None && !options_.is_trainer) {
     throw UsageError(
         "cannot keep the program from writing to your files: verify needs a kernel that allows "
         "mount namespaces, or has Landlock (Linux 6.2)");
@@ -80,7 +90,7 @@ JobSpec Trials::job_for(const Trial& trial) const {
   job.rendezvous.run_id = trial.own_folder().filename();
   job.logs.folder = trial.own_folder() / kLogsFolder;
   if (sandbox_.way() == Sandbox::Way::ReadOnly) job.environment["TMPDIR"] = trial.own_folder();
-  if (is_trainer_) {
+  if (options_.is_trainer) {
     const Path output = trial.own_folder() / "job";
     job.command.insert(job.command.end(), {"--set", concat("output.dir=", output)});
   }
@@ -96,7 +106,7 @@ void Trials::become_launcher(const Trial& trial) const {
       dup2(output.descriptor(), STDOUT_FILENO);
       dup2(output.descriptor(), STDERR_FILENO);
     }
-    sandbox_.enter();
+    sandbox_.enter(options_.hidden);
     code = run_job(job_for(trial));
   } catch (const std::exception& error) {
     say(error.what());
@@ -105,8 +115,9 @@ void Trials::become_launcher(const Trial& trial) const {
 }
 
 int Trials::wait_for(pid_t launcher, const Trial& trial) const {
-  const timespec patience{.tv_sec =
-                              std::chrono::ceil<std::chrono::seconds>(job_.worker_timeout).count()};
+  // Ranks that wait for each other report that by themselves, after the job's timeout.
+  const timespec patience{
+      .tv_sec = std::chrono::ceil<std::chrono::seconds>(2 * job_.worker_timeout).count()};
   int ending_signal = 0;
   int steps = 0;
   int status = 0;
@@ -118,13 +129,14 @@ int Trials::wait_for(pid_t launcher, const Trial& trial) const {
       }
       trial.report({{Observation::Kind::Obstacle, 0,
                      concat("no step of a Replica has ended in ", patience.tv_sec,
-                            " s; ALLSTEP_TIMEOUT sets that limit")}});
+                            " s, which is twice the job's timeout")}});
       kill(launcher, SIGKILL);
     } else if (signal > 0 && signal != SIGCHLD) {
       ending_signal = signal;
-      kill(launcher, SIGKILL);  // The workers have nothing to save. The job's keeper kills them.
+      kill(launcher, SIGKILL);  // The workers have nothing to save.
     }
   }
+  kill_descendants(inherited_);
   if (ending_signal != 0) {
     throw ExitError(concat("verify was stopped by ", signal_name(ending_signal)),
                     signal_code(ending_signal));
@@ -133,8 +145,8 @@ int Trials::wait_for(pid_t launcher, const Trial& trial) const {
 }
 
 TrialResult Trials::run(Trial::Role role) const {
-  const Trial trial{folder_.path, role, job_.workers, steps_};
-  say(role == Trial::Role::Reference ? concat("running ", steps_, " steps on 1 rank")
+  const Trial trial{folder_.path, role, job_.workers, options_.steps};
+  say(role == Trial::Role::Reference ? concat("running ", options_.steps, " steps on 1 rank")
       : role == Trial::Role::Control
           ? "running them on 1 rank again, to measure rounding"
           : concat("running them on ", job_.workers, " ranks",

@@ -11,9 +11,15 @@ namespace allstep::launcher {
 /// Runs a job again and again for `allstep verify`, each time in a new sandbox.
 class Trials {
  public:
-  /// `job` has the workers of the runs on several ranks. `is_trainer` says that its command takes
-  /// --set. Throws an ExitError if the job's files cannot be protected.
-  Trials(JobSpec job, int steps, bool is_trainer);
+  struct Options {
+    int steps = 0;
+    bool is_trainer = false;  ///< The job's command takes --set.
+    std::vector<Path> hidden;
+  };
+
+  /// `job` has the workers of the runs on several ranks. Throws a UsageError if the job's files
+  /// cannot be protected.
+  Trials(JobSpec job, Options options);
 
   /// Throws an ExitError if a signal ends the command meanwhile.
   TrialResult run(Trial::Role role) const;
@@ -37,8 +43,8 @@ class Trials {
   int wait_for(pid_t launcher, const Trial& trial) const;
 
   JobSpec job_;
-  int steps_;
-  bool is_trainer_;
+  Options options_;
+  std::vector<ProcessInfo> inherited_ = list_children();  ///< They are not the job's.
   Folder folder_;
   Sandbox sandbox_;
 };

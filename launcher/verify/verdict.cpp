@@ -133,7 +133,7 @@ class Judge {
     }
     return {
         Verdict::Differ,
-        concat(heading(run, "differ from"), "After ", run.steps(), " steps ",
+        concat(heading(run, "differ from"), "In their step ", run.steps() + 1, ", ",
                refusal != nullptr ? concat("allstep stops them: ", refusal->name, '\n')
                                   : "they fail, and one process does not.\n" + run.last_output)};
   }
@@ -171,9 +171,13 @@ class Judge {
   }
 
   std::string heading(const TrialResult& run, const char* verb) const {
-    const Observation* split = run.find(Reported::Split);
+    const Observation* split = nullptr;
+    for (const Observation& each : run.seen) {
+      if (each.kind == Reported::Split && (split == nullptr || each.value > split->value))
+        split = &each;
+    }
     return concat(ranks_, " ranks ", verb, " one process, ",
-                  split != nullptr ? concat("on shares of ", split->detail, " samples")
+                  split != nullptr ? concat("on shares such as ", split->detail, " samples")
                                    : "on the shares that the program gives them",
                   ".\n");
   }

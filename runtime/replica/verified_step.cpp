@@ -56,11 +56,16 @@ void replace_gradient(const Group& group, const Exchange& exchange, int index,
 
 }  // namespace
 
-void verify_new_replica(const ReplicaState& replica) {
+void verify_new_replica(ReplicaState& replica) {
   Verifier* const verifier = Verifier::active();
   if (verifier == nullptr) return;
   verifier->begin_replica(replica.group, replica.number, named_parameters_of(replica));
   if (replica.options.wire) verifier->forward().notice_type(*replica.options.wire);
+  // A scale near the limit of float16 could overflow in only one of the runs.
+  constexpr double kHighestScale = 256;
+  if (replica.scaler.loss_scale() > kHighestScale) {
+    replica.scaler.load(Dict{{"scale", kHighestScale}, {"finite_steps", 0}});
+  }
 }
 
 void verify_micro_batch(const MicroBatch& micro_batch) {

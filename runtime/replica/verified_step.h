@@ -12,7 +12,7 @@ namespace allstep::detail {
 
 struct ReplicaState;
 
-void verify_new_replica(const ReplicaState& replica);
+void verify_new_replica(ReplicaState& replica);
 void verify_micro_batch(const MicroBatch& micro_batch);
 /// Collective, once the gradients of the `used` parameters are published. Replaces them with the
 /// reference's, and ends the process after the last step.

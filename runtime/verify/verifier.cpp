@@ -22,6 +22,16 @@ using Seen = Observation::Kind;
 
 /// A loss scale that starts at 2^16 has come down to 1 after so many.
 constexpr int kMostOverflows = 16;
+/// A loop that adds up the gradients of several steps runs on to its first update, but no further
+/// than this.
+constexpr int kMostStepsForOneUpdate = 33;
+
+bool has_updated(const StepRecord& first, const StepRecord& now) {
+  return std::ranges::any_of(first.weights, [&](const auto& before) {
+    const at::Tensor weight = find_tensor(now.weights, before.first);
+    return weight.defined() && !weight.equal(before.second);
+  });
+}
 
 /// Moves one element in 64 by an ulp of the type that the steps compute in. In float32 and float64
 /// it moves them further, so that a ReLU flips more often than it does between the other runs.
@@ -78,13 +88,15 @@ std::vector<std::int64_t> Verifier::split(std::int64_t samples, int rank, int ra
   const Split split{rank, ranks, /*is_uneven=*/trial_.role == Trial::Role::Uneven, by_turns};
   std::vector<std::int64_t> shares(ranks);
   for (int other = 0; other < ranks; ++other) shares[other] = split.count(samples, other);
-  if (rank == 0 && samples > 0) note({Seen::Split, 0, "", join(shares, " + ")});
+  if (rank == 0)
+    note({Seen::Split, static_cast<double>(samples), concat(samples), join(shares, " + ")});
   draws_.notice_batch(samples, split);
   return split.positions(samples);
 }
 
 Path Verifier::in_place_of(const Path& checkpoints) const {
   const std::string name = std::filesystem::absolute(checkpoints).lexically_normal();
+  if (name.starts_with(trial_.own_folder().string())) return checkpoints;  // A config job's.
   return trial_.own_folder() / concat("checkpoints-", stable_hash(name));
 }
 
@@ -136,7 +148,7 @@ StepRecord Verifier::describe(const Group& group, const EndedStep& step, const C
 }
 
 bool Verifier::is_last(const EndedStep& step, bool overflowed) {
-  return overflowed ? ++overflows_ > kMostOverflows : ++finite_steps_[step.replica] == trial_.steps;
+  return overflowed ? ++overflows_ > kMostOverflows : ++finite_steps_[step.replica] >= trial_.steps;
 }
 
 std::optional<StepRecord> Verifier::end_step(const Group& group, const EndedStep& step,
@@ -149,7 +161,9 @@ std::optional<StepRecord> Verifier::end_step(const Group& group, const EndedStep
   ++steps_;
 
   if (trial_.role == Trial::Role::Reference) {
-    is_done_ = own.is_last = is_last(step, own.has_overflowed());
+    is_done_ = own.is_last =
+        is_last(step, own.has_overflowed()) &&
+        (steps_ >= kMostStepsForOneUpdate || has_updated(load_record(1).value_or(own), own));
     own.save(trial_.record_of(steps_));
   } else if (!reference || reference->replica != own.replica) {
     seen.push_back({Seen::Schedule, 1});

@@ -1,6 +1,6 @@
-allstep_gtest(launcher_test SOURCES parts_test.cpp protocol_test.cpp fuzz_messages.cpp
+allstep_gtest(launcher_test SOURCES parts_test.cpp protocol_test.cpp verdict_test.cpp fuzz_messages.cpp
               LIBRARIES allstep_launcher LABELS native)
-set_source_files_properties(fuzz_messages.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(fuzz_messages.cpp verdict_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 allstep_gtest(common_test SOURCES admission_test.cpp common_test.cpp LABELS native)
 allstep_test_program(worker_tool SOURCES worker_tool.cpp)
@@ -16,6 +16,7 @@ if(NOT ALLSTEP_LAUNCHER_ONLY)
   allstep_test_program(hanging_worker SOURCES hanging_worker.cpp LIBRARIES allstep::collectives)
   allstep_pytest(test_stacks.py LABELS native)
 endif()
+allstep_pytest(test_verify.py)
 find_program(ALLSTEP_MPIRUN mpirun)
 if(ALLSTEP_WITH_MPI AND ALLSTEP_MPIRUN)
   allstep_pytest(test_mpirun.py)

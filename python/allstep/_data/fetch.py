@@ -72,7 +72,7 @@ def _with_rows(share: Share, rows: int) -> Share:
 
 def _collate_part(function: Callable[[Any], Any], cut: Cut, begin: int, end: int) -> Any:
     """Some of a stream's samples. A collation may pop from its samples, and so gets copies."""
-    with rng.kept_states():
+    with rng.kept_states(), verification.collating():
         rng.seed_all(cut.key, cut.salts[begin])
         return function([copy.copy(it) if type(it) is dict else it for it in cut.items[begin:end]])
 
