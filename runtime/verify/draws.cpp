@@ -161,6 +161,11 @@ std::optional<std::vector<std::int64_t>> Draws::positions_of(const std::string& 
     logged.push_back(rows);
     return split_.positions(rows);
   }
+  // This rank has not drawn for batches of which it had no share.
+  for (auto& [_, left] : log_) {
+    for (; !left.empty() && split_.count(left.front(), split_.rank) == 0; left.pop_front())
+      ++drawn_;
+  }
   if (logged.empty()) return std::nullopt;
   std::vector<std::int64_t> positions = split_.positions(logged.front());
   if (std::ssize(positions) != rows) {

@@ -22,7 +22,7 @@ def negatives_from_the_batch():
 
 
 def padding_in_a_mean_of_forward():
-    """step 1 .* input of model.2 .* forward of model.1 .* padding"""
+    """step 1 .* output of model.1 .* forward of model.1 .* padding"""
     group = start()
     model = nn.Sequential(nn.Embedding(30, 8), Apply(lambda x: x.mean(1)), nn.Linear(8, 5))
     loader = batches(group, sentences(), collate_fn=pad)

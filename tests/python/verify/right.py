@@ -230,6 +230,21 @@ def augmented_data_and_a_rare_update():
             optimizer.zero_grad()
 
 
+def empty_shares_and_noise_in_evaluation():
+    group = start()
+    model = mlp(Apply(lambda x: x + torch.randn_like(x)))
+    replica = allstep.Replica(group, model)
+    optimizer = allstep.AdamW(replica)
+    data = torch.utils.data.Subset(vectors(), range(BATCH + 1))
+    loader = allstep.DataLoader(group, data, BATCH, micro_batch_size="auto")
+    for _ in range(9):
+        for batch in loader:
+            optimizer.zero_grad()
+            replica.forward_backward(lambda part: classify(model, *part), batch)
+            optimizer.step()
+        replica.evaluate(lambda part: {"score": model(part[0])[:, 0]}, loader)
+
+
 def lightning():
     torch.manual_seed(0)
     adapted.with_lightning(mlp(nn.BatchNorm1d(32), nn.Dropout(0.2)))
