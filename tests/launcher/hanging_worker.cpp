@@ -24,7 +24,7 @@ using namespace allstep::detail;
 // They are not exported, and pause() would return if a look at the stack woke it.
 [[gnu::noinline]] void wait_for_a_file_server() {
   pause();
-  std::cout << "woken" << std::endl;
+  std::cout << "woken\n" << std::flush;
 }
 
 [[gnu::noinline]] void search_for_ever() {
@@ -64,7 +64,7 @@ int main(int argc, char** argv) try {
   const auto group = words[0] == "shm" ? connect_shm(store, rank, size, {.timeout = timeout})
                                        : messages::connect_tcp(store, rank, size, timeout);
   stacks::watch_progress(rank, size, timeout);
-  std::cout << "ready " << getpid() << std::endl;
+  std::cout << "ready " << getpid() << '\n' << std::flush;
   for (const std::string& word : std::span(words).subspan(2)) {
     const Words parts = split(word, ":");
     if (parts.size() == 1 || std::stoi(parts[0]) == rank) act(*group, split(parts.back(), "="));
