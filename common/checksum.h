@@ -47,7 +47,7 @@ class OutputFile {
 /// Has `fill` write an OutputFile beside `path`, which then takes its place.
 template <typename Fill>
 void replace_file(const Path& path, const Fill& fill) {
-  const auto file = std::make_shared<AtomicFile>(path, ".partial");
+  const auto file = std::make_shared<AtomicFile>(path, ".allstep-partial");
   OutputFile output(file);
   fill(output);
   file->commit();

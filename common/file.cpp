@@ -20,6 +20,14 @@ using FailureKind = FileFailure::Kind;
 
 std::error_code last_error() { return {errno, std::generic_category()}; }
 
+/// False if the file has been renamed or deleted since it was opened.
+bool has_its_name(const File& file) {
+  struct stat held{};
+  struct stat named{};
+  if (::lstat(file.path().c_str(), &named) != 0) return errno != ENOENT;
+  return ::fstat(file.descriptor(), &held) != 0 || held.st_ino == named.st_ino;
+}
+
 }  // namespace
 
 void throw_file_error(const FileFailure& failure) {
@@ -121,7 +129,18 @@ bool File::lock(Seconds patience) {
 }
 
 AtomicFile::AtomicFile(Path target, std::string_view suffix, ThrowFileError on_failure)
-    : File(create(concat(target.native(), suffix), on_failure)), target_(std::move(target)) {}
+    : File([&] {
+        // Each writer locks a name of its own, and so takes over only what a killed one has left.
+        const std::string first_name = concat(target.native(), suffix);
+        for (int number = 0;; ++number) {
+          File file(number == 0 ? first_name : concat(first_name, '-', number),
+                    O_WRONLY | O_CREAT | O_NOFOLLOW, on_failure);
+          if (!file.lock({}) || !has_its_name(file)) continue;
+          file.truncate(0);
+          return file;
+        }
+      }()),
+      target_(std::move(target)) {}
 
 AtomicFile::~AtomicFile() {
   if (!committed_) ::unlink(path().c_str());

@@ -71,6 +71,18 @@ TEST_F(Folder, AnAtomicFileAppearsWholeOrNotAtAll) {
   EXPECT_EQ(MappedFile(root / "file").bytes(), "new");
 }
 
+TEST_F(Folder, TwoAtomicFilesOfOneNameDoNotMix) {
+  AtomicFile first(root / "file", ".part");
+  first.write("the first");
+  AtomicFile second(root / "file", ".part");
+  second.write("second");
+  AtomicFile(root / "file", ".part").write("given up");
+  first.commit();
+  EXPECT_EQ(try_read_file(root / "file"), "the first");
+  second.commit();
+  EXPECT_EQ(try_read_file(root / "file"), "second");
+}
+
 TEST(StatusReports, ComeFromAForkedChildWithTheirFields) {
   StatusListener listener;
   const StatusChannel channel(lookup_in({{kStatusVariable, listener.variable_for(5)}}));
