@@ -26,6 +26,16 @@ struct StopBlock {
   std::unique_ptr<StopSignal> signal;
 };
 
+/// From a list of allstep._checkpoint.dtensors.Shard.
+std::vector<detail::TensorShard> shards_from(const py::handle& list) {
+  using Numbers = std::vector<std::int64_t>;
+  using Fields = std::tuple<std::string, at::Tensor, Numbers, Numbers, std::int64_t, at::Tensor>;
+  std::vector<detail::TensorShard> shards;
+  for (const auto& [key, elements, sizes, strides, begin, local] : list.cast<std::vector<Fields>>())
+    shards.push_back({key, elements, {sizes, strides, begin}, local});
+  return shards;
+}
+
 detail::TrackedValue::Taken take_from(const py::object& tracked) {
   const py::gil_scoped_acquire held;
   try {
@@ -34,7 +44,7 @@ detail::TrackedValue::Taken take_from(const py::object& tracked) {
     const auto part = [&](int index) {
       return taken[index].is(taken[0]) ? state : to_value(taken[index]);
     };
-    return {state, part(1), part(2)};
+    return {state, part(1), part(2), shards_from(taken[3]), taken[4].cast<NamedTensors>()};
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
     const bool ours = error.matches(core_attribute("Error"));
@@ -54,8 +64,17 @@ void track_python_value(BoundCheckpoints& checkpoints, const std::string& name,
     const py::gil_scoped_acquire held;
     return tracked.attr("keep")().cast<std::function<void()>>();
   };
+  const auto open_shards = [tracked](const detail::StateSource& source, const Value& own) {
+    const py::gil_scoped_acquire held;
+    const auto read = [&source](const std::string& key, const std::vector<std::int64_t>& strides,
+                                std::int64_t begin, std::int64_t count) {
+      return source.slice(key, strides, begin, count).clone();
+    };
+    tracked.attr("open_shards")(py::cpp_function(read), from_value(own));
+  };
   detail::TrackedValue value{.take = [tracked] { return take_from(tracked); },
                              .restore = [calling](const Value& saved) { calling("load", saved); },
+                             .open_shards = open_shards,
                              .keep = keep,
                              .per_rank = per_rank,
                              .optional = optional};
@@ -155,7 +174,8 @@ void bind_checkpoints(py::module_& module) {
       [](const std::filesystem::path& folder, const std::string& name) {
         return py::dict(py::cast(read_checkpoint(folder, name)));
       },
-      "folder"_a, "name"_a, "The tensors tracked as `name`: for a replica, its state dict.");
+      "folder"_a, "name"_a,
+      "The tensors tracked as `name`, whole: for a replica or an FSDP2 model, its state dict.");
 
   py::class_<StopBlock>(module, "StopSignal",
                         "Makes SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the job to stop.")

@@ -6,6 +6,7 @@
 // IWYU pragma: begin_exports
 #include "runtime/api/wait_meter.h"
 #include "runtime/base/change_tensors.h"
+#include "runtime/base/fingerprint.h"
 #include "runtime/bootstrap/environment.h"
 #include "runtime/bootstrap/foreign_groups.h"
 #include "runtime/checkpoint/checkpoint_reader.h"

@@ -20,7 +20,9 @@ namespace {
 class PerSample : public Stateful {
  public:
   PerSample(Group group, at::Tensor& state, std::int64_t dim)
-      : group_(std::move(group)), state_(state), dim_(dim) {}
+      : group_(std::move(group)), state_(state), dim_(dim) {
+    SamplersInUse::of(group_.state()).require_fixed_shares();
+  }
 
   StateDict state_dict(Scope scope) override {
     if (scope != Scope::Checkpoint) return {.fields = {{"share", state_, Placement::PerRank}}};

@@ -2,14 +2,18 @@
 
 #include <allstep/gather.h>
 
+#include <algorithm>
 #include <exception>
 #include <set>
 #include <utility>
 
+#include "collectives/diagnosis.h"
 #include "common/hash.h"
 #include "common/text.h"
+#include "runtime/api/tracked_shards.h"
 #include "runtime/api/tracked_states.h"
 #include "runtime/base/fingerprint.h"
+#include "runtime/checkpoint/keys.h"
 #include "runtime/checkpoint/snapshot.h"
 #include "runtime/comm/comm.h"
 #include "runtime/objects/difference.h"
@@ -85,12 +89,18 @@ class UserValue : public Stateful {
   }
 
   void load_state_dict(const StateSource& source, Scope scope) override {
+    const bool has_shards = scope == Scope::Checkpoint && source.has(kOwnShardsField);
+    if (has_shards) tracked_.open_shards(source, own_shards(source));
+    const char* field = has_shards ? kOutlineField : "value";
     if (!(scope == Scope::Checkpoint ? source.has("ranks") : tracked_.per_rank)) {
-      if (scope != Scope::Rollback || !tracked_.keep) tracked_.restore(source.get("value"));
+      if (scope != Scope::Rollback || !tracked_.keep) tracked_.restore(source.get(field));
       return;
     }
-    if (const std::optional<Value> own = source.own("value")) return tracked_.restore(*own);
-    if (tracked_.restore_from_all) return tracked_.restore_from_all(source.of_all_ranks("value"));
+    if (const std::optional<Value> own = source.own(field)) return tracked_.restore(*own);
+    // Without track_per_rank(), rank 0's state serves for all only beside the same weights.
+    if (tracked_.restore_from_all && (tracked_.per_rank || !source.has("trained_apart"))) {
+      return tracked_.restore_from_all(source.of_all_ranks(field));
+    }
     const Value difference = source.get("difference");
     const auto ranks = source.get("ranks").as<std::int64_t>();
     throw Error(concat('"', name_, "\" was saved for each of ", ranks, " ranks",
@@ -101,8 +111,19 @@ class UserValue : public Stateful {
   }
 
  private:
+  Value own_shards(const StateSource& source) const {
+    if (!tracked_.open_shards)
+      throw Error(concat('"', name_, "\" has DTensors, which need Python"));
+    const Value keys = source.get(kOwnShardsField);
+    if (keys.as<List>().empty()) return Dict();
+    if (std::optional<Value> own = source.own(kLocalTensorsField)) return *std::move(own);
+    throw Error(concat('"', name_, "\" was saved for each rank, as their parts of ",
+                       keys.as<List>()[0].as<std::string>(),
+                       " make up no one tensor. Resume on as many ranks as saved it"));
+  }
+
   /// Collective. The state, placed by whether the ranks have the same.
-  StateDict compared_state() const {
+  StateDict compared_state() {
     const Group& group = group_;
     const Call call(concat("state of ", name_));
     TrackedValue::Taken taken;
@@ -111,9 +132,9 @@ class UserValue : public Stateful {
     try {
       taken = tracked_.take();
       const bool compare = group.size() > 1 && !tracked_.per_rank;
-      report = {Value(), compare ? fingerprint(taken.identical) : 0,
+      report = {Value(), compare ? fingerprint(taken.trained) : 0,
                 compare ? fingerprint(taken.compared) : 0,
-                compare ? arrangement_of(taken.state) : 0};
+                compare ? arrangement_of(taken.state) : 0, !taken.shards.empty()};
     } catch (const Error& error) {
       report = {error.what()};
     } catch (const std::exception& error) {
@@ -132,27 +153,38 @@ class UserValue : public Stateful {
       for (const Value& of_rank : all) prints.insert(of_rank[field].as<std::int64_t>());
       return prints.size() > 1;
     };
-    if (differs(1)) {
-      throw Error(concat("cannot save \"", name_,
-                         "\": ", describe_difference(group, taken.identical, call),
-                         ", so the ranks have not been training one model. Train it through a "
-                         "Replica, with the same settings and updates on all ranks. If each rank "
-                         "is meant to have its own, use track_per_rank()"));
-    }
-    if (!tracked_.per_rank && !differs(2)) {
-      return {.fields = {{"value", taken.state,
-                          differs(3) ? Placement::FirstRank : Placement::Replicated}}};
+    const bool has_shards =
+        std::ranges::any_of(all, [](const Value& of_rank) { return of_rank[4].as<bool>(); });
+    StateDict state = has_shards ? place_shards(group, taken, call) : StateDict();
+    const char* field = has_shards ? kOutlineField : "value";
+    const bool trained_apart = differs(1);
+    if (!tracked_.per_rank && !trained_apart && !differs(2)) {
+      state.fields.push_back(
+          {field, taken.state, differs(3) ? Placement::FirstRank : Placement::Replicated});
+      return state;
     }
     const Value difference =
-        tracked_.per_rank ? Value() : describe_difference(group, taken.compared, call);
-    return {.fields = {{"ranks", group.size()},
-                       {"difference", difference},
-                       {"value", taken.state, Placement::PerRank}}};
+        tracked_.per_rank
+            ? Value()
+            : describe_difference(group, trained_apart ? taken.trained : taken.compared, call);
+    state.fields.push_back({"ranks", group.size()});
+    state.fields.push_back({"difference", difference});
+    state.fields.push_back({field, taken.state, Placement::PerRank});
+    if (!trained_apart) return state;
+    state.fields.push_back({"trained_apart", true});
+    if (!std::exchange(has_warned_, true) && group.rank() == 0) {
+      warn(concat('"', name_, "\" is saved for each rank: ", difference.as<std::string>(),
+                  ", so the ranks are not training one model. Train it through a Replica, with the "
+                  "same settings and updates on all ranks. If each rank is meant to have its own, "
+                  "use track_per_rank()"));
+    }
+    return state;
   }
 
   Group group_;
   std::string name_;
   TrackedValue tracked_;
+  bool has_warned_ = false;
 };
 
 }  // namespace

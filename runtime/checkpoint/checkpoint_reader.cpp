@@ -288,8 +288,10 @@ NamedTensors read_checkpoint(const std::filesystem::path& folder, const std::str
   detail::CheckpointReader stored(folder, 0, 1);
   stored.select(name);
   NamedTensors tensors;
-  for (const std::string& key : stored.tensor_names())
-    tensors.emplace_back(key, stored.tensor(key));
+  const std::string outline = detail::concat(detail::kOutlineField, '/');
+  for (const std::string& key : stored.tensor_names()) {
+    if (!key.starts_with(outline)) tensors.emplace_back(key, stored.tensor(key));
+  }
   return tensors;
 }
 

@@ -61,6 +61,12 @@ bool is_ours(const std::string& name) {
   return suffix == ".safetensors" || suffix == ".receipt" || suffix == ".receipt.partial";
 }
 
+/// `path`, or a longer name if that is taken.
+fs::path unused_name(fs::path path) {
+  while (fs::exists(fs::symlink_status(path))) path += "_";
+  return path;
+}
+
 }  // namespace
 
 std::string checkpoint_name(std::int64_t step) {
@@ -104,7 +110,7 @@ std::vector<Directory::Entry> Directory::entries() const {
       std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
     }
     const std::string plain = checkpoint_name(step);
-    if (step >= 0 && name.starts_with(plain) && !found.is_symlink() && found.is_directory()) {
+    if (step >= 0 && name.starts_with(plain) && (found.is_symlink() || found.is_directory())) {
       entries.push_back({step, name.substr(plain.size()), found.path()});
     }
   }
@@ -173,6 +179,7 @@ std::optional<std::string> Directory::loss() const {
 
 void Directory::tidy() const {
   for (const Entry& entry : entries()) {
+    if (fs::is_symlink(entry.path)) continue;
     if (entry.suffix == ".old" && !fs::exists(folder(entry.step)) &&
         fs::exists(entry.path / kManifestName)) {
       rename_path(entry.path, folder(entry.step));
@@ -219,7 +226,9 @@ void Directory::commit(const fs::path& partial, std::int64_t step) const {
   forget_score(step);
   sync_directory(partial);
   const fs::path old = folder(step) += ".old";
-  const bool replaces = fs::exists(folder(step));
+  const bool is_link = fs::is_symlink(folder(step));
+  const bool replaces = !is_link && fs::exists(folder(step));
+  if (is_link) retire(step);
   if (replaces) rename_path(folder(step), old);
   rename_path(partial, folder(step));
   sync_directory(path_);
@@ -233,15 +242,13 @@ void Directory::commit(const fs::path& partial, std::int64_t step) const {
 }
 
 void Directory::set_aside(std::int64_t step) const {
-  fs::path target = folder(step) += ".damaged";
-  while (fs::exists(target)) target += "_";
-  rename_path(folder(step), target);
+  rename_path(folder(step), unused_name(folder(step) += ".damaged"));
 }
 
 void Directory::retire(std::int64_t step) const {
   forget_score(step);
-  fs::path target = partial(step, "deleted");
-  while (fs::exists(target)) target += "_";
+  const fs::path target = unused_name(fs::is_symlink(folder(step)) ? folder(step) += ".retired"
+                                                                   : partial(step, "deleted"));
   rename_path(folder(step), target);
   remove(target);
 }
@@ -252,7 +259,7 @@ void Directory::prune(int keep) const {
   const std::optional<std::int64_t> kept =
       best_of(all, [this](std::int64_t step) { return known_score(step); });
   for (std::size_t index = keep; index < all.size(); ++index) {
-    if (all[index] != kept) retire(all[index]);
+    if (all[index] != kept && !fs::is_symlink(folder(all[index]))) retire(all[index]);
   }
 }
 
@@ -266,6 +273,7 @@ void Directory::clear() const {
 
 void Directory::remove(const fs::path& folder) {
   std::error_code ignored;  // What cannot be deleted now is tried again by the next job.
+  if (fs::is_symlink(folder, ignored)) return;
   const fs::directory_iterator end;
   for (fs::directory_iterator entry(folder, ignored); entry != end; entry.increment(ignored)) {
     if (is_ours(entry->path().filename())) fs::remove(entry->path(), ignored);

@@ -23,7 +23,8 @@ Manifest read_manifest(const std::filesystem::path& folder);
 ///
 /// A checkpoint is visible as step-N, and comes and goes by a rename. It is written as
 /// step-N.partial-X, is step-N.old while another takes its place, and is set aside as
-/// step-N.damaged.
+/// step-N.damaged. A symbolic link is the user's: it is read, and neither it nor its target is ever
+/// deleted. One that is in the way becomes step-N.retired.
 class Directory {
  public:
   explicit Directory(const std::filesystem::path& path);

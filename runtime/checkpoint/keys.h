@@ -19,4 +19,7 @@ inline std::string sparse_note(const std::string& key) { return ".sparse/" + key
 /// The note that names a tensor's true type, where safetensors has no name for it.
 inline std::string type_note(const std::string& key) { return ".type/" + key; }
 
+/// The field that holds a state with shards, but for those. Its own tensors are not the user's.
+inline constexpr const char* kOutlineField = ".outline";
+
 }  // namespace allstep::detail

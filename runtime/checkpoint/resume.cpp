@@ -17,6 +17,11 @@ std::string open_checkpoint(const Group& group, const Path& folder,
                             std::optional<CheckpointReader>& stored, const Call& call) {
   std::string damage;
   run_on_all(group, call, [&] {
+    if (std::filesystem::is_symlink(folder) && !std::filesystem::exists(folder)) {
+      throw Error(concat("the checkpoint ", folder.string(), " is a link to ",
+                         std::filesystem::read_symlink(folder).string(),
+                         ", which is not there: bring that back, or delete the link"));
+    }
     try {
       stored.emplace(folder, group.rank(), group.size());
     } catch (const NewerFormat&) {

@@ -37,6 +37,20 @@ std::optional<Dict> shared_settings_of(const BatchPartitioner* partitioner,
   return values;
 }
 
+/// Why state for each sample cannot follow this sampler's shares, or null.
+const char* obstacle_to_fixed_shares(const std::shared_ptr<BatchPartitioner>& partitioner) {
+  const SamplerOptions& options = partitioner->batching().options;
+  if (options.balance || options.costs.defined()) {
+    return "state for each sample needs a position in the batch to stay on its rank, which a "
+           "sampler's costs and balance prevent: give it fixed shares";
+  }
+  if (partitioner->micro_batcher().is_fixed()) {
+    return "state for each sample needs the ranks to take single positions of a batch in turn: "
+           "leave out the sampler's micro_batch_size";
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 SamplersInUse& SamplersInUse::of(Comm& group) {
@@ -126,19 +140,16 @@ std::vector<std::int64_t> SamplersInUse::fixed_counts(std::int64_t samples, int 
     const std::int64_t last =
         batching.samples_in(batching.steps) - batching.samples_in(batching.steps - 1);
     if (samples != batching.options.batch_size && samples != last) continue;
-    if (batching.options.balance || batching.options.costs.defined()) {
-      throw Error(
-          "state for each sample needs a position in the batch to stay on its rank, which a "
-          "sampler's costs and balance prevent: give it fixed shares");
-    }
-    if (partitioner->micro_batcher().is_fixed()) {
-      throw Error(
-          "state for each sample needs the ranks to take single positions of a batch in turn: "
-          "leave out the sampler's micro_batch_size");
-    }
+    if (const char* obstacle = obstacle_to_fixed_shares(partitioner)) throw Error(obstacle);
     if (!batching.options.shares.empty()) shares = partitioner->shares();
   }
   return sample_counts(shares, samples);
+}
+
+void SamplersInUse::require_fixed_shares() {
+  const auto all = partitioners();
+  if (!all.empty() && std::ranges::all_of(all, obstacle_to_fixed_shares))
+    throw Error(obstacle_to_fixed_shares(all.front()));
 }
 
 bool SamplersInUse::wants_balance(double own_weight) {

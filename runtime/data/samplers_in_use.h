@@ -45,6 +45,8 @@ class SamplersInUse {
   /// How many of a batch of `samples` each of `ranks` takes. Throws if that changes between
   /// batches.
   std::vector<std::int64_t> fixed_counts(std::int64_t samples, int ranks);
+  /// Throws as fixed_counts() would for any batch: if there are samplers, but none of fixed shares.
+  void require_fixed_shares();
 
   /// A step opens, with this weight on this rank. If it returns true on any rank, all balance().
   bool wants_balance(double own_weight);

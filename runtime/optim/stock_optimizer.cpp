@@ -140,9 +140,9 @@ TrackedValue::Taken take_stock_state(torch::optim::Optimizer& optimizer) {
     *moment.place = at::empty({0});
   }
   const at::Tensor bytes = archive_of(optimizer);
-  Dict identical = comparable(optimizer, bytes);
-  identical.insert(identical.end(), beside.begin(), beside.end());
-  return {.state = Tuple{bytes, beside}, .identical = std::move(identical)};
+  Dict trained = comparable(optimizer, bytes);
+  trained.insert(trained.end(), beside.begin(), beside.end());
+  return {.state = Tuple{bytes, beside}, .trained = std::move(trained)};
 }
 
 void restore_stock_state(torch::optim::Optimizer& optimizer, const Value& saved) {

@@ -1,8 +1,5 @@
 """Keeps a state dict's large tensors out of its pickle, which would copy them on every rank."""
 
-import copy
-from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,18 +15,6 @@ Packed = Tensor | tuple[Tensor, dict[str, Tensor]]
 
 def _is_reference(value: object) -> bool:
     return type(value) is tuple and len(value) == 5 and type(value[0]) is str and value[0] == _MARK
-
-
-def _with_leaves(state: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:
-    kind = type(state)
-    if kind is dict or kind is OrderedDict:
-        fields = copy.copy(state)  # With its _metadata.
-        for index, (key, value) in enumerate(state.items()):
-            fields[key] = _with_leaves(value, change, f"{path}/{state_dicts._key_name(key, index)}")
-        return fields
-    if kind is list or (kind is tuple and not _is_reference(state)):
-        return kind(_with_leaves(item, change, f"{path}/{n}") for n, item in enumerate(state))
-    return change(state, path)
 
 
 def _is_large_and_plain(value: object) -> bool:
@@ -64,7 +49,7 @@ def pack(state: object) -> Packed:
         uses[number].append(f"{path} {value.stride()} {value.storage_offset()}")
         return _MARK, number, tuple(value.shape), value.stride(), value.storage_offset()
 
-    outline = _with_leaves(state, take_out)
+    outline = state_dicts.with_leaves(state, take_out)
     if not storages:
         return state_dicts.to_bytes(state)
     return state_dicts.to_bytes(outline), dict(zip(map(" ".join, uses), storages, strict=True))
@@ -78,4 +63,6 @@ def unpack(saved: Packed) -> Any:
     def put_back(value: Any, _path: str) -> Any:
         return storages[value[1]].as_strided(*value[2:]) if _is_reference(value) else value
 
-    return _with_leaves(state_dicts.from_bytes(saved[0]), put_back)
+    return state_dicts.with_leaves(
+        state_dicts.from_bytes(saved[0]), put_back, is_leaf=_is_reference
+    )

@@ -1,11 +1,12 @@
 """State dicts as bytes that can be read back without running the code of whoever wrote them."""
 
 import copy
+import dataclasses
 import hashlib
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -83,6 +84,48 @@ def _key_name(key: object, index: int) -> str:
     return str(key) if stable else f"entry {index}"
 
 
+def with_leaves(
+    state: Any,
+    change: Callable[[Any, str], Any],
+    path: str = "",
+    is_leaf: Callable[[Any], bool] = lambda _: False,
+) -> Any:
+    """Applies `change(leaf, path)` to each leaf but numbers, and copies only what changes."""
+    items: Any
+    if isinstance(state, dict):
+        items = state.items()
+    elif isinstance(state, list | tuple) and not is_leaf(state):
+        items = enumerate(state)
+    elif dataclasses.is_dataclass(state) and not isinstance(state, type):
+        items = ((field.name, getattr(state, field.name)) for field in dataclasses.fields(state))
+    else:
+        return change(state, path)
+    changed = {}
+    for index, (key, old) in enumerate(items):
+        if type(old) is int or type(old) is float:
+            continue
+        if (new := with_leaves(old, change, f"{path}/{_key_name(key, index)}", is_leaf)) is not old:
+            changed[key] = new
+    if not changed:
+        return state
+    if isinstance(state, list | tuple):
+        parts = [changed.get(index, old) for index, old in enumerate(state)]
+        return type(state)(*parts) if hasattr(state, "_fields") else type(state)(parts)
+    result = copy.copy(state)  # With its _metadata.
+    for key, new in changed.items():
+        if isinstance(result, dict):
+            result[key] = new
+        else:
+            object.__setattr__(result, key, new)
+    return result
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether it is a tensor subclass with no memory of its own, which a fingerprint could read."""
+    kind = type(value)
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def leaves(state: object, path: str = "") -> dict[str, Tensor | str]:
     """The state by path, in a form that ranks can compare. Raises if it could not be read back."""
     _check_readable(state, path)
@@ -92,8 +135,11 @@ def leaves(state: object, path: str = "") -> dict[str, Tensor | str]:
         items = [(_key_name(key, index), state[key]) for index, key in enumerate(state)]
     elif isinstance(state, list | tuple):
         items = [(str(index), item) for index, item in enumerate(state)]
+    elif is_wrapper(state) and hasattr(state, "__tensor_flatten__"):
+        items = [(name, getattr(state, name)) for name in state.__tensor_flatten__()[0]]
+        items = [(name, item) for name, item in items if isinstance(item, Tensor)]
     elif isinstance(state, Tensor):
-        return {path: state}
+        return {path: to_bytes(state) if is_wrapper(state) else state}
     elif isinstance(state, set):
         return {path: repr(sorted(map(repr, state)))}
     elif isinstance(state, _PLAIN):

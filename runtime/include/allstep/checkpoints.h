@@ -21,18 +21,31 @@ class Optimizer;
 
 namespace detail {
 
+/// This rank's part of a tensor that the user's program has spread over the ranks.
+struct TensorShard {
+  std::string key;
+  at::Tensor elements;  ///< Flat, and empty on a rank that has none.
+  ShardInfo place;
+  at::Tensor local;  ///< Saved in place of `elements` if the ranks' parts make up no one tensor.
+};
+
 /// State of the user's, in any language.
 struct TrackedValue {
   struct Taken {
     Value state;
-    Value identical;  ///< save() throws if this differs between ranks.
-    Value compared;   ///< If this does, each rank's state is kept.
+    Value trained;   ///< If this differs between ranks, each one's state is kept, with a warning.
+    Value compared;  ///< If this does, each rank's state is kept.
+    std::vector<TensorShard> shards;  ///< Tensors that `state` refers to by their keys.
+    NamedTensors unsharded;  ///< The other tensors of a state with shards, for read_checkpoint().
   };
 
   std::function<Taken()> take;
   std::function<void(const Value&)> restore;
   /// In place of `restore`, if each rank's state was kept and the number of ranks has changed.
   std::function<void(const std::vector<Value>&)> restore_from_all;
+  /// Precedes either if there were shards. `own` has this rank's `local` tensors, where those were
+  /// saved, and `source` has the others until the state is restored.
+  std::function<void(const StateSource& source, const Value& own)> open_shards;
   /// Optional, and cheaper than `take`: copies what changes outside the optimizer's step, and
   /// returns the function that brings that back.
   std::function<std::function<void()>()> keep;
@@ -71,7 +84,7 @@ class Checkpoints {
   /// A Replica, DistributedSampler or Metrics.
   void track(const std::string& name, detail::Stateful& object);
   void track(const std::string& name, Optimizer& optimizer);
-  /// A stock optimizer, whose state must be the same on all ranks.
+  /// A stock optimizer.
   void track(const std::string& name, torch::optim::Optimizer& optimizer);
   /// The count of a scheduler's steps. The rate that it has reached is the optimizer's state.
   void track(const std::string& name, torch::optim::LRScheduler& scheduler);
@@ -132,7 +145,7 @@ class Checkpoints {
 };
 
 /// The tensors that were tracked as `name` in the checkpoint `folder`: for a replica, its state
-/// dict.
+/// dict. A sharded tensor comes whole.
 NamedTensors read_checkpoint(const std::filesystem::path& folder, const std::string& name);
 
 }  // namespace allstep

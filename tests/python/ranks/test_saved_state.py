@@ -5,37 +5,13 @@ import allstep
 import numpy
 import pytest
 import torch
+from support.saving import Box, resume, save
 from torch import nn
-
-
-def save(group, folder, **objects):
-    with allstep.Checkpoints(group, folder) as checkpoints:
-        for name, state in objects.items():
-            checkpoints.track(name, state)
-        checkpoints.save(1)
-
-
-def resume(group, folder, **objects):
-    checkpoints = allstep.Checkpoints(group, folder)
-    for name, state in objects.items():
-        checkpoints.track(name, state)
-    assert checkpoints.resume() == 1
 
 
 def step(replica):
     x = torch.ones(2, 2, device=replica.group.device)
     replica.backward(replica.module(x).square().mean(), 2)
-
-
-class Box:
-    def __init__(self, content=None):
-        self.content = content
-
-    def state_dict(self):
-        return {"content": self.content}
-
-    def load_state_dict(self, state):
-        self.content = state["content"]
 
 
 def test_numpy_in_schedules_and_groups(group, folder):
@@ -182,25 +158,39 @@ def test_each_rank_gets_its_own_state_back(group, folder):
 
 
 @pytest.mark.several_ranks
-def test_weights_and_optimizers_that_differ_are_refused_unless_declared(group, folder):
+def test_weights_and_optimizers_that_differ_are_saved_for_each_rank(group, folder, capfd):
     model = nn.Linear(2, 2).to(group.device)
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.full((2,), 1.0 + group.rank, device=group.device)).square().sum().backward()
     optimizer.step()
     model.bias.data += group.rank
-    with pytest.raises(allstep.Error, match=r'"model": (weight|bias) differs between rank 0 and'):
-        save(group, folder, model=model)
-    with pytest.raises(allstep.Error, match=r'"optimizer": state/0/exp_avg differs'):
-        save(group, folder, optimizer=optimizer)
-    assert not list(folder.glob("step-*"))
+    bias, moment = model.bias.detach().clone(), optimizer.state[model.weight]["exp_avg"]
+    save(group, folder, model=model, optimizer=optimizer)
+    warnings = capfd.readouterr().err
+    for said in ('"model" is saved for each rank: ', "state/0/exp_avg differs between rank 0"):
+        assert (said in warnings) == (group.rank == 0)
+    model.reset_parameters()
+    optimizer.state.clear()
+    resume(group, folder, model=model, optimizer=optimizer)
+    assert model.bias.equal(bias) and optimizer.state[model.weight]["exp_avg"].equal(moment)
 
-    bias = model.bias.detach().clone()
+    if alone := group.split(0 if group.rank == 0 else None):
+        with pytest.raises(allstep.Error, match=r'"model" was saved for each .*(weight|bias) diff'):
+            resume(alone, folder, model=model)
+    group.barrier()
     with allstep.Checkpoints(group, folder) as checkpoints:
         checkpoints.track_per_rank("model", model)
         checkpoints.save(1)
         model.reset_parameters()
         checkpoints.resume()
-    assert model.bias.equal(bias)
+    assert model.bias.equal(bias) and "saved for each" not in capfd.readouterr().err
+
+
+def test_state_per_sample_beside_moving_shares_is_refused_before_any_step(group, folder):
+    own = group.split(0)
+    _sampler = allstep.DistributedSampler(own, 8, batch_size=4, costs=[1.0] * 8)
+    with pytest.raises(allstep.Error, match="give it fixed shares"):
+        allstep.Checkpoints(own, folder).track_per_sample("hidden", 0)
 
 
 def test_a_checkpoint_of_the_trainable_parameters_needs_the_same_base(group, folder):
