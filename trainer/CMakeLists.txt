@@ -18,7 +18,8 @@ allstep_folder_sources(sources config data report)
 list(FILTER sources EXCLUDE REGEX "/image(_absent)?\\.cpp$")
 add_library(allstep_trainer_native OBJECT ${sources})
 target_include_directories(allstep_trainer_native PUBLIC include)
-target_include_directories(allstep_trainer_native SYSTEM PRIVATE "${Zip_INCLUDE_DIR}")
+target_include_directories(allstep_trainer_native SYSTEM
+                           PRIVATE "${Zip_INCLUDE_DIR}" "${UTFCPP_INCLUDE_DIR}")
 target_link_libraries(allstep_trainer_native
   PUBLIC allstep::collectives allstep_common nlohmann_json::nlohmann_json
   PRIVATE cxxopts::cxxopts "${Zip_LIBRARY}" ZLIB::ZLIB)

@@ -24,6 +24,45 @@ constexpr std::size_t kMaxLineBytes = 4096;
 constexpr std::string_view kSyntaxReminder =
     R"(TOML looks like this: name = "sgd", lr = 0.5, flip = true, sizes = [1, 2], path = 'C:\data')";
 
+/// One name as a part of a dotted key.
+std::string key_part(std::string_view name) {
+  const bool bare = !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '-';
+  });
+  return bare ? std::string(name) : in_quotes(name);
+}
+
+/// Where `wanted` first stands outside the quoted parts of a dotted key.
+std::size_t find_unquoted(std::string_view key, char wanted) {
+  char quote = 0;
+  for (std::size_t at = 0; at < key.size(); ++at) {
+    if (quote == 0 && key[at] == wanted) return at;
+    if (quote == '"' && key[at] == '\\') {
+      ++at;
+    } else if (quote != 0 && key[at] == quote) {
+      quote = 0;
+    } else if (quote == 0 && (key[at] == '"' || key[at] == '\'') &&
+               (at == 0 || key[at - 1] == '.')) {
+      quote = key[at];
+    }
+  }
+  return std::string_view::npos;
+}
+
+/// The names in a dotted key, without their quotes.
+std::vector<std::string> names_in(std::string_view key) {
+  std::vector<std::string> names;
+  for (std::size_t end = 0; end != std::string_view::npos; key.remove_prefix(end + 1)) {
+    end = find_unquoted(key, '.');
+    const std::string_view part = key.substr(0, end);
+    const bool quoted = part.starts_with('"') || part.starts_with('\'');
+    const Literal parsed = quoted ? Literal::parse(part) : Literal();
+    const auto* name = std::get_if<std::string>(&parsed.content);
+    names.emplace_back(name ? *name : part);
+  }
+  return names;
+}
+
 Literal to_literal(const toml::node& node) {
   if (const auto* flag = node.as_boolean()) return {flag->get()};
   if (const auto* integer = node.as_integer()) return {integer->get()};
@@ -31,7 +70,7 @@ Literal to_literal(const toml::node& node) {
   if (const auto* text = node.as_string()) return {text->get()};
   if (const auto* table = node.as_table()) {
     Literal::Table fields;
-    for (const auto& [name, value] : *table) fields.set(name.str(), to_literal(value));
+    for (const auto& [name, value] : *table) fields.set(key_part(name.str()), to_literal(value));
     return {std::move(fields)};
   }
   const auto* array = node.as_array();
@@ -45,8 +84,8 @@ void flatten(const toml::table& table, const std::string& prefix, const Path& fi
              std::map<std::string, Entry>& entries) {
   const std::string name = short_path(file);
   for (const auto& [part, node] : table) {
-    const std::string key = concat(prefix, part.str());
-    if (const auto* inner = node.as_table()) {
+    const std::string key = prefix + key_part(part.str());
+    if (const auto* inner = node.as_table(); inner && (!inner->empty() || prefix.empty())) {
       flatten(*inner, key + ".", file, entries);
     } else {
       const std::string origin = concat(name, ":", node.source().begin.line);
@@ -116,6 +155,12 @@ std::string in_quotes(std::string_view text) {
   return std::move(quoted).str();
 }
 
+std::string canonical_key(std::string_view key) {
+  std::vector<std::string> parts = names_in(key);
+  for (std::string& part : parts) part = key_part(part);
+  return join(parts, ".");
+}
+
 Literal Literal::parse(std::string_view text) {
   try {
     const toml::table table = toml::parse(concat("value = ", text));
@@ -142,11 +187,7 @@ std::string Literal::to_toml() const {
   std::vector<std::string> items;
   if (const auto* table = std::get_if<Table>(&content)) {
     for (const std::string& name : table->names) {
-      const bool bare = !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
-        return std::isalnum(letter) != 0 || letter == '_' || letter == '-';
-      });
-      items.push_back(
-          concat(bare ? name : in_quotes(name), " = ", table->values[items.size()].to_toml()));
+      items.push_back(concat(key_part(name), " = ", table->values[items.size()].to_toml()));
     }
     return concat("{", join(items), "}");
   }
@@ -157,20 +198,19 @@ std::string Literal::to_toml() const {
   return concat("[", join(items), "]");
 }
 
-void Literal::Table::set(std::string_view name, Literal value) {
-  const std::string first(name.substr(0, name.find('.')));
-  const auto place = std::ranges::lower_bound(names, first) - names.begin();
-  if (place == std::ssize(names) || names[place] != first) {
-    names.insert(names.begin() + place, first);
-    values.emplace(values.begin() + place);
+void Literal::Table::set(std::string_view key, Literal value) {
+  Literal* field = nullptr;
+  for (const std::string& name : names_in(key)) {
+    if (field && !std::holds_alternative<Table>(field->content)) field->content = Table{};
+    Table& table = field ? std::get<Table>(field->content) : *this;
+    const auto place = std::ranges::lower_bound(table.names, name) - table.names.begin();
+    if (place == std::ssize(table.names) || table.names[place] != name) {
+      table.names.insert(table.names.begin() + place, name);
+      table.values.emplace(table.values.begin() + place);
+    }
+    field = &table.values[place];
   }
-  Literal& field = values[place];
-  if (first.size() == name.size()) {
-    field = std::move(value);
-    return;
-  }
-  if (!std::holds_alternative<Table>(field.content)) field.content = Table{};
-  std::get<Table>(field.content).set(name.substr(first.size() + 1), std::move(value));
+  if (field) *field = std::move(value);
 }
 
 void Entry::must_be(std::string_view wanted) const {
@@ -250,9 +290,9 @@ Document Document::parse(std::string_view text, const Path& file) {
 }
 
 void Document::set(std::string_view assignment) {
-  const std::size_t equals = assignment.find('=');
+  const std::size_t equals = find_unquoted(assignment, '=');
   if (equals == std::string_view::npos) refuse("--set takes section.key=value, not ", assignment);
-  const std::string key(trim(assignment.substr(0, equals)));
+  const std::string key = canonical_key(trim(assignment.substr(0, equals)));
   const std::string_view text = trim(assignment.substr(equals + 1));
   if (text.empty()) {
     erase(key);
@@ -270,10 +310,15 @@ void Document::set(std::string_view assignment) {
 
 void Document::put(const Entry& entry) {
   erase(entry.key);
+  std::erase_if(entries_, [&](const auto& above) {
+    return std::holds_alternative<Literal::Table>(above.second.value.content) &&
+           entry.key.starts_with(above.first + ".");
+  });
   const auto* table = std::get_if<Literal::Table>(&entry.value.content);
-  if (!table) entries_[entry.key] = entry;
+  if (!table || (table->names.empty() && contains(entry.key, "."))) entries_[entry.key] = entry;
   for (std::size_t i = 0; table && i < table->names.size(); ++i) {
-    put({concat(entry.key, ".", table->names[i]), table->values[i], entry.origin, entry.folder});
+    put({concat(entry.key, ".", key_part(table->names[i])), table->values[i], entry.origin,
+         entry.folder});
   }
 }
 

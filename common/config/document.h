@@ -15,6 +15,9 @@ namespace allstep::detail {
 /// The text as a TOML string in double quotes. A byte that is not UTF-8 becomes U+FFFD.
 std::string in_quotes(std::string_view text);
 
+/// A dotted key in the one spelling that a Document uses: in quotes just the parts that need them.
+std::string canonical_key(std::string_view key);
+
 /// A TOML value. std::monostate stands for dates and times, which no key takes.
 struct Literal {
   using List = std::vector<Literal>;
@@ -22,8 +25,8 @@ struct Literal {
     std::vector<std::string> names;  ///< Sorted.
     List values;
 
-    /// Makes the tables on the way to a dotted name, in place of any other value there.
-    void set(std::string_view name, Literal value);
+    /// Makes the tables on the way to a dotted key, in place of any other value there.
+    void set(std::string_view key, Literal value);
   };
   std::variant<std::monostate, bool, std::int64_t, double, std::string, List, Table> content;
 
@@ -79,7 +82,8 @@ struct Entry {
   [[noreturn]] void must_be(std::string_view wanted) const;
 };
 
-/// A config file as a flat map of dotted keys, with --set applied. It knows no key by name.
+/// A config file as a flat map of canonical keys, with --set applied. It knows no key by name. A
+/// table is an entry only if it is empty, and no section.
 class Document {
  public:
   static constexpr std::int64_t kMaxBytes = 1 << 20;

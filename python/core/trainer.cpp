@@ -25,8 +25,9 @@ struct TaskSettings {
   /// Asking for a table marks all of its keys as used.
   bool has(const std::string& key) const {
     bool found = job.context.settings.has(key);
+    const std::string prefix = detail::canonical_key("task." + key) + ".";
     for (const auto& [name, entry] : job.config.document.entries()) {
-      if (name.starts_with("task." + key + ".")) found = job.context.settings.has(name.substr(5));
+      if (name.starts_with(prefix)) found = job.context.settings.has(name.substr(5));
     }
     return found;
   }
@@ -39,7 +40,7 @@ struct TaskSettings {
     if (kind == "str") return from_value(settings.get<std::string>(key));
     if (kind == "path") return py::cast(settings.get<std::filesystem::path>(key));
     if (!has(key)) settings.get<std::string>(key);  // Throws: the key is missing.
-    return from_entry(*job.config.document.find_table("task." + key));
+    return from_entry(*job.config.document.find_table(detail::canonical_key("task." + key)));
   }
 };
 

@@ -5,6 +5,7 @@
 #include "trainer/config/identity.h"
 #include "trainer/config/render.h"
 #include "trainer/config/schedule.h"
+#include "trainer/config/trained_job.h"
 
 namespace allstep::trainer {
 namespace {
@@ -94,6 +95,36 @@ TEST_F(ConfigFile, ATaskReadsItsOwnTable) {
   EXPECT_REFUSED(settings.get<bool>("width"), "job.toml:3: task.width must be true or false");
   EXPECT_REFUSED(settings.reject_unread(),
                  "job.toml:5: unknown key task.depht; the nearest is task.depth");
+}
+
+TEST_F(ConfigFile, AQuotedKeyIsOneKeyAndAnEmptyTableAValue) {
+  const std::string given = R"({list = [{"a.b" = {}}], none = {}, rates = {"" = 2, "x.0" = 1}})";
+  Document document = Document::parse(
+      "data = {format = 'npy', path = '.'}\n[train]\n[model]\npython = 'a:b'\narguments = " + given,
+      "/jobs/job.toml");
+  const auto arguments = [](const Config& config) {
+    return Literal{config.model.arguments}.to_toml();
+  };
+  EXPECT_EQ(arguments(parsed(render_resolved(resolve(document, false)))), given);
+  for (const char* change : {"model.arguments.list=", "model.arguments.rates.'x.0'=3",
+                             R"(model.arguments.none."\"=."={})", "eval={}"}) {
+    document.set(change);
+  }
+  const Config changed = resolve(document, false);
+  EXPECT_EQ(arguments(changed), R"({none = {"\"=." = {}}, rates = {"" = 2, "x.0" = 3}})");
+  // The record of a job without arguments does not take away those of the config.
+  Config bare = changed;
+  bare.model.arguments = {};
+  EXPECT_REFUSED(resolve_as_trained(document, {render_resolved(bare), "", "model.job.toml"}, false),
+                 "trained with {}");
+
+  const Config task = parsed("[task]\nprogram = 'mine'\n'größe' = 1\n'a.b' = 2\na.b = 3", true);
+  const Config again = parsed(render_resolved(task), true);
+  Settings settings(again.document);
+  EXPECT_EQ((Shape{settings.get<std::int64_t>("größe"), settings.get<std::int64_t>("'a.b'"),
+                   settings.get<std::int64_t>("a.b")}),
+            (Shape{1, 2, 3}));
+  EXPECT_NO_THROW(settings.reject_unread());
 }
 
 TEST_F(ConfigFile, ResumeRefusesAnotherJobAndNotesOtherChanges) {

@@ -74,6 +74,19 @@ TEST(Decoder, AProbeFindsCutOffAndOversizedFiles) {
                  "61441 x 61441 pixels; the limit is 134,217,728");
 }
 
+TEST(Decoder, FindsAPngsOrientationOnEitherSideOfItsPixels) {
+  const std::string exif("eXIfMM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0", 30);
+  std::string chunk = concat("size", exif, "csum");
+  auto* bytes = reinterpret_cast<png_bytep>(chunk.data());
+  png_save_uint_32(bytes, exif.size() - 4);
+  png_save_uint_32(bytes + 4 + exif.size(), crc32(0, bytes + 4, exif.size()));
+  for (const char* next : {"IDAT", "IEND"}) {
+    std::string file = png_file(5, 7);
+    file.insert(file.find(next) - 4, chunk);
+    for (const bool probe : {false, true}) EXPECT_EQ(decode_image(file, {probe}).orientation, 6);
+  }
+}
+
 class ImageFolder : public FolderTest {
  protected:
   Dataset open_images(const std::string& extra = "data.resize=8") {
@@ -123,6 +136,28 @@ TEST_F(ImageFolder, CountsImagesInOtherFormats) {
   EXPECT_EQ(
       open_input({config_with({"data.format=images"})}, data.signature, folder, false).warnings,
       data.warnings);
+}
+
+TEST_F(ImageFolder, ReadsImagesWithoutAnExtensionAndCountsWhatItLeaves) {
+  for (const char* name : {"a/1.png", "a/download", "b/2.png", "b/scan 1.2", "b/2.png.bak"})
+    write(name, png_file(5, 7));
+  write("b/photo", jpeg_file(JCS_RGB, 3));
+  for (const char* name : {"README", "a/animation", "a/1.txt"}) write(name, "GIF89a");
+  const Config config = config_with({"data.format=images", "data.resize=8"});
+  const Dataset data = open_dataset({config});
+  EXPECT_EQ(data.train.size(), 5);
+  EXPECT_TRUE(data.warnings.at(0).starts_with("leaving out 1 file without an extension, 1 .bak"));
+  EXPECT_EQ(open_dataset({.config = config, .first_rules = true}).train.size(), 2);
+}
+
+TEST_F(ImageFolder, ClassesWhoseNamesAreNotUtf8StayApartInTheModelsFile) {
+  for (const char* name : {"d/caf\xe8/1.png", "d/caf\xe9/1.png", "new/caf\xe9/1.png"})
+    write(name, png_file(5, 7));
+  const Config config = config_with({"data.format=images", "data.path=" + (folder / "d").string()});
+  const Signature saved =
+      Signature::load(write("model.json", open_dataset({config}).signature.to_json()));
+  EXPECT_EQ(saved.class_names, (std::vector<std::string>{"caf\\xe8", "caf\\xe9"}));
+  EXPECT_EQ(open_input({config}, saved, folder / "new", true).test.source->label(0), 1);
 }
 
 TEST_F(ImageFolder, IsMeasuredByChannelAndNamesAFileThatChanges) {

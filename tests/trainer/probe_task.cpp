@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <fstream>
 #include <thread>
 
 #include "tests/standin/standin.h"
@@ -24,7 +25,9 @@ class ProbeTask : public Task {
         fails_(context.settings.get<std::int64_t>("failing_rank", -1) == context.group.rank()),
         slow_(context.settings.get<std::int64_t>("slow_rank", -1) == context.group.rank()),
         folder_(context.settings.get<std::filesystem::path>("folder", {})),
-        held_out_(context.settings.get<std::int64_t>("held_out", 0)) {
+        held_out_(context.settings.get<std::int64_t>("held_out", 0)),
+        opens_(context.settings.get<std::string>("opens", "")),
+        input_(context.input) {
     if (!folder_.empty() && context.group.rank() == 0 && std::filesystem::remove(folder_ / "crash"))
       std::_Exit(1);
   }
@@ -46,6 +49,7 @@ class ProbeTask : public Task {
       std::filesystem::create_directory(gate / "reached");
       std::this_thread::sleep_for(std::chrono::milliseconds(300));
     }
+    if (!opens_.empty() && !std::ifstream(input_ / opens_)) throw InputError("no " + opens_);
     const std::int64_t samples = std::ssize(selection.indices);
     return {at::ones({samples, 4}), {static_cast<double>(samples)}};
   }
@@ -79,6 +83,10 @@ class ProbeTask : public Task {
     return outcome;
   }
 
+  Dict predict(const Batch& batch) override {
+    return {{"sum", batch.data.as<at::Tensor>().sum(1)}};
+  }
+
  private:
   at::Device device_;
   double scale_;
@@ -86,6 +94,8 @@ class ProbeTask : public Task {
   bool slow_;
   std::filesystem::path folder_;
   std::int64_t held_out_;
+  std::string opens_;  ///< A file below --input, which is opened only as samples are loaded.
+  std::filesystem::path input_;
   trainer::Node root_;
   at::Tensor weight_;
   std::optional<standin::Counter> counter_;

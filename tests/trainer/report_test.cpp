@@ -67,7 +67,7 @@ class Output : public FolderTest {
 };
 
 TEST_F(Output, ARankThatWasGivenUpNoLongerReachesTheLog) {
-  OutputFolder given_up(config);
+  OutputFolder given_up(config, Arguments());
   make_folder(folder / "checkpoints");
   given_up.open_logs(0, 0);
   given_up.log({.event = "before"});
@@ -82,7 +82,7 @@ TEST_F(Output, ARankThatWasGivenUpNoLongerReachesTheLog) {
 TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
   const std::string line = R"({"event": "eval", "epoch": 1, "step": 2, "samples": 3, "loss": null})"
                            "\n";
-  OutputFolder output(config);
+  OutputFolder output(config, Arguments());
   make_folder(folder / "checkpoints");
   for (const auto& [saved, kept] :
        {std::pair(4, "one\n"), {6, "one\n"}, {99, "one\ntwo\n"}, {0, ""}}) {
@@ -94,7 +94,7 @@ TEST_F(Output, CutsTheLogBackToTheCheckpoint) {
 }
 
 TEST_F(Output, ClearsOnlyItsOwnFiles) {
-  OutputFolder output(config);
+  OutputFolder output(config, Arguments());
   output.open_logs(0, 0);
   write("model.safetensors", "ours");
   const std::vector<Path> kept{folder / "job.lock", write("notes.txt", "theirs"),
@@ -105,9 +105,10 @@ TEST_F(Output, ClearsOnlyItsOwnFiles) {
 
 TEST_F(Output, LeavesAnotherProgramsResultsAlone) {
   const Path model = write("model.safetensors", "theirs");
-  EXPECT_REFUSED(OutputFolder{config}, "model.safetensors is not from an allstep job");
+  EXPECT_REFUSED(OutputFolder(config, Arguments()), "model.safetensors is not from an allstep job");
   config.model.init = model;
-  EXPECT_REFUSED(OutputFolder{config}, "model.init is the file that this job would replace");
+  EXPECT_REFUSED(OutputFolder(config, Arguments()),
+                 "model.init is the file that this job would replace");
 }
 
 }  // namespace

@@ -115,3 +115,15 @@ def test_bad_files_are_named_or_skipped_and_counted(job, tmp_path):
     warnings = job.train("data.validation=0", "data.skip_bad_files=true").stderr
     assert "007/1.PNG" in warnings
     assert [(r["samples"], r["skipped"]) for r in job.records()] == [(25, 1)] * 8
+
+
+def test_a_job_that_began_without_the_images_that_have_no_extension_goes_on_so(tmp_path):
+    for name in ("a/0.png", "b/0.png"):
+        (file := tmp_path / "data" / name).parent.mkdir(parents=True)
+        picture(4, 4).save(file)
+    job = Job(tmp_path, {"data.format": "images", "model.hidden": []})
+    job.train(ranks=1)
+    shutil.copy(file, file.with_name("download"))
+    extended = job.train("train.epochs=2")
+    assert "2 training samples" in extended.stdout and "without an extension" in extended.stderr
+    assert "3 training samples" in job.train("--restart", ranks=1).stdout

@@ -44,6 +44,7 @@ def test_ranks_and_workers_equal_one_process_through_a_stop(job):
         assert record == pytest.approx({k: v for k, v in expected.items() if k != "event"})
     assert len({record["size"] for record in job.records("train")}) == len(job.records("train"))
 
+    assert "never reads context.input" in alone.refusal("predict", "--input", saved, ranks=1)
     alone.run("predict", "--output", job.out / "found.jsonl", ranks=1)
     rows = [*map(json.loads, (job.out / "found.jsonl").read_text().splitlines())]
     assert [(row["input"], row["sum"] // 2, row["parts"]) for row in rows] == [

@@ -41,6 +41,24 @@ class WordTokenizer : public Tokenizer {
   std::int64_t size_;
 };
 
+/// Begins each text with a token, and takes "ab" and "b a" as one, so that tokens span spaces.
+class PrependingTokenizer : public WordTokenizer {
+ public:
+  PrependingTokenizer() : WordTokenizer(300) {}
+
+  std::vector<Ids> encode(std::span<const std::string_view> texts) const override {
+    std::vector<Ids> all;
+    for (std::string_view text : texts) {
+      for (Ids& ids = all.emplace_back(Ids{256}); !text.empty();) {
+        const std::size_t length = text.starts_with("b a") ? 3 : text.starts_with("ab") ? 2 : 1;
+        ids.push_back(length == 1 ? text[0] & 0xff : 255 + static_cast<int>(length));
+        text.remove_prefix(length);
+      }
+    }
+    return all;
+  }
+};
+
 /// The first token, and every target.
 Ids tokens_in(const Part& part, std::int64_t length = 4) {
   Ids tokens;
@@ -210,6 +228,18 @@ TEST_F(Text, ATokenizerMakesTheIdsOfFilesAndPrompts) {
   tokenizer = std::make_shared<WordTokenizer>(999);
   EXPECT_NE(open_text(text).fingerprint(), data.fingerprint());
   EXPECT_REFUSED(open_prompts(trained, prompts), "is not the tokenizer that the model");
+}
+
+TEST_F(Text, ACorpusHasTheIdsOfItsWholeText) {
+  tokenizer = std::make_shared<PrependingTokenizer>();
+  std::mt19937 random(1);
+  using Parts = std::vector<std::string>;
+  for (const Parts& parts : {Parts{"a", "b", " "}, {"a", "b", "語"}, {"ab", "\n"}, {"b ac"}}) {
+    std::string corpus;
+    while (corpus.size() < 300000) corpus += parts[random() % parts.size()];
+    EXPECT_TRUE(tokens_in(open_text(write("a.txt", corpus)).train) == tokenizer->ids_of(corpus))
+        << join(parts);
+  }
 }
 
 TEST_F(Text, ALargeCorpusIsTokenizedOnceInBoundedCalls) {

@@ -8,6 +8,7 @@
 #include "trainer/commands/commands.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/loop/evaluation.h"
+#include "trainer/report/job_inputs.h"
 #include "trainer/report/json.h"
 
 namespace allstep::trainer {
@@ -85,6 +86,42 @@ void check_column(const std::string& name, const Value& column, std::int64_t sam
     refuse("the task's predict() has a column \"input\"; the trainer writes that one");
 }
 
+/// Whether a file is empty, or holds predictions that begin with these columns.
+bool holds_predictions(const Path& file, const std::vector<std::string>& columns) {
+  const std::string start = open_to_read(file).read(0, 1 << 20);
+  if (start.empty()) return true;
+  const std::string_view line = std::string_view(start).substr(0, start.find('\n'));
+  if (format_of(file) == Format::Csv)
+    return line.starts_with(detail::trim(csv_line({columns.begin(), columns.end()})));
+  // The names are the keys of a line's object, or of the header of a safetensors file.
+  const bool is_table = format_of(file) == Format::JsonLines;
+  return std::ranges::all_of(columns, [&](const std::string& column) {
+    return detail::contains(is_table ? line : start, json_text(column) + (is_table ? ":" : ":{"));
+  });
+}
+
+/// --output may name any table that the job does not read. Other files must hold predictions.
+void require_replaceable(const TrainerJob& job, const Path& file,
+                         const std::vector<std::string>& columns) {
+  if (!std::filesystem::exists(file)) return;
+  const auto refuse_replacing = [&](const std::string& what) {
+    refuse("the predictions would replace ", short_path(file), ", which ", what,
+           "; name another file with --output");
+  };
+  if (is_same_file(file, job.paths.model) || is_same_file(file, job.paths.metrics))
+    refuse_replacing("the job wrote in training");
+  for (const JobInput& input : inputs_of(job.config, job.arguments)) {
+    if (is_same_file(file, input.path)) refuse_replacing("is " + input.name);
+    if (!lies_in_folder(file, input.path) || is_same_file(file, job.paths.predictions)) continue;
+    const bool is_read = job.config.data.format == "text" && format_of(file) != Format::Tensors;
+    if (is_read || (job.config.custom && !holds_predictions(file, columns)))
+      refuse_replacing("is a part of " + input.name);
+  }
+  const bool is_named_table = !job.arguments.output.empty() && format_of(file) != Format::Tensors;
+  if (!is_named_table && !holds_predictions(file, {columns[0]}))
+    refuse_replacing("holds something else");
+}
+
 /// Rank 0's end: takes the columns of consecutive samples, and writes them.
 class Writer {
  public:
@@ -129,6 +166,7 @@ class Writer {
   void begin(const Dict& columns) {
     names_ = {"input"};
     for (const auto& [name, column] : columns) names_.push_back(name);
+    require_replaceable(job_, path_, names_);
     if (format_ == Format::Csv) file_.write(csv_line({names_.begin(), names_.end()}));
   }
 
@@ -178,12 +216,6 @@ void predict(TrainerJob& job) {
   job.load_trained_weights();
   std::optional<Writer> writer;
   run_on_rank_zero(job.group, [&] {
-    for (const Path* needed :
-         {&job.paths.model, &job.arguments.weights, &job.arguments.input, &job.config.model.init}) {
-      std::error_code error;
-      if (std::filesystem::equivalent(file, *needed, error))
-        refuse("--output would replace ", short_path(*needed));
-    }
     if (file.has_parent_path()) make_folder(file.parent_path());
     writer.emplace(job, split, file);
   });

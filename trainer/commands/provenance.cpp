@@ -23,18 +23,21 @@ std::optional<TrainedJob> job_in_checkpoint(const Path& folder) {
 
 }  // namespace
 
-bool began_with_local_batch_norm(const Path& output_folder) {
-  const OutputPaths paths{output_folder};
-  if (!is_folder(paths.checkpoints)) return false;
+void adopt_from_saved_job(Config& config) {
+  const OutputPaths paths{config.output.dir};
+  if (!is_folder(paths.checkpoints)) return;
   const detail::Directory checkpoints(paths.checkpoints);
   for (const std::int64_t step : checkpoints.steps()) {
     try {
-      if (std::optional<Progress> progress = progress_in_checkpoint(checkpoints.folder(step)))
-        return progress->identity["train.sync_batch_norm"] != "true";
+      std::optional<Progress> progress = progress_in_checkpoint(checkpoints.folder(step));
+      if (!progress) continue;
+      if (config.document.find("train.sync_batch_norm") == nullptr)
+        config.train.sync_batch_norm = progress->identity["train.sync_batch_norm"] == "true";
+      config.trained_on = progress->identity["data.path"];
+      return;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): resuming deals with a damaged one.
     }
   }
-  return false;
 }
 
 std::optional<TrainedJob> find_trained_job(const Path& weights) {

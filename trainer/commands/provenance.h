@@ -10,7 +10,8 @@ namespace allstep::trainer {
 /// Nothing for weights from elsewhere.
 std::optional<TrainedJob> find_trained_job(const Path& weights);
 
-/// Whether the folder has checkpoints of a job whose BatchNorm saw each rank's share.
-bool began_with_local_batch_norm(const Path& output_folder);
+/// Takes from the latest checkpoint in output.dir what the job's data was, and whether its
+/// BatchNorm saw the global batch if the config leaves that open.
+void adopt_from_saved_job(Config& config);
 
 }  // namespace allstep::trainer

@@ -45,15 +45,15 @@ Config read_config(const Arguments& arguments, bool custom_task) {
   Document document = Document::load(arguments.config);
   for (const std::string& assignment : arguments.assignments) document.set(assignment);
   custom_task = custom_task || names_python_task(document);
-  if ((arguments.command == Command::Eval || arguments.command == Command::Predict) &&
-      !arguments.as_configured) {
+  const bool uses_trained_model =
+      arguments.command == Command::Eval || arguments.command == Command::Predict;
+  if (uses_trained_model && !arguments.as_configured) {
     const Path weights = arguments.weights.empty() ? output_folder_of(document) : arguments.weights;
     if (const std::optional<TrainedJob> trained = find_trained_job(weights))
       return resolve_as_trained(std::move(document), *trained, custom_task);
   }
   Config config = resolve(std::move(document), custom_task);
-  if (!arguments.restart && config.document.find("train.sync_batch_norm") == nullptr)
-    config.train.sync_batch_norm = !began_with_local_batch_norm(config.output.dir);
+  if (!uses_trained_model && !arguments.restart) adopt_from_saved_job(config);
   return config;
 }
 

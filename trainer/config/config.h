@@ -143,7 +143,7 @@ struct Config {
   /// The model and the data are a user's Task, not the built-in ones.
   bool custom = false;
   Document document;
-  /// For eval and predict: the fingerprint of the data that the weights were trained on, if known.
+  /// The fingerprint of the data that the saved weights were trained on, if it is known.
   std::string trained_on;
   /// Warnings about keys that are set but have no effect on this job.
   std::vector<std::string> warnings;

@@ -5,13 +5,14 @@
 namespace allstep {
 
 bool Settings::has(const std::string& key) {
-  asked_.insert("task." + key);
-  return document_.find("task." + key) != nullptr;
+  const std::string name = detail::canonical_key("task." + key);
+  asked_.insert(name);
+  return document_.find(name) != nullptr;
 }
 
 template <typename T>
 T Settings::get(const std::string& key) {
-  const std::string name = "task." + key;
+  const std::string name = detail::canonical_key("task." + key);
   if (!has(key)) trainer::refuse(document_.origin(name), ": ", name, " is missing");
   if constexpr (std::is_same_v<T, std::filesystem::path>) paths_.insert(name);
   T result{};

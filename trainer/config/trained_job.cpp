@@ -10,6 +10,7 @@ namespace allstep::trainer {
 namespace {
 
 constexpr std::string_view kDataComment = "# Trained on: ";
+constexpr std::string_view kWeightsComment = "# Checksum of the weights: ";
 
 /// Fixed keys of [model] and [data] that have no effect on a trained model's results.
 constexpr std::array<std::string_view, 7> kOnlyForTraining{
@@ -49,7 +50,7 @@ void inherit(Document& document, const Document& trained) {
              (binds(key) || std::ranges::count(kOnlyDefaults, key.name) > 0);
     };
     if (!is_task_key(name) && std::ranges::none_of(keys, holds_it)) continue;
-    if (document.find(name) || std::ranges::count(document.removed(), name) > 0) continue;
+    if (document.find_table(name) || std::ranges::count(document.removed(), name) > 0) continue;
     entry.folder = document.file().parent_path();
     document.put(entry);
   }
@@ -61,21 +62,30 @@ std::string text_of(const std::optional<Literal>& value) {
 
 std::string text_of(const Entry* entry) { return entry ? entry->value.to_toml() : "unset"; }
 
+/// The quoted text after `comment`, if the job has that line.
+std::string text_after(std::string_view comment, const TrainedJob& job) {
+  std::string text;
+  const std::size_t found = job.config.find(comment);
+  if (found == std::string::npos) return text;
+  const std::size_t start = found + comment.size();
+  const std::string quoted = job.config.substr(start, job.config.find('\n', start) - start);
+  const Document line = Document::parse(concat("text = ", detail::trim(quoted)), job.file);
+  for (const auto& [name, entry] : line.entries()) entry.read(text);
+  return text;
+}
+
 }  // namespace
 
 std::string TrainedJob::to_toml() const {
   return concat("# The job that trained the model beside this file. eval and predict go by it.\n",
-                kDataComment, in_quotes(data), "\n\n", config);
+                kDataComment, in_quotes(data), "\n", kWeightsComment, in_quotes(weights), "\n\n",
+                config);
 }
 
 TrainedJob TrainedJob::load(const Path& file) {
   TrainedJob job{.config = read_text(file, 16 * Document::kMaxBytes), .file = file};
-  const std::size_t comment = job.config.find(kDataComment);
-  if (comment == std::string::npos) return job;
-  const std::size_t start = comment + kDataComment.size();
-  const std::string quoted = job.config.substr(start, job.config.find('\n', start) - start);
-  const Document line = Document::parse(concat("data = ", detail::trim(quoted)), file);
-  for (const auto& [name, entry] : line.entries()) entry.read(job.data);
+  job.data = text_after(kDataComment, job);
+  job.weights = text_after(kWeightsComment, job);
   return job;
 }
 

@@ -8,11 +8,12 @@ namespace allstep::trainer {
 
 /// What is kept of the job that trained a model, so that it is evaluated as it was trained.
 struct TrainedJob {
-  std::string config;  ///< The resolved config, as TOML.
-  std::string data;    ///< The task's fingerprint.
-  Path file;           ///< Where this was found.
+  std::string config;   ///< The resolved config, as TOML.
+  std::string data;     ///< The task's fingerprint.
+  Path file;            ///< Where this was found.
+  std::string weights;  ///< The checksum of the model's tensors, if it is known.
 
-  /// A config, with the fingerprint in a comment.
+  /// A config, with the fingerprint and the checksum in comments.
   std::string to_toml() const;
   static TrainedJob load(const Path& file);
 };

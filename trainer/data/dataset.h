@@ -79,6 +79,9 @@ struct DataContext {
   std::shared_ptr<const Tokenizer> tokenizer;
   /// Set if --weights is. They may be those of a model of tokens.
   Path weights;
+  /// Reads the samples that the first release did, for a job that it began: no image without an
+  /// extension, and each passage of a text as a text of its own.
+  bool first_rules = false;
 };
 
 /// Opens data.path and checks it. Throws an InputError that names the file and the sample.

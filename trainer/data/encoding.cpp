@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "common/hash.h"
 #include "trainer/data/tokens.h"
@@ -13,6 +14,10 @@ namespace {
 // works on several texts in parallel.
 constexpr std::size_t kPassageBytes = 32 << 10;
 constexpr std::size_t kBatchBytes = 1 << 20;
+/// How much text on either side of a cut decides the tokens there.
+constexpr std::size_t kContextBytes = 256;
+/// How far a cut may move back to reach the end of a token.
+constexpr std::size_t kLongestTokenBytes = 128;
 /// What one rank tokenizes for all.
 constexpr std::size_t kPieceBytes = 8 << 20;
 
@@ -20,6 +25,24 @@ struct Passage {
   const TextFile* file;
   std::string_view text;
 };
+
+using Ids = std::vector<std::int64_t>;
+
+/// A place in a file where one passage's tokens end and the next one's begin.
+struct Cut {
+  std::string_view text;  ///< The whole file.
+  std::size_t at = 0;
+  /// The next passage is encoded from here on, lest the tokenizer take it for the start of a text.
+  std::size_t context = at;
+  std::size_t context_tokens = 0;
+};
+
+/// The start of the character that has the byte `at`, or the end of the text.
+std::size_t character_start(std::string_view text, std::size_t at) {
+  if (at >= text.size()) return text.size();
+  for (int back = 0; back < 3 && at > 0 && (text[at] & 0xc0) == 0x80; ++back) --at;
+  return at;
+}
 
 /// Ends where tokenizers split anyway, if it can: before a single space, or after a line.
 std::string_view first_passage(std::string_view text) {
@@ -31,9 +54,7 @@ std::string_view first_passage(std::string_view text) {
   for (std::size_t at = kPassageBytes; at > kPassageBytes / 2; --at) {
     if (byte(at - 1) == '\n' && byte(at) > ' ') return text.substr(0, at);
   }
-  std::size_t end = kPassageBytes;
-  while (end > kPassageBytes - 3 && (byte(end) & 0xc0) == 0x80) --end;
-  return text.substr(0, end);
+  return text.substr(0, character_start(text, kPassageBytes));
 }
 
 /// Splits off the first passages, of about `bytes` in all.
@@ -47,38 +68,93 @@ std::span<const Passage> take_passages(std::span<const Passage>& passages, std::
   return taken;
 }
 
-void write_ids(const Tokenizer& tokenizer, std::span<const Passage> passages, int width,
+/// The texts are copied, so that a file that changes cannot differ from what was checked.
+std::vector<Ids> encode_copies(const Tokenizer& tokenizer, const std::vector<std::string>& texts,
+                               std::span<const Passage> passages) {
+  for (const Passage& passage : passages) passage.file->text.check();
+  return tokenizer.encode(std::vector<std::string_view>(texts.begin(), texts.end()));
+}
+
+/// Moves each cut back to where the tokens before it do not depend on the text after it. One that
+/// lies within an endless token stays, and has no context.
+void settle(const Tokenizer& tokenizer, std::span<const Passage> passages, std::vector<Cut>& cuts) {
+  std::vector<std::pair<Cut*, std::size_t>> tries;
+  for (Cut& cut : cuts) {
+    if (cut.at > 0 && cut.at < cut.text.size()) tries.emplace_back(&cut, cut.at);
+  }
+  while (!tries.empty()) {
+    const auto context_of = [](const Cut& cut, std::size_t at) {
+      return character_start(cut.text, at - kContextBytes);
+    };
+    std::vector<std::string> texts;
+    for (const auto& [cut, at] : tries) {
+      const std::size_t from = context_of(*cut, at);
+      for (const std::size_t to : {at, character_start(cut->text, at + kContextBytes)})
+        texts.emplace_back(cut->text.substr(from, to - from));
+    }
+    const std::vector<Ids> ids = encode_copies(tokenizer, texts, passages);
+    auto before = ids.begin();
+    for (const auto& [cut, at] : std::exchange(tries, {})) {
+      if (std::ranges::mismatch(before[0], before[1]).in1 == before[0].end()) {
+        *cut = {cut->text, at, context_of(*cut, at), before->size()};
+      } else if (cut->at - at < kLongestTokenBytes) {
+        tries.emplace_back(cut, character_start(cut->text, at - 1));
+      }
+      before += 2;
+    }
+  }
+}
+
+void write_ids(const DataContext& context, std::span<const Passage> passages, int width,
                const WriteBytes& write) {
   while (!passages.empty()) {
     const std::span<const Passage> batch = take_passages(passages, kBatchBytes);
-    // The texts are copied, so that a file that changes cannot differ from what was checked.
+    std::vector<Cut> cuts;  // The start and the end of each passage.
+    for (const Passage& passage : batch) {
+      const std::string_view file = passage.file->text.view();
+      passage.file->text.check();
+      detail::require_utf8(passage.file->name, file, passage.text);
+      const auto start = static_cast<std::size_t>(passage.text.data() - file.data());
+      cuts.insert(cuts.end(), {{file, start}, {file, start + passage.text.size()}});
+    }
+    if (!context.first_rules) settle(*context.tokenizer, batch, cuts);
     std::vector<std::string> texts;
     texts.reserve(batch.size());
-    for (const Passage& passage : batch) {
-      texts.emplace_back(passage.text);
-      passage.file->text.check();
-      detail::require_utf8(passage.file->name, passage.file->text.view(), passage.text);
+    for (auto cut = cuts.begin(); cut != cuts.end(); cut += 2) {
+      texts.emplace_back(cut->text.substr(cut->context, cut[1].at - cut->context));
     }
     std::string bytes;
-    for (const auto& ids :
-         tokenizer.encode(std::vector<std::string_view>(texts.begin(), texts.end()))) {
-      for (const std::int64_t id : ids) {
-        for (int i = 0; i < width; ++i) bytes += static_cast<char>(id >> (8 * i));
+    auto cut = cuts.begin();
+    for (const Ids& ids : encode_copies(*context.tokenizer, texts, batch)) {
+      for (std::size_t token = cut->context_tokens; token < ids.size(); ++token) {
+        for (int i = 0; i < width; ++i) bytes += static_cast<char>(ids[token] >> (8 * i));
       }
+      cut += 2;
     }
     write(bytes);
   }
 }
 
-Array encode_piece(const Tokenizer& tokenizer, std::span<const Passage> passages,
+/// The passage, and what else decides its tokens.
+std::string_view with_surroundings(const Passage& passage) {
+  constexpr std::size_t kReach = 2 * kContextBytes;
+  const std::string_view file = passage.file->text.view();
+  const auto start = static_cast<std::size_t>(passage.text.data() - file.data());
+  const std::size_t before = std::min(start, kReach);
+  return file.substr(start - before, before + passage.text.size() + kReach);
+}
+
+Array encode_piece(const DataContext& context, std::span<const Passage> passages,
                    const std::string& name, const Path& folder) {
+  const Tokenizer& tokenizer = *context.tokenizer;
   std::uint64_t identity = tokenizer.fingerprint();
   for (const Passage& passage : passages) {
-    identity = detail::mix(identity, fingerprint(passage.text));
+    identity = detail::mix(
+        identity, fingerprint(context.first_rules ? passage.text : with_surroundings(passage)));
   }
   const int width = tokenizer.size() <= 1 << 16 ? 2 : 4;
   const Bytes ids = unpack_once(folder, identity, name, [&](const WriteBytes& write) {
-    write_ids(tokenizer, passages, width, write);
+    write_ids(context, passages, width, write);
   });
   return {name, ids, {{'u', width}, {std::ssize(ids.view()) / width}}};
 }
@@ -107,7 +183,7 @@ std::vector<Array> encode_texts(const DataContext& context, const std::string& n
   const std::size_t start = pieces.size() * context.rank / context.ranks;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
     const std::size_t piece = (start + i) % pieces.size();
-    made[piece] = encode_piece(*context.tokenizer, pieces[piece], name, folder);
+    made[piece] = encode_piece(context, pieces[piece], name, folder);
   }
   std::vector<Array> ids;
   ids.reserve(made.size());

@@ -31,6 +31,20 @@ int exif_orientation(std::string_view segment) {
   return orientation >= 1 && orientation <= 8 ? orientation : 1;
 }
 
+/// libpng reaches a chunk behind the pixels only by decoding them, which a probe does not.
+int png_orientation(std::string_view file) {
+  constexpr std::size_t kSignature = 8;
+  constexpr std::size_t kFrame = 12;  // A chunk's length, type and checksum.
+  for (std::size_t at = kSignature; at + kFrame <= file.size();) {
+    const std::size_t length = png_get_uint_32(reinterpret_cast<png_const_bytep>(&file[at]));
+    const std::string_view type = file.substr(at + 4, 4);
+    if (type == "IEND") break;
+    if (type == "eXIf") return exif_orientation(concat(kExifMagic, file.substr(at + 8, length)));
+    at += kFrame + length;
+  }
+  return 1;
+}
+
 void check_size(std::int64_t width, std::int64_t height) {
   if (width * height > Image::kMaxPixels) {
     refuse("it has ", width, " x ", height, " pixels; the limit is ",
@@ -153,11 +167,7 @@ class PngDecoder {
     if (setjmp(png_jmpbuf(png_)) != 0) refuse("it is a damaged PNG file (", message_, ")");
     read_header(file);
     if (!options.probe || !file.ends_with("IEND\xae\x42\x60\x82")) read_pixels();
-    png_bytep exif = nullptr;
-    png_uint_32 size = 0;
-    if (png_get_eXIf_1(png_, info_, &size, &exif) != 0) {
-      image_.orientation = exif_orientation(std::string(kExifMagic).append(exif, exif + size));
-    }
+    image_.orientation = png_orientation(file);
     return std::move(image_);
   }
 
@@ -209,8 +219,8 @@ void require_image_support() {}
 
 Image decode_image(std::string_view file, const DecodeOptions& options) {
   if (std::ssize(file) > Image::kMaxFileBytes) refuse("it is larger than 1 GiB");
-  if (file.starts_with("\xff\xd8")) return JpegDecoder().decode(file, options);
-  if (file.starts_with("\x89PNG")) return PngDecoder().decode(file, options);
+  if (file.starts_with(kJpegMagic)) return JpegDecoder().decode(file, options);
+  if (file.starts_with(kPngMagic)) return PngDecoder().decode(file, options);
   refuse(file.empty() ? "it is empty" : "it is neither a JPEG nor a PNG file");
 }
 

@@ -36,6 +36,9 @@ struct PixelView {
   }
 };
 
+inline constexpr std::string_view kJpegMagic = "\xff\xd8";
+inline constexpr std::string_view kPngMagic = "\x89PNG";
+
 /// A decoded JPEG or PNG file: grey or RGB, interleaved, as stored.
 struct Image {
   static constexpr std::int64_t kMaxPixels = std::int64_t{1} << 27;

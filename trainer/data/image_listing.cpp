@@ -1,11 +1,15 @@
 #include "trainer/data/image_listing.h"
 
+#include <utf8.h>
+
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <map>
 
 #include "common/hash.h"
 #include "common/wire.h"
+#include "trainer/data/image.h"
 #include "trainer/report/files.h"
 
 namespace allstep::trainer {
@@ -22,22 +26,56 @@ constexpr std::array<std::string_view, 30> kOtherExtensions{
     ".hdr",  ".heif", ".ico", ".j2k", ".jp2", ".jpx", ".nef", ".orf", ".pam", ".pbm",
     ".pcx",  ".pfm",  ".pgm", ".pnm", ".ppm", ".psd", ".qoi", ".raf", ".svg", ".tga"};
 
-/// How many files have each of those extensions.
+/// How many files with each extension are left out, though they may be images.
 using OtherImages = std::map<std::string, std::int64_t>;
 
-void count_if_other_image(const Path& file, OtherImages& others) {
+/// Empty also for a name such as "scan 1.2", whose last part names no format.
+std::string extension_of(const Path& file) {
   const std::string extension = lower_case(file.extension());
-  if (std::ranges::count(kOtherExtensions, extension) > 0) ++others[extension];
+  const bool names_format = extension.size() > 1 && std::isalpha(extension[1] & 0xff) != 0;
+  return names_format ? extension : "";
+}
+
+bool begins_as_image(const Path& file) {
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(file, error)) return false;
+  const std::string start = detail::try_read_file(file, kPngMagic.size()).value_or("");
+  return start.starts_with(kJpegMagic) || start.starts_with(kPngMagic);
+}
+
+/// For a file that is no picture. One such as a.png.bak is more likely a copy than a sample.
+void count_if_other_image(const Path& file, OtherImages& others) {
+  const std::string extension = extension_of(file);
+  if (extension.empty() || std::ranges::count(kOtherExtensions, extension) > 0 ||
+      begins_as_image(file)) {
+    ++others[extension];
+  }
+}
+
+/// A folder's name as UTF-8, with `\xe9` for such a byte, so that model.json can hold it.
+std::string class_name(const Path& folder) {
+  const std::string bytes = folder.filename();
+  std::string name;
+  for (auto rest = bytes.begin(); rest != bytes.end();) {
+    const auto invalid = utf8::find_invalid(rest, bytes.end());
+    name.append(rest, invalid);
+    if (invalid == bytes.end()) break;
+    name += concat("\\x", std::hex, *invalid & 0xff);
+    rest = invalid + 1;
+  }
+  return name;
 }
 
 void warn_of(const OtherImages& others, const Path& folder, std::vector<std::string>& warnings) {
   std::vector<std::string> counts;
   counts.reserve(others.size());
-  for (const auto& [extension, count] : others)
-    counts.push_back(counted(count, extension + " file"));
+  for (const auto& [extension, count] : others) {
+    counts.push_back(extension.empty() ? counted(count, "file") + " without an extension"
+                                       : counted(count, extension + " file"));
+  }
   if (counts.empty()) return;
   warnings.push_back(concat("leaving out ", join(counts), " in ", short_path(folder),
-                            "; only JPEG and PNG images are read"));
+                            "; only JPEG and PNG images are read, with such an extension or none"));
 }
 
 Picture describe_picture(const Path& file, std::string name) {
@@ -58,8 +96,10 @@ std::vector<std::vector<Picture>> list_parts(const DataContext& context, const P
   OtherImages my_others;
   for (std::size_t part = context.rank; part < parts.size(); part += context.ranks) {
     for (const Path& file : list_files(parts[part])) {
-      count_if_other_image(file, my_others);
-      if (!is_picture(file)) continue;
+      if (!is_picture(file) || (context.first_rules && extension_of(file).empty())) {
+        count_if_other_image(file, my_others);
+        continue;
+      }
       const Picture picture = describe_picture(file, file.lexically_relative(folder));
       listed += detail::wire::pack(part, picture.name, picture.bytes,
                                    picture.modified.time_since_epoch().count());
@@ -95,7 +135,8 @@ std::vector<std::vector<Picture>> list_parts(const DataContext& context, const P
 }  // namespace
 
 bool is_picture(const Path& file) {
-  return std::ranges::count(kExtensions, lower_case(file.extension())) > 0;
+  const std::string extension = extension_of(file);
+  return extension.empty() ? begins_as_image(file) : std::ranges::count(kExtensions, extension) > 0;
 }
 
 Listing list_classes(const DataContext& context, const Path& folder,
@@ -110,7 +151,7 @@ Listing list_classes(const DataContext& context, const Path& folder,
       subfolders.push_back(entry.path());
     } else if (is_picture(entry.path())) {
       ++loose;
-    } else {
+    } else if (!extension_of(entry.path()).empty()) {  // Not a README or a LICENSE.
       count_if_other_image(entry.path(), others);
     }
   }
@@ -120,7 +161,7 @@ Listing list_classes(const DataContext& context, const Path& folder,
   auto subfolder = subfolders.begin();
   for (std::vector<Picture>& pictures : list_parts(context, folder, subfolders, others)) {
     const Path& path = *subfolder++;
-    const std::string name = path.filename();
+    const std::string name = class_name(path);
     if (pictures.empty()) {
       warnings.push_back(concat(short_path(path), " has no images, and is left out"));
       continue;

@@ -20,6 +20,7 @@ struct Listing {
   std::vector<Picture> pictures;
 };
 
+/// Goes by the extension, and by the content if there is none.
 bool is_picture(const Path& file);
 
 /// Collective, and each class is listed by one rank. With `learn`, the classes are those that it

@@ -38,7 +38,7 @@ void remove_unpacked(const Path& folder) {
       std::filesystem::remove(entry.path(), ignored);
     }
   }
-  std::filesystem::remove(folder, ignored);
+  if (!std::filesystem::is_symlink(folder, ignored)) std::filesystem::remove(folder, ignored);
 }
 
 }  // namespace allstep::trainer

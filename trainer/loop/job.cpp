@@ -9,6 +9,7 @@
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/built_in_task.h"
 #include "trainer/tasks/foreign.h"
+#include "trainer/tasks/input_watch.h"
 #include "trainer/tasks/python_module_proxy.h"
 #include "trainer/tasks/weights.h"
 
@@ -22,6 +23,20 @@ at::ScalarType scalar_type(const std::string& dtype) {
 std::optional<c10::Stream> side_stream(at::Device device) {
   if (device.is_cpu()) return std::nullopt;
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+}
+
+/// Collective. Refuses to pass off a task's own data as --input.
+void require_input_used(TrainerJob& job, const std::optional<InputWatch>& watch) {
+  if (job.task->size(Split::Test) <= 0)
+    throw SharedError("the task has no test data, which it should take from --input");
+  if (!watch) return;  // A Python task has been checked as it was made.
+  if (job.group.any(!watch->is_watching()))
+    return job.console.warn("without inotify, nothing checks that the task reads --input");
+  bool opened = false;
+  run_on_all(job.group, [&] { opened = watch->is_opened_by(*job.task); });
+  if (job.group.any(opened)) return;
+  throw SharedError(concat("the task never opens --input ", short_path(job.arguments.input),
+                           "; it must take context.input as its Test split"));
 }
 
 }  // namespace
@@ -38,6 +53,11 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
       copy_stream(side_stream(group.device())) {
   require_same(group, compared_keys(config, arguments));
   at::Generator generator = at::detail::getDefaultCPUGenerator();
+  std::optional<InputWatch> watch;
+  if (make_task && !arguments.input.empty()) {
+    run_on_all(group, [&] { watch.emplace(arguments.input); });
+    watch->start();
+  }
   run_on_all(group, [&] {
     generator.set_current_seed(config.train.seed);
     task = make_task       ? make_task(context)
@@ -55,6 +75,7 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
     if (python) set_training(*model, true);
   });
   if (config.custom) require_same(group, compared_task_keys(config, context.settings.paths()));
+  if (config.custom && !arguments.input.empty()) require_input_used(*this, watch);
   for (const std::string& warning : config.warnings) console.warn(warning);
 }
 

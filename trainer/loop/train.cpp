@@ -1,5 +1,4 @@
 #include <allstep/gather.h>
-#include <allstep/safetensors.h>
 #include <allstep/stop_signal.h>
 #include <allstep/trace.h>
 
@@ -16,6 +15,7 @@
 #include "trainer/loop/agreement.h"
 #include "trainer/loop/beginning.h"
 #include "trainer/loop/memory.h"
+#include "trainer/loop/model_files.h"
 #include "trainer/loop/progress.h"
 #include "trainer/loop/stopwatch.h"
 #include "trainer/loop/train_step.h"
@@ -96,7 +96,8 @@ class Training {
 
   void open_folder(bool restart, bool initialised) {
     identity_ = identify_job(job_);
-    if (!group_.joining()) run_on_rank_zero(group_, [&] { folder_.emplace(job_.config); });
+    if (!group_.joining())
+      run_on_rank_zero(group_, [&] { folder_.emplace(job_.config, job_.arguments); });
     run_on_all(group_, [&] {
       checkpoints_.emplace(group_,
                            CheckpointOptions{.directory = job_.paths.checkpoints,
@@ -116,7 +117,13 @@ class Training {
     progress_.config = broadcast(group_, render_resolved(job_.config)).as<std::string>();
     for (const std::string& change : changes_) say(change);
     run_on_rank_zero(group_, [&] {
-      if (restart) folder_->clear();
+      if (restart) {
+        set_aside_changed_model(job_);
+        folder_->clear();
+      } else if (!resumed && is_present(job_.paths.model)) {
+        refuse(short_path(job_.paths.model), " is a finished model, and there is no checkpoint to ",
+               "go on from.\nChoose another output.dir, or replace it with --restart.");
+      }
     });
     note_launches();
     saved_step_ = progress_.step;
@@ -165,9 +172,15 @@ class Training {
   }
 
   void report_finished() {
-    if (group_.any(group_.rank() == 0 && !is_present(job_.paths.model))) {
+    bool lacks_model = false;
+    run_on_rank_zero(group_, [&] {
+      set_aside_changed_model(job_);
+      lacks_model = !has_model_files(job_);
+    });
+    if (group_.any(lacks_model)) {
       if (ends_with_earlier_weights()) load_best_weights();
       write_model();
+      say(concat("wrote ", short_path(job_.paths.model), " again"));
     }
     run_on_rank_zero(group_, [&] { remove_unpacked(job_.paths.unpacked); });
     say(concat("the job in ", short_path(job_.paths.folder), " has already finished, at step ",
@@ -335,10 +348,7 @@ class Training {
   void write_model() {
     run_on_rank_zero(group_, [&] {
       folder_->check_still_ours();
-      job_.task->save_with_model(job_.paths.folder);
-      write_file(job_.paths.trained_job,
-                 TrainedJob{progress_.config, progress_.identity["data.path"]}.to_toml());
-      save_safetensors(job_.paths.model, state_dict(*job_.model));
+      write_model_files(job_, {progress_.config, progress_.identity["data.path"]});
     });
   }
 
@@ -347,6 +357,13 @@ class Training {
   bool conclude() {
     loader_.reset();
     save_step_once();
+    // A job that died between its model and its first checkpoint could go on only with --restart.
+    try {
+      run_on_all(group_, [&] { checkpoints_->wait(); });
+    } catch (const SharedError&) {
+      write_model();
+      throw;
+    }
     if (out_of_patience()) {
       say(concat("stopping early: no better ", job_.config.eval.metric, " in ",
                  counted(progress_.evaluations_since_best, "evaluation")));

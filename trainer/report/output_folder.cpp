@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "trainer/report/job_inputs.h"
+
 namespace allstep::trainer {
 namespace {
 
@@ -15,15 +17,45 @@ namespace fs = std::filesystem;
 /// The workers of a job that was just killed take a moment to let go.
 constexpr std::chrono::seconds kLockPatience{2};
 
-File claim(const Config& config, const OutputPaths& paths) {
-  std::error_code error;
-  if (fs::equivalent(config.model.init, paths.model, error)) {
-    refuse(config.document.origin("model.init"),
-           ": model.init is the file that this job would replace; ", "choose another output.dir");
+/// The folders that a job resumes from, and deletes.
+std::vector<Path> checkpoint_folders(const OutputPaths& paths) {
+  std::vector<Path> folders;
+  if (!is_folder(paths.checkpoints)) return folders;
+  for (const auto& entry : list_folder(paths.checkpoints)) {
+    if (entry.path().filename().native().starts_with("step-")) folders.push_back(entry.path());
   }
-  for (const Path* file : {&paths.model, &paths.signature, &paths.trained_job, &paths.metrics}) {
-    if (is_present(*file) && !is_present(paths.lock) && !is_present(paths.checkpoints)) {
-      refuse(config.document.origin("output.dir"), ": ", short_path(*file),
+  return folders;
+}
+
+void refuse_inputs_among(const std::vector<Path>& outputs, const OutputPaths& paths,
+                         const Config& config, const Arguments& arguments) {
+  for (JobInput input : inputs_of(config, arguments)) {
+    if (input.name == "model.init" && is_present(input.path / paths.model.filename()))
+      input.path /= paths.model.filename();
+    for (const Path& output : outputs) {
+      if (!lies_in_folder(input.path, output)) continue;
+      // Of a linked checkpoint the job only moves the link, which harms no other way to the target.
+      if (is_folder(output) && fs::is_symlink(output) &&
+          !input.path.native().starts_with(output.native())) {
+        continue;
+      }
+      refuse(config.document.origin(input.name), ": ", input.name, " is ",
+             is_folder(output) ? "a checkpoint" : "the file", " that this job would replace, ",
+             short_path(output), "; use a copy of it, or choose another output.dir");
+    }
+  }
+}
+
+File claim(const Config& config, const Arguments& arguments) {
+  const OutputPaths paths{config.output.dir};
+  std::vector<Path> files{paths.model, paths.signature, paths.trained_job, paths.metrics};
+  if (arguments.trace) files.push_back(paths.trace);
+  const std::vector<Path> checkpoints = checkpoint_folders(paths);
+  refuse_inputs_among(files, paths, config, arguments);
+  refuse_inputs_among(checkpoints, paths, config, arguments);
+  for (const Path& file : files) {
+    if (is_present(file) && !is_present(paths.lock) && checkpoints.empty()) {
+      refuse(config.document.origin("output.dir"), ": ", short_path(file),
              " is not from an allstep job; move it, or choose another output.dir");
     }
   }
@@ -55,8 +87,8 @@ void remove_file(const Path& file) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(const Config& config)
-    : OutputFolder(config, claim(config, {config.output.dir})) {}
+OutputFolder::OutputFolder(const Config& config, const Arguments& arguments)
+    : OutputFolder(config, claim(config, arguments)) {}
 
 OutputFolder::OutputFolder(const Config& config, File lock)
     : paths_{config.output.dir}, tensorboard_(config.output.tensorboard), lock_(std::move(lock)) {}
@@ -76,7 +108,8 @@ void OutputFolder::clear() {
   for (const Path* file : {&paths_.model, &paths_.signature, &paths_.trained_job, &paths_.metrics})
     remove_file(*file);
   lock_.truncate(0);
-  if (!is_folder(paths_.tensorboard)) return;
+  // A linked folder may hold other jobs' events. TensorBoard drops this job's at its new start.
+  if (!is_folder(paths_.tensorboard) || fs::is_symlink(paths_.tensorboard)) return;
   for (const auto& entry : list_folder(paths_.tensorboard)) {
     const std::string name = entry.path().filename();
     if (name.starts_with("events.out.tfevents.") && name.ends_with(EventFile::kSuffix))

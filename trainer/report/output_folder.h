@@ -3,6 +3,7 @@
 #include <deque>
 #include <optional>
 
+#include "trainer/config/arguments.h"
 #include "trainer/config/config.h"
 #include "trainer/report/tensorboard.h"
 
@@ -27,8 +28,8 @@ struct OutputPaths {
 class OutputFolder {
  public:
   /// Makes and locks the folder. Refuses one that a live job has, or whose files of our names we
-  /// did not write.
-  explicit OutputFolder(const Config& config);
+  /// did not write, or are the job's inputs.
+  OutputFolder(const Config& config, const Arguments& arguments);
   /// Opens the folder for the rank that has become rank 0 of a running job. The former rank 0 may
   /// live on, on a host that was cut off: it then keeps the lock, but no longer reaches the log.
   static OutputFolder take_over(const Config& config);

@@ -314,6 +314,19 @@ class LanguageModelling : public BuiltInTask {
   std::shared_ptr<const ForeignTokenizer> tokenizer_;
 };
 
+/// Collective. data.path, with the samples that the job began with if any rules give those.
+Dataset open_training_data(const TrainerJob& job, DataContext context) {
+  Dataset data = open_dataset(context);
+  const auto differs = [&](const Dataset& other) {
+    return job.group.any(!job.config.trained_on.empty() &&
+                         other.fingerprint() != job.config.trained_on);
+  };
+  if ((job.config.data.format != "images" && !context.tokenizer) || !differs(data)) return data;
+  context.first_rules = true;
+  Dataset earlier = open_dataset(context);
+  return differs(earlier) ? data : earlier;
+}
+
 Dataset open_data(const TrainerJob& job, std::shared_ptr<const Tokenizer> tokenizer) {
   const Arguments& arguments = job.arguments;
   const DataContext context{
@@ -324,7 +337,7 @@ Dataset open_data(const TrainerJob& job, std::shared_ptr<const Tokenizer> tokeni
       [&](const std::vector<std::string>& mine) { return gather_texts(job.group, mine); },
       std::move(tokenizer),
       arguments.weights};
-  if (arguments.input.empty()) return open_dataset(context);
+  if (arguments.input.empty()) return open_training_data(job, context);
   const Path saved = arguments.weights.empty() ? job.paths.signature
                                                : Path(arguments.weights).replace_extension(".json");
   const bool described = saved.filename() == job.paths.signature.filename() && is_present(saved);

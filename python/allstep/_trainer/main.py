@@ -14,7 +14,7 @@ from torch import nn
 from allstep import _core
 from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts
 from allstep._trainer.runner import TaskRunner
-from allstep._trainer.task import Settings, Task, TaskContext
+from allstep._trainer.task import InputError, Settings, Task, TaskContext
 from allstep._trainer.tokenizer import Tokenizer
 from allstep._trainer.user_code import Key, explain, find_member, import_place
 from allstep._util.rng import seed_beside_torch
@@ -73,12 +73,30 @@ def _find_task(key: Key) -> type[Task]:
     return kind
 
 
+class _WatchedContext(TaskContext):
+    """Notes whether the task has looked at `input`."""
+
+    input_was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "input":
+            object.__setattr__(self, "input_was_read", True)
+        return super().__getattribute__(name)
+
+
 def make_task(
     key: Key, placement: Placement, table: _core.TaskSettings, input: Path | None, workers: int
 ) -> TaskRunner:
     seed_beside_torch(placement.seed)
-    context = TaskContext(placement.group, Settings(table), placement.dtype, input)
-    return TaskRunner(_find_task(key)(context), placement, workers)
+    context = _WatchedContext(placement.group, Settings(table), placement.dtype, input)
+    kind = _find_task(key)
+    runner = TaskRunner(kind(context), placement, workers)
+    if input is not None and not context.input_was_read:
+        raise InputError(
+            f"{kind.__name__} never reads context.input, so it would take its own data for "
+            '--input; make dataset("test") from that path'
+        )
+    return runner
 
 
 @dataclass(frozen=True)
