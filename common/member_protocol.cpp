@@ -10,7 +10,7 @@ constexpr const char* kMemberEvent = "member";
 }  // namespace
 
 bool MemberRequest::is_valid() const {
-  return rank >= 0 && kind >= kRegroup && kind <= kDone && generation >= 0 && wait_ms >= 0 &&
+  return rank >= 0 && kind >= kRegroup && kind <= kStart && generation >= 0 && wait_ms >= 0 &&
          culprit >= -1;
 }
 

@@ -16,7 +16,9 @@ struct MemberRequest {
       0;                             ///< The worker waits for the next generation. May be repeated.
   static constexpr int kExtend = 1;  ///< The worker will be busy alone for `wait_ms`.
   static constexpr int kCaughtUp = 2;
-  static constexpr int kDone = 3;  ///< The worker has closed its group in good order.
+  static constexpr int kDone = 3;        ///< The worker has closed its group in good order.
+  static constexpr int kTurnedAway = 4;  ///< This joiner differs from the job, as another would.
+  static constexpr int kStart = 5;  ///< A kRegroup from a worker that is still making its group.
 
   int rank = 0;
   int kind = kRegroup;

@@ -23,11 +23,14 @@ constexpr auto kPeerIsGone = std::to_array<std::string_view>({
     "Connection was likely closed",
 });
 
-/// What CUDA says of a GPU that is broken. LibTorch throws it like any mistake in the program.
-constexpr auto kGpuIsBroken = std::to_array<std::string_view>({
+/// Faults of the machine that reach a program as exceptions, like any mistake of its own: a GPU
+/// that is broken, and a loader process that was killed, in torch's words and in the trainer's.
+constexpr auto kMachineFaults = std::to_array<std::string_view>({
     "uncorrectable ECC error",
     "uncorrectable NVLink error",
     "GPU is lost",
+    "DataLoader worker (pid",
+    "a loader process died",
 });
 
 bool failed_by_itself(const Exit& exit) {
@@ -90,7 +93,7 @@ std::string last_lines(std::string_view tail) {
 
 Ending classify(const Exit& exit) {
   const auto said = [&](std::string_view phrase) { return contains(exit.stderr_tail, phrase); };
-  if (exit.given_up || std::ranges::any_of(kGpuIsBroken, said)) return Ending::Lost;
+  if (exit.given_up || std::ranges::any_of(kMachineFaults, said)) return Ending::Lost;
   // Signals are read from the exit code, so that a shell script around the program hides none.
   const auto died_of = [&](int signal) { return exit.code == signal_code(signal); };
   if (std::ranges::any_of(std::array{SIGSEGV, SIGBUS, SIGILL, SIGFPE}, died_of))

@@ -24,8 +24,8 @@ std::string abridge(const std::vector<Name>& names) {
 }
 
 enum class Ending {
-  /// The worker was killed from outside, or its hardware failed. Another worker would not have
-  /// been.
+  /// The worker or its loader process was killed from outside, or its hardware failed. Another
+  /// worker need not meet the same.
   Lost,
   /// SIGSEGV or the like, which may be the program's fault or the machine's.
   Crash,

@@ -120,13 +120,14 @@ void Coordinator::receive(NodeId id, const Message& message, Time now) {
 
 void Coordinator::note_exit(const Exit& exit) {
   auto& exits = current_.exits;
-  const bool explains_all = job_.own_program && exit.rank == 0 && exit.code == kFailedCode &&
+  const bool is_first = exit.rank == (member_list_ ? member_list_->first_id() : 0);
+  const bool explains_all = job_.own_program && is_first && exit.code == kFailedCode &&
                             !find_blame(exit) && std::ranges::all_of(exits, is_wordless);
   exits.insert(explains_all ? exits.begin() : exits.end(), exit);
   if (exit.code == 0 || (exit.asked && !exit.frozen)) return;
   const auto blame = find_blame(exit);
   Stop order{.signal = SIGTERM, .failed = exit.code != kSavedCode};
-  const bool all_agree = exit.code == kUsageCode || (exit.rank != 0 && is_wordless(exit));
+  const bool all_agree = exit.code == kUsageCode || (!is_first && is_wordless(exit));
   if (exit.code == kSavedCode || (all_agree && job_.own_program)) {
     order.patience_ms = kAgreedPatienceMs;
   } else if (blame && blame->timed_out) {

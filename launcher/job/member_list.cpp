@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <csignal>
 
 #include "launcher/job/cause.h"
 
@@ -16,12 +17,21 @@ constexpr Duration kTimeToAnswer = 1s;
 constexpr Duration kTimeToExit = 10s;
 /// A replacement starts this much later, to leave the cores to the survivors while they regroup.
 constexpr Duration kReplacementDelay = 200ms;
+/// A joiner has this long to start, beyond the time that any member has to answer.
+constexpr Duration kTimeToStart = 20s;
 constexpr Duration kSlowRegrouping = 30s;
 /// How often in a row a group may fail with nobody lost.
 constexpr int kMostFutileGenerations = 2;
 
 std::string count_ranks(std::size_t count) {
   return concat(count, count == 1 ? " rank" : " ranks");
+}
+
+/// Whether a worker has ended as it does when the launcher asks it to, and was not lost meanwhile.
+bool has_obeyed(const Exit& exit) {
+  return exit.asked && !exit.frozen &&
+         (exit.ended_by_launcher || exit.code == signal_code(SIGTERM) ||
+          classify(exit) == Ending::Error);
 }
 
 }  // namespace
@@ -44,21 +54,24 @@ void MemberList::receive(const MemberRequest& request, Time now) {
   const auto member = std::ranges::find(members_, request.rank, &Member::id);
   if (member == members_.end() || member->given_up) return;
   member->has_state = member->has_state || (member->in_group && request.has_state);
-  if (request.kind == MemberRequest::kRegroup) {
+  if (request.kind == MemberRequest::kRegroup || request.kind == MemberRequest::kStart) {
     note_regroup(*member, request, now);
   } else if (request.kind == MemberRequest::kExtend) {
     member->busy_until = now + Duration(request.wait_ms);
   } else if (request.kind == MemberRequest::kDone && member->in_group && member->has_state) {
     member->is_done = true;
-    wind_down();
+  } else if (request.kind == MemberRequest::kTurnedAway && !member->in_group) {
+    member->turned_away = true;
   }
 }
 
 void MemberList::note_regroup(Member& member, const MemberRequest& request, Time now) {
+  if (member.turned_away) return give_up(member);
   // A worker repeats its request, so a copy may arrive after the view that answers it.
   if (member.has_asked || (member.in_group && request.generation != view_.generation)) return;
   member.has_asked = true;
   if (!member.in_group) return;
+  member.is_starting = request.kind == MemberRequest::kStart;
   if (asked_at_ == kNever) {
     asked_at_ = now;
     patience_ = Duration(request.wait_ms);
@@ -92,19 +105,22 @@ bool MemberList::survives(const Exit& exit) {
   if (member.in_group) note_lost_member(member);
   if (winding_down_ || member.dismissed) return true;
   say(concat("before it had joined, ", describe({exit})));
-  if (exit.code != 0) vacancies_.push_back({member.node, member.local_rank});
+  // The next replacement would read the same files, and end in the same way.
+  if (exit.code == 0 || exit.code == kUsageCode || member.turned_away) return true;
+  vacancies_.push_back({member.node, member.local_rank});
   return true;
 }
 
 bool MemberList::bears(const Member& member, const Exit& exit) {
-  if (view_.is_last || (exit.asked && !exit.frozen && !member.given_up)) return false;
-  const Ending ending = classify(exit);
-  const bool saved = exit.code == kTooFewRanksCode || exit.code == kSavedCode;
-  if (exit.code == 0 || (view_.too_few && saved) || (member.is_done && ending == Ending::Lost)) {
+  if (view_.is_last) return false;
+  const bool saved = view_.too_few && (exit.code == kTooFewRanksCode || exit.code == kSavedCode);
+  if (!saved && !member.given_up && has_obeyed(exit)) return false;
+  if (exit.code == 0 || saved) {
     ++finished_;
     wind_down();
     return true;
   }
+  const Ending ending = classify(exit);
   if (ending == Ending::Error) {
     blames_program_ = failures_.exits.empty() && failures_.node.empty();
     if (!blames_program_ && !job_.own_program) {
@@ -162,7 +178,7 @@ bool MemberList::dismiss(NodeId node) {
 }
 
 void MemberList::note_lost_member(const Member& member) {
-  lost_first_rank_ = lost_first_rank_ || view_.ids.empty() || view_.ids.front() == member.id;
+  if (!member.is_done && (view_.ids.empty() || first_id() == member.id)) lost_first_rank_ = true;
   fail_generation(member.id, /*died=*/true, /*timed_out=*/false);
 }
 
@@ -171,6 +187,19 @@ bool MemberList::can_go_on() const {
   const bool is_known = view_.generation > 0 || asked_at_ != kNever || job_.own_program;
   return is_known && !view_.is_last &&
          (finished_ > 0 || std::ranges::any_of(members_, &Member::in_group));
+}
+
+bool MemberList::is_starting() const {
+  return view_.generation == 0 || std::ranges::any_of(members_, &Member::is_starting);
+}
+
+bool MemberList::is_any_done() const { return std::ranges::any_of(members_, &Member::is_done); }
+
+// Once a rank has left the group, nobody can take over what a lost one had to do after training.
+// The trainer has no such work, and a job below the minimum only saves.
+bool MemberList::is_loss_final() const {
+  return (finished_ > 0 || is_any_done()) && !job_.own_program && !view_.too_few &&
+         !(failures_.exits.empty() && failures_.node.empty());
 }
 
 void MemberList::wind_down() {
@@ -193,13 +222,20 @@ void MemberList::give_up(Member& member) {
 void MemberList::decide(Time now) {
   if (!view_.is_last) {
     fill_vacancies(now);
+    for (Member& member : members_) {
+      if (!member.in_group && !member.starts_until) member.starts_until = now + kTimeToStart;
+    }
     if (asked_at_ != kNever) chase(now);
     if (asked_at_ != kNever) regroup_if_all_are_there(now);
     end_if_empty();
   }
-  view_.joiner_waits = std::ranges::any_of(members_, [](const Member& member) {
+  const auto waits = [](const Member& member) {
     return !member.in_group && member.has_asked && !member.given_up;
-  });
+  };
+  // A first group that is too small regroups at its first commit, and waits for joiners there.
+  const bool lacks_ranks =
+      view_.generation > 0 && !winding_down_ && std::ssize(view_.ids) < job_.min_ranks;
+  view_.joiner_waits = lacks_ranks || std::ranges::any_of(members_, waits);
   if (view_ == published_) return;
   published_ = view_;
   outbox_.emplace_back(kAllNodes, view_);
@@ -220,14 +256,16 @@ Time MemberList::due(const Member& member) const {
   const auto is_absent = [](const Member& other) { return other.in_group && !other.has_asked; };
   // A joiner is late only when the group waits for nothing else.
   if (!member.in_group && std::ranges::any_of(members_, is_absent)) return kNever;
-  return std::max(asked_at_, member.busy_until) + patience_;
+  const Time started = member.in_group ? Time() : member.starts_until.value_or(Time());
+  return std::max({asked_at_, member.busy_until, started}) + patience_;
 }
 
 void MemberList::fill_vacancies(Time now) {
   const auto left = static_cast<std::size_t>(std::max(job_.max_restarts - restarts_, 0));
   if (vacancies_.size() > left) vacancies_.resize(left);
   std::erase_if(vacancies_, [&](Vacancy& vacancy) {
-    vacancy.fill_at = std::min(vacancy.fill_at, now + kReplacementDelay);
+    // A member that is done shows by its exit whether the job is ending.
+    vacancy.fill_at = is_any_done() ? kNever : std::min(vacancy.fill_at, now + kReplacementDelay);
     if (now < vacancy.fill_at) return false;
     members_.push_back({.id = next_id_, .node = vacancy.node, .local_rank = vacancy.local_rank});
     outbox_.emplace_back(vacancy.node, Replace{next_id_++, vacancy.local_rank, ++restarts_});
@@ -243,6 +281,7 @@ void MemberList::chase(Time now) {
       absent.push_back(member.id);
     } else if (member.is_done) {
       member.has_asked = true;  // A member that is done is never waited for again.
+      wind_down();
     } else {
       give_up(member);
     }
@@ -265,6 +304,7 @@ void MemberList::regroup_if_all_are_there(Time now) {
     lacking -= member.has_asked;
     coming += !member.has_asked;
   }
+  if (is_loss_final()) return close();
   if (!has_holder) {
     wind_down();
     for (Member& member : members_) {
@@ -273,13 +313,14 @@ void MemberList::regroup_if_all_are_there(Time now) {
     return;
   }
   if (lacking > 0 && lacking <= coming) {
+    // Joiners repeat the start of the program by what the first group has done there.
+    if (is_starting()) return form_group(now);
     for (Member& member : members_) {
       if (now >= due(member)) give_up(member);
     }
     return;
   }
-  // Before the first generation there is nothing to save, so the job ends at once.
-  if (lacking > 0 && view_.generation == 0) return close();
+  if (lacking > 0 && is_starting()) return close();
   if (is_futile()) return;
   view_.too_few = view_.too_few || lacking > 0;
   if (view_.too_few) wind_down();
@@ -307,7 +348,7 @@ bool MemberList::is_futile() {
 }
 
 void MemberList::form_group(Time now) {
-  const bool is_first = view_.generation == 0;
+  const bool is_first = is_starting();
   std::vector<int> joined;
   for (Member& member : members_) {
     if (member.in_group || !member.has_asked || member.given_up || is_first) continue;
@@ -340,7 +381,7 @@ void MemberList::form_group(Time now) {
 void MemberList::end_if_empty() {
   if (std::ranges::any_of(members_, &Member::in_group)) return;
   // The first rank has duties of its own, and nobody has taken them over.
-  if (finished_ > 0 && !lost_first_rank_) failures_ = {};
+  if (finished_ > 0 && !lost_first_rank_ && !is_loss_final()) failures_ = {};
   close();
 }
 

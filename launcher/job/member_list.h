@@ -42,6 +42,8 @@ class MemberList {
   void decide(Time now);
   Time deadline() const;
 
+  /// The id of the present group's rank 0.
+  int first_id() const { return view_.ids.empty() ? 0 : view_.ids.front(); }
   bool takes_joiners() const { return !winding_down_; }
   /// Whether there will be no other group, so that what is left of the workers must be stopped.
   bool is_over() const { return view_.is_last; }
@@ -68,10 +70,15 @@ class MemberList {
     bool in_group = false;
     bool has_state = false;
     bool has_asked = false;
+    /// It has asked from the start of its program, which then has nothing to save or to pass on.
+    bool is_starting = false;
     bool is_done = false;
     bool given_up = false;
     /// The member is given up because its node leaves, through no fault of its own.
     bool dismissed = false;
+    bool turned_away = false;
+    /// Until then the joiner is taken to be starting. Unset before the next decide().
+    std::optional<Time> starts_until;
     Time busy_until{};
     Time suspected_at = kNever;
   };
@@ -88,6 +95,9 @@ class MemberList {
   void fail_generation(int culprit, bool died, bool timed_out);
   void note_lost_member(const Member& member);
   bool can_go_on() const;
+  bool is_starting() const;
+  bool is_any_done() const;
+  bool is_loss_final() const;
   Time due(const Member& member) const;
   void give_up(Member& member);
   void fill_vacancies(Time now);

@@ -84,6 +84,7 @@ Group join_with(const Variables& table, const GroupOptions& options,
   const py::gil_scoped_release released;
   Group group(connect(options, variables));
   group.state().set_interrupt_check(check_signals);
+  detail::Answers::of(group.state()).size_was_read = false;  // size_of() sees each read.
   return group;
 }
 
@@ -137,13 +138,23 @@ void all_reduce(const Group& group, const at::Tensor& tensor, const std::string&
   }
   single_collective(
       [&](const Call& call) {
+        const detail::Answers::Question question(group.state(), "all_reduce", call);
         // A sum in half precision may overflow where the mean does not.
         const at::Tensor target = tensor.detach();
         const at::Tensor sum = target.to(c10::promoteTypes(target.scalar_type(), at::kFloat));
         group.all_reduce(sum, op, call);
-        target.copy_(sum.div_(group.size()));
+        question.settle_in_place(sum.div_(group.size()));
+        target.copy_(sum);
       },
       label.empty() ? "mean" : "mean of " + label);
+}
+
+int size_of(const Group& group) {
+  if (group.joining()) {
+    const std::string module = py::str(py::globals().attr("get")("__name__"));
+    if (!module.starts_with("allstep.")) detail::Answers::of(group.state()).size_was_read = true;
+  }
+  return group.size();
 }
 
 /// The methods that join a group to torch.distributed, or run the user's code.
@@ -174,6 +185,10 @@ void bind_python_methods(py::class_<Group>& type) {
           },
           "Collective. Calls a function on rank 0 alone. All ranks get its result, or raise.")
       .def("_part", part_of)
+      .def("_describe",
+           [](const Group& group, const py::dict& facts) {
+             detail::Admission::describe(group, to_value(facts).as<Dict>());
+           })
       .def("_share_failure",
            [](const Group& group, const std::optional<std::string>& failure,
               const std::string& label) {
@@ -235,7 +250,7 @@ void bind_group(py::module_& module) {
                   "device"_a = "auto", "timeout"_a = py::none(), "pin"_a = false,
                   "Collective. Joins the job that allstep run, torchrun, mpirun or srun started.")
       .def_property_readonly("rank", &Group::rank)
-      .def_property_readonly("size", &Group::size)
+      .def_property_readonly("size", size_of)
       .def_property_readonly("local_rank", &Group::local_rank)
       .def_property_readonly("local_size", &Group::local_size)
       .def_property_readonly("device", &Group::device)

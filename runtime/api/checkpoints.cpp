@@ -15,8 +15,10 @@
 #include "runtime/checkpoint/resume.h"
 #include "runtime/checkpoint/snapshot.h"
 #include "runtime/checkpoint/writer.h"
+#include "runtime/comm/answers.h"
 #include "runtime/comm/comm.h"
 #include "runtime/context/training_context.h"
+#include "runtime/elastic/admission.h"
 #include "runtime/elastic/recovery.h"
 #include "runtime/objects/run_on_all.h"
 #include "runtime/objects/shared_settings.h"
@@ -109,6 +111,7 @@ class Checkpoints::State {
     }
     tracked_.emplace_back(name, &object);
     object.on_track();
+    detail::Admission::describe_tracked(group_, name, object);
   }
 
   void adopt(const std::string& name, std::unique_ptr<detail::Stateful> object,
@@ -120,6 +123,7 @@ class Checkpoints::State {
 
   std::optional<std::int64_t> resume(const Call& call) {
     if (group_.joining()) return std::nullopt;
+    const detail::Answers::Caller caller(group_.state(), detail::Answers::Caller::Library);
     wait(call);
     run_on_all(group_, call, [&] { directory_->require_same(); });
     const std::optional<std::int64_t> step = detail::resume_latest(
@@ -133,14 +137,16 @@ class Checkpoints::State {
     if (step < 0) throw Error(concat("cannot save step ", step, " at ", call.place()));
     // A loop that was taken back over several saves comes to the earlier ones again.
     if (group_.joining() || (recovery_ && step < saved_before_regroup_)) return;
+    auto& context = detail::TrainingContext::of(group_.state());
+    const auto counted = context.count_deferring_calls(group_.state());
     try {
       start_saving({step, score}, call);
-      // The best weights could not be saved a second time, if a rank were lost with its part.
-      if (recovery_ && score) finish_save(retrying(), call);
+      // If a rank were lost with its part, the best weights or a stopped job would stay unsaved.
+      if (recovery_ && (score || context.is_stopping)) finish_save(retrying(), call);
       if (lost_saves_ >= kMostLostSaves) wait(call);
     } catch (const PeerError&) {
       request_ = {step, score};
-      if (!detail::TrainingContext::of(group_.state()).defers_peer_error()) throw;
+      if (!context.defers_peer_error()) throw;
     }
   }
 
@@ -180,7 +186,8 @@ class Checkpoints::State {
       detail::warn(concat("fewer ranks than --min-ranks are left, so the job has saved step ",
                           std::max(step, saved_before_regroup_), " and ends"));
     };
-    recovery_.emplace(group_, tracked_, detail::Recovery::Saving{after_rank_lost, before_exit},
+    recovery_.emplace(group_, tracked_,
+                      detail::Recovery::Saving{directory_->path(), after_rank_lost, before_exit},
                       commit_copies_, call);
     const auto end = c10::make_scope_exit([&] { recovery_.reset(); });
     return recovery_->run(loop, resumed_step_);

@@ -60,10 +60,14 @@ StopSignal::~StopSignal() {
 }
 
 bool StopSignal::requested(const Call& call) const {
+  auto& context = detail::TrainingContext::of(group_.state());
+  const auto counted = context.count_deferring_calls(group_.state());
   try {
-    return group_.any(signals_received != signals_before_, call.as("stop signal"));
+    context.is_stopping = group_.any(signals_received != signals_before_, call.as("stop signal"));
+    if (context.is_stopping) context.peer_errors_to_defer = 0;
+    return context.is_stopping;
   } catch (const PeerError&) {
-    if (!detail::TrainingContext::of(group_.state()).defers_peer_error()) throw;
+    if (!context.defers_peer_error()) throw;
     return false;
   }
 }

@@ -83,7 +83,7 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
   Connection connect_whole_job() {
     Connection connection =
         is_elastic()
-            ? connect_as_member(environment_, request_.timeout,
+            ? connect_as_member(environment_, request_.timeout, remote_store_,
                                 std::bind_front(&JobConnector::connect_members, shared_from_this()))
             : open(*store_, roster_, [&]() -> MpiWorld& { return *join_mpi(); });
     connection.local_rank = local_rank_;

@@ -9,6 +9,7 @@
 #include "collectives/diagnosis.h"
 #include "common/deadline.h"
 #include "common/text.h"
+#include "common/worker_variables.h"
 #include "runtime/bootstrap/launcher_client.h"
 
 namespace allstep::detail {
@@ -18,6 +19,22 @@ constexpr Seconds kBetweenChecksForSignals{0.1};
 /// The status channel drops a request if the launcher is held up.
 constexpr Seconds kBetweenRequests{2};
 constexpr Seconds kLauncherIsLate{30};
+/// For a joiner that cannot know the job's timeout yet.
+constexpr Seconds kTimeToReachStore{20};
+/// The store takes only requests of a few MiB.
+constexpr std::size_t kPublishedPart = std::size_t{4} << 20;
+
+std::string published_key(const std::string& name) { return "published/" + name; }
+
+std::optional<std::string> read_published(RemoteStore& store, const std::string& name) {
+  const std::optional<std::string> size = store.try_get(published_key(name));
+  if (!size) return std::nullopt;
+  std::string bytes;
+  while (bytes.size() < std::stoull(*size)) {
+    bytes += store.get(concat(published_key(name), '/', bytes.size()), 0);
+  }
+  return bytes;
+}
 
 int whole_milliseconds(Seconds time) {
   return static_cast<int>(std::clamp(time.count() * 1e3, 0.0, 2e9));
@@ -25,11 +42,13 @@ int whole_milliseconds(Seconds time) {
 
 class JobMember final : public Membership {
  public:
-  JobMember(const Environment& environment, Seconds timeout, ConnectMembers connect)
+  JobMember(const Environment& environment, Seconds timeout, std::shared_ptr<RemoteStore> store,
+            ConnectMembers connect)
       : id_(environment.rank),
         ranks_started_(environment.size),
         has_state_(!environment.joins_later),
         timeout_(timeout),
+        store_(std::move(store)),
         connect_(std::move(connect)),
         launcher_(environment.member_socket, id_, timeout) {}
 
@@ -63,6 +82,23 @@ class JobMember final : public Membership {
     launcher_.send(extension);
   }
 
+  void publish(const std::string& name, const std::string& bytes) override {
+    for (std::size_t begin = 0; begin < bytes.size(); begin += kPublishedPart) {
+      store_->set(concat(published_key(name), '/', begin), bytes.substr(begin, kPublishedPart));
+    }
+    store_->set(published_key(name), concat(bytes.size()));
+  }
+
+  std::optional<std::string> published(const std::string& name) override {
+    return read_published(*store_, name);
+  }
+
+  [[noreturn]] void turn_away(const std::string& difference) override {
+    launcher_.send(request(MemberRequest::kTurnedAway));
+    throw Error(
+        concat("rank ", id_, " is turned away, since it differs from the job:", difference));
+  }
+
   Regrouped regroup(Connection& connection, const std::exception_ptr& first_failure,
                     const std::function<void()>& check_interrupt) override {
     free_old_connections();
@@ -90,6 +126,7 @@ class JobMember final : public Membership {
         continue;
       }
       launcher_.note_connected();
+      has_group_ = true;
       result.first_joiner = view->first_joiner;
       result.too_few = view->too_few;
       std::erase_if(result.lost, [&](int id) { return std::ranges::count(view->ids, id) > 0; });
@@ -103,7 +140,7 @@ class JobMember final : public Membership {
   }
 
   MemberRequest request_to_regroup(const std::exception_ptr& failure) const {
-    MemberRequest asked = request(MemberRequest::kRegroup);
+    MemberRequest asked = request(has_group_ ? MemberRequest::kRegroup : MemberRequest::kStart);
     asked.wait_ms = whole_milliseconds(timeout_);
     try {
       if (failure) std::rethrow_exception(failure);
@@ -173,7 +210,9 @@ class JobMember final : public Membership {
   int id_;
   int ranks_started_;
   bool has_state_;
+  bool has_group_ = !has_state_;
   Seconds timeout_;
+  std::shared_ptr<RemoteStore> store_;
   ConnectMembers connect_;
   LauncherClient launcher_;
   int generation_ = 0;
@@ -184,8 +223,9 @@ class JobMember final : public Membership {
 }  // namespace
 
 Connection connect_as_member(const Environment& environment, Seconds timeout,
-                             ConnectMembers connect) {
-  const auto member = std::make_shared<JobMember>(environment, timeout, std::move(connect));
+                             std::shared_ptr<RemoteStore> store, ConnectMembers connect) {
+  const auto member =
+      std::make_shared<JobMember>(environment, timeout, std::move(store), std::move(connect));
   Connection connection;
   if (environment.joins_later) {
     connection = member->connect_alone();
@@ -194,6 +234,13 @@ Connection connect_as_member(const Environment& environment, Seconds timeout,
   }
   connection.membership = member;
   return connection;
+}
+
+std::optional<std::string> published_for_joiner(const std::string& name) {
+  if (!environment_variable(kMemberVariable)) return std::nullopt;
+  const Environment environment = read_environment(environment_variable);
+  if (!environment.joins_later) return std::nullopt;
+  return read_published(*meet_at_master(environment, kTimeToReachStore), name);
 }
 
 }  // namespace allstep::detail

@@ -2,10 +2,12 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "runtime/bootstrap/environment.h"
+#include "runtime/bootstrap/tcp_store.h"
 #include "runtime/comm/connection.h"
 
 namespace allstep::detail {
@@ -19,6 +21,9 @@ using ConnectMembers =
 /// The first connection of a worker under --min-ranks: to the others that were started with it, or
 /// for a joiner to itself alone.
 Connection connect_as_member(const Environment& environment, Seconds timeout,
-                             ConnectMembers connect);
+                             std::shared_ptr<RemoteStore> store, ConnectMembers connect);
+
+/// Membership::published() for a joiner that has no group yet. Nothing in any other process.
+std::optional<std::string> published_for_joiner(const std::string& name);
 
 }  // namespace allstep::detail

@@ -99,6 +99,10 @@ class TcpStore final : public RemoteStore {
     return await_key(session_ + key, writer, timeout_);
   }
 
+  std::optional<std::string> try_get(const std::string& key) override {
+    return client_->find(session_ + key);
+  }
+
  private:
   net::Socket reach_server() const {
     net::Socket socket;

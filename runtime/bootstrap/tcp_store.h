@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "collectives/store.h"
 #include "common/seconds.h"
@@ -14,6 +16,9 @@ class RemoteStore : public Store {
   /// Until this is called, a rank that serves the store waits for the others when it drops it, so
   /// that they learn why start-up failed. From then on it serves them for as long as it lives.
   virtual void finish_start_up() = 0;
+
+  /// Does not wait for the key.
+  virtual std::optional<std::string> try_get(const std::string& key) = 0;
 
   virtual void set_abort_signal(std::shared_ptr<const AbortSignal> abort_signal) = 0;
 };

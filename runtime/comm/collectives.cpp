@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/text.h"
+#include "runtime/comm/answers.h"
 #include "runtime/comm/comm.h"
 #include "runtime/comm/tensor_buffer.h"
 
@@ -111,23 +112,27 @@ void Group::all_reduce(const at::Tensor& tensor, ReduceOp op, const Call& call) 
   }
   if (detail::elements_share_memory(tensor))
     throw Error(detail::overlap_message("all_reduce", tensor, call));
+  const detail::Answers::Question question(*state_, "all_reduce", call);
   const at::Tensor target = tensor.detach();
   const at::Tensor plain = detail::plain_form(state_->tensors(), target);
   detail::run_on(*state_, plain, [&](detail::Communicator& communicator, detail::Buffer buffer) {
     return communicator.all_reduce(std::move(buffer), op, call);
   });
   detail::spoil_if_void(*state_, plain, call);
+  question.settle_in_place(plain, /*is_sum=*/op == ReduceOp::Sum);
   if (!plain.is_same(target)) target.copy_(plain);
 }
 
 void Group::broadcast(const at::Tensor& tensor, int root, const Call& call) const {
   detail::require_usable(*state_, tensor, call);
+  const detail::Answers::Question question(*state_, "broadcast", call);
   const at::Tensor target = tensor.detach();
   const at::Tensor plain = detail::plain_form(state_->tensors(), target);
   detail::run_on(*state_, plain, [&](detail::Communicator& communicator, detail::Buffer buffer) {
-    return communicator.broadcast(std::move(buffer), root, call);
+    return communicator.broadcast(std::move(buffer), question.root(root), call);
   });
-  if (rank() == root) return;
+  question.settle_in_place(plain);
+  if (rank() == root && !joining()) return;
   detail::spoil_if_void(*state_, plain, call);
   if (detail::elements_share_memory(target))
     return detail::store_in_overlapping(target, plain, call);
@@ -136,6 +141,7 @@ void Group::broadcast(const at::Tensor& tensor, int root, const Call& call) cons
 
 at::Tensor Group::all_gather(const at::Tensor& tensor, const Call& call) const {
   detail::require_usable(*state_, tensor, call);
+  const detail::Answers::Question question(*state_, "all_gather", call);
   std::vector<std::int64_t> shape = tensor.sizes().vec();
   shape.insert(shape.begin(), size());
   at::Tensor all = tensor.new_empty(shape);
@@ -144,7 +150,7 @@ at::Tensor Group::all_gather(const at::Tensor& tensor, const Call& call) const {
     return communicator.all_gather(std::move(buffer), call);
   });
   detail::spoil_if_void(*state_, all, call);
-  return all;
+  return question.settle_stacked(all);
 }
 
 }  // namespace allstep

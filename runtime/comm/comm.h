@@ -26,6 +26,9 @@ struct Comm {
   Communicator& tensors() const { return *connection.tensors; }
   const StreamSync& stream_sync() const { return *connection.stream_sync; }
 
+  /// A number that grows with each collective on this connection.
+  std::uint64_t calls() const { return host().calls() + tensors().calls(); }
+
   /// The whole job's number for a rank of this group, by which messages must call it.
   int global_rank(int rank) const { return host().members().id_of(rank); }
   std::vector<int> global_ranks(std::vector<int> ranks) const {

@@ -6,6 +6,7 @@
 #include "collectives/stacks/reporter.h"
 #include "common/status_channel.h"
 #include "common/text.h"
+#include "runtime/comm/answers.h"
 #include "runtime/comm/comm.h"
 #include "runtime/comm/tensor_buffer.h"
 
@@ -95,7 +96,10 @@ void Group::barrier(const Call& call) const {
 
 bool Group::any(bool flag, const Call& call) const {
   state_->refuse_capture(call);
-  return state_->reduce<std::uint8_t>({flag}, ReduceOp::Max, call)[0] != 0;
+  const detail::Answers::Question question(*state_, "any", call);
+  const bool own = state_->reduce<std::uint8_t>({flag}, ReduceOp::Max, call)[0] != 0;
+  const bool job_differs = question.is_recorded() && question.settle(own ? "yes" : "no");
+  return own != job_differs;
 }
 
 void Group::extend_timeout(std::chrono::duration<double> extra) const {

@@ -2,6 +2,8 @@
 
 #include <exception>
 #include <functional>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "common/seconds.h"
@@ -39,6 +41,14 @@ class Membership {
                             const std::function<void()>& check_interrupt) = 0;
   /// Has the launcher wait `extra` longer for this process, if the others regroup meanwhile.
   virtual void extend_timeout(Seconds extra) = 0;
+
+  /// Leaves bytes with the launcher for joiners, who can read them before they are in the group.
+  virtual void publish(const std::string& name, const std::string& bytes) = 0;
+  /// Nothing if no member has published that name yet.
+  virtual std::optional<std::string> published(const std::string& name) = 0;
+  /// Throws an Error that says how this joiner differs from the job. The launcher will neither
+  /// admit nor replace it.
+  [[noreturn]] virtual void turn_away(const std::string& difference) = 0;
 };
 
 }  // namespace allstep::detail

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <string>
 
+#include <c10/util/ScopeExit.h>
 #include "runtime/comm/comm.h"
 #include "runtime/context/hidden_collectives.h"
 
@@ -29,6 +30,11 @@ struct TrainingContext {
   /// Whether a collective whose result nobody needs may hide the PeerError that it has met. That
   /// lets a rank that has updated its weights reach its commit, which meets the error again.
   bool defers_peer_error() { return peer_errors_to_defer-- > 0; }
+  /// Adds the collectives that are made while the result lives to `deferring_calls`.
+  auto count_deferring_calls(const Comm& group) {
+    return c10::make_scope_exit(
+        [this, &group, before = group.calls()] { deferring_calls += group.calls() - before; });
+  }
 
   GraphCollectives& graph_collectives;
   HiddenCollectives hidden_collectives;
@@ -40,6 +46,9 @@ struct TrainingContext {
   int replicas_made = 0;
   std::atomic<int> batch_norms_made = 0;
   int peer_errors_to_defer = 0;
+  std::uint64_t deferring_calls = 0;
+  /// The loop has heard of a stop signal in this iteration, so it will save and not commit.
+  bool is_stopping = false;
 };
 
 }  // namespace allstep::detail

@@ -13,7 +13,7 @@ namespace {
 
 struct PartHeader {
   std::uint64_t length = 0;
-  std::uint64_t flag = 0;
+  std::uint64_t flags = 0;
 };
 
 }  // namespace
@@ -39,11 +39,12 @@ std::string PerRankState::take() const {
   return parts.empty() ? "" : to_bytes(std::move(parts));
 }
 
-bool PerRankState::exchange(const std::string& mine, bool flag, const Call& call) {
+std::uint64_t PerRankState::exchange(const std::string& mine, std::uint64_t flags,
+                                     const Call& call) {
   Comm& group = group_.state();
   const std::size_t slot = sizeof(PartHeader) + room_;
   const auto all = std::make_shared<std::string>(slot * group_.size(), '\0');
-  PartHeader header{mine.size(), flag ? 1U : 0U};
+  PartHeader header{mine.size(), flags};
   char* own = all->data() + slot * group_.rank();
   std::memcpy(own, &header, sizeof header);
   mine.copy(own + sizeof header, room_);
@@ -55,14 +56,14 @@ bool PerRankState::exchange(const std::string& mine, bool flag, const Call& call
     std::memcpy(&header, all->data() + begin, sizeof header);
     table.push_back(all->substr(begin + sizeof header, std::min(header.length, room_)));
     longest = std::max(longest, header.length);
-    flag = flag || header.flag != 0;
+    flags |= header.flags;
   }
   if (longest > room_) {
     room_ = longest + 64;
-    return exchange(mine, flag, call);
+    return exchange(mine, flags, call);
   }
   table_ = std::move(table);
-  return flag;
+  return flags;
 }
 
 void PerRankState::deal(const Table& table, std::int64_t step) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -22,9 +23,9 @@ class PerRankState {
   /// This rank's fields, as they are now.
   std::string take() const;
 
-  /// Collective; one small all-gather, unless a rank's part has grown. Returns whether any rank has
-  /// set `flag`.
-  bool exchange(const std::string& mine, bool flag, const Call& call);
+  /// Collective; one small all-gather, unless a rank's part has grown. Returns the bits that any
+  /// rank has set in `flags`.
+  std::uint64_t exchange(const std::string& mine, std::uint64_t flags, const Call& call);
   /// From the last exchange() that has ended here.
   const Table& table() const { return table_; }
 

@@ -5,16 +5,15 @@
 #include <allstep/replica.h>
 
 #include <algorithm>
-#include <mutex>
 #include <tuple>
 #include <utility>
 
-#include "collectives/diagnosis.h"
 #include "common/exit_codes.h"
 #include "common/text.h"
 #include "runtime/base/change_tensors.h"
 #include "runtime/base/generators.h"
 #include "runtime/data/samplers_in_use.h"
+#include "runtime/elastic/admission.h"
 #include "runtime/objects/message.h"
 #include "runtime/replica/replica_state.h"
 
@@ -22,6 +21,10 @@ namespace allstep::detail {
 namespace {
 
 static_assert(kTooFewRanksExitCode == kTooFewRanksCode, "the launcher must know such a job");
+
+// What a rank tells the others at a commit.
+constexpr std::uint64_t kJoinerWaits = 1;
+constexpr std::uint64_t kNeedsCopy = 2;
 
 std::int64_t number_in(const Value& fields, const char* key) {
   return fields[key].as<std::int64_t>();
@@ -58,14 +61,14 @@ struct Recovery::Report {
         complete(fields["complete"].as<bool>()),
         place(number_in(fields, "place")),
         part(fields["part"].as<std::string>()),
-        names(fields["names"].as<std::string>()) {}
+        part_changed(fields["part changed"].as<bool>()) {}
 
   RecoveryStatus status;
   std::pair<std::int64_t, std::int64_t> point;
   bool complete;
   std::int64_t place;
   std::string part;
-  std::string names;
+  bool part_changed;
 };
 
 Recovery::Recovery(const Group& group, TrackedObjects objects, Saving saving,
@@ -91,10 +94,8 @@ Recovery::Recovery(const Group& group, TrackedObjects objects, Saving saving,
                          "run without --min-ranks"));
     }
     replica->state()->require_between_steps("run()", call);
-    // What is added up to the update then counts, even if its rank does not live to commit.
-    replicas_.emplace_back(*replica->state(), [this](const Call& update) {
-      if (parts_.exist()) parts_.exchange(parts_.take(), false, update.as("before the update"));
-    });
+    replicas_.emplace_back(*replica->state(),
+                           [this](const Call& update) { before_update(update); });
   }
   if (replicas_.empty()) {
     throw Error(concat("run() at ", call.place(),
@@ -109,16 +110,23 @@ int Recovery::run(const std::function<int()>& loop, std::int64_t step) {
   modes.reserve(replicas_.size());
   for (const ReplicaRollback& replica : replicas_)
     modes.push_back(replica.replica().model.module().keep_modes());
+  Admission::describe(group_, {{"what is tracked", names_}});
+  Admission::of(group_).enter(group_, saving_.directory, call_.as("the start of run()"));
   bool started = group_.state().is_joining();
-  if (started && !recover({})) return kTooFewRanksCode;
+  if (started) {
+    if (!recover({})) return kTooFewRanksCode;
+  } else {
+    // A rank that is lost before this exchange has ended takes its part of the state with it.
+    point_.step = step;
+    set_point(step, parts_.take());
+    parts_.exchange(point_.parts[point_.place], 0, call_);
+    complete_point();
+  }
   while (true) {
     std::exception_ptr failure;
     try {
-      if (!std::exchange(started, true)) {
-        point_.step = step;
-        set_point(step);
-        complete_point(point_.parts[point_.place], call_);
-      }
+      // A rank that is past this knows that all can recover.
+      if (!std::exchange(started, true)) group_.barrier(call_.as("run() that tracks " + names_));
       const int result = loop();
       group_.barrier(call_.as("the end of run()"));
       return result;
@@ -144,15 +152,52 @@ void Recovery::commit(std::int64_t step, const Call& call) {
     steps += replica.steps_since_point();
     accumulating = accumulating || replica.has_unapplied_gradients();
   }
-  TrainingContext::of(group_.state()).peer_errors_to_defer = 0;
+  TrainingContext& context = TrainingContext::of(group_.state());
+  context.peer_errors_to_defer = 0;
+  context.is_stopping = false;
   if (accumulating) return;  // A point holds no gradients, so the one before must serve.
-  if (chooses_ && steps > 0) copies_ = steps > 1 || replicas_.size() > 1 || copies_ == true;
-  set_point(step);
-  admitting_ = complete_point(point_.parts[point_.place], call.as("commit"));
+
+  const std::string part = parts_.take();
+  const std::uint64_t own = (group_.state().membership().joiner_waits() ? kJoinerWaits : 0) |
+                            (chooses_ && needs_copy(part) ? kNeedsCopy : 0);
+  calls_at_update_.reset();
+  // While the old point serves, it is kept until the new one has every rank's part.
+  const bool keeps_point = can_go_back();
+  if (!keeps_point) set_point(step, part);
+  const std::uint64_t all = parts_.exchange(part, own, call.as("commit"));
+  if (chooses_ && steps > 0) copies_ = copies_ == true || (all & kNeedsCopy) != 0;
+  if (keeps_point) {
+    set_point(step, part);
+  } else if (copies_ == true) {
+    copy_objects();
+  }
+  complete_point();
+  admitting_ = (all & kJoinerWaits) != 0;
   if (admitting_) throw Error("a rank joins the job: let this exception reach run()");
 }
 
-void Recovery::set_point(std::int64_t step) {
+void Recovery::before_update(const Call& call) {
+  if (parts_.exist()) parts_.exchange(parts_.take(), 0, call.as("before the update"));
+  if (!calls_at_update_) calls_at_update_ = interrupting_calls();
+}
+
+std::uint64_t Recovery::interrupting_calls() const {
+  return group_.state().calls() - TrainingContext::of(group_.state()).deferring_calls;
+}
+
+bool Recovery::needs_copy(const std::string& own_part) const {
+  const ReplicaRollback& replica = replicas_.front();
+  if (replicas_.size() > 1 || replica.steps_since_point() > 1 || replica.updates_since_point() > 1)
+    return true;
+  return calls_at_update_ &&
+         (calls_at_update_ != interrupting_calls() || own_part != parts_.table()[place_]);
+}
+
+bool Recovery::can_go_back() {
+  return point_.copy || std::ranges::none_of(replicas_, &ReplicaRollback::has_other_weights);
+}
+
+void Recovery::set_point(std::int64_t step, std::string own_part) {
   ++point_.number;
   point_.generation = group_.state().connection.generation;
   if (step > point_.step) point_.stride = step - point_.step;
@@ -160,8 +205,8 @@ void Recovery::set_point(std::int64_t step) {
   point_.parts = parts_.table();
   point_.parts.resize(std::max<std::size_t>(point_.parts.size(), place_ + 1));
   point_.place = place_;
-  const std::string before = std::exchange(point_.parts[place_], parts_.take());
-  point_.part_changed = before != point_.parts[place_];
+  point_.part_changed = own_part != point_.parts[place_];
+  point_.parts[place_] = std::move(own_part);
   point_.complete = false;
   copy_objects();
 }
@@ -179,12 +224,10 @@ void Recovery::copy_objects() {
   point_.copy = cloned(whole_state(objects_), /*to_cpu=*/!copies_);
 }
 
-bool Recovery::complete_point(const std::string& own_part, const Call& call) {
-  const bool joins = parts_.exchange(own_part, group_.state().membership().joiner_waits(), call);
+void Recovery::complete_point() {
   point_.parts = parts_.table();
   point_.complete = true;
   place_ = point_.place = group_.rank();
-  return joins;
 }
 
 void Recovery::rewind() {
@@ -215,6 +258,7 @@ std::exception_ptr Recovery::cause_of_interruption() {
 bool Recovery::recover(std::exception_ptr failure) {
   Comm& group = group_.state();
   TrainingContext::of(group).peer_errors_to_defer = 0;
+  calls_at_update_.reset();
   for (ReplicaRollback& replica : replicas_) replica.abandon_step();
   SamplersInUse::of(group).interrupt();
   for (bool lost = false;;) {
@@ -222,6 +266,7 @@ bool Recovery::recover(std::exception_ptr failure) {
     SamplersInUse::of(group).follow(group.host().members());
     try {
       agree_on_state();
+      TrainingContext::of(group).is_stopping = false;
       lost = group_.any(lost || failure || !now.lost.empty(), call_);
       if (lost) saving_.after_rank_lost(point_.step);
       if (!now.too_few) return true;
@@ -235,11 +280,10 @@ bool Recovery::recover(std::exception_ptr failure) {
 
 Recovery::RecoveryStatus Recovery::status() {
   if (group_.state().is_joining()) return RecoveryStatus::Joining;
-  if (point_.copy || std::ranges::none_of(replicas_, &ReplicaRollback::has_other_weights)) {
-    return RecoveryStatus::AtPoint;
-  }
-  const bool one_step = replicas_.size() == 1 && replicas_.front().has_taken_one_step();
-  return one_step ? RecoveryStatus::Updated : RecoveryStatus::Diverged;
+  if (can_go_back()) return RecoveryStatus::AtPoint;
+  const bool stopping = TrainingContext::of(group_.state()).is_stopping && replicas_.size() == 1 &&
+                        replicas_.front().has_taken_one_step();
+  return stopping ? RecoveryStatus::Stopping : RecoveryStatus::Diverged;
 }
 
 void Recovery::agree_on_state() {
@@ -253,27 +297,18 @@ void Recovery::agree_on_state() {
                   {"part", !at_point         ? parts_.take()
                            : point_.complete ? ""
                                              : point_.parts[point_.place]},
-                  {"names", names_}};
+                  {"part changed", point_.part_changed}};
   std::vector<Report> reports;
   for (const Value& fields : gather_each(group_, mine, call_)) reports.emplace_back(fields);
-  for (int rank = 1; rank < group_.size(); ++rank) {
-    if (reports[rank].names == reports[0].names) continue;
-    throw Error(concat("run() at ", call_.place(), " tracks ", reports[0].names, " on rank ",
-                       group_.state().global_rank(0), ", but ", reports[rank].names, " on rank ",
-                       group_.state().global_rank(rank), ": track everything before run()"));
-  }
   const auto best = std::ranges::min_element(reports, {}, [](const Report& report) {
     return std::tuple(report.status, report.point, !report.complete);
   });
   if (best->status >= RecoveryStatus::Diverged) {
-    throw Error(concat("the job cannot go back to commit(", point_.step, ") in run() at ",
-                       call_.place(),
-                       ": its weights have changed since on all ranks, and not by one step and its "
-                       "update. Call commit() after each step, or turn commit_copies on"));
+    refuse_to_go_on("all ranks had changed their weights since");
   }
   const auto source = static_cast<int>(best - reports.begin());
   const bool sends = group_.rank() == source;
-  const bool goes_on = best->status == RecoveryStatus::Updated;
+  const bool goes_on = best->status == RecoveryStatus::Stopping;
   const auto lacks_state = [&](const Report& report) {
     return &report != &*best &&
            (report.status != RecoveryStatus::AtPoint || report.point != best->point);
@@ -283,6 +318,10 @@ void Recovery::agree_on_state() {
 
   const Value plan =
       broadcast(group_, sends ? make_plan(reports, goes_on) : Value(), source, call_);
+  if (plan["lacks a part"].as<bool>()) {
+    refuse_to_go_on(
+        "the lost rank may have added to its metrics or its own state since the update");
+  }
   for (std::size_t index = 0; ReplicaRollback& replica : replicas_) {
     replica.on_reconfigure(plan["replicas"][index++], call_);
   }
@@ -317,34 +356,33 @@ void Recovery::agree_on_state() {
   parts_.deal(point_.parts, point_.step);
   copy_objects();
   if (own == RecoveryStatus::Joining) group_.state().membership().caught_up();
-  complete_point(parts_.take(), call_);
+  parts_.exchange(parts_.take(), 0, call_);
+  complete_point();
+}
+
+void Recovery::refuse_to_go_on(const char* reason) const {
+  throw Error(concat("a rank was lost, and run() at ", call_.place(),
+                     " cannot go back to the last commit(): ", reason,
+                     ". Call commit() after each step, and turn commit_copies on if the loop only "
+                     "seldom has a collective or adds to metrics between the update and commit()"));
 }
 
 // The source's point, with the parts that the other survivors know better.
 Value Recovery::make_plan(const std::vector<Report>& reports, bool goes_on) {
   const Report& own = reports[group_.rank()];
-  if (goes_on) {
-    set_point(point_.step + point_.stride);
-    warn(concat("a rank was lost between the update of step ", point_.step,
-                " and its commit(), so the job goes on without the rest of that iteration. What "
-                "must not be left out belongs before the step or after the loop over batches, "
-                "unless commit_copies is on"));
-  }
+  // A job that resumes from the save which the loop was about to make goes on from here too.
+  if (goes_on) set_point(point_.step + point_.stride, own.part);
+  bool lacks_part = false;
   if (!point_.complete) {
     std::size_t known = 0;
+    bool changed = point_.part_changed;
     for (const Report& report : reports) {
       if (report.status != own.status || report.point != own.point) continue;
-      point_.parts.resize(std::max<std::size_t>(point_.parts.size(), report.place + 1));
       if (!report.part.empty()) point_.parts[report.place] = report.part;
+      changed = changed || (!goes_on && report.part_changed);
       ++known;
     }
-    if (point_.part_changed && known < point_.parts.size()) {
-      warn(
-          concat("what the lost rank added to its metrics or its own state after the update of "
-                 "step ",
-                 point_.step, " is missing. Nothing is if that comes before the update"));
-    }
-    std::erase(point_.parts, "");  // Of ranks that were lost before the first exchange.
+    lacks_part = changed && known < point_.parts.size();
     point_.complete = true;
   }
   List replicas;
@@ -354,6 +392,7 @@ Value Recovery::make_plan(const std::vector<Report>& reports, bool goes_on) {
               {"step", point_.step},
               {"stride", point_.stride},
               {"parts", List(point_.parts.begin(), point_.parts.end())},
+              {"lacks a part", lacks_part},
               {"copies", copies_ ? Value(*copies_) : Value()},
               {"replicas", std::move(replicas)}};
 }

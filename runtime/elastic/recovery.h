@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <filesystem>
 #include <functional>
 #include <list>
 #include <optional>
@@ -18,11 +19,16 @@ namespace allstep::detail {
 /// for weights and moments. Those change only in an update, which needs no peer and comes after all
 /// ranks have closed the step. So a survivor is at a point, or has an update that the next point
 /// would have covered. The ranks take the earliest point that one of them can go back to, and that
-/// one sends its state to those that cannot. If all have updated, they go on from there.
+/// one sends its state to those that cannot.
+///
+/// That fails if all survivors can be interrupted between an update and its commit. A loop that
+/// shows this, by a collective or by changing a rank's own state there, gets points that copy the
+/// weights and moments too.
 class Recovery {
  public:
-  /// The disk's side of the job. Both are collective, and get the step that the job is at.
+  /// The disk's side of the job. The functions are collective, and get the step that the job is at.
   struct Saving {
+    std::filesystem::path directory;
     std::function<void(std::int64_t)> after_rank_lost;
     std::function<void(std::int64_t)> before_exit;
   };
@@ -56,17 +62,25 @@ class Recovery {
 
     std::vector<StateCopy> objects;
     std::vector<at::Tensor> generators;
-    std::optional<Value> copy;  ///< Of all state, in a loop that takes several steps per commit.
+    std::optional<Value> copy;  ///< Of all state, in a loop that needs it.
   };
 
-  /// Where a rank is, when the ranks meet again. Lower is better.
-  enum class RecoveryStatus : std::uint8_t { AtPoint, Updated, Diverged, Joining };
+  /// Where a rank is, when the ranks meet again. Lower is better. One that is Stopping has
+  /// taken one step since its point, and was about to save that and end.
+  enum class RecoveryStatus : std::uint8_t { AtPoint, Stopping, Diverged, Joining };
   struct Report;
 
-  void set_point(std::int64_t step);
+  /// Collective. What is added up to the update then counts, even if its rank does not commit.
+  void before_update(const Call& call);
+  /// The collectives so far whose failure would have thrown the program out of its loop.
+  std::uint64_t interrupting_calls() const;
+  bool needs_copy(const std::string& own_part) const;
+  bool can_go_back();
+
+  void set_point(std::int64_t step, std::string own_part);
   void copy_objects();
-  /// Collective. Returns whether a rank is to join.
-  bool complete_point(const std::string& own_part, const Call& call);
+  /// The ranks have just exchanged their parts of the point.
+  void complete_point();
   void rewind();
 
   /// What to give regroup() for the exception that is being handled. Throws that again if it has
@@ -77,6 +91,7 @@ class Recovery {
   RecoveryStatus status();
   /// Collective.
   void agree_on_state();
+  [[noreturn]] void refuse_to_go_on(const char* reason) const;
   Value make_plan(const std::vector<Report>& reports, bool goes_on);
   void take_peers_state(const Value& state);
 
@@ -88,6 +103,8 @@ class Recovery {
   std::string names_;
   PerRankState parts_;
   RollbackPoint point_;
+  /// interrupting_calls() at the first update since the last commit.
+  std::optional<std::uint64_t> calls_at_update_;
   bool chooses_;
   /// Whether points copy all state. If this `chooses_`, they do until a commit has followed a step.
   std::optional<bool> copies_;

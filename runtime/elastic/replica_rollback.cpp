@@ -53,7 +53,7 @@ void ReplicaRollback::set_point() {
 }
 
 bool ReplicaRollback::has_other_weights() {
-  return replica_.update.count() != point_.updates ||
+  return updates_since_point() != 0 ||
          point_.weights.of_all() != glance_at(replica_.model.parameters()).of_all();
 }
 

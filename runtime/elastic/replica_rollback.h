@@ -21,6 +21,7 @@ class ReplicaRollback final : Update::Observer {
 
   void set_point();
   std::int64_t steps_since_point() const { return replica_.steps - point_.steps; }
+  std::int64_t updates_since_point() const { return replica_.update.count() - point_.updates; }
   /// True if an optimizer has stepped, or anything else has changed the weights, since the point.
   bool has_other_weights();
   /// Whether one step has ended since the point, and no other has begun.

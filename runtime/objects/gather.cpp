@@ -12,6 +12,7 @@
 #include "common/text.h"
 #include "runtime/base/dict_index.h"
 #include "runtime/comm/comm.h"
+#include "runtime/objects/answered.h"
 #include "runtime/objects/results.h"
 
 namespace allstep {
@@ -283,12 +284,14 @@ Value join_ranks(const Group& group, const std::vector<Value>& all, const Gather
 
 Value gather(const Group& group, const Value& value, const GatherOptions& options,
              const Call& call) {
-  if (options.to && (*options.to < 0 || *options.to >= group.size())) {
-    throw Error(concat("gather at ", call.place(), ": there is no rank ", *options.to, " among ",
-                       group.size()));
+  const detail::Answers::Question question(group.state(), "gather", call);
+  const auto to = options.to ? std::optional(question.root(*options.to)) : std::nullopt;
+  if (to && (*to < 0 || *to >= group.size())) {
+    throw Error(
+        concat("gather at ", call.place(), ": there is no rank ", *to, " among ", group.size()));
   }
   const Value mine = options.indices ? at::tensor(*options.indices, at::kLong) : Value();
-  const auto [all, only_to] = detail::gather_results(group, Tuple{value, mine}, options.to, call);
+  const auto [all, only_to] = detail::gather_results(group, Tuple{value, mine}, to, call);
   Value joined;
   std::exception_ptr failure;
   std::string problem;
@@ -304,7 +307,8 @@ Value gather(const Group& group, const Value& value, const GatherOptions& option
   if (refused) problem = broadcast(group, problem, *only_to, verdict).as<std::string>();
   if (failure) std::rethrow_exception(failure);
   if (refused) throw Error(problem);
-  return options.to.value_or(group.rank()) == group.rank() ? std::move(joined) : Value();
+  return settled(question,
+                 options.to.value_or(group.rank()) == group.rank() ? std::move(joined) : Value());
 }
 
 }  // namespace allstep

@@ -6,9 +6,9 @@
 #include <cmath>
 #include <utility>
 
-#include "collectives/diagnosis.h"
 #include "common/text.h"
 #include "runtime/comm/comm.h"
+#include "runtime/objects/answered.h"
 #include "runtime/objects/results.h"
 
 namespace allstep {
@@ -72,13 +72,14 @@ void Metrics::add_sums(const Value& sums) {
 
 std::map<std::string, Metrics::Mean> Metrics::compute(const Call& call) const {
   if (!sums_.empty() && generation_ != group_.state().connection.generation) {
-    detail::warn(
+    throw Error(
         detail::concat("the Metrics at ", call.place(),
-                       " has sums from before the ranks changed, so samples may be missing "
+                       " has sums from before the ranks changed, so samples would be missing "
                        "or counted twice: track it, or reset() it before each use"));
   }
+  const detail::Answers::Question question(group_.state(), "metrics", call);
   Metrics all(group_);
-  for (const Value& sums : sums_of_all_ranks(call)) all.add_sums(sums);
+  for (const Value& sums : settled_for_ranks(question, sums_of_all_ranks(call))) all.add_sums(sums);
   std::map<std::string, Mean> means;
   for (const auto& [name, sum] : all.sums_) {
     means[name] = {sum.weight > 0 ? sum.total / sum.weight : NAN, sum.weight};

@@ -9,6 +9,7 @@
 
 #include "runtime/comm/comm.h"
 #include "runtime/comm/tensor_buffer.h"
+#include "runtime/objects/answered.h"
 #include "runtime/objects/message.h"
 #include "runtime/objects/results.h"
 #include "runtime/objects/shared_settings.h"
@@ -131,7 +132,8 @@ class Gathering {
 }  // namespace
 
 std::vector<Value> gather_each(const Group& group, const Value& value, const Call& call) {
-  return Gathering(group, value, std::nullopt, 0, call).run().values;
+  const detail::Answers::Question question(group.state(), "gather_each", call);
+  return settled_for_ranks(question, Gathering(group, value, std::nullopt, 0, call).run().values);
 }
 
 detail::Gathered detail::gather_results(const Group& group, const Value& value,
@@ -144,10 +146,12 @@ detail::Gathered detail::gather_results(const Group& group, const Value& value,
 }
 
 Value broadcast(const Group& group, const Value& value, int root, const Call& caller) {
+  const detail::Answers::Question question(group.state(), "broadcast of a value", caller);
   const Value nothing;
   OutgoingMessage mine(group.rank() == root ? value : nothing);
-  return broadcast_message(group, mine, root, /*root_receives=*/true,
-                           labelled(caller, "broadcast"));
+  return settled(question,
+                 broadcast_message(group, mine, question.root(root), /*root_receives=*/true,
+                                   labelled(caller, "broadcast")));
 }
 
 Value detail::broadcast_state(const Group& group, const Value& value, int root, const Call& call) {

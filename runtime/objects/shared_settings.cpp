@@ -26,14 +26,6 @@ struct Declaration {
 };
 using Declarations = std::vector<Declaration>;
 
-bool many_items_differ(const List& one, const List& other) {
-  std::size_t differing = 0;
-  for (std::size_t item = 0; item < std::min(one.size(), other.size()); ++item) {
-    differing += fingerprint(one[item]) != fingerprint(other[item]) ? 1 : 0;
-  }
-  return 3 * differing > one.size();
-}
-
 /// Of the keys that both have.
 std::vector<std::string> differing_keys(const Declaration& one, const Declaration& other) {
   std::vector<std::string> keys;
@@ -98,6 +90,14 @@ void require_partners(const Group& group, const std::vector<Declarations>& ranks
 }
 
 }  // namespace
+
+bool many_items_differ(const List& one, const List& other) {
+  std::size_t differing = 0;
+  for (std::size_t item = 0; item < std::min(one.size(), other.size()); ++item) {
+    differing += fingerprint(one[item]) != fingerprint(other[item]) ? 1 : 0;
+  }
+  return 3 * differing > one.size();
+}
 
 SharedSettings& SharedSettings::of(Comm& group) { return group.attachments.get<SharedSettings>(); }
 

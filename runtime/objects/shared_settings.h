@@ -11,6 +11,9 @@
 
 namespace allstep::detail {
 
+/// Whether two lists of samples' checksums differ in more than rounding and augmentation explain.
+bool many_items_differ(const List& one, const List& other);
+
 /// Settings on which the ranks must agree, although each sets them alone.
 ///
 /// A collective that happens anyway carries digest(), and all ranks call check() if theirs differ.

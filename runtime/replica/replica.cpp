@@ -3,6 +3,7 @@
 #include <allstep/sampler.h>
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/comm/answers.h"
 #include "runtime/data/partitioner.h"
 #include "runtime/replica/forward_backward.h"
 #include "runtime/replica/replica_state.h"
@@ -23,8 +24,10 @@ Replica::Indices part_of(const Replica::Indices& share, SampleRange samples) {
 }  // namespace
 
 Replica::Replica(const Group& group, detail::Model model, const ReplicaOptions& options,
-                 const Call& call)
-    : state_(std::make_shared<detail::ReplicaState>(group, std::move(model), options, call)) {}
+                 const Call& call) {
+  const detail::Answers::Caller caller(group.state(), detail::Answers::Caller::Library);
+  state_ = std::make_shared<detail::ReplicaState>(group, std::move(model), options, call);
+}
 
 Replica::~Replica() = default;
 

@@ -75,15 +75,19 @@ class Job {
 
   int run() {
     checkpoints_.resume();
-    return checkpoints_.run([this] {
+    const int code = checkpoints_.run([this] {
       for (auto epoch = sampler_.first_epoch(); epoch < kEpochs; ++epoch) {
-        for (const auto& indices : sampler_.epoch(epoch)) iterate(at::tensor(indices, at::kLong));
+        for (const auto& indices : sampler_.epoch(epoch)) {
+          if (!iterate(at::tensor(indices, at::kLong))) return allstep::kStoppedExitCode;
+        }
         evaluate();
         schedule_.step();
       }
       finish();
       return 0;
     });
+    reach("after");
+    return code;
   }
 
  private:
@@ -99,11 +103,12 @@ class Job {
   }
 
   /// Each fault happens once in a job.
+  bool happens(const std::string& fault) const {
+    return faults_.contains(fault) && fs::create_directory(folder_ / fault);
+  }
+
   void reach(const std::string& place) {
     const std::string fault = allstep::detail::concat(step_, ':', place, ':', group_.rank());
-    const auto happens = [&](const std::string& name) {
-      return faults_.contains(name) && fs::create_directory(folder_ / name);
-    };
     if (happens(fault)) std::raise(SIGKILL);
     if (happens(fault + ":freeze")) std::raise(SIGSTOP);
     if (faults_.contains(fault + ":throw")) throw std::runtime_error("a mistake in the program");
@@ -115,7 +120,8 @@ class Job {
     return (net_.forward(x) - y).square().mean();
   }
 
-  void iterate(const at::Tensor& indices) {
+  /// Returns false if the job has saved to stop.
+  bool iterate(const at::Tensor& indices) {
     step_ = replica_.steps() / (has("twice") ? 2 : 1) + 1;
     const auto count = static_cast<double>(indices.numel());
     reach("start");
@@ -126,23 +132,32 @@ class Job {
     for (int pass = 0; pass < (has("twice") ? 2 : 1); ++pass) {
       optimizer_->zero_grad();
       at::Tensor loss = loss_on(indices, shift);
-      if (count > 0) metrics_.add("loss", loss.detach(), count);
+      if (!has("late")) metrics_.add("loss", loss.detach(), count);
       reach(pass == 0 ? "forward" : "second");
       // These overflow, and halve the loss scale.
       replica_.backward(step_ % 11 == 0 ? loss * INFINITY : loss, count);
       reach("backward");
       if (has("clip")) replica_.clip_grad_norm(0.5);
       optimizer_->step();
+      if (has("late")) metrics_.add("loss", loss.detach(), count);
     }
     reach("update");
-    if (has("tail")) {
+    if (has("tail") || (has("seldom") && step_ % 7 == 0)) {
       group_.barrier();
       reach("tail");  // All ranks have updated.
       group_.barrier();
+      history_ += 1;
     }
-    if (stop_.requested() || step_ % 4 == 0) checkpoints_.save(step_);
+    const std::string signal = allstep::detail::concat(step_, ":signal");
+    happens(signal);  // The test sees that, and signals the launcher.
+    bool stopping = stop_.requested();
+    while (!stopping && faults_.contains(signal)) stopping = stop_.requested();
+    if (stopping) reach("stopping");
+    if (stopping || step_ % 4 == 0) checkpoints_.save(step_);
     reach("save");
+    if (stopping) return false;
     checkpoints_.commit(step_);
+    return true;
   }
 
   void evaluate() {

@@ -139,6 +139,16 @@ def test_below_the_minimum_the_survivors_wait_for_a_replacement_that_is_on_its_w
     assert " of 0 " not in job.text()
 
 
+def test_the_replacement_of_a_frozen_rank_gets_time_to_start(job):
+    job.env["ALLSTEP_TIMEOUT"] = "2"
+    job.launch("-n 3 --min-ranks 3 --max-restarts 5")
+    job.expect_group(0, 1, 2)
+    job.kill(1, signal.SIGSTOP)
+    job.kill(2)
+    job.expect_group(0, 3, 4, holders=1)
+    assert "before it had joined" not in job.stop()
+
+
 def test_a_joiner_that_comes_too_late_is_dismissed(job):
     job.launch("-n 2 --min-ranks 1 --max-restarts 1")
     job.expect_group(0, 1)

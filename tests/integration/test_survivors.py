@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.hardware import launch
-from support.programs import TEST_BIN, run
-from trainer.jobs import largest_difference
+from support.programs import TEST_BIN, run, started
+from trainer.jobs import largest_difference, wait_for
 
 SURVIVOR = TEST_BIN / "survivor"
-TOO_FEW = 69
+STOPPED, TOO_FEW, KILLED = 75, 69, 137
 
 
 def survive(folder, style, faults, *flags, ranks=3, **options):
@@ -34,7 +34,10 @@ def assert_undisturbed(folder, style):
         ("own", "1:forward:0 6:start:1 8:save:0 11:update:1 15:evaluation:0 20:update:0 40:end:0"),
         ("stock,clip", "3:backward:0 3:recovery:1 12:update:1 16:forward:0"),
         ("twice", "2:second:0 9:second:1"),
-        ("copies,tail", "4:tail:0 10:tail:1"),
+        ("copies,seldom", "7:tail:0"),
+        ("tail,late", "1:tail:2 8:tail:0 10:update:1"),
+        ("late", "3:update:1 13:save:0"),
+        ("seldom", "14:tail:1"),
     ],
 )
 def test_ranks_die_anywhere_and_are_replaced(tmp_path, style, faults):
@@ -43,10 +46,29 @@ def test_ranks_die_anywhere_and_are_replaced(tmp_path, style, faults):
     assert_undisturbed(tmp_path, style)
 
 
-def test_a_collective_after_the_update_is_left_out_aloud(tmp_path):
-    result = survive(tmp_path, "tail", ["7:tail:0", "10:tail:1"], "--min-ranks", 1)
-    assert result.stderr.count("without the rest of that iteration") == 2
-    assert_undisturbed(tmp_path, "tail")
+def test_the_rest_of_an_iteration_is_never_left_out(tmp_path):
+    """Before its first collective after an update, a loop has shown no need for copies."""
+    result = survive(tmp_path, "seldom", ["7:tail:0"], "--min-ranks", 1, expect=1)
+    assert "cannot go back to the last commit()" in result.stderr
+    run(SURVIVOR, tmp_path, "seldom")
+    assert_undisturbed(tmp_path, "seldom")
+
+
+@pytest.mark.parametrize(("least", "code"), [(1, STOPPED), (3, TOO_FEW)])
+def test_the_survivors_save_if_a_rank_dies_while_the_job_stops(tmp_path, least, code):
+    words = SURVIVOR, tmp_path, "own", "6:signal", "6:stopping:0"
+    with started(*launch(3, *words, flags=("--min-ranks", least))) as job:
+        wait_for((tmp_path / "6:signal").exists, "step 6")
+        job.terminate()
+        errors = job.communicate(timeout=60)[1]
+    assert job.returncode == code and (tmp_path / "6:stopping:0").exists(), errors
+    assert (tmp_path / "checkpoints/step-000000006/manifest.json").exists()
+    run(SURVIVOR, tmp_path, "own")
+    assert_undisturbed(tmp_path, "own")
+
+
+def test_a_rank_that_is_lost_after_run_fails_the_job(tmp_path):
+    survive(tmp_path, "own", ["40:after:1"], "--min-ranks", 1, ranks=2, expect=KILLED)
 
 
 def test_a_frozen_rank_is_given_up_and_too_few_save_and_end(tmp_path):

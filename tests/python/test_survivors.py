@@ -1,6 +1,7 @@
 """A Python loop outlives its ranks, and ends where plain PyTorch does."""
 
 import sys
+from pathlib import Path
 
 import torch
 from support.programs import ALLSTEP, run
@@ -16,6 +17,22 @@ def test_survivors_and_a_replacement_go_on_until_too_few_are_left(tmp_path):
     run(sys.executable, survivor.__file__, tmp_path)
     result = torch.load(tmp_path / "result.pt")
     torch.testing.assert_close(result, survivor.reference(), rtol=0, atol=1e-9)
+
+
+def test_a_replacement_gets_the_jobs_answers_and_one_that_differs_is_turned_away(tmp_path):
+    (tmp_path / "edited.py").write_text("VERSION = 1")
+    flags = "-n", 2, "--min-ranks", 1, "--max-restarts", 2
+    errors = run(ALLSTEP, "run", *flags, Path(__file__).with_name("joiner.py"), tmp_path).stderr
+    assert "DataLoader worker" in errors and (tmp_path / "joined").exists()
+    refusal = (tmp_path / "turned away").read_text()
+    for difference in (
+        "rank 3 is turned away",
+        "the module edited (edited.py) is a file with the checksum",
+        'the layer 1 of "model" is Tanh(), not Sigmoid()',
+        'the parameter 0.weight of "model" is',
+        'sample[0] in the data of "loader" has other values',
+    ):
+        assert difference in refusal
 
 
 ONE_RANK = """
@@ -48,6 +65,8 @@ with pytest.raises(allstep.Error, match="second"):
 with pytest.raises(ZeroDivisionError):
     tracking(replica).run(lambda: 1 / 0)
 assert tracking(replica).run(lambda: "result") == "result"
+with pytest.raises(allstep.Error, match="split_stream=True"):
+    tracking(allstep.DataLoader(group, torch.utils.data.ChainDataset([])))
 
 def epochs_of(interrupt_at, **options):
     loader = allstep.DataLoader(group, range(6), batch_size=2, seed=0, **options)
@@ -75,10 +94,14 @@ def epochs_of(interrupt_at, **options):
     assert not interrupt_at
     return seen
 
+untracked = allstep.Metrics(group)
+untracked.add("loss", 1, 1)
 # Each goes back from the first step of an epoch to the last of the one before.
 shuffled = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
 for options in shuffled, {"sampler": torch.utils.data.RandomSampler(range(6))}:
     assert epochs_of([4], **options) == epochs_of([], **options)
+with pytest.raises(allstep.Error, match="track it"):
+    untracked.compute()
 tracking(replica).run(lambda: sys.exit(75))
 """
 

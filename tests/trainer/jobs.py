@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 from support.programs import ALLSTEP, TEST_BIN, poll, run, started
 
@@ -51,6 +52,13 @@ def read_csv(file):
 def largest_difference(weights, others):
     assert sorted(weights) == sorted(others)
     return np.max([np.abs(weights[name] - np.asarray(others[name])).max() for name in weights])
+
+
+def assert_same_records(records, expected):
+    assert len(records) == len(expected)
+    for record, other in zip(records, expected, strict=True):
+        assert record["event"] == other["event"]
+        assert record | {"event": 0} == pytest.approx(other | {"event": 0}, rel=0, abs=1e-9)
 
 
 class Job:
@@ -121,6 +129,10 @@ class Job:
                 return json.loads(lines[-2])["step"]
         return 0
 
+    def saved_steps(self):
+        manifests = self.out.glob(f"checkpoints/step-{'[0-9]' * 9}/manifest.json")
+        return sorted(int(manifest.parent.name.removeprefix("step-")) for manifest in manifests)
+
     def wait_for_step(self, step):
         wait_for(lambda: self.logged_step() >= step, f"step {step}")
 
@@ -136,7 +148,11 @@ class Job:
 
     def workers(self):
         return sorted(
-            pid for pid, words in self.processes().items() if words[0].endswith(b"allstep-train")
+            pid
+            for pid, words in self.processes().items()
+            if any(
+                word.endswith((b"allstep-train", b"worker.py", b"probe_task")) for word in words[:3]
+            )
         )
 
 

@@ -11,7 +11,16 @@ import pytest
 from safetensors.numpy import load_file
 from support.namespaces import cluster
 from support.programs import started
-from trainer.jobs import Job, largest_difference, save_arrays, wait_for
+from trainer.jobs import (
+    Job,
+    assert_same_records,
+    largest_difference,
+    probe_job,
+    save_arrays,
+    wait_for,
+)
+
+from trainer import chaos
 
 ENDLESS = "train.max_steps=1e9"
 STOPPED, TOO_FEW = 75, 69
@@ -66,13 +75,6 @@ class Running:
 def running(job):
     with contextlib.ExitStack() as stack:
         yield Running(job, stack)
-
-
-def assert_same_records(records, expected):
-    assert len(records) == len(expected)
-    for record, other in zip(records, expected, strict=True):
-        assert record.pop("event") == other.pop("event")
-        assert record == pytest.approx(other, rel=0, abs=1e-9)
 
 
 def assert_stopped_like_one_process(job):
@@ -133,6 +135,40 @@ def test_chaos(running):
         run_chaos(running, kills, ranks=4)
 
 
+@pytest.mark.parametrize("seed", [2, 11, 14])
+def test_a_drawn_job_ends_well_or_can_be_resumed(tmp_path, seed):
+    """Together the seeds have kills at both ends of a job, a stop, a freeze and edits."""
+    chaos.check(chaos.draw(seed), tmp_path)
+
+
+def test_a_joiner_gets_the_jobs_config_but_is_turned_away_for_other_data(job, running):
+    running.start(ENDLESS, "--min-ranks", 1, "--max-restarts", 5, ranks=2)
+    running.advance()
+    job.config.write_text("this is no longer TOML")
+    os.kill(job.workers()[0], signal.SIGKILL)
+    running.wait_for(lambda: running.sizes() == [2, 1, 2], "a rank to join")
+    chaos.edit(job, "data")
+    os.kill(job.workers()[0], signal.SIGKILL)
+    running.wait_for(lambda: "before it had joined" in running.log.read_text(), "the refusal")
+    time.sleep(0.5)  # Another replacement would have started by now.
+    running.advance()
+    running.stop()
+    text = running.log.read_text()
+    assert re.search(r"rank 3 is turned away.*\n +the data is ", text)
+    assert text.count("starts in the background") == 2 and running.sizes() == [2, 1, 2, 1]
+    save_arrays(job.config.parent / "data", shape=(2,), train=346)
+    assert_stopped_like_one_process(job)
+
+
+def test_ranks_that_are_restarted_do_not_train_an_edited_config(job, running):
+    running.start(ENDLESS, "--min-ranks", 1, "--max-restarts", 3, ranks=1)
+    running.advance()
+    chaos.edit(job, "config")
+    os.kill(job.workers()[0], signal.SIGKILL)
+    assert running.launchers[0].wait(timeout=60) != 0
+    assert "optimizer.lr is 0.01, " in running.log.read_text()
+
+
 def kill_first_rank(job):
     """It is the one that has the folder's lock open."""
 
@@ -143,6 +179,21 @@ def kill_first_rank(job):
 
     (first,) = wait_for(lambda: list(filter(holds_lock, job.workers())), "rank 0")
     os.kill(first, signal.SIGKILL)
+
+
+def test_after_a_loss_messages_call_a_rank_by_its_first_number(tmp_path):
+    job = probe_job(tmp_path, {"task.folder": ".", "output.log_every": 1})
+    with contextlib.ExitStack() as stack:
+        running = Running(job, stack)
+        running.start(ENDLESS, "--min-ranks", 1, ranks=3)
+        running.advance()
+        kill_first_rank(job)
+        running.wait_for(lambda: running.sizes() == [3, 2], "the others to go on")
+        (tmp_path / "0").touch()  # The task's load() throws, since this is no folder.
+        assert running.launchers[0].wait(timeout=60) == 1
+    text = running.log.read_text()
+    assert re.search(r"allstep: rank [12]: filesystem error", text)
+    assert re.search(r"rank 1 \(.*\) exited with code 1", text)
 
 
 def test_the_first_ranks_duties_move_on_until_too_few_are_left(job, running):

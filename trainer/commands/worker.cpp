@@ -5,8 +5,11 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <limits>
 
 #include "common/host.h"
+#include "common/user_file.h"
+#include "runtime/api/internal.h"
 #include "trainer/commands/commands.h"
 #include "trainer/commands/provenance.h"
 #include "trainer/commands/python_worker.h"
@@ -41,8 +44,34 @@ void write_new_config(const Arguments& arguments) {
       concat("wrote ", name, "; set data.path in it, then try allstep check and allstep train"));
 }
 
-Config read_config(const Arguments& arguments, bool custom_task) {
-  Document document = Document::load(arguments.config);
+/// A config file as this host's first ranks have read it, which a joiner takes in place of what the
+/// file holds by then. Hosts may have different files under one name.
+class ConfigFile {
+ public:
+  explicit ConfigFile(const Path& path)
+      : name_(concat("config/", detail::host_identity(), '/', path.string())) {
+    if (const std::optional<std::string> jobs = detail::published_for_joiner(name_)) {
+      document_ = Document::parse(*jobs, path);
+      return;
+    }
+    document_ = Document::load(path);
+    text_ = detail::read_text(path, std::numeric_limits<std::int64_t>::max());
+  }
+
+  const Document& document() const { return document_; }
+
+  void publish(const Group& group) const {
+    if (group.state().is_elastic() && !group.joining())
+      group.state().membership().publish(name_, text_);
+  }
+
+ private:
+  std::string name_;
+  Document document_;
+  std::string text_;
+};
+
+Config read_config(Document document, const Arguments& arguments, bool custom_task) {
   for (const std::string& assignment : arguments.assignments) document.set(assignment);
   custom_task = custom_task || names_python_task(document);
   const bool uses_trained_model =
@@ -105,6 +134,7 @@ int run_job(const Arguments& arguments, const Config& config, const Group& group
 int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
                 const Interpreter* python, std::optional<Group>& group) {
   Arguments arguments;
+  std::optional<ConfigFile> file;
   Config config;
   try {
     arguments = parse_arguments(argc, argv);
@@ -113,7 +143,8 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
       arguments.help.empty() ? write_new_config(arguments) : Console(true).say(arguments.help);
       return EXIT_SUCCESS;
     }
-    config = read_config(arguments, /*custom_task=*/make_task != nullptr);
+    config = read_config(file.emplace(arguments.config).document(), arguments,
+                         /*custom_task=*/make_task != nullptr);
     if (const auto key = key_for_python(config); key && !make_task && !python)
       become_python_worker(config, *key, argc, argv);
   } catch (const InputError& error) {
@@ -123,6 +154,8 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
   set_numerics(config);
   std::signal(SIGXFSZ, SIG_IGN);  // Past a limit on file size, a write should fail like any other.
   group = connect(group_options(config, arguments.command));
+  file.value().publish(*group);
+  const detail::Answers::Caller caller(group->state(), detail::Answers::Caller::Library);
   try {
     return run_job(arguments, config, *group, make_task, python);
   } catch (const SharedError& error) {

@@ -21,7 +21,8 @@ constexpr std::size_t kMostListed = 8;
 const char* set_or_unset(bool set) { return set ? "set" : "unset"; }
 
 /// "0.1 on ranks 0, 2; 0.2 on rank 1", or nothing if there is one value.
-std::string describe_values(const std::string& key, const std::vector<ComparedKeys>& of_ranks) {
+std::string describe_values(const std::string& key, const std::vector<ComparedKeys>& of_ranks,
+                            const std::vector<int>& ids) {
   using Row = std::pair<std::string, std::vector<int>>;
   std::vector<Row> rows;
   for (int rank = 0; rank < std::ssize(of_ranks); ++rank) {
@@ -29,7 +30,7 @@ std::string describe_values(const std::string& key, const std::vector<ComparedKe
     const std::string value = found == of_ranks[rank].end() ? "unset" : found->second;
     auto row = std::ranges::find(rows, value, &Row::first);
     if (row == rows.end()) row = rows.insert(row, Row{value, {}});
-    row->second.push_back(rank);
+    row->second.push_back(ids[rank]);
   }
   if (rows.size() == 1) return "";
   std::vector<std::string> parts;
@@ -73,14 +74,15 @@ ComparedKeys compared_task_keys(const Config& config, const std::set<std::string
   return values;
 }
 
-std::string describe_differences(const std::vector<ComparedKeys>& of_ranks) {
+std::string describe_differences(const std::vector<ComparedKeys>& of_ranks,
+                                 const std::vector<int>& ids) {
   std::set<std::string> keys;
   for (const ComparedKeys& values : of_ranks) {
     for (const auto& [key, value] : values) keys.insert(key);
   }
   std::string lines;
   for (const std::string& key : keys) {
-    const std::string values = describe_values(key, of_ranks);
+    const std::string values = describe_values(key, of_ranks, ids);
     if (!values.empty()) lines += concat("\n  ", key, " is ", values);
   }
   if (lines.empty()) return "";

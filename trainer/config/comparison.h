@@ -21,7 +21,8 @@ ComparedKeys compared_keys(Config config, const Arguments& arguments);
 /// The same for [task], without absolute paths and the keys in `paths`.
 ComparedKeys compared_task_keys(const Config& config, const std::set<std::string>& paths);
 
-/// Names each key that differs, with the ranks and their values. Empty if they all agree.
-std::string describe_differences(const std::vector<ComparedKeys>& of_ranks);
+/// Names each key that differs, with the ranks' `ids` and their values. Empty if they all agree.
+std::string describe_differences(const std::vector<ComparedKeys>& of_ranks,
+                                 const std::vector<int>& ids);
 
 }  // namespace allstep::trainer

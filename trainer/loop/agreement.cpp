@@ -8,6 +8,7 @@
 namespace allstep::trainer {
 
 void run_on_all(const Group& group, const std::function<void()>& action) {
+  const int id = group.state().global_rank(group.rank());
   Value problem;
   try {
     action();
@@ -18,11 +19,11 @@ void run_on_all(const Group& group, const std::function<void()>& action) {
   } catch (const MismatchError&) {
     throw;
   } catch (const CodeError& error) {
-    problem = Tuple{concat("rank ", group.rank(), ": ", error.what()), detail::kUsageCode};
+    problem = Tuple{concat("rank ", id, ": ", error.what()), detail::kUsageCode};
   } catch (const Error& error) {
     problem = Tuple{error.what(), detail::kUsageCode};
   } catch (const std::exception& error) {
-    problem = Tuple{concat("rank ", group.rank(), ": ", message_of(error)), detail::kFailedCode};
+    problem = Tuple{concat("rank ", id, ": ", message_of(error)), detail::kFailedCode};
   }
   const auto shared = [](const Value& found) {
     return SharedError(found[std::size_t{0}].as<std::string>(), found[1].as<std::int64_t>());
@@ -60,7 +61,8 @@ void require_same(const Group& group, const ComparedKeys& mine) {
     ComparedKeys& values = of_ranks.emplace_back();
     for (const auto& [key, value] : theirs.as<Dict>()) values[key] = value.as<std::string>();
   }
-  if (const std::string text = describe_differences(of_ranks); !text.empty()) {
+  if (const std::string text = describe_differences(of_ranks, group.state().host().members().ids());
+      !text.empty()) {
     throw SharedError(text);
   }
 }

@@ -4,11 +4,26 @@
 
 #include <algorithm>
 
+#include "common/hash.h"
 #include "common/worker_variables.h"
+#include "runtime/api/internal.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
+namespace {
+
+void describe_for_joiners(const TrainerJob& job, const std::string& data) {
+  ComparedKeys keys = compared_keys(job.config, job.arguments);
+  keys.merge(compared_task_keys(job.config, job.context.settings.paths()));
+  std::string names;  // A key that is unset on one side would not be compared.
+  for (const auto& [name, value] : keys) names += name + ' ';
+  keys["the checksum of the keys that are set"] = concat(std::hex, detail::stable_hash(names));
+  keys["the data"] = data;
+  detail::Admission::describe(job.group, Dict(keys.begin(), keys.end()));
+}
+
+}  // namespace
 
 Identity identify_job(const TrainerJob& job) {
   std::string data;
@@ -19,11 +34,13 @@ Identity identify_job(const TrainerJob& job) {
     if (is_present(file))
       init = concat("weights with the checksum ", std::hex, weights_fingerprint(file));
   });
+  describe_for_joiners(job, data);
   const std::vector<std::string> seen = gather_texts(job.group, {data});
-  for (std::size_t rank = 1; rank < seen.size(); ++rank) {
+  for (int rank = 1; rank < job.group.size(); ++rank) {
     if (seen[rank] == seen[0]) continue;
-    throw SharedError(concat("the ranks see different data: ", seen[0], " on rank 0, but ",
-                             seen[rank], " on rank ", rank));
+    throw SharedError(concat("the ranks see different data: ", seen[0], " on rank ",
+                             job.group.state().global_rank(0), ", but ", seen[rank], " on rank ",
+                             job.group.state().global_rank(rank)));
   }
   if (!job.config.model.init.empty() && !job.group.any(init.empty())) {
     require_same(job.group, {{"model.init", init}});

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "common/cpus.h"
+#include "runtime/api/internal.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/tasks/built_in_task.h"
 #include "trainer/tasks/foreign.h"
@@ -52,6 +53,9 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
       python(interpreter),
       copy_stream(side_stream(group.device())) {
   require_same(group, compared_keys(config, arguments));
+  // A joiner gets the job's answers to the collectives of a task that the user has written.
+  using Caller = detail::Answers::Caller;
+  const Caller::Kind author = make_task || config.custom ? Caller::Program : Caller::Library;
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   std::optional<InputWatch> watch;
   if (make_task && !arguments.input.empty()) {
@@ -59,12 +63,14 @@ TrainerJob::TrainerJob(Arguments command_line, Config resolved, const Group& ran
     watch->start();
   }
   run_on_all(group, [&] {
+    const Caller caller(group.state(), author);
     generator.set_current_seed(config.train.seed);
     task = make_task       ? make_task(context)
            : config.custom ? python->make_task(*this)
                            : make_built_in_task(*this);
   });
   run_on_all(group, [&] {
+    const Caller caller(group.state(), author);
     generator.set_current_seed(config.train.seed);
     model = task->build_model();
     context.settings.reject_unread();

@@ -79,8 +79,6 @@ class Training {
 
   void follow_ranks() {
     job_.console.set_speaking(group_.rank() == 0);
-    // A rank that joins has read the config file as it is now.
-    require_same(group_, compared_keys(job_.config, job_.arguments));
     run_on_rank_zero(group_, [&] {
       if (folder_) return folder_->cut_metrics(progress_.metrics_bytes);
       folder_.emplace(OutputFolder::take_over(job_.config));

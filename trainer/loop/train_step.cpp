@@ -202,7 +202,9 @@ bool TrainStep::known_to_be_skipped() const {
   if (!job_.group.device().is_cpu()) return false;  // Asking would wait for the device.
   const std::vector<int>& ranks = replica_.last_step().non_finite_ranks;
   if (ranks.empty()) return false;
-  if (!skips_non_finite()) diverged(concat("the gradient of ", detail::name_ranks(ranks)));
+  if (!skips_non_finite())
+    diverged(
+        concat("the gradient of ", detail::name_ranks(job_.group.state().global_ranks(ranks))));
   return true;
 }
 

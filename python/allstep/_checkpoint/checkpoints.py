@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 from torch import nn
 
 from allstep import _core
+from allstep._checkpoint import admission
 from allstep._checkpoint.module_state import ExtraState, FrozenWeights, LateBuffers
 from allstep._checkpoint.tracked import (
     Regroup,
@@ -26,6 +27,7 @@ from allstep._checkpoint.tracked import (
 from allstep._checkpoint.zero_optimizer import LocalState, is_zero_optimizer
 from allstep._data.loader import DataLoader
 from allstep._data.reader import Reader
+from allstep._dist.description import describe_code
 from allstep._optim.optimizers import Optimizer
 from allstep._replica.replica import Replica
 from allstep._util.arguments import require_group
@@ -66,7 +68,7 @@ class Checkpoints(_core.Checkpoints):
         super().__init__(group, directory, keep=keep, commit_copies=commit_copies)
         # The garbage collector cannot follow references from C++, so the strong ones are here.
         self._tracked: dict[str, object] = {}
-        self._is_elastic = group._is_elastic
+        self._group = group
         self._modules: list[nn.Module] = []
         self._frozen: list[FrozenWeights] = []
         atexit.register(_finish, weakref.ref(self))
@@ -99,6 +101,8 @@ class Checkpoints(_core.Checkpoints):
         the model has the same ones.
         """
         _check_name(name, state, "track")
+        if self._group._is_elastic:
+            admission.describe_tracked(self._group, name, state)
         if trainable_only:
             if not isinstance(state, Replica):
                 raise TypeError(f"trainable_only is for a Replica, not a {type(state).__name__}")
@@ -178,7 +182,7 @@ class Checkpoints(_core.Checkpoints):
         """
         if not callable(loop):
             raise TypeError("write checkpoints.run(train), with a function that takes no arguments")
-        if not self._is_elastic:
+        if not self._group._is_elastic:
             return loop()
         for name, tracked in self._tracked.items():
             if isinstance(tracked, Tracked) and tracked.has_dtensors():
@@ -186,6 +190,7 @@ class Checkpoints(_core.Checkpoints):
                     f'"{name}" has DTensors, whose shards would be lost with their rank: use '
                     "--max-restarts in place of --min-ranks"
                 )
+        describe_code(self._group)
         modes = [(layer, layer.training) for module in self._modules for layer in module.modules()]
         results: list[Result] = []
         endings: list[BaseException] = []

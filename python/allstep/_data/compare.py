@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from allstep import _core
-from allstep._data.batch import digest
+from allstep._data.batch import digest, leaves
 
 # For each field of the samples, a checksum of each sample's.
 Checksums = dict[str, list[int]]
@@ -22,6 +23,7 @@ _SAMPLES_TO_COMPARE = 7
 _READINGS = 21
 _MOST_STREAM_SAMPLES = 16384
 _FEWEST_SHARED_SAMPLES = 16
+_ELEMENTS_OF_A_ROW = 256
 
 _REMEDY = (
     "The ranks have different data, so they do not train what one process would. Make the data set "
@@ -84,6 +86,11 @@ class Probe:
         return found
 
 
+def describe_samples(group: _core.Group, subject: str, found: Checksums) -> None:
+    """Has a job with --min-ranks compare its joiners by what a probe has found."""
+    group._describe({f"{field} in {subject}": sums for field, sums in found.items()})
+
+
 class Comparison:
     """Has the ranks compare what their probes found, at their next step, gather or save."""
 
@@ -119,6 +126,24 @@ def _is_name(field: Any) -> bool:
     if isinstance(field, Tensor):
         return field.ndim == 0 and not field.is_floating_point()
     return isinstance(field, int | str | np.integer)
+
+
+def _has_rows_on_the_host(leaf: Any) -> bool:
+    is_dense = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested
+    return is_dense and leaf.is_cpu and leaf.ndim > 0
+
+
+def additive_checksum(batch: Any) -> int:
+    """A checksum of a batch that is the sum of those of its rows, however they are split."""
+    total = 0
+    for leaf in leaves(batch):
+        if isinstance(leaf, str):
+            total += digest(leaf)
+        elif _has_rows_on_the_host(leaf):
+            rows = leaf.detach().unsqueeze(-1).flatten(1)
+            some = rows[:, :: max(1, rows.shape[1] // _ELEMENTS_OF_A_ROW)].real
+            total += int(some.float().view(torch.int32).sum())
+    return total
 
 
 class StreamRecorder:

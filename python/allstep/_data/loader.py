@@ -123,6 +123,7 @@ class DataLoader(data.DataLoader[Any]):
                 group, dataset, batch_size or 0, _micro_batch_size=size, **for_sampler
             )
             source = sources.SamplerIndices(group, plain, own, pads=pads, batcher=batcher)
+            own._dataset = None  # The loader itself is asked for its data.
             self._reader = Reader(own._tracker, source, seed)
             vars(self).update(sampler=own, batch_sampler=own)
             return

@@ -101,6 +101,9 @@ class DistributedSampler(_core.DistributedSampler):
             )
         self.batch_size = _whole_number("batch_size", batch_size)
         self.drop_last = bool(drop_last)
+        # A job with --min-ranks compares its joiners by the data.
+        is_dataset = hasattr(size, "__getitem__") and getattr(size, "ndim", None) != 0
+        self._dataset: Any = size if is_dataset and group._is_elastic else None
         super().__init__(
             group,
             _count_samples(size),

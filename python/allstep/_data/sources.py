@@ -32,6 +32,8 @@ T = TypeVar("T")
 # What an epoch's order and augmentation are drawn from. It is saved with the cursor, as JSON.
 RandomState = dict[str, Any]
 
+_CHECKSUM_PRIME = 2**31 - 1  # A float64 holds the sum of all ranks' checksums exactly.
+
 
 def sum_over_ranks(group: _core.Group, numbers: Sequence[T], label: str) -> list[T]:
     sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
@@ -279,6 +281,7 @@ class OwnStream(Source):
 
     Each batch takes a collective. A padding batch is the rank's last batch again, if it had one.
     If it `compares`, the first pass raises where the ranks turn out to read the same stream.
+    It resumes on other ranks if their batches before the cursor hold the samples that are done.
     """
 
     def __init__(self, group: _core.Group, loader: Any, *, pads: bool, compares: bool) -> None:
@@ -311,12 +314,7 @@ class OwnStream(Source):
         )
 
     def batches(self, cursor: _core.Cursor, random: RandomState) -> Iterator[Fetched]:
-        if cursor.batch and random["ranks"] != self.group.size:
-            raise _core.Error(
-                f"the loader was within the streams of {random['ranks']} ranks, and cannot tell "
-                f"what is left of them for {self.group.size}: call set_epoch() with the next "
-                "epoch, or give all ranks the same stream and split_stream=True"
-            )
+        read = 0  # The checksum of what this rank has read in the epoch.
         overlap = compare.StreamOverlap(self.group)
         record = compare.StreamRecorder() if self._compares else None
         own = iter(self.own_batches(random["key"], record))
@@ -327,10 +325,15 @@ class OwnStream(Source):
             if share.size and self.pads:
                 padding_batch = _as_padding(share, batch)
             overlap.add(share.sample_checksums)
+            read = (read + compare.additive_checksum(batch)) % _CHECKSUM_PRIME
+            if number == cursor.batch and random["ranks"] != self.group.size:
+                self._require_same_samples(cursor, random["ranks"], read)
             if number <= cursor.batch:
                 continue
-            counts = [float(fetched is not None), float(share.size), float(self._compares)]
-            ranks, total, comparing = sum_over_ranks(self.group, counts, "the loader's next batch")
+            counts: list[float] = [fetched is not None, share.size, self._compares, read]
+            ranks, total, comparing, all_read = sum_over_ranks(
+                self.group, counts, "the loader's next batch"
+            )
             has_ended = not ranks or number == self.length
             if comparing == self.group.size:  # A rank that has joined would compare alone.
                 overlap.check(number, has_ended)
@@ -338,4 +341,14 @@ class OwnStream(Source):
             if not ranks:
                 return
             share, batch = (share, batch) if share.size else padding_batch
-            yield replace(share, total=int(total)), batch
+            yield replace(share, total=int(total), checksum=int(all_read) % _CHECKSUM_PRIME), batch
+
+    def _require_same_samples(self, cursor: _core.Cursor, saved_ranks: int, read: int) -> None:
+        (all_read,) = sum_over_ranks(self.group, [read], "the samples that are done")
+        if not cursor.checksum or cursor.checksum != all_read % _CHECKSUM_PRIME:
+            raise _core.Error(
+                f"the loader was within the streams of {saved_ranks} ranks, and cannot tell what "
+                f"is left of them for {self.group.size}, whose first {cursor.batch} batches hold "
+                f"other samples: resume on {saved_ranks} ranks, call set_epoch() with the next "
+                "epoch, or give all ranks the same stream and split_stream=True"
+            )

@@ -39,8 +39,9 @@ def on_rank_zero(
     group: _core.Group, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     result = pickled = None
+    calls = group.rank == 0 and not group.joining  # The broadcast gives a joiner the job's result.
     try:
-        if group.rank == 0:
+        if calls:
             result = function(*args, **kwargs)
             pickled = torch.frombuffer(bytearray(pickle.dumps(result)), dtype=torch.uint8)
     except Exception as error:
@@ -48,4 +49,4 @@ def on_rank_zero(
         raise
     _share(group, None, "on_rank_zero()")
     received = _core.broadcast(group, pickled, label="the result of on_rank_zero()")
-    return result if group.rank == 0 else pickle.loads(received.numpy().tobytes())
+    return result if calls else pickle.loads(received.numpy().tobytes())

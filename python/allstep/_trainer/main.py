@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from allstep import _core
+from allstep._dist.description import describe_code
 from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts
 from allstep._trainer.runner import TaskRunner
 from allstep._trainer.task import InputError, Settings, Task, TaskContext
@@ -30,6 +31,7 @@ def make_network(
     seed_beside_torch(placement.seed)
     place, _, name = key.value.rpartition(":")
     make = find_member(key, import_place(key, place), name)
+    describe_code(placement.group)
     if not callable(make) or isinstance(make, nn.Module):
         raise key.error(f"{name} must be a class or a function that makes the model")
     try:
@@ -90,6 +92,7 @@ def make_task(
     seed_beside_torch(placement.seed)
     context = _WatchedContext(placement.group, Settings(table), placement.dtype, input)
     kind = _find_task(key)
+    describe_code(placement.group)
     runner = TaskRunner(kind(context), placement, workers)
     if input is not None and not context.input_was_read:
         raise InputError(

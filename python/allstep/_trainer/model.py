@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from allstep import _core
 from allstep._checkpoint.module_state import ExtraState
 from allstep._checkpoint.state_dicts import uncompiled_name
+from allstep._dist.description import describe_code, describe_layers
 from allstep._nn.batch_norms import BatchNorms, has_batch_norm, sees_global_batch
 from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._replica.buffers import Buffers
@@ -82,6 +83,8 @@ class TrainedModel:
             raise InputError(f"the trainer takes the place of {type(module).__name__}: drop it")
         if has_lazy_parts(module):
             raise InputError("the model has lazy layers: run it on one batch in build_model()")
+        describe_code(placement.group)
+        describe_layers(placement.group, "model", module)
         layers = list(module.modules())
         _convert(module, placement.group.device, placement.dtype)
         self.module = module

@@ -79,6 +79,13 @@ class TaskRunner:
         self._compared_epochs: dict[Split, int] = {}
         # Forked now, the workers have no copy of the model, and none of the job's locks.
         self._read = Workers(self._read_here, workers).read if workers else self._read_here
+        for split, reader in self._readers.items():
+            if placement.group._is_elastic and reader.size and not reader.may_differ:
+                found = self._probe(split, 0, compare.Probe(compare.spread_indices(reader.size)))
+                compare.describe_samples(placement.group, f"the task's {split} data", found)
+
+    def _probe(self, split: Split, epoch: int, probe: compare.Probe) -> Any:
+        return self._read(Selection(split, [], [], epoch, False, probe)).batch
 
     def _read_here(self, selection: Selection) -> Loaded:
         return self._readers[selection.split].read(selection)
@@ -121,7 +128,7 @@ class TaskRunner:
         if self._placement.group.size == 1 or reader.may_differ or reader.size == 0:
             return
         probe = comparison.probe(compare.spread_indices(reader.size))
-        found = self._read(Selection(split, [], [], epoch, False, probe)).batch
+        found = self._probe(split, epoch, probe)
         comparison.declare(probe, found, f"the task's {split} data in epoch {epoch}")
 
     def tensors_to_move(self, loaded: Loaded) -> list[Tensor]:

@@ -62,7 +62,8 @@ struct CheckpointOptions {
   std::filesystem::path directory;
   int keep = 3;  ///< The latest ones. The best one is kept too.
   /// Whether commit() copies the weights and the optimizers' state, so that any loop can be taken
-  /// back exactly. Unset: only if it takes several steps for each commit, as a GAN's does.
+  /// back exactly. Unset: once the loop has shown that it needs this, by several updates for a
+  /// commit, or by a collective or an addition to metrics between an update and its commit.
   std::optional<bool> commit_copies = {};
 };
 

@@ -188,3 +188,22 @@ def test_own_streams_may_have_samples_in_common(group, values):
     own = random.Random(group.rank)
     stream = MadeStream(lambda: (own.randrange(values) for _ in range(400)))
     assert len(list(allstep.DataLoader(group, stream, 4 * group.size))) == 100
+
+
+@pytest.mark.several_ranks
+def test_own_streams_resume_on_other_ranks_if_the_same_samples_are_done(group):
+    alone, batch_size = group.split(group.rank), 2 * group.size
+    samples = torch.arange(10 * batch_size)
+
+    def resumed_alone(share):
+        loader = allstep.DataLoader(group, MadeStream(lambda: share), batch_size)
+        batches = iter(loader)
+        for _ in range(3):
+            next(batches)
+        resumed = allstep.DataLoader(alone, MadeStream(lambda: samples), batch_size)
+        resumed.load_state_dict(loader.state_dict())
+        return torch.cat(list(resumed))
+
+    assert resumed_alone(samples[group.rank :: group.size]).equal(samples[3 * batch_size :])
+    with pytest.raises(allstep.Error, match="first 3 batches hold other samples"):
+        resumed_alone(samples.chunk(group.size)[group.rank])
