@@ -1,4 +1,5 @@
 #include <allstep/gather.h>
+#include <allstep/safetensors.h>
 #include <allstep/stop_signal.h>
 #include <allstep/trace.h>
 
