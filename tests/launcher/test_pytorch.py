@@ -47,7 +47,7 @@ def environments(folder):
         file = environment["TORCHELASTIC_ERROR_FILE"]
         environment["TORCHELASTIC_ERROR_FILE"] = file[file.index("/attempt_") :]
         assert environment.pop("TORCHELASTIC_USE_AGENT_STORE") in ("True", "False")
-        for name in ("STORE", "JOB_SECRET", "STATUS", "STAMP", "LAUNCH_ID"):
+        for name in ("STORE", "JOB_SECRET", "STATUS", "STACKS", "STAMP", "LAUNCH_ID"):
             environment.pop(f"ALLSTEP_{name}", None)
         found.append(environment)
         path.unlink()
