@@ -148,6 +148,12 @@ class Checkpoints::State {
       request_ = {step, score};
       if (!context.defers_peer_error()) throw;
     }
+    if (trained_apart_.empty()) return;
+    wait(call);  // The job ends here, but loses nothing.
+    throw Error(concat(std::exchange(trained_apart_, ""),
+                       ", so the ranks are not training one model. It has been saved for each "
+                       "rank. Train it through a Replica, with the same settings and updates on "
+                       "all ranks. If each rank is meant to have its own, use track_per_rank()"));
   }
 
   void wait(const Call& call) {
@@ -327,9 +333,15 @@ class Checkpoints::State {
     settings.declare_for_results();
     settings.check(group_, call);
     snapshot_.start();
+    trained_apart_.clear();
     for (const Tracked& tracked : tracked_) {
       run_on_all(group_, call, [&] {
-        snapshot_.add(tracked.first, tracked.second->state_dict(detail::Scope::Checkpoint));
+        detail::StateDict state = tracked.second->state_dict(detail::Scope::Checkpoint);
+        for (const detail::StateEntry& field : state.fields) {
+          if (field.key != detail::kTrainedApartField) continue;
+          trained_apart_ = concat("in \"", tracked.first, "\", ", field.value.as<std::string>());
+        }
+        snapshot_.add(tracked.first, std::move(state));
       });
     }
     run_on_all(group_, call, [&] {
@@ -384,7 +396,8 @@ class Checkpoints::State {
   std::unique_ptr<detail::Writer> writer_;
   std::optional<Request> request_;  ///< Of the last save.
   std::string problem_;  ///< Why that has failed, until it is reported. The same on all ranks.
-  int lost_saves_ = 0;   ///< In a row.
+  std::string trained_apart_;  ///< What the latest snapshot has found to differ between ranks.
+  int lost_saves_ = 0;         ///< In a row.
 
   std::int64_t resumed_step_ = 0;
   int generation_ = group_.state().connection.generation;

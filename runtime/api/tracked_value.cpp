@@ -98,7 +98,7 @@ class UserValue : public Stateful {
     }
     if (const std::optional<Value> own = source.own(field)) return tracked_.restore(*own);
     // Without track_per_rank(), rank 0's state serves for all only beside the same weights.
-    if (tracked_.restore_from_all && (tracked_.per_rank || !source.has("trained_apart"))) {
+    if (tracked_.restore_from_all && (tracked_.per_rank || !source.has(kTrainedApartField))) {
       return tracked_.restore_from_all(source.of_all_ranks(field));
     }
     const Value difference = source.get("difference");
@@ -170,21 +170,13 @@ class UserValue : public Stateful {
     state.fields.push_back({"ranks", group.size()});
     state.fields.push_back({"difference", difference});
     state.fields.push_back({field, taken.state, Placement::PerRank});
-    if (!trained_apart) return state;
-    state.fields.push_back({"trained_apart", true});
-    if (!std::exchange(has_warned_, true) && group.rank() == 0) {
-      warn(concat('"', name_, "\" is saved for each rank: ", difference.as<std::string>(),
-                  ", so the ranks are not training one model. Train it through a Replica, with the "
-                  "same settings and updates on all ranks. If each rank is meant to have its own, "
-                  "use track_per_rank()"));
-    }
+    if (trained_apart) state.fields.push_back({kTrainedApartField, difference});
     return state;
   }
 
   Group group_;
   std::string name_;
   TrackedValue tracked_;
-  bool has_warned_ = false;
 };
 
 }  // namespace

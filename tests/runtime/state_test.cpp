@@ -162,7 +162,7 @@ TEST(TrackedState, EachRankGetsItsOwnBack) {
   EXPECT_TRUE(found.equal(at::full({world().rank()}, 2)));
 }
 
-TEST(TrackedState, AFailureOnOneRankOrAStockOptimizerThatDiffersCommitsNothing) {
+TEST(TrackedState, AFailureOnOneRankCommitsNothingAndAnOptimizerThatDiffersIsSavedAndRefused) {
   const SharedFolder folder;
   Bag model{{"w", {2}}};
   torch::optim::Adam optimizer(model.parameters());
@@ -173,13 +173,14 @@ TEST(TrackedState, AFailureOnOneRankOrAStockOptimizerThatDiffersCommitsNothing) 
       [](const allstep::Value& /*saved*/) {});
   checkpoints.track("optimizer", optimizer);
   EXPECT_TRUE(throws([&] { checkpoints.save(1); }, {"out of ink"}));
+  EXPECT_EQ(checkpoints.resume(), std::nullopt);
   fails = false;
   model["w"].mutable_grad() = at::full({2}, world().rank(), on_device());
   optimizer.step();
   if (world().size() > 1) {
     EXPECT_TRUE(throws([&] { checkpoints.save(1); }, {"parameter 0 of group 0/exp_avg differs"}));
+    EXPECT_EQ(checkpoints.resume(), 1);
   }
-  EXPECT_EQ(checkpoints.resume(), std::nullopt);
 }
 
 }  // namespace

@@ -158,17 +158,15 @@ def test_each_rank_gets_its_own_state_back(group, folder):
 
 
 @pytest.mark.several_ranks
-def test_weights_and_optimizers_that_differ_are_saved_for_each_rank(group, folder, capfd):
+def test_weights_and_optimizers_that_differ_are_saved_for_each_rank_and_end_the_job(group, folder):
     model = nn.Linear(2, 2).to(group.device)
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.full((2,), 1.0 + group.rank, device=group.device)).square().sum().backward()
     optimizer.step()
     model.bias.data += group.rank
     bias, moment = model.bias.detach().clone(), optimizer.state[model.weight]["exp_avg"]
-    save(group, folder, model=model, optimizer=optimizer)
-    warnings = capfd.readouterr().err
-    for said in ('"model" is saved for each rank: ', "state/0/exp_avg differs between rank 0"):
-        assert (said in warnings) == (group.rank == 0)
+    with pytest.raises(allstep.Error, match="state/0/exp_avg differs between rank 0.*been saved"):
+        save(group, folder, model=model, optimizer=optimizer)
     model.reset_parameters()
     optimizer.state.clear()
     resume(group, folder, model=model, optimizer=optimizer)
@@ -183,7 +181,7 @@ def test_weights_and_optimizers_that_differ_are_saved_for_each_rank(group, folde
         checkpoints.save(1)
         model.reset_parameters()
         checkpoints.resume()
-    assert model.bias.equal(bias) and "saved for each" not in capfd.readouterr().err
+    assert model.bias.equal(bias)
 
 
 def test_state_per_sample_beside_moving_shares_is_refused_before_any_step(group, folder):
