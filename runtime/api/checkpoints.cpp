@@ -336,12 +336,12 @@ class Checkpoints::State {
     trained_apart_.clear();
     for (const Tracked& tracked : tracked_) {
       run_on_all(group_, call, [&] {
-        detail::StateDict state = tracked.second->state_dict(detail::Scope::Checkpoint);
+        const detail::StateDict state = tracked.second->state_dict(detail::Scope::Checkpoint);
         for (const detail::StateEntry& field : state.fields) {
           if (field.key != detail::kTrainedApartField) continue;
           trained_apart_ = concat("in \"", tracked.first, "\", ", field.value.as<std::string>());
         }
-        snapshot_.add(tracked.first, std::move(state));
+        snapshot_.add(tracked.first, state);
       });
     }
     run_on_all(group_, call, [&] {

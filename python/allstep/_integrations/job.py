@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from allstep import _core
-from allstep._dist import process_group
+from allstep._dist import process_group, torchmetrics_sync
 
 _DDP_NAMES = {
     "bucket_cap_mb": "bucket_mb",
@@ -33,6 +33,7 @@ def join(device: Literal["auto", "cpu", "cuda"], timeout: float | None = None) -
         )
     if group.size > 1:
         group.init_process_group()
+        torchmetrics_sync.serve(group)
     return group
 
 

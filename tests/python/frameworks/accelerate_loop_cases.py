@@ -76,6 +76,8 @@ def case_loops_that_count_peek_and_gather_other_things(job):
         loss_of(model, points(2).to(job.device)).backward()
         with refused(r"call accelerator.backward\(loss\)"):
             optimizer.step()
+        optimizer.zero_grad()  # Without a proper step the process would exit with 1.
+        train(accelerator, optimizer, [loss_of(model, points(2).to(job.device))])
     return results
 
 

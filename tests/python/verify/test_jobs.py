@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support.hardware import need_the_device
 from support.programs import ALLSTEP, BIN, run
 from trainer.jobs import Job, save_arrays
 
@@ -47,6 +48,7 @@ def test_a_script_is_stopped_and_leaves_its_files_alone(tmp_path):
 
 
 def test_a_finished_config_job_is_verified_from_its_start(tmp_path):
+    need_the_device()
     save_arrays(tmp_path / "data", train=200)
     keys = {"model.dropout": 0.3, "train.batch_size": 18, "train.epochs": 1, "train.clip_norm": 0.1}
     job = Job(tmp_path, keys)
