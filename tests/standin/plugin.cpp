@@ -75,9 +75,11 @@ class Driver final : public test::Emulator {
       return cudaErrorStreamCaptureUnsupported;
     }
     const auto [moment, due] = recorded(event);
-    const bool waiting = is_waiting();
     const bool known = ++queries_ >= due || device().streams.host_has_seen({}).covers(moment.clock);
-    if (!(known || waiting) || !moment.has_passed()) return cudaErrorNotReady;
+    // Only a query that would fail counts towards a wait: a backlog of collectives that have ended
+    // is retired with any number of queries in a row.
+    const bool has_ended = known && moment.has_passed();
+    if (!has_ended && !(is_waiting() && moment.has_passed())) return cudaErrorNotReady;
     device().host_has_seen(moment);
     return cudaSuccess;
   }
