@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import random
-import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -97,7 +97,7 @@ class Comparison:
     def __init__(self, group: _core.Group) -> None:
         self._group = group
         self._last = Probe([])
-        self._withdraw: Callable[[], object] = lambda: None
+        self._topic = ""
 
     def probe(self, indices: Sequence[Any]) -> Probe:
         indices = list(indices[:_SAMPLES_TO_COMPARE])
@@ -107,10 +107,11 @@ class Comparison:
         """Only what has the same name on two ranks is compared."""
         self._last = Probe(probe.indices, found)
         name = name or f"the samples {', '.join(map(str, probe.indices))}"
-        self._withdraw()
-        topic = f"{name.replace('#', '')}#{id(self)}"
-        _core.declare_checksums(self._group, topic, found, _REMEDY)
-        self._withdraw = weakref.finalize(self, _core.forget_checksums, self._group, topic)
+        _core.forget_checksums(self._group, self._topic)
+        # The topic outlives this object, since the ranks collect their garbage at different times,
+        # and would then pair one loader's with another's. Loaders of the same data share one.
+        self._topic = f"{name.replace('#', '')}#{zlib.crc32(repr(found).encode())}"
+        _core.declare_checksums(self._group, self._topic, found, _REMEDY)
 
 
 def stream_checksum(samples: Sequence[Any]) -> int:

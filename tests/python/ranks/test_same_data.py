@@ -1,5 +1,6 @@
 """Seeds that nobody gave, and data that differs between the ranks."""
 
+import gc
 import random
 
 import allstep
@@ -153,6 +154,16 @@ def test_data_that_differs_between_ranks_is_refused(group, make, field, options)
 
 
 @pytest.mark.several_ranks
+def test_loaders_that_the_ranks_drop_at_different_times_raise_no_alarm(group):
+    datasets = Made(float), Made(lambda index: -1.0 - index)
+    loaders = [allstep.DataLoader(group, each, BATCH, collate_fn=list) for each in datasets]
+    for share in map(next, map(iter, loaders)):
+        assert len(allstep.gather(group, share or [])) == BATCH
+    del loaders[group.rank % 2]
+    gc.collect()
+    assert allstep.gather(group, [1]) == [1] * group.size
+
+
 def test_data_that_comes_to_differ_is_refused_in_that_pass(group):
     rows = list(range(SIZE))
     loader = allstep.DataLoader(group, rows, BATCH, collate_fn=list)
