@@ -164,6 +164,7 @@ def test_loaders_that_the_ranks_drop_at_different_times_raise_no_alarm(group):
     assert allstep.gather(group, [1]) == [1] * group.size
 
 
+@pytest.mark.several_ranks
 def test_data_that_comes_to_differ_is_refused_in_that_pass(group):
     rows = list(range(SIZE))
     loader = allstep.DataLoader(group, rows, BATCH, collate_fn=list)
