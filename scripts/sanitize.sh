@@ -20,6 +20,8 @@ cmake -S . -B "$build-runtime" -G Ninja -DALLSTEP_SANITIZE="$sanitizers" -DALLST
   -DALLSTEP_WITH_CUDA=OFF -DALLSTEP_WITH_MPI=OFF -DALLSTEP_BUILD_EXAMPLES=OFF
 cmake --build "$build-runtime" --parallel "$(nproc)" --target allstep runtime_test
 # LibTorch keeps much until the process ends, which would be reported as leaks. The test that is
-# left out counts page faults, of which the sanitizer's shadow memory causes thousands.
-ASAN_OPTIONS=detect_leaks=0 GTEST_FILTER=-Shares.AHugeEpochBeginsWithoutTouchingItsMemory \
+# left out counts page faults, of which the sanitizer's shadow memory causes thousands. Another
+# needs an allocation to fail.
+ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+  GTEST_FILTER=-Shares.AHugeEpochBeginsWithoutTouchingItsMemory \
   ctest --test-dir "$build-runtime" --output-on-failure --no-tests=error -R '^runtime_test_on_2$'

@@ -23,6 +23,8 @@ std::string heading_of(int occasion, Duration stall) {
 void StackReports::receive(NodeId node, const Message& message, int ranks, Time now) {
   ranks_ = ranks;
   if (const auto* wanted = std::get_if<StacksWanted>(&message)) {
+    if (wanted->occasion == StacksWanted::TimedOut)
+      timed_out_.insert(wanted->ranks.begin(), wanted->ranks.end());
     open(*wanted, now);
   } else if (const auto* stack = std::get_if<Stack>(&message)) {
     const auto report = std::ranges::find(reports_, stack->request, &Report::request);
@@ -30,7 +32,9 @@ void StackReports::receive(NodeId node, const Message& message, int ranks, Time 
       report->stacks[stack->rank] = stack->text;
   } else if (const auto* stall = std::get_if<Stall>(&message)) {
     if (!ended_.contains(stall->rank)) progress_[stall->rank] = {node, stall->stalled_ms};
-    if (stall->stalled_ms <= 0) reported_stall_ms_ = 0;
+    if (stall->stalled_ms > 0) return;
+    reported_stall_ms_ = 0;
+    timed_out_.erase(stall->rank);
   } else if (const auto* exit = std::get_if<Exit>(&message)) {
     note_end(exit->rank);
   }
@@ -77,7 +81,8 @@ bool StackReports::is_complete(const Report& report) const {
 
 void StackReports::decide(Time now) {
   const auto stalled_ms = [](const auto& entry) { return entry.second.stalled_ms; };
-  if (reported_stall_ms_ <= 0 && !progress_.empty()) {
+  const auto is_new = [&](const auto& entry) { return !timed_out_.contains(entry.first); };
+  if (reported_stall_ms_ <= 0 && std::ranges::any_of(progress_, is_new)) {
     reported_stall_ms_ = stalled_ms(*std::ranges::min_element(progress_, {}, stalled_ms));
     if (reported_stall_ms_ > 0) open({.occasion = StacksWanted::Stalled}, now);
   }

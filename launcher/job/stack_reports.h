@@ -54,6 +54,8 @@ class StackReports {
   /// another.
   std::list<Report> reports_;
   std::set<int> ended_;
+  /// Their stall has been shown. It is no news if they outlive the ranks that waited for them.
+  std::set<int> timed_out_;
   /// Of the living ranks that have made a group.
   std::map<int, Progress> progress_;
   /// How long the ranks had stalled when that was reported. 0 while some rank makes progress.
