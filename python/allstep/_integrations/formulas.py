@@ -37,6 +37,7 @@ class _Call:
     function: Callable[..., Any]
     arguments: list[Any]  # Some are formulas.
     structure: pytree.TreeSpec
+    size: int  # Its calls, where a part counts as often as it is used.
 
 
 Formula = Term | _Call
@@ -127,7 +128,7 @@ class Formulas(TorchFunctionMode):
         if is_loss or (name in _REDUCTIONS and not known and first.ndim > 0):
             return self._reduced(function, args, kwargs, result.detach().clone(), is_loss)
         is_division = _operator(function) in ("div", "truediv") and not name.startswith("__r")
-        has_sum = is_division and any(map(_is_sum, terms_of(known)))
+        has_sum = is_division and len(args) == 2 and any(map(_is_sum, terms_of(known)))
         if has_sum and (isinstance(args[1], Tensor) or args[1] in self._counts):
             return Term(result.detach().clone(), "mean", args[1]) if _is_sum(known) else None
         return self._call(function, args, kwargs)
@@ -156,4 +157,6 @@ class Formulas(TorchFunctionMode):
             return None
         for at in others:
             arguments[at] = Term(arguments[at].detach().clone())
-        return _Call(function, arguments, structure)
+        # An iteration that uses its result twice would double the formula in each round.
+        size = 1 + sum(each.size for each in arguments if isinstance(each, _Call))
+        return _Call(function, arguments, structure, size) if size <= _MOST_TRACKED else None

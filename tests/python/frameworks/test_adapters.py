@@ -7,9 +7,11 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from allstep._integrations import private_names
 from allstep._integrations.adapted_loader import FrameworkSplit
+from allstep._integrations.formulas import Formulas, evaluate, terms_of
 from support.hardware import launch
 from support.programs import run
 from torch.utils.data import DataLoader
@@ -84,6 +86,16 @@ def test_every_rank_gets_samples_and_each_sample_counts_once(ranks, batch):
         assert counted == [*range(size)]
         if size <= batch:
             assert len(set(collections.Counter(shares).values())) == 1
+
+
+def test_a_formula_is_followed_until_it_grows_too_large():
+    with Formulas(rows=3) as formulas:
+        roots = [square := torch.ones(3).mean()]
+        for _ in range(60):
+            roots.append((roots[-1] + square / roots[-1]) / 2)
+    formula = formulas.of(roots[1])
+    assert evaluate(formula, (torch.tensor(9.0) for _ in terms_of(formula))) == 5
+    assert all(len([*terms_of(formulas.of(root))]) < 512 for root in roots)
 
 
 def test_min_ranks_is_refused_at_the_start():
