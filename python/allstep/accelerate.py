@@ -177,7 +177,7 @@ class Accelerator(accelerate.Accelerator):
         self, scheduler: AcceleratedScheduler, metrics: SupportsFloat, *args: Any
     ) -> None:
         own = torch.tensor(float(metrics), dtype=torch.float64, device="cpu")
-        AcceleratedScheduler.step(scheduler, float(self._gathering().reduce(own, "mean")), *args)
+        AcceleratedScheduler.step(scheduler, float(self._gathering().mean(own)), *args)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         if not isinstance(dataloader, PreparedLoader):
@@ -283,10 +283,9 @@ class Accelerator(accelerate.Accelerator):
         """Collective. A sum has each sample once. In a mean each rank counts by its samples."""
         if self.num_processes == 1 or reduction == "max":
             return super().reduce(tensor, reduction, scale)
-        kind = "mean" if reduction == "mean" else "sum"
-        return utils.recursively_apply(
-            self._gathering().reduce, tensor, kind, error_on_other_type=True
-        )
+        gathering = self._gathering()
+        join = gathering.mean if reduction == "mean" else gathering.sum
+        return utils.recursively_apply(join, tensor, error_on_other_type=True)
 
     def split_between_processes(self, *args: Any, **kwargs: Any) -> Any:
         self._loop.forget()  # What is gathered next comes from these inputs, and from no loader.

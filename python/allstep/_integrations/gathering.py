@@ -112,26 +112,31 @@ class Gathering:
             for item in items
         ]
 
-    def reduce(self, tensor: Tensor, reduction: str) -> Tensor:
-        """Collective. A sum, or a mean in which each rank counts by its samples."""
-        scope, is_sum = self._scope, reduction == "sum"
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Collective."""
+        scope = self._scope
+        if isinstance(scope, LocalBatch):
+            return self._add_up(torch.zeros_like(tensor) if scope.is_filler else tensor.clone())
+        if self._group.any(has_filler(scope[-1:]) and bool(tensor.any())):
+            raise counts_a_filler("this sum", self._remedy)
+        return self._add_up(tensor.clone())
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        """Collective. Each rank counts by its samples."""
+        scope = self._scope
         if isinstance(scope, LocalBatch):
             weight = scope.samples
         else:
             weight = rows_in(scope[-1:]) if scope else 1
-            if is_sum and self._group.any(has_filler(scope[-1:]) and bool(tensor.any())):
-                raise counts_a_filler("this sum", self._remedy)
         weights = _core.gather_each(self._group, weight, label="reduce")
-        is_even = len(set(weights)) == 1
-        if is_sum:
-            is_filler = isinstance(scope, LocalBatch) and scope.is_filler
-            result = torch.zeros_like(tensor) if is_filler else tensor.clone()
-        elif is_even:
-            result = tensor.clone()
-        else:
-            result = (tensor if weight else torch.zeros_like(tensor)) * (weight / sum(weights))
-        self._group.all_reduce(result.detach(), label="reduce")
-        return result / len(weights) if is_even and not is_sum else result
+        if len(set(weights)) == 1:
+            return self._add_up(tensor.clone()) / len(weights)
+        own = tensor if weight else torch.zeros_like(tensor)
+        return self._add_up(own * (weight / sum(weights)))
+
+    def _add_up(self, own: Tensor) -> Tensor:
+        self._group.all_reduce(own.detach(), label="reduce")
+        return own
 
     def _any_filler(self, passes: Sequence[Pass]) -> bool:
         return self._group.any(has_filler(passes[-1:]), label="gather")
