@@ -10,8 +10,6 @@ allstep_folder_sources(binding core)
 Python_add_library(allstep_python MODULE WITH_SOABI ${binding})
 target_link_libraries(allstep_python PRIVATE allstep::trainer allstep_common "${ALLSTEP_TORCH_PYTHON}")
 target_compile_definitions(allstep_python PRIVATE ALLSTEP_VERSION="${PROJECT_VERSION}")
-# Glue is called a few times a step, and compiles in half the time like this.
-target_compile_options(allstep_python PRIVATE -O0)
 set_target_properties(allstep_python PROPERTIES
   OUTPUT_NAME _core CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY "${package}")
 
