@@ -9,9 +9,9 @@ namespace allstep::trainer {
 namespace {
 
 /// Beside the paths. The group itself compares what "auto" makes of the device and the backend.
-constexpr std::array<std::string_view, 7> kKeysOfAHost{
+constexpr std::array<std::string_view, 8> kKeysOfAHost{
     "data.threads",    "train.device",        "train.cudnn_benchmark", "distributed.backend",
-    "distributed.pin", "distributed.timeout", "output.tensorboard"};
+    "distributed.pin", "distributed.timeout", "output.tensorboard",    "output.callback"};
 
 /// In the order of Command.
 constexpr std::array<const char*, 5> kCommandNames{"train", "eval", "predict", "check", "init"};

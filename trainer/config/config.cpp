@@ -73,6 +73,12 @@ void check_built_in(Config& config) {
   if (data.format == "images") data.channels = data.channels.value_or(3);
 }
 
+/// Goes by the name's last word, so that it also covers a task's "macro_f1".
+bool is_better_when_higher(const std::string& metric) {
+  const std::string word = metric.substr(metric.find_last_of("_/- ") + 1);
+  return word.ends_with("accuracy") || word == "f1" || word == "auc" || word == "r2";
+}
+
 void check_recipe(Config& config) {
   TrainConfig& train = config.train;
   OptimizerConfig& optimizer = config.optimizer;
@@ -91,8 +97,11 @@ void check_recipe(Config& config) {
   if (!train.epochs && !train.max_steps) train.epochs = 1;
   if (!optimizer.weight_decay) optimizer.weight_decay = optimizer.name == "adamw" ? 0.01 : 0.0;
   if (config.eval.goal == "auto") {
-    config.eval.goal = config.eval.metric.ends_with("accuracy") ? "max" : "min";
+    config.eval.goal = is_better_when_higher(config.eval.metric) ? "max" : "min";
   }
+  const std::string& callback = config.output.callback;
+  require(callback.empty() || callback.find(':') != std::string::npos, config, "output.callback",
+          "must be FILE.py:NAME or MODULE:NAME, not ", in_quotes(callback));
   config.output.dir = output_folder_of(config.document);
 }
 

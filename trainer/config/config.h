@@ -125,6 +125,8 @@ struct OutputConfig {
   Path dir;
   std::int64_t log_every = 50;
   bool tensorboard = true;
+  std::string callback;
+  double callback_timeout = 30;
 };
 
 /// A job with every key checked, and the defaults that depend on other keys filled in.
