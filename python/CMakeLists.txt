@@ -14,7 +14,7 @@ set_target_properties(allstep_python PROPERTIES
   OUTPUT_NAME _core CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY "${package}")
 
 # With this folder on PYTHONPATH the package works from the build tree.
-file(GLOB_RECURSE sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS *.py)
+file(GLOB_RECURSE sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS *.py *.pyi)
 # The copy of a module that has since been moved must not be importable.
 file(GLOB_RECURSE stale RELATIVE "${CMAKE_CURRENT_BINARY_DIR}" "${CMAKE_CURRENT_BINARY_DIR}/*.py")
 list(REMOVE_ITEM stale ${sources})

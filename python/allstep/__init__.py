@@ -1,4 +1,40 @@
-"""Exact data-parallel training: N ranks get the result that one process would get."""
+"""Exact data-parallel training: N ranks get the result that one process would get.
+
+Save this as train.py, and start it on four GPUs, or as four CPU processes, with
+`allstep run -n 4 train.py`:
+
+    import allstep
+    import torch
+    import torch.nn.functional as F
+
+    group = allstep.Group.from_environment()
+    torch.manual_seed(0)
+    x = torch.randn(1000, 8)
+    dataset = torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True))
+    loader = allstep.DataLoader(group, dataset, batch_size=64, shuffle=True)
+
+    model = torch.nn.Linear(8, 1)
+    replica = allstep.Replica(group, model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def compute_loss(batch):
+        x, y = batch
+        return F.mse_loss(model(x), y)
+
+    for batch in loader:
+        optimizer.zero_grad()
+        loss = replica.forward_backward(compute_loss, batch)
+        optimizer.step()
+    if group.rank == 0:
+        print(f"loss {loss:.6f}")
+
+Each process is a rank of the `Group`. The `DataLoader` splits every global batch of 64 samples
+into a share for each rank, and the `Replica` gives the model the gradients of the whole batch.
+`Checkpoints` saves and resumes a job, and `allstep verify train.py` checks it against one process.
+A function whose description begins with "Collective" must be called by all ranks, in the same
+order. Adapters for frameworks are in `allstep.lightning`, `allstep.accelerate` and
+`allstep.transformers`.
+"""
 
 # ruff: noqa: E402
 import _allstep_installation
@@ -40,8 +76,10 @@ from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._optim.optimizers import SGD, Adam, AdamW, Optimizer
 from allstep._replica.replica import LossScaling, Replica
 from allstep._trainer.task import InputError, Outcome, Task, TaskContext
+from allstep._util import docstrings as _docstrings
 from allstep._verify import worker as _verified_worker
 
+_docstrings.attach()
 _callbacks.install()
 _verified_worker.prepare()
 

@@ -47,7 +47,15 @@ class Accelerator(accelerate.Accelerator):
     """accelerate's Accelerator, whose N ranks get the result of one process.
 
     That process's batches are N times the loader's. What a loss is the mean over is read from its
-    graph. `batch_norm` and `check_weights` are a Replica's.
+    graph.
+
+    Args:
+        *args: The positional arguments of accelerate's class.
+        batch_norm: Whether BatchNorm layers see the global batch ("sync", the default) or this
+            rank's share ("local").
+        check_weights: Whether a weight that you give to `backward()` is compared with the loss's
+            graph in the first three steps.
+        **kwargs: The keywords of accelerate's class, such as `mixed_precision`.
     """
 
     _bridge: bridge.Bridge
@@ -91,7 +99,13 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        """Collective. The model gets rank 0's weights, and keeps its attributes and their names."""
+        """Collective. Gives a model rank 0's weights. It keeps its attributes and their names.
+
+        Args:
+            model: The module to train on all ranks.
+            device_placement: Whether to move it to the device. By default the accelerator decides.
+            evaluation_mode: True prepares a model that is not trained, and gets no rank's weights.
+        """
         model = original_of(model)
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         model = getattr(model, "_orig_mod", model)
@@ -118,7 +132,14 @@ class Accelerator(accelerate.Accelerator):
         device_placement: bool | None = None,
         slice_fn_for_dispatch: Callable[..., Any] | None = None,
     ) -> Any:
-        """Collective. Every rank reads its share of each global batch, of a stream's too."""
+        """Collective. Makes every rank read its share of each global batch, of a stream's too.
+
+        Args:
+            data_loader: The loader of one process, without a distributed sampler.
+            device_placement: Whether to move its batches to the device. By default the accelerator
+                decides.
+            slice_fn_for_dispatch: Must be None, since no rank reads for another.
+        """
         if slice_fn_for_dispatch is not None:
             raise ValueError("each rank reads its own share, so there is no slice_fn_for_dispatch")
         if not getattr(data_loader, "_is_accelerate_prepared", False):
@@ -164,7 +185,12 @@ class Accelerator(accelerate.Accelerator):
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        """A plateau schedule steps once for each call, on a figure that covers all ranks."""
+        """Ties a scheduler to the prepared optimizers.
+
+        Args:
+            scheduler: The scheduler. A ReduceLROnPlateau then steps once for each call, on a figure
+                that covers all ranks.
+        """
         prepared = super().prepare_scheduler(scheduler)
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             prepared.split_batches = True
@@ -192,10 +218,13 @@ class Accelerator(accelerate.Accelerator):
         return super().free_memory(*objects)
 
     def backward(self, loss: Tensor, weight: SupportsFloat | None = None, **kwargs: Any) -> None:
-        """Collective. Afterwards a `loss` that is a mean has the value of the global batch.
+        """Collective. Afterwards the gradients, and a loss that is a mean, are the global batch's.
 
-        `weight` is what the loss is the mean over, for one whose graph does not show that. With a
-        weight of 0 the loss is ignored, so that is how one rank leaves out a batch.
+        Args:
+            loss: The loss of this rank's share.
+            weight: What the loss is the mean over, for one whose graph does not show that. With a
+                weight of 0 the loss is ignored, so that is how one rank leaves out a batch.
+            **kwargs: Options of the backward pass, such as `retain_graph`.
         """
         self._loop.refuse_unprepared_loader("backward()")
         result = self._backward(loss, loss, weight, **kwargs)
@@ -221,7 +250,12 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def join_uneven_inputs(self, joinables: Any, even_batches: Any = None) -> Iterator[None]:
-        """Not needed: all ranks get the same number of batches."""
+        """Does nothing, since all ranks get the same number of batches.
+
+        Args:
+            joinables: The models that accelerate would join. They are ignored.
+            even_batches: Whether accelerate would pad the batches. allstep never does.
+        """
         yield
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -232,6 +266,15 @@ class Accelerator(accelerate.Accelerator):
     def clip_grad_norm_(
         self, parameters: Any, max_norm: float, norm_type: float = 2, *args: Any, **kwargs: Any
     ) -> Any:
+        """Collective. Clips the gradient of the global batch, and returns the norm that it had.
+
+        Args:
+            parameters: The parameters whose gradients are clipped together.
+            max_norm: The limit for their norm.
+            norm_type: The order of the norm.
+            *args: Further arguments of accelerate's method.
+            **kwargs: Further keywords of accelerate's method.
+        """
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if norm_type == 2 and self.scaler is None:
             self._bridge.finish()
@@ -245,11 +288,20 @@ class Accelerator(accelerate.Accelerator):
         return Gathering(self._bridge.group, scope, remedy)
 
     def gather(self, tensor: Any) -> Any:
-        """Collective. Has each sample once, in order, and passes gradients on."""
+        """Collective. Joins the ranks' rows, each sample once and in order, with gradients.
+
+        Args:
+            tensor: A tensor with this rank's rows, or a list, tuple or dict of such tensors.
+        """
         return self._gather(tensor, passes_gradients=torch.is_grad_enabled())
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Collective. Has each sample once, in order."""
+        """Collective. Joins the ranks' rows or items with each sample once, in order.
+
+        Args:
+            input_data: Tensors with this rank's rows, or a list of other objects.
+            use_gather_object: Whether a list is joined item by item even if it holds tensors.
+        """
         self._loop.refuse_unprepared_loader("gather_for_metrics()")
         is_list = use_gather_object and isinstance(input_data, list)
         if is_list or not all(map(torch.is_tensor, leaves(input_data))):
@@ -280,7 +332,14 @@ class Accelerator(accelerate.Accelerator):
         return utils.recursively_apply(gather, tensors, error_on_other_type=True)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        """Collective. A sum has each sample once. In a mean each rank counts by its samples."""
+        """Collective. Combines the ranks' values.
+
+        Args:
+            tensor: A tensor, or a list, tuple or dict of tensors.
+            reduction: A "sum" has each sample once, and in a "mean" each rank counts by its
+                samples. "max" takes the largest.
+            scale: A factor that accelerate uses only on XLA devices.
+        """
         if self.num_processes == 1 or reduction == "max":
             return super().reduce(tensor, reduction, scale)
         gathering = self._gathering()

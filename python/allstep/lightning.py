@@ -16,13 +16,16 @@ private_names.require("lightning.pytorch", private_names.LIGHTNING, extra="light
 
 
 class AllstepStrategy(StrategyMixin, DDPStrategy):
-    """N ranks get the result of one process whose batches are N times the loader's.
+    """Makes N ranks get the result of one process whose batches are N times the loader's.
 
     What a loss is the mean over is read from its graph. Where that does not show it,
     `training_step` returns `{"loss": loss, "weight": count}`. It may return None on any rank.
 
-    An IterableDataset is each rank's own, and may end at any step; with `split_stream` all ranks
-    read the same one. Other keywords are DDPStrategy's, and a Replica's such as `bucket_mb`.
+    Args:
+        split_stream: True says that all ranks read the same IterableDataset, of which each keeps
+            its share. Otherwise a stream is each rank's own, and may end at any step.
+        **options: The keywords of Lightning's DDPStrategy, such as `timeout`, and those of
+            `allstep.Replica`, such as `batch_norm`.
     """
 
     _package = lightning.pytorch

@@ -12,6 +12,11 @@ private_names.require("pytorch_lightning", private_names.LIGHTNING, extra="light
 
 
 class AllstepStrategy(StrategyMixin, DDPStrategy):  # type: ignore[misc]
-    """See allstep.lightning.AllstepStrategy."""
+    """The same as `allstep.lightning.AllstepStrategy`, for the package pytorch_lightning.
+
+    Args:
+        split_stream: Whether all ranks read the same IterableDataset, as in that class.
+        **options: The keywords of DDPStrategy and of `allstep.Replica`, as in that class.
+    """
 
     _package = pytorch_lightning

@@ -64,8 +64,16 @@ class _Accelerator(Accelerator):
 class Trainer(transformers.Trainer):
     """transformers' Trainer, whose N ranks get the result of one process.
 
-    That process's batches are N times `per_device_train_batch_size` and its like. adapt() does the
-    same for another subclass. `batch_norm` and `check_weights` are a Replica's.
+    That process's batches are N times `per_device_train_batch_size` and its like. `adapt()` does
+    the same for another subclass.
+
+    Args:
+        *args: The positional arguments of transformers' class.
+        batch_norm: Whether BatchNorm layers see the global batch ("sync", the default) or this
+            rank's share ("local").
+        check_weights: Whether `loss_weight()` is compared with the loss's graph in the first three
+            steps.
+        **kwargs: The keywords of transformers' class, such as `model` and `args`.
     """
 
     accelerator: _Accelerator
@@ -104,10 +112,17 @@ class Trainer(transformers.Trainer):
             setattr(self, name, functools.update_wrapper(functools.partial(wrapper, inner), inner))
 
     def loss_weight(self, inputs: Mapping[str, Any]) -> SupportsFloat | None:
-        """What the loss of a batch is the mean over. None stands for its number of samples.
+        """Tells what the loss of a batch is the mean over, for a graph that does not show it.
 
-        It is read from the loss's graph unless a subclass overrides this, or the graph is compiled.
-        Here it is the labels that are not -100, less the first of each row for a causal model.
+        Unless it is overridden, training asks it only for a compiled model or with
+        `use_liger_kernel`, and otherwise reads the count from the loss's graph.
+
+        Args:
+            inputs: This rank's batch, as the data collator has made it.
+
+        Returns:
+            The count, or None for the batch's number of samples. Here it is the number of labels
+            that are not -100, less the first of each row for a causal model.
         """
         labels = inputs.get("shift_labels", inputs.get("labels"))
         if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.ndim == 0:
@@ -332,12 +347,26 @@ class Trainer(transformers.Trainer):
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """transformers' Seq2SeqTrainer, whose N ranks get the result of one process."""
+    """transformers' Seq2SeqTrainer, whose N ranks get the result of one process.
+
+    Args:
+        *args: The positional arguments of transformers' class.
+        batch_norm: Whether BatchNorm layers see the global batch, as for `Trainer`.
+        check_weights: Whether `loss_weight()` is compared with the loss's graph, as for `Trainer`.
+        **kwargs: The keywords of transformers' class, such as `model` and `args`.
+    """
 
 
 @functools.cache
 def adapt(cls: _Kind) -> _Kind:
-    """Makes any subclass of transformers' Trainer run on allstep: `adapt(trl.SFTTrainer)(...)`."""
+    """Makes any subclass of transformers' Trainer run on allstep: `adapt(trl.SFTTrainer)(...)`.
+
+    Args:
+        cls: The subclass itself, and not an instance of it.
+
+    Returns:
+        A class of the same name and arguments, which also takes the keywords of `Trainer`.
+    """
     if not isinstance(cls, type) or not issubclass(cls, transformers.Trainer):
         raise TypeError(f"adapt() takes a subclass of transformers.Trainer, not {cls!r}")
     if issubclass(cls, Trainer):

@@ -124,8 +124,7 @@ auto without_arguments(void (Checkpoints::*method)(const Call&)) {
 }  // namespace
 
 void bind_checkpoints(py::module_& module) {
-  py::class_<PerSample>(module, "PerSample",
-                        "Holds state with an entry for each sample of a share.")
+  py::class_<PerSample>(module, "PerSample")
       .def_property(
           "value", [](const PerSample& state) { return state.value; },
           [](PerSample& state, const std::optional<at::Tensor>& value) {
@@ -146,49 +145,39 @@ void bind_checkpoints(py::module_& module) {
           [](BoundCheckpoints& checkpoints, std::int64_t step) {
             collective([&](const Call& call) { checkpoints.commit(step, call); });
           },
-          "step"_a,
-          "Collective; the last line of each iteration within run(). `step` is what save() would "
-          "be given. Without --min-ranks it does nothing.")
+          "step"_a)
       .def("_track_object",
            py::overload_cast<const std::string&, detail::Stateful&>(&Checkpoints::track))
       .def("_finish_writing", [](BoundCheckpoints& checkpoints) { checkpoints.finish_writing(); })
       .def("_track_value", track_python_value)
-      .def("track_per_sample", track_per_sample, "name"_a, "dim"_a, py::keep_alive<1, 0>(),
-           "Keep such state in the result's `value`. It is split anew when the job resumes.")
-      .def(
-          "resume",
-          [](BoundCheckpoints& checkpoints) {
-            return collective([&](const Call& call) { return checkpoints.resume(call); });
-          },
-          "Collective. Restores the latest sound checkpoint and returns its step, or None.")
+      .def("track_per_sample", track_per_sample, "name"_a, "dim"_a, py::keep_alive<1, 0>())
+      .def("resume",
+           [](BoundCheckpoints& checkpoints) {
+             return collective([&](const Call& call) { return checkpoints.resume(call); });
+           })
       .def("_save",
            [](BoundCheckpoints& checkpoints, std::int64_t step, std::optional<double> score) {
              collective([&](const Call& call) { checkpoints.save(step, score, call); });
            })
-      .def("wait", without_arguments(&Checkpoints::wait),
-           "Collective. Until the last save is on disk.")
-      .def("clear", without_arguments(&Checkpoints::clear), "Collective. Deletes the checkpoints.")
+      .def("wait", without_arguments(&Checkpoints::wait))
+      .def("clear", without_arguments(&Checkpoints::clear))
       .def_property_readonly("best", &Checkpoints::best);
   module.def(
       "read_checkpoint",
       [](const std::filesystem::path& folder, const std::string& name) {
         return py::dict(py::cast(read_checkpoint(folder, name)));
       },
-      "folder"_a, "name"_a,
-      "The tensors tracked as `name`, whole: for a replica or an FSDP2 model, its state dict.");
+      "folder"_a, "name"_a);
 
-  py::class_<StopBlock>(module, "StopSignal",
-                        "Makes SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the job to stop.")
+  py::class_<StopBlock>(module, "StopSignal")
       .def(py::init(
                [](const Group& group) { return StopBlock{std::make_unique<StopSignal>(group)}; }),
            "group"_a)
-      .def(
-          "requested",
-          [](const StopBlock& block) {
-            if (!block.signal) throw Error("the StopSignal's `with` block has ended");
-            return collective([&](const Call& call) { return block.signal->requested(call); });
-          },
-          "Collective. Whether any rank has had such a signal.")
+      .def("requested",
+           [](const StopBlock& block) {
+             if (!block.signal) throw Error("the StopSignal's `with` block has ended");
+             return collective([&](const Call& call) { return block.signal->requested(call); });
+           })
       .def("__enter__", [](const py::object& self) { return self; })
       .def("__exit__", [](StopBlock& block, const py::args& /*details*/) { block.signal.reset(); });
 }

@@ -24,19 +24,17 @@ void bind_metrics(py::module_& module) {
       .def("__repr__", [](const Metrics::Mean& mean) {
         return py::str("Mean(value={}, weight={})").format(mean.value, mean.weight);
       });
-  py::class_<Metrics, detail::Stateful>(module, "Metrics", "Weighted means over batches and ranks.")
+  py::class_<Metrics, detail::Stateful>(module, "Metrics")
       .def(py::init<Group>(), "group"_a)
       .def("_add",
            [](Metrics& metrics, const std::string& name,
               const std::variant<at::Tensor, double>& mean, double weight) {
              std::visit([&](const auto& value) { metrics.add(name, value, weight); }, mean);
            })
-      .def(
-          "compute",
-          [](const Metrics& metrics) {
-            return collective([&](const Call& call) { return metrics.compute(call); });
-          },
-          "Collective. Everything that any rank added since the last reset().")
+      .def("compute",
+           [](const Metrics& metrics) {
+             return collective([&](const Call& call) { return metrics.compute(call); });
+           })
       .def("reset", &Metrics::reset);
 }
 

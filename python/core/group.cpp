@@ -166,24 +166,18 @@ void bind_python_methods(py::class_<Group>& type) {
             return core_attribute("_from_process_group")(process_group, device, timeout);
           },
           "process_group"_a = py::none(), py::kw_only(), "device"_a = "auto",
-          "timeout"_a = py::none(),
-          "Collective. The ranks of a process group of torch.distributed: by default, all.\n\n"
-          "The timeout is the one given, else ALLSTEP_TIMEOUT, else the process group's.")
-      .def(
-          "init_process_group",
-          [](const py::object& group) { core_attribute("_init_process_group")(group); },
-          "Collective. Initialises torch.distributed with these ranks, unless it has them already.")
-      .def(
-          "rank_zero_first",
-          [](const py::object& group) { return core_attribute("_rank_zero_first")(group); },
-          "Collective. Rank 0 runs the `with` block before the others. If any fails, all raise.")
+          "timeout"_a = py::none())
+      .def("init_process_group",
+           [](const py::object& group) { core_attribute("_init_process_group")(group); })
+      .def("rank_zero_first",
+           [](const py::object& group) { return core_attribute("_rank_zero_first")(group); })
       .def(
           "on_rank_zero",
           [](const py::object& group, const py::function& function, const py::args& args,
              const py::kwargs& kwargs) {
             return core_attribute("_on_rank_zero")(group, function, args, kwargs);
           },
-          "Collective. Calls a function on rank 0 alone. All ranks get its result, or raise.")
+          "function"_a, py::pos_only())
       .def("_part", part_of)
       .def("_describe",
            [](const Group& group, const py::dict& facts) {
@@ -218,14 +212,13 @@ void set_python_error(const Error& error) {
 }
 
 void bind_errors(py::module_& module) {
-  const auto define = [&](const std::string& name, py::handle base, const char* doc) {
+  const auto define = [&](const std::string& name, py::handle base) {
     module.attr(name.c_str()) = py::reinterpret_steal<py::object>(
-        PyErr_NewExceptionWithDoc(("allstep." + name).c_str(), doc, base.ptr(), nullptr));
+        PyErr_NewException(("allstep." + name).c_str(), base.ptr(), nullptr));
   };
-  define("Error", PyExc_RuntimeError, "The base of allstep's errors.");
-  define("MismatchError", module.attr("Error"), "The ranks made different `calls`.");
-  define("PeerError", module.attr("Error"),
-         "Rank `rank` failed, died, left or timed out: `cause` says which.");
+  define("Error", PyExc_RuntimeError);
+  define("MismatchError", module.attr("Error"));
+  define("PeerError", module.attr("Error"));
   py::register_local_exception_translator(translate);
   py::register_exception_translator(translate_ours);
 }
@@ -238,7 +231,7 @@ void bind_group(py::module_& module) {
     return join_with(table, {.device = device, .timeout = std::optional<detail::Seconds>(timeout)},
                      detail::connect_by_any_means);
   });
-  py::class_<Group> type(module, "Group", "The processes of one job, or some of them.");
+  py::class_<Group> type(module, "Group");
   bind_python_methods(type);
   const auto from_environment = [](const std::string& backend, const std::string& device,
                                    std::optional<double> timeout, bool pin) {
@@ -247,8 +240,7 @@ void bind_group(py::module_& module) {
     return group;
   };
   type.def_static("from_environment", from_environment, py::kw_only(), "backend"_a = "auto",
-                  "device"_a = "auto", "timeout"_a = py::none(), "pin"_a = false,
-                  "Collective. Joins the job that allstep run, torchrun, mpirun or srun started.")
+                  "device"_a = "auto", "timeout"_a = py::none(), "pin"_a = false)
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", size_of)
       .def_property_readonly("local_rank", &Group::local_rank)
@@ -267,47 +259,46 @@ void bind_group(py::module_& module) {
       .def_property_readonly("time_waited",
                              [](const Group& group) { return group.time_waited().count(); })
       .def("__deepcopy__", [](const Group& group, const py::object& /*memo*/) { return group; })
-      .def("all_reduce", all_reduce, "tensor"_a, "op"_a = "sum", py::kw_only(), "label"_a = "",
-           "Collective, in place.")
+      .def("all_reduce", all_reduce, "tensor"_a, "op"_a = "sum", py::kw_only(), "label"_a = "")
       .def(
           "broadcast",
           [](const Group& group, const at::Tensor& tensor, int root, Label label) {
             single_collective([&](const Call& call) { group.broadcast(tensor, root, call); },
                               label);
           },
-          "tensor"_a, "root"_a = 0, py::kw_only(), "label"_a = "", "Collective, in place.")
+          "tensor"_a, "root"_a = 0, py::kw_only(), "label"_a = "")
       .def(
           "all_gather",
           [](const Group& group, const at::Tensor& tensor, Label label) {
             return single_collective(
                 [&](const Call& call) { return group.all_gather(tensor, call); }, label);
           },
-          "tensor"_a, py::kw_only(), "label"_a = "", "Collective. Stacks tensors of one shape.")
+          "tensor"_a, py::kw_only(), "label"_a = "")
       .def(
           "barrier",
           [](const Group& group, Label label) {
             single_collective([&](const Call& call) { group.barrier(call); }, label);
           },
-          py::kw_only(), "label"_a = "", "Collective.")
+          py::kw_only(), "label"_a = "")
       .def(
           "any",
           [](const Group& group, bool flag, Label label) {
             return single_collective([&](const Call& call) { return group.any(flag, call); },
                                      label);
           },
-          "flag"_a, py::kw_only(), "label"_a = "", "Collective. Whether some rank's flag is set.")
+          "flag"_a, py::kw_only(), "label"_a = "")
       .def(
           "split",
           [](const Group& group, std::optional<int> color) {
             return collective([&](const Call& call) { return group.split(color, call); });
           },
-          "color"_a, "Collective. The group of the ranks that give this colour; None for None.")
+          "color"_a)
       .def(
           "extend_timeout",
           [](const Group& group, double seconds) {
             group.extend_timeout(detail::Seconds(seconds));
           },
-          "seconds"_a, "Call this before long work that this rank does alone.");
+          "seconds"_a);
 }
 
 }  // namespace allstep::python

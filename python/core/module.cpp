@@ -5,6 +5,10 @@
 #include <allstep/gather.h>
 #include <allstep/trace.h>
 
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
 #include "python/core/convert.h"
 
 namespace allstep::python {
@@ -29,9 +33,7 @@ py::object gather_objects(const Group& group, const py::object& object, std::opt
 void bind_gather(py::module_& module) {
   module.def("gather", gather_objects, "group"_a, "value"_a, py::kw_only(), "to"_a = py::none(),
              "dim"_a = 0, "dims"_a = py::dict(), "ragged"_a = "refuse", "padding"_a = 0.0,
-             "indices"_a = py::none(), "label"_a = "",
-             "Collective. Joins the ranks' values into what one process would have got.\n\n"
-             "Tensors and lists are concatenated; tuples and dicts are joined field by field.");
+             "indices"_a = py::none(), "label"_a = "");
   module.def(
       "gather_each",
       [](const Group& group, const py::object& object, const std::string& label) {
@@ -40,8 +42,7 @@ void bind_gather(py::module_& module) {
             collective([&](const Call& call) { return gather_each(group, value, call); }, label);
         return from_value(List(all.begin(), all.end()));
       },
-      "group"_a, "value"_a, py::kw_only(), "label"_a = "",
-      "Collective. Every rank's value as it is, in rank order.");
+      "group"_a, "value"_a, py::kw_only(), "label"_a = "");
   module.def(
       "broadcast",
       [](const Group& group, const py::object& object, int root, const std::string& label) {
@@ -49,8 +50,7 @@ void bind_gather(py::module_& module) {
         return from_value(collective(
             [&](const Call& call) { return broadcast(group, value, root, call); }, label));
       },
-      "group"_a, "value"_a, "root"_a = 0, py::kw_only(), "label"_a = "",
-      "Collective. The root's value.");
+      "group"_a, "value"_a, "root"_a = 0, py::kw_only(), "label"_a = "");
   module.def(
       "gather_with_grad",
       [](const Group& group, const at::Tensor& rows) {
@@ -58,15 +58,14 @@ void bind_gather(py::module_& module) {
             collective([&](const Call& call) { return gather_with_grad(group, rows, call); });
         return std::pair(all.rows, all.offset);
       },
-      "group"_a, "rows"_a,
-      "Collective, in backward too. All ranks' rows, and where this rank's begin.");
+      "group"_a, "rows"_a);
   module.def(
       "pad_collate",
       [](const std::vector<at::Tensor>& sequences, double padding) {
         const PaddedBatch batch = pad_collate(sequences, padding);
         return std::pair(batch.data, batch.lengths);
       },
-      "sequences"_a, "padding"_a = 0.0, "The sequences, padded and stacked, and their lengths.");
+      "sequences"_a, "padding"_a = 0.0);
 }
 
 struct SpanBlock {
@@ -79,24 +78,21 @@ void bind_trace(py::module_& module) {
   module.def(
       "start_trace",
       [](const Group& group) { collective([&](const Call& call) { start_trace(group, call); }); },
-      "group"_a, "Collective. Starts recording spans.");
+      "group"_a);
   module.def(
       "write_trace",
       [](const Group& group, const std::filesystem::path& file) {
         collective([&](const Call& call) { write_trace(group, file, call); });
       },
-      "group"_a, "file"_a, "Collective. Rank 0 writes all spans as one Chrome trace.");
-  py::class_<LoopTimer>(module, "LoopTimer", "Measures from now on who waits for what.")
+      "group"_a, "file"_a);
+  py::class_<LoopTimer>(module, "LoopTimer")
       .def(py::init<Group>(), "group"_a)
-      .def("pause", &LoopTimer::pause, "Leaves out the time until resume(), such as an evaluation.")
+      .def("pause", &LoopTimer::pause)
       .def("resume", &LoopTimer::resume)
-      .def(
-          "summary",
-          [](LoopTimer& timer) {
-            return collective([&](const Call& call) { return timer.summary(call); });
-          },
-          "Collective. The time spent on data and on other ranks, and what would shorten it.");
-  py::class_<SpanBlock>(module, "Span", "Marks a `with` block in the trace.")
+      .def("summary", [](LoopTimer& timer) {
+        return collective([&](const Call& call) { return timer.summary(call); });
+      });
+  py::class_<SpanBlock>(module, "Span")
       .def(py::init([](const Group& group, const std::string& name) {
              return SpanBlock{group, as_literal(name)};
            }),
@@ -104,6 +100,16 @@ void bind_trace(py::module_& module) {
       .def("__enter__",
            [](SpanBlock& block) { block.span = std::make_unique<Span>(block.group, block.name); })
       .def("__exit__", [](SpanBlock& block, const py::args& /*details*/) { block.span.reset(); });
+}
+
+/// A bound function's __doc__ is read-only in Python. It holds the signature, which stays.
+void append_docstring(const py::function& function, const std::string& text) {
+  const py::handle bound = function.cpp_function();
+  if (!bound) throw py::type_error("append_docstring() takes a function of the binding");
+  const char*& doc = reinterpret_cast<PyCFunctionObject*>(bound.ptr())->m_ml->ml_doc;
+  // pybind11 frees a function's docstring with free().
+  const char* before = std::exchange(doc, strdup((std::string(doc) + "\n" + text).c_str()));
+  std::free(const_cast<char*>(before));  // NOLINT(*-no-malloc,*-const-cast)
 }
 
 /// Python never unloads an extension module.
@@ -122,9 +128,9 @@ PYBIND11_MODULE(_core, module) {
       "set_callbacks",
       [](const py::kwargs& functions) { this_module.attr("__dict__").attr("update")(functions); },
       "Gives the binding the parts of Group that are written in Python.");
+  module.def("append_docstring", append_docstring, "function"_a, "text"_a);
   module.attr("__version__") = ALLSTEP_VERSION;
-  module.def("tune_allocator", allstep::tune_allocator,
-             "Makes this process keep the memory that one step frees for the next.");
+  module.def("tune_allocator", allstep::tune_allocator);
   bind_errors(module);
   bind_group(module);
   bind_torch_backend(module);

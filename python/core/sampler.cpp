@@ -119,14 +119,12 @@ void bind_sampler(py::module_& module) {
       .def("_state", [](const DistributedSampler& sampler) { return from_value(sampler.state()); })
       .def("_restore", [](DistributedSampler& sampler,
                           const py::dict& state) { sampler.restore(to_value(state)); })
-      .def("seek", &DistributedSampler::seek, "steps"_a, "Leaves out the job's first batches.")
-      .def("set_epoch", &DistributedSampler::set_epoch, "epoch"_a,
-           "Chooses the epoch of the next pass, from which later ones count on.")
+      .def("seek", &DistributedSampler::seek, "steps"_a)
+      .def("set_epoch", &DistributedSampler::set_epoch, "epoch"_a)
       .def_property_readonly("_tracker", &DistributedSampler::tracker)
       .def_property_readonly("steps_per_epoch", &DistributedSampler::steps_per_epoch)
       .def_property_readonly("shares", py::cpp_function(&DistributedSampler::shares, WithoutGil()))
-      .def_property_readonly("first_epoch", &DistributedSampler::first_epoch,
-                             "Where the loop over epochs starts after a resume.");
+      .def_property_readonly("first_epoch", &DistributedSampler::first_epoch);
 }
 
 }  // namespace allstep::python

@@ -119,7 +119,7 @@ std::tuple<at::Tensor, bool, bool> backward_for_adapter(Replica& replica, const 
 
 void bind_step_result(py::module_& module) {
   using detail::LastStep;
-  py::class_<LastStep>(module, "StepResult", "What all ranks know of a step when it ends.")
+  py::class_<LastStep>(module, "StepResult")
       .def_property_readonly("weights", &weights_in)
       .def_property_readonly("non_finite_ranks",
                              [](const LastStep& step) { return step.non_finite_ranks; })
@@ -166,10 +166,8 @@ void bind_replica(py::module_& module) {
            [](Replica& replica) {
              collective([&](const Call& call) { replica.state()->finish_step(call); });
            })
-      .def(
-          "skip",
-          [](Replica& replica) { collective([&](const Call& call) { replica.skip(call); }); },
-          "Takes the place of forward and backward on a rank that has no samples.")
+      .def("skip",
+           [](Replica& replica) { collective([&](const Call& call) { replica.skip(call); }); })
       .def("_clip_grad_norm",
            [](Replica& replica, double max_norm) {
              return collective(

@@ -36,6 +36,7 @@ allstep_ranks_test(python/ranks STAGE exactness NEEDS torchmetrics torchvision t
                    COMMAND ${pytest} ${offline} "${CMAKE_CURRENT_SOURCE_DIR}/ranks" STANDIN 1)
 
 allstep_pytest(test_stub.py DEVICES cpu LABELS quick)
+allstep_pytest(test_docstrings.py DEVICES cpu)
 allstep_pytest(test_processes.py)
 allstep_pytest(test_spawn.py)
 allstep_pytest(test_spawned.py)

@@ -44,6 +44,10 @@ def test_both_have_the_same_names():
     assert (missing, undeclared) == ([], [])
 
 
+def named_arguments(arguments):
+    return [arg.arg for arg in arguments.posonlyargs + arguments.args + arguments.kwonlyargs]
+
+
 def test_both_name_the_arguments_alike():
     compared, different = 0, []
     for names, bound in pairs():
@@ -53,7 +57,7 @@ def test_both_name_the_arguments_alike():
             in_binding = {word for line in signatures for word in re.findall(r"(\w+): ", line)}
             if not signatures or "arg0" in in_binding or not isinstance(nodes[0], ast.FunctionDef):
                 continue
-            in_stub = {arg.arg for node in nodes for arg in node.args.args + node.args.kwonlyargs}
+            in_stub = {name for node in nodes for name in named_arguments(node.args)}
             compared += 1
             if in_stub - {"self"} != in_binding - {"self"}:
                 different.append((bound.__name__, name, in_stub ^ in_binding))

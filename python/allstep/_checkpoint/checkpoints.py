@@ -48,10 +48,17 @@ def _finish(reference: "weakref.ref[Checkpoints]") -> None:
 
 
 class Checkpoints(_core.Checkpoints):
-    """Saves a job as it runs, and resumes it on any number of ranks.
+    """Collective. Saves a job as it runs, and resumes it on any number of ranks.
 
-    Collective. All ranks track the same things under the same names. Leaving a `with` block
-    waits for the last save.
+    All ranks `track()` the same things under the same names, call `resume()` once, and then
+    `save()` between steps. Leaving a `with` block waits for the last save.
+
+    Args:
+        group: The ranks of the job.
+        directory: Where the checkpoints go. All ranks must see the same directory.
+        keep: How many of the latest checkpoints stay. The one with the best score stays too.
+        commit_copies: Whether `commit()` copies the weights and the optimizers' state, so that
+            `run()` can take an update back. By default it does once the loop has shown a need.
     """
 
     def __init__(
@@ -93,12 +100,20 @@ class Checkpoints(_core.Checkpoints):
         *,
         trainable_only: bool = False,
     ) -> None:
-        """Tracks an object of allstep's, or anything with `state_dict` and `load_state_dict`.
+        """Adds an object to what is saved and restored.
 
-        With `restore`, `state` is a function that returns a value. DTensors are saved by their
-        shards, and other state that turns out to differ between ranks is saved for each of them.
-        With `trainable_only`, a replica's frozen parameters are left out, and `resume` checks that
-        the model has the same ones.
+        DTensors are saved by their shards. Other state that turns out to differ between ranks is
+        saved for each of them.
+
+        Args:
+            name: What the checkpoint calls the object. It has no slash, and does not start with a
+                dot.
+            state: A replica, a `Metrics`, or anything with `state_dict()` and `load_state_dict()`,
+                such as an optimizer, a scheduler or allstep's loader. With `restore`, it is a
+                function that returns a value of the types that `gather()` takes.
+            restore: A function that takes the saved value when the job resumes.
+            trainable_only: Whether to leave out a replica's frozen parameters. `resume()` then
+                checks that the model has the same ones.
         """
         _check_name(name, state, "track")
         if self._group._is_elastic:
@@ -137,10 +152,14 @@ class Checkpoints(_core.Checkpoints):
         *,
         regroup: Regroup | None = None,
     ) -> None:
-        """Tracks state that each rank has its own of, given as for `track`.
+        """Adds state of which each rank has its own to what is saved and restored.
 
-        On another number of ranks, `regroup` makes this rank's state from the list of all that
-        were saved. Without it `resume` raises.
+        Args:
+            name: What the checkpoint calls the state.
+            state: An object or a function, as for `track()`.
+            restore: A function that takes this rank's saved value, as for `track()`.
+            regroup: A function that makes this rank's state from the list of all that were saved,
+                for a resume on another number of ranks. Without it such a `resume()` raises.
         """
         _check_name(name, state, "track_per_rank")
         if isinstance(state, Optimizer | _core.Stateful) or is_zero_optimizer(state):
@@ -159,9 +178,16 @@ class Checkpoints(_core.Checkpoints):
         self._add(f"{name}.extra_state", of_object(name, extra, first_ranks), optional=True)
 
     def save(self, step: int | None = None, score: SupportsFloat | None = None) -> None:
-        """Collective. Copies the state, and writes it in the background. Lower scores are better.
+        """Collective. Copies all that is tracked, and writes it in the background.
 
-        If any state cannot be saved, all ranks raise and nothing is written.
+        Call it between steps, after the optimizer's. If any state cannot be saved, all ranks raise
+        and nothing is written.
+
+        Args:
+            step: A whole number that grows as the job goes on, usually `replica.steps`. It is
+                required.
+            score: How good the model is, such as its validation loss. The checkpoint with the
+                lowest score is kept, and `best` names it.
         """
         if not isinstance(step, SupportsIndex):
             raise TypeError(
@@ -174,11 +200,15 @@ class Checkpoints(_core.Checkpoints):
             self._save(operator.index(step), None if score is None else float(score))
 
     def run(self, loop: Callable[[], Result]) -> Result:
-        """Collective. Calls `loop`, and returns its result.
+        """Collective. Runs the training loop so that it can outlive a rank, and returns its result.
 
-        With --min-ranks, whenever a rank is lost or joins, the tracked state goes back to the last
-        `commit` and `loop` is called again. It must go on from that state, as after `resume`. With
-        too few ranks the job is saved, and SystemExit(69) raised.
+        With `--min-ranks`, whenever a rank is lost or joins, the tracked state goes back to the
+        last `commit()` and the loop is called again. With too few ranks the job is saved, and
+        `SystemExit(69)` is raised. Without that flag the loop is just called.
+
+        Args:
+            loop: A function without arguments that trains on from the tracked state, as it would
+                after `resume()`.
         """
         if not callable(loop):
             raise TypeError("write checkpoints.run(train), with a function that takes no arguments")

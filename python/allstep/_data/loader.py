@@ -28,26 +28,41 @@ def is_split_already(sampler: object) -> bool:
 
 
 class DataLoader(data.DataLoader[Any]):
-    """torch's DataLoader for one process, of whose batches each rank gets its share.
+    """Takes the place of torch's DataLoader, and gives each rank its share of every batch.
 
-    `batch_size` is global. A `sampler` or `batch_sampler` gives one global sequence, the same for
-    any number of ranks. An empty share is None, or with `zero_rows` a batch without samples.
+    Each pass is the next epoch. No sample is repeated to make the ranks even, so a short last batch
+    may leave a rank an empty share, which is None.
 
-    An IterableDataset is this rank's own, and where it ends first the rank gets empty shares until
-    all have ended. With `split_stream` all ranks read the same one, and each keeps its share.
-
-    Random numbers in the sampler, the data set and the collation come from `seed` and the epoch.
-    Without one they follow rank 0's torch.manual_seed(), so all ranks must make the loader.
-
-    With a `micro_batch_size` the loader gives MicroBatches, for `replica.forward_backward()`. A
-    number cuts each global batch alike on any ranks, so that dropout, padding and BatchNorm do not
-    depend on them. "auto" cuts a rank's shares only once they have not fit into its memory.
-
-    `read_ahead` is a prefetcher: a function that takes an iterator over batches, and yields each of
-    them in turn. The loader runs it, and so knows which batches have reached the loop. False says
-    that the loop takes no batch ahead of its steps, although it may pass over its first ones.
-
-    Other keywords are those of torch's DataLoader and of DistributedSampler.
+    Args:
+        group: The ranks of the job.
+        dataset: The whole data set, which is the same on all ranks. An IterableDataset is instead
+            each rank's own, unless `split_stream` is set. A rank whose stream ends first gets empty
+            shares until all have ended.
+        batch_size: The size of the global batch, which the ranks split among them. It is None for
+            an IterableDataset that yields whole batches.
+        shuffle: Whether each epoch has a new random order.
+        sampler: The order of the samples, as for one process. It is the same on all ranks.
+        batch_sampler: The indices of each global batch, as for one process.
+        seed: Decides the order, and the random numbers in the data set and the collation. Without
+            it or a `generator` they follow rank 0's `torch.manual_seed()`, so all ranks must make
+            the loader.
+        drop_last: Whether to leave out an epoch's last global batch if it is short.
+        collate_fn: Makes a batch from a list of samples. It gets a share or a micro-batch.
+        generator: A generator whose initial seed serves as `seed`.
+        zero_rows: Whether an empty share is a batch of zero rows, in place of None.
+        split_stream: True says that all ranks read the same IterableDataset, of which each keeps
+            its share. False says that the ranks' own streams may overlap, which is otherwise an
+            error.
+        read_ahead: A prefetcher, which is a function that takes an iterator over batches and yields
+            each of them in turn. The loader runs it, and so knows which batches have reached the
+            loop. False says that the loop takes no batch ahead of its steps, although it may pass
+            over its first ones.
+        micro_batch_size: Makes the loader give `MicroBatches`, for `Replica.forward_backward()`. A
+            number cuts each global batch alike on any ranks, so that dropout, padding and BatchNorm
+            do not depend on them. "auto" cuts a rank's shares only once they have not fit into its
+            memory.
+        **options: The other keywords of torch's DataLoader, such as `num_workers`, and `min_batch`,
+            `shares`, `costs` and `balance` of `DistributedSampler`.
     """
 
     def __init__(
@@ -157,14 +172,23 @@ class DataLoader(data.DataLoader[Any]):
         return self._reader.tracker.first_epoch()
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass, from which later ones count on."""
+        """Chooses the epoch of the next pass, from which later passes count on.
+
+        Args:
+            epoch: The epoch's number, from 0. Together with the seed it decides the order.
+        """
         self._reader.tracker.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the latest step's batches. It is the same on all ranks."""
+        """Returns the place in the data after the latest step. It is the same on all ranks."""
         return self._stateful.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next pass go on from a saved place. Call it on every rank.
+
+        Args:
+            state: What `state_dict()` has returned.
+        """
         self._stateful.load_state_dict(state)
 
     def __len__(self) -> int:

@@ -44,8 +44,14 @@ class Cut:
 class MicroBatches:
     """This rank's share of a batch, from a loader with a `micro_batch_size`.
 
-    Give it to `replica.forward_backward()`. `parts` lists the collated micro-batches, of which an
-    empty share has none.
+    Give it to `Replica.forward_backward()`. Only the loader makes one.
+
+    Args:
+        parts: The collated micro-batches, which the attribute `parts` lists. An empty share has
+            none.
+        cut: Which samples each micro-batch has.
+        batcher: What chooses the size of the micro-batches.
+        collate_again: A function that collates some of the samples anew, for a finer cut.
     """
 
     def __init__(

@@ -48,19 +48,29 @@ def _numbers(name: str, values: Any, dtype: torch.dtype) -> torch.Tensor:
 class DistributedSampler(_core.DistributedSampler):
     """Splits each global batch among the ranks, without padding or repeating a sample.
 
-    `size` is the data set, or its length. The sampler is a DataLoader's `batch_sampler`. Each pass
-    is the next epoch, unless the one before was dropped early and fed no step. All ranks get the
-    same number of batches, so a share may be empty: see `collate`.
+    It is the `batch_sampler` of torch's DataLoader, and `allstep.DataLoader` has one built in. Each
+    pass is the next epoch, unless the one before was dropped early and fed no step. All ranks get
+    the same number of batches, so a share may be empty: see `collate()`.
 
-    Without a `seed` the order follows rank 0's torch.manual_seed(), and making the sampler is
-    collective if it shuffles. A resume then takes the seed that was saved.
-
-    The batches stay the same however they are split. `shares` gives each rank's part, in any unit.
-    With `costs`, one for each sample, these are parts of a batch's cost. `balance` moves them
-    towards the ranks' measured speeds, up to twice what a rank began with.
-
-    If its place is saved, the sampler refuses a loop that seems to take batches ahead of its steps.
-    `read_ahead=False` says that the loop does not.
+    Args:
+        group: The ranks of the job.
+        size: The data set, or its number of samples.
+        batch_size: The size of the global batch.
+        shuffle: Whether each epoch has a new random order.
+        seed: Decides the order. Without it the order follows rank 0's `torch.manual_seed()`, making
+            a sampler that shuffles is collective, and a resumed job takes the seed that was saved.
+        drop_last: Whether to leave out an epoch's last global batch if it is short.
+        min_batch: A last batch with fewer samples than this joins the one before.
+        shares: Each rank's part of a batch, in any unit, as for cards of different memory. The
+            global batches stay the same however they are split.
+        costs: A number for each sample, such as its length. The ranks then split a batch's cost in
+            place of its number of samples.
+        balance: Whether the shares follow the ranks' measured speeds, up to twice what a rank began
+            with.
+        read_ahead: False says that the loop takes no batch ahead of its steps. Otherwise a sampler
+            whose place is saved refuses a loop that seems to do so.
+        **others: For scripts that were written for torch's sampler: `dataset` in place of `size`,
+            and `num_replicas` and `rank` if they are the group's.
     """
 
     def __init__(
@@ -126,17 +136,25 @@ class DistributedSampler(_core.DistributedSampler):
         return _ShareIterator(self)
 
     def epoch(self, epoch: int) -> list[list[int]]:
-        """This rank's share of each batch of an epoch, less the batches that are done.
+        """Lists the indices in this rank's share of each batch of an epoch that is not yet done.
 
         The list tells the sampler which shares the loop takes. A slice of it tells nothing.
+
+        Args:
+            epoch: The epoch's number, from 0.
         """
         return _Epoch(self, epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the latest step's batches. It is the same on all ranks."""
+        """Returns the place in the data after the latest step. It is the same on all ranks."""
         return self._state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next pass go on from a saved place. Call it on every rank.
+
+        Args:
+            state: What `state_dict()` has returned.
+        """
         if "position" in state:  # Release 0.1 saved the options beside it, with an unsigned seed.
             numbers = {name: ctypes.c_int64(value).value for name, value in state.items()}
             state = {"settings": numbers, "place": numbers}
@@ -245,7 +263,14 @@ def shares_from(sampler: DistributedSampler, cursor: _core.Cursor) -> Iterator[l
 
 
 def collate(samples: list[Any], function: Callable[[list[Any]], Any] = default_collate) -> Any:
-    """A DataLoader's `collate_fn` that gives None for an empty share, on which others raise."""
+    """A `collate_fn` for torch's DataLoader that gives None for an empty share.
+
+    torch's own collation raises an error on one.
+
+    Args:
+        samples: The samples of this rank's share.
+        function: What collates a share that is not empty. Set it with `functools.partial()`.
+    """
     if callable(samples):
         raise TypeError("write collate_fn=functools.partial(allstep.collate, function=yours)")
     return function(samples) if len(samples) > 0 else None

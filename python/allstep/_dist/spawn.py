@@ -29,11 +29,24 @@ _KEPT_CHARACTERS = 2000
 
 
 def spawn(function: Callable[..., T], ranks: int, /, *arguments: Any, **keywords: Any) -> list[T]:
-    """Runs `function(group, *arguments, **keywords)` in `ranks` processes, and lists the results.
+    """Runs a function as a job of fresh processes, from a script or a notebook.
 
-    The function may be defined in a notebook's cell. Each rank gets its own copy of it and of the
-    arguments, and tensors travel on the CPU. What the ranks print appears here. If one fails the
-    others are stopped, and a PeerError has its traceback, and its exception as the cause.
+    Each rank gets its own copy of the function and of the arguments, and tensors travel on the CPU.
+    What the ranks print appears here.
+
+    Args:
+        function: What each rank calls, as `function(group, *arguments, **keywords)`. It may be
+            defined in a notebook's cell.
+        ranks: The number of processes.
+        *arguments: The function's positional arguments after the group.
+        **keywords: The function's keyword arguments.
+
+    Returns:
+        What the function has returned, in the order of the ranks.
+
+    Raises:
+        PeerError: A rank has failed, and the others were stopped. The error has that rank's
+            traceback, and its exception as the cause.
     """
     if not callable(function) or not hasattr(ranks, "__index__"):
         raise TypeError("write spawn(function, ranks, ...), for a function(group, ...)")

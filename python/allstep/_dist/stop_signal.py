@@ -6,7 +6,14 @@ from allstep import _core
 
 
 class StopSignal(_core.StopSignal):
-    """Makes SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the job to stop, until its block ends."""
+    """Makes SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask the job to stop, until its `with` block ends.
+
+    The loop asks `requested()` after each step. It then saves, and exits with code 75 to tell a
+    stop from a failure. Make it before a loader starts its workers, so that the signal spares them.
+
+    Args:
+        group: The ranks that stop together.
+    """
 
     _listening: ClassVar["weakref.WeakSet[StopSignal]"] = weakref.WeakSet()
 

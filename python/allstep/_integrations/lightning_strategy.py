@@ -59,6 +59,7 @@ class StrategyMixin(_Base):
         return isinstance(self.cluster_environment, kinds.TorchElasticEnvironment)
 
     def set_world_ranks(self) -> None:
+        """Takes the number of processes from the launcher, if one has started the job."""
         # A launcher has chosen the number of processes, which Lightning would want repeated.
         if self.cluster_environment is not None and self._has_launcher:
             here = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or self.num_processes
@@ -69,6 +70,7 @@ class StrategyMixin(_Base):
         super().set_world_ranks()
 
     def setup_distributed(self) -> None:
+        """Collective. Joins the job, and makes allstep the backend of `torch.distributed`."""
         self.set_world_ranks()
         self._process_group_backend = "allstep"
         cluster = self.cluster_environment
@@ -90,6 +92,7 @@ class StrategyMixin(_Base):
         self._group = group
 
     def setup_environment(self) -> None:
+        """Collective. Joins the job, and begins to follow this run of the trainer."""
         super().setup_environment()
         # The module's setup() comes next, and may already ask for the number of steps.
         assert self.lightning_module is not None
@@ -97,6 +100,11 @@ class StrategyMixin(_Base):
         self._running = Run(self._package, trainer, self._group, self._split_stream)
 
     def setup(self, trainer: Any) -> None:
+        """Sets the module up for a run, or refuses one whose steps allstep cannot follow.
+
+        Args:
+            trainer: The trainer that runs the module.
+        """
         stock = self._package.LightningModule, self._package.plugins.Precision
         for owner, base in zip((self.lightning_module, self.precision_plugin), stock, strict=True):
             if getattr(owner.backward, "__func__", None) is not base.backward:  # type: ignore[union-attr]
@@ -112,6 +120,7 @@ class StrategyMixin(_Base):
         super().setup(trainer)
 
     def teardown(self) -> None:
+        """Ends the run, and keeps what a later `save_checkpoint()` needs."""
         try:
             self._note_state()  # For a save_checkpoint() after fit().
         finally:
@@ -132,6 +141,7 @@ class StrategyMixin(_Base):
         return self._running
 
     def configure_ddp(self) -> None:
+        """Collective. Makes a replica of the module, in place of DistributedDataParallel."""
         options = job.replica_options(self._ddp_kwargs)
         self._run.bridge.replicate(
             [self._run.trainer.lightning_module], self._scales_loss, **options
@@ -142,6 +152,13 @@ class StrategyMixin(_Base):
         return skips_overflows(getattr(self.precision_plugin, "scaler", None))
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Collective. Combines one value from each rank.
+
+        Args:
+            tensor: This rank's value. Anything but a tensor is returned as it is.
+            group: The process group. By default it has all ranks.
+            reduce_op: How to combine the values, such as "mean" or "sum".
+        """
         # Lightning averages its counts of samples, whose mean need not be whole.
         is_count = isinstance(tensor, Tensor) and not tensor.is_floating_point()
         if is_count and reduce_op in ("mean", "avg"):
@@ -149,28 +166,74 @@ class StrategyMixin(_Base):
         return super().reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Each sample once, in order: as `[ranks, rows, ...]`, or `[1, rows, ...]` if uneven."""
+        """Collective. Joins the ranks' rows with each sample once, in order.
+
+        Args:
+            tensor: This rank's rows.
+            group: The process group. By default it has all ranks.
+            sync_grads: Whether gradients pass back through the result.
+
+        Returns:
+            A tensor `[ranks, rows, ...]`, or `[1, rows, ...]` if the ranks' rows differ in number.
+        """
         if self._running is None or self._group.size == 1 or group not in (None, dist.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
         return self._running.all_gather(tensor, sync_grads and torch.is_grad_enabled())
 
     def process_dataloader(self, dataloader: Any) -> Any:
+        """Returns a loader that gives this rank its share of each global batch.
+
+        Args:
+            dataloader: One of the script's loaders.
+        """
         return dataloader if self._running is None else self._running.adapt(dataloader)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Ends a step that was left open, if this batch begins the next one.
+
+        Args:
+            batch: This rank's share.
+            batch_idx: The batch's number in the epoch.
+        """
         if batch_idx % self._run.trainer.accumulate_grad_batches == 0:
             self._run.bridge.finish()  # An epoch may have been cut short within a step.
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the module's `training_step` on this rank's share.
+
+        Args:
+            *args: The step's arguments, such as the batch.
+            **kwargs: The step's keywords.
+        """
         return self._run.train(super().training_step, args, kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the module's `validation_step` on this rank's share.
+
+        Args:
+            *args: The step's arguments, such as the batch.
+            **kwargs: The step's keywords.
+        """
         return self._run.step(super().validation_step, args, kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the module's `test_step` on this rank's share.
+
+        Args:
+            *args: The step's arguments, such as the batch.
+            **kwargs: The step's keywords.
+        """
         return self._run.step(super().test_step, args, kwargs)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Collective. Gives the parameters the gradients of the global batch.
+
+        Args:
+            closure_loss: The loss of this rank's share.
+            optimizer: The optimizer that will step. It is not used.
+            *args: Positional options raise an error, so give them by name.
+            **kwargs: The options of `manual_backward()`, such as `weight` and `retain_graph`.
+        """
         if args:
             raise TypeError("allstep's manual_backward() takes its options by name")
         module = self._run.trainer.lightning_module
@@ -182,6 +245,15 @@ class StrategyMixin(_Base):
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
+        """Runs a training step and the update that follows it.
+
+        Args:
+            optimizer: The optimizer that steps.
+            closure: A function that runs forward and backward.
+            model: The module. By default it is the trainer's.
+            **kwargs: The keywords of the optimizer's `step()`.
+        """
+
         def none_if_skipped() -> Any:
             """A GradScaler must be told that all ranks have returned None."""
             loss = closure()
@@ -197,6 +269,13 @@ class StrategyMixin(_Base):
             self._last_state = self._running.bridge.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Writes Lightning's checkpoint, with what allstep needs to resume in mid-epoch.
+
+        Args:
+            checkpoint: What the trainer has collected.
+            *args: The further arguments of Lightning's method, such as the file's path.
+            **kwargs: The keywords of Lightning's method.
+        """
         # Lightning's other strategies refuse the states of loaders that have none of their own.
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         loaders = loop.pop("combined_loader", [])
@@ -206,5 +285,10 @@ class StrategyMixin(_Base):
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Restores the optimizers, and the state that allstep has added to the checkpoint.
+
+        Args:
+            checkpoint: The checkpoint that the trainer resumes from.
+        """
         super().load_optimizer_state_dict(checkpoint)
         self._run.resume(checkpoint.get("allstep"))

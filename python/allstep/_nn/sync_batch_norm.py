@@ -86,10 +86,16 @@ def has_own_statistics(layer: nn.Module) -> bool:
 
 
 class SyncBatchNorm(_BatchNorm):
-    """BatchNorm1d, 2d or 3d over the samples of all ranks, with the same arguments and state.
+    """BatchNorm1d, 2d or 3d over the samples of all ranks, with the same state.
 
-    In training mode forward is collective, and so is its backward. A Replica does the same for
-    stock layers, so this class is for a layer outside one, or on a sub-group.
+    A `Replica` makes its model's stock layers see the global batch, so this class is only for a
+    layer outside one, or on a sub-group.
+
+    Args:
+        group: The ranks whose samples the statistics cover.
+        num_features: The number of channels.
+        *args: The further arguments of torch's BatchNorm, from `eps` on.
+        **kwargs: The keywords of torch's BatchNorm, such as `momentum` and `affine`.
     """
 
     _has_own_forward = False  # If so, it catches the stock forward's call of batch_norm().
@@ -112,16 +118,28 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"expected [batch, channels, ...], not {list(input.shape)}")
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalises this rank's share. In training mode it is collective, as is its backward.
+
+        Args:
+            input: A tensor of shape `[batch, channels, ...]`, which may have no rows.
+        """
         if not self.training or self._has_own_forward:
             return super().forward(input)
         return stock_forward_over_ranks(self._link, self, input)
 
     @classmethod
     def convert(cls, group: _core.Group, module: nn.Module | None = None) -> nn.Module:
-        """Replaces the batch norms in `module`, keeping their tensors and hooks, and returns it.
+        """Replaces the BatchNorm layers of a module, keeping their tensors and hooks.
 
-        A subclass keeps its own forward, in which batch_norm() then sees all ranks' samples. A
+        A subclass keeps its own forward, in which `batch_norm()` then sees all ranks' samples. A
         warning names the layers that are left as they are.
+
+        Args:
+            group: The ranks whose samples the statistics cover.
+            module: The model, which is changed in place, or a single layer.
+
+        Returns:
+            The model, or the layer's replacement.
         """
         require_group(group, "SyncBatchNorm.convert(group, model)")
         if not isinstance(module, nn.Module):

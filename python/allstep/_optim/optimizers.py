@@ -55,13 +55,19 @@ def _listed(params: ParamsT | nn.Module) -> list[Any]:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of SGD, Adam and AdamW, whose names, defaults and formulas are torch.optim's.
+    """Collective. The base of `SGD`, `Adam` and `AdamW`, which have torch.optim's formulas.
 
-    Collective. The first argument is a replica, for all of its parameters unless `params` names
-    groups; or parameters of a replica, as torch.optim takes them.
+    These are subclasses of `torch.optim.Optimizer`, so schedulers work with them. Unlike torch's,
+    they can be sharded: each rank then keeps the state of only its slice of the parameters, and
+    updates only that.
 
-    When sharded, each rank keeps the state of, and updates, only its slice, and `step()` is
-    collective. With `master_weights`, half-precision parameters are updated through float32 copies.
+    Args:
+        replica: The replica to train, or its parameters as torch.optim takes them.
+        params: Some of the replica's parameters, or groups of them. None stands for all.
+        sharding: Whether to shard. "auto" does so on GPUs and on shared memory, if there are
+            several ranks and the optimizer has all trainable parameters.
+        others: The keywords of torch's optimizer that the subclass has no parameter for.
+        **defaults: The options of the groups that do not set their own, such as `lr`.
     """
 
     _algorithm: ClassVar[str]
@@ -119,6 +125,11 @@ class Optimizer(torch.optim.Optimizer):
         return object.__new__, (stock[self._algorithm],), fields
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters of the same replica to those that are trained. Call it on every rank.
+
+        Args:
+            param_group: A dict with the parameters as "params", and any options of their own.
+        """
         for option in ("amsgrad", "maximize"):
             if param_group.get(option):
                 raise ValueError(f"allstep's optimizers have no {option}: use torch.optim's")
@@ -126,11 +137,12 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def sharded(self) -> bool:
+        """Whether each rank keeps the state of, and updates, only its slice of the parameters."""
         return self._core.sharded
 
     @property
     def state_bytes(self) -> int:
-        """The size of this rank's momentum and moment estimates."""
+        """The size in bytes of this rank's momentum and moment estimates."""
         return self._core.state_bytes
 
     @overload
@@ -138,6 +150,14 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates the parameters. If the optimizer is sharded, this is collective.
+
+        Args:
+            closure: A function that computes the gradients first, and returns the loss.
+
+        Returns:
+            What the closure has returned, or None.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -164,7 +184,11 @@ class Optimizer(torch.optim.Optimizer):
         return state
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
-        """Collective. Lets `state_dict()` work on rank `to`, or on all, until the next step."""
+        """Collective. Collects the sharded state, so that `state_dict()` works until the next step.
+
+        Args:
+            to: The rank that will call `state_dict()`. None stands for all ranks.
+        """
         group = self._replica.group
         if to is not None and not 0 <= to < group.size:
             raise ValueError(f"there is no rank {to} among {group.size}")
@@ -172,7 +196,12 @@ class Optimizer(torch.optim.Optimizer):
         self._core.consolidate(to is None or to == group.rank)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes what `state_dict()` gave here or in torch.optim. Call it on every rank."""
+        """Restores the state and the options. Call it on every rank, with the same state.
+
+        Args:
+            state_dict: What `state_dict()` has returned, here or in torch's optimizer of the same
+                name.
+        """
 
         # The last of the hooks, since torch.optim would round the state to its parameter's type.
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
@@ -187,7 +216,21 @@ class Optimizer(torch.optim.Optimizer):
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with momentum if that is given."""
+    """Collective. Stochastic gradient descent as in `torch.optim.SGD`, which can be sharded.
+
+    Args:
+        replica: The replica to train, or its parameters as torch.optim takes them.
+        params: Some of the replica's parameters, or groups of them. None stands for all.
+        lr: The learning rate.
+        momentum: The factor by which the running sum of gradients decays in each step.
+        dampening: The part of each gradient that is kept out of that sum.
+        weight_decay: The factor by which the weights are added to their gradients.
+        nesterov: Whether to use Nesterov's momentum.
+        master_weights: Whether half-precision parameters are updated through float32 copies.
+        sharding: Whether each rank updates only its slice of the parameters: see `Optimizer`.
+        **others: torch's further keywords. `fused` and `foreach` are ignored, and one that allstep
+            does not implement, such as `maximize=True`, raises an error.
+    """
 
     _algorithm = "sgd"
 
@@ -220,7 +263,21 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam, whose weight decay is added to the gradient."""
+    """Collective. Adam as in `torch.optim.Adam`, which can be sharded.
+
+    Args:
+        replica: The replica to train, or its parameters as torch.optim takes them.
+        params: Some of the replica's parameters, or groups of them. None stands for all.
+        lr: The learning rate.
+        betas: The factors by which the running means of the gradient and of its square decay.
+        eps: What is added to the denominator of the update, to keep it from 0.
+        weight_decay: The factor by which the weights are added to their gradients. None stands for
+            0.
+        master_weights: Whether half-precision parameters are updated through float32 copies.
+        sharding: Whether each rank updates only its slice of the parameters: see `Optimizer`.
+        **others: torch's further keywords. `fused` and `foreach` are ignored, and one that allstep
+            does not implement, such as `amsgrad=True`, raises an error.
+    """
 
     _algorithm = "adam"
     _default_decay: ClassVar[float] = 0.0
@@ -253,7 +310,19 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam with decoupled weight decay, by default 0.01."""
+    """Collective. Adam with decoupled weight decay as in `torch.optim.AdamW`, which can be sharded.
+
+    Args:
+        replica: The replica to train, or its parameters as torch.optim takes them.
+        params: Some of the replica's parameters, or groups of them. None stands for all.
+        lr: The learning rate.
+        betas: The factors by which the running means of the gradient and of its square decay.
+        eps: What is added to the denominator of the update, to keep it from 0.
+        weight_decay: Each step shrinks the weights by this times `lr`. None stands for 0.01.
+        master_weights: Whether half-precision parameters are updated through float32 copies.
+        sharding: Whether each rank updates only its slice of the parameters: see `Optimizer`.
+        **others: torch's further keywords, as for `Adam`.
+    """
 
     _algorithm = "adamw"
     _default_decay = 1e-2

@@ -25,20 +25,51 @@ _INSTEAD = {
 
 @dataclass(frozen=True)
 class LossScaling:
-    """Dynamic loss scaling for float16. Gradients are already unscaled when the step ends."""
+    """Dynamic loss scaling for float16, which a `Replica` does in place of a GradScaler.
+
+    An overflow halves the scale and skips the step. Gradients are already unscaled when the step
+    ends.
+
+    Args:
+        initial: The scale of the first step.
+        growth_interval: After how many steps without an overflow the scale doubles.
+    """
 
     initial: float = 65536.0
     growth_interval: int = 2000
 
 
 class Replica(_core.Replica):
-    """Keeps a module the same on all ranks, and gives it the gradients of the global batch.
+    """Collective. Keeps a module equal on all ranks, and gives it the global batch's gradients.
 
-    Collective. The module is moved to the group's device and gets rank 0's state. It is not
-    wrapped: go on calling it as always. Calls and attributes that the replica lacks go to it.
+    The module is not wrapped, so go on calling and saving it as always. Calls and attributes that
+    the replica lacks go to it.
 
-    Its BatchNorm layers see the global batch. With `batch_norm="local"` they see this rank's share,
-    as they do in a job that resumes from such a checkpoint, unless `batch_norm="sync"` is given.
+    Args:
+        group: The ranks that train the module.
+        module: The model, with all parameters that the loss trains. It is moved to the group's
+            device, gets rank 0's state, and is kept as the attribute `module`.
+        bucket_mb: The size in MiB of the buckets in which gradients are sent during backward. By
+            default it is chosen from the model's size.
+        seed: The seed of the random numbers in training, such as dropout's. By default it is rank
+            0's torch seed.
+        non_finite: What a NaN or an infinity in the gradients does. With "stop" all ranks raise,
+            with "skip" the optimizers leave the step out, and with "ignore" nothing is checked.
+            "auto" skips with `loss_scaling`, and otherwise stops.
+        loss_scaling: Scales the loss, for training in float16.
+        sync_buffers: Whether all ranks get the same buffers after each step. Otherwise each rank
+            keeps its own.
+        verify_replicas: Whether the ranks compare their weights and buffers as they train, and
+            raise if these differ.
+        reseed: Whether to seed torch's default generators, so that the ranks draw different numbers
+            in training and the same ones outside it.
+        wire: The type in which wider gradients travel, for a slow network. By default they travel
+            as they are.
+        batch_norm: Whether BatchNorm layers see the global batch ("sync") or this rank's share
+            ("local"). The default is "sync", or what a resumed job was saved with.
+        check_weights: Whether a weight that you give with a loss is compared with the loss's graph
+            in the first three steps.
+        **others: Any other keyword, such as DDP's `find_unused_parameters`, raises an error.
     """
 
     def __init__(
@@ -102,23 +133,38 @@ class Replica(_core.Replica):
     def forward_backward(
         self, compute_loss: Callable[[Any], loops.Loss | loops.Term], batch: Any
     ) -> Tensor:
-        """Collective. All of a step before the update, for whatever the loader gave.
+        """Collective. Runs all of a step before the optimizer's update.
 
-        Calls `compute_loss` on each of this rank's micro-batches, moved to the device, and returns
-        the loss of the global batch. `compute_loss` returns what `backward()` takes, or a pair of a
-        loss and its weight. With a `micro_batch_size` it may be called twice for the same samples.
-        If it raises on one rank, all ranks raise.
+        Afterwards the parameters have the gradients that one process would get from the global
+        batch. If `compute_loss` raises on one rank, all ranks raise.
+
+        Args:
+            compute_loss: A function that takes a batch on the device, and returns what `backward()`
+                takes, or a pair of a loss and its weight. It is called for each of this rank's
+                micro-batches, so not at all for an empty share. With a `micro_batch_size` it may be
+                called twice for the same samples.
+            batch: Whatever the loader gave. None is an empty share.
+
+        Returns:
+            The loss of the global batch, as a tensor on the device. It is the same on all ranks.
         """
         return loops.forward_backward(self, compute_loss, batch)
 
     def evaluate(
         self, measure: Callable[[Any], Mapping[str, loops.Figure]], loader: Iterable[Any]
     ) -> dict[str, float]:
-        """Collective. Each figure's mean over one pass of the loader, the same on all ranks.
+        """Collective. Measures the model over one pass of a loader, counting each sample once.
 
-        Calls `measure` on each micro-batch, moved to the device, in evaluation mode and without
-        gradients. It returns a dict of figures. A figure is a tensor with a value for each sample
-        or token, or a pair of a mean and what that is the mean over.
+        The model runs in evaluation mode and without gradients, and then gets its modes back.
+
+        Args:
+            measure: A function that takes a batch on the device, and returns a dict of figures. A
+                figure is a tensor with a value for each sample or token, or a pair of a mean and
+                what that is the mean over.
+            loader: Gives this rank's shares, as `allstep.DataLoader` does.
+
+        Returns:
+            Each figure's mean over the whole data set. It is the same on all ranks.
         """
         return loops.evaluate(self._group, self.module, measure, loader)
 
@@ -127,10 +173,17 @@ class Replica(_core.Replica):
         weights: Weights | None = None,
         micro_batches: int | None = None,
     ) -> None:
-        """Collective. Begins a step of several micro-batches, as in `begin_step(4)`.
+        """Collective. Begins a step that accumulates several micro-batches, as in `begin_step(4)`.
 
-        If the counts of the loss's terms do not stay in proportion, give this rank's totals first:
-        one number, or one for each mean, in a list or a dict.
+        Call `backward()` or `skip()` once for each of them, and do not divide the loss by their
+        number. Only the last call sends gradients.
+
+        Args:
+            weights: This rank's total count for each mean in the loss, as one number, a list or a
+                dict. It is needed only if the counts of the terms do not stay in proportion. A
+                single argument is taken as `micro_batches`.
+            micro_batches: How many micro-batches this rank has in the step. The ranks may differ in
+                that.
         """
         if micro_batches is None:
             if not hasattr(weights, "__index__"):
@@ -152,11 +205,18 @@ class Replica(_core.Replica):
         *,
         retain_graph: bool = False,
     ) -> None:
-        """Takes the place of `loss.backward()`. Each term's count is read from the loss's graph.
+        """Collective. Takes the place of `loss.backward()`, and gives the global batch's gradients.
 
-        For a sum of losses, give a list, or a dict, which is taken in the order of its sorted keys.
-        Where the graph does not show what a loss is the mean over, give that as `weight`, or in a
-        (loss, weight) pair.
+        What each term of the loss is a mean or a sum over is read from its graph. If the loss would
+        not give one process's gradient, all ranks raise.
+
+        Args:
+            loss: The loss of this rank's share. Several losses to be added up can also be given in
+                a list, or in a dict, which is taken in the order of its sorted keys. Each of them
+                may be a pair of a loss and its weight, or None if this rank lacks it.
+            weight: What the loss is the mean over, such as its number of tokens. It is needed only
+                where the graph does not show that, as in a compiled loss.
+            retain_graph: Whether to keep the graph for another backward pass.
         """
         if isinstance(loss, Tensor) and (weight is None or isinstance(weight, int | float)):
             self._backward_one(loss, weight, retain_graph)  # The usual form, in few calls.
@@ -165,15 +225,27 @@ class Replica(_core.Replica):
         _core.backward_several(self, terms, names, retain_graph)
 
     def clip_grad_norm(self, max_norm: SupportsFloat, *others: object) -> Tensor:
-        """Collective. Clips the global gradient to a 2-norm, and returns the norm that it had."""
+        """Collective. Clips the gradient of the global batch, between backward and the update.
+
+        Args:
+            max_norm: The limit for the 2-norm of all parameters' gradients together.
+            *others: Any further argument, as torch's `clip_grad_norm_()` would take, raises an
+                error.
+
+        Returns:
+            The norm before clipping.
+        """
         if others or not hasattr(max_norm, "__float__"):
             raise TypeError("clip_grad_norm() takes only the limit, for all of the parameters")
         return self._clip_grad_norm(float(max_norm))
 
     def compile(self, **options: Any) -> nn.Module:
-        """Returns `torch.compile(module, **options)`, to be called in the module's place.
+        """Returns the module compiled by `torch.compile`, to be called in the module's place.
 
-        Its graphs are cut where buckets end, so that these still leave during backward.
+        Its graphs are cut where buckets end, so that gradients are still sent during backward.
+
+        Args:
+            **options: The keywords of `torch.compile`, such as `mode`.
         """
         from allstep._replica.compilation import compile_in_parts  # Importing Dynamo takes seconds.
 

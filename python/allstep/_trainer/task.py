@@ -33,14 +33,25 @@ class Settings:
         return self._table.has(key)
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        """Without a default the key is required. With a bool, int, float or str it has its type."""
+        """Returns the value of a key.
+
+        Args:
+            key: The key's name within the table.
+            default: The result if the config lacks the key, which is required without it. If it is
+                a bool, int, float or str, the config's value must have that type too.
+        """
         if default is not _REQUIRED and key not in self:
             return default
         is_plain = type(default) in (bool, int, float, str)
         return self._table.read(key, type(default).__name__ if is_plain else "any")
 
     def path(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A Path. A relative one starts where those of the built-in keys do."""
+        """Returns the value of a key as a Path. A relative one starts where the built-in keys' do.
+
+        Args:
+            key: The key's name within the table.
+            default: The result if the config lacks the key, which is required without it.
+        """
         if default is not _REQUIRED and key not in self:
             return default
         return self._table.read(key, "path")
@@ -48,17 +59,31 @@ class Settings:
 
 @dataclass(frozen=True)
 class TaskContext:
-    """What a task is made from."""
+    """What the trainer tells a `Task` when it makes it.
+
+    Args:
+        group: The ranks of the job.
+        settings: The config's `[task]` table.
+        dtype: The type of the model's weights, which floating-point inputs need too.
+        input: The `--input` of `allstep eval` and `allstep predict`, which the task should take for
+            its test data.
+    """
 
     group: _core.Group
     settings: Settings
-    dtype: torch.dtype  # Of the model's weights, and so of floating-point inputs.
-    input: Path | None  # --input of eval and predict, which the task should take for its test data.
+    dtype: torch.dtype
+    input: Path | None
 
 
 @dataclass
 class Outcome:
-    """Losses, and figures to report: each a mean over the samples, or a (mean, weight) pair."""
+    """What `Task.compute()` returns when it has figures to report beside its losses.
+
+    Args:
+        losses: A loss, or a list or dict of losses, whose sum is minimised.
+        metrics: The figures by name. Each is a mean over the samples, or a pair of a mean and what
+            that is the mean over.
+    """
 
     losses: Losses
     metrics: Mapping[str, SupportsFloat | tuple[SupportsFloat, SupportsFloat]] = field(
@@ -67,42 +92,89 @@ class Outcome:
 
 
 class Task(ABC):
-    """Name a subclass in task.program. The trainer does the rest: loop, checkpoints, reports."""
+    """A model with its data and its losses, for `allstep train`, `eval` and `predict`.
 
-    model: Any  # What build_model() gave, on the device.
+    Name the file of a subclass in the config's `task.program`. The trainer provides the loop, the
+    checkpoints and the reports.
+
+    Args:
+        context: The group and the task's settings, which are kept as the attribute `context`.
+
+    Attributes:
+        model: What `build_model()` has returned, on the device.
+    """
+
+    model: Any
 
     def __init__(self, context: TaskContext) -> None:
         self.context = context
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """Called once, with the random generators seeded. The trainer converts and moves it."""
+        """Returns the model. It is called once, with the random generators seeded.
+
+        The trainer converts the model to the config's type, and moves it to the device.
+        """
 
     @abstractmethod
     def dataset(self, split: Split) -> data.Dataset[Any] | Sequence[Any] | None:
-        """None for a split that the task does not have. A sample that is None is skipped."""
+        """Returns the whole data set of a split, or None if the task does not have that split.
+
+        A sample that is None is skipped.
+
+        Args:
+            split: Which data is asked for.
+        """
 
     def collate(self, samples: list[Any]) -> Any:
-        """Makes a batch. Like weights(), it may run in a worker, which has no model."""
+        """Makes a batch of any structure. It may run in a worker process, which has no model.
+
+        Args:
+            samples: Items of the data set.
+        """
         return data.default_collate(samples)
 
     def weights(self, batch: Any) -> Weights | None:
-        """What the losses will be means over: one number, or one for each.
+        """Tells what the losses will be means over. It may run in a worker, which has no model.
 
-        With None, training reads that from their graphs, and evaluation goes by the samples.
+        Args:
+            batch: What `collate()` has returned.
+
+        Returns:
+            One number, or one for each loss. With None, training reads the counts from the losses'
+            graphs, and evaluation goes by the samples.
         """
         return None
 
     @abstractmethod
     def compute(self, batch: Any) -> Losses | Outcome:
-        """Runs the model, in training and in evaluation. The sum of the losses is minimised."""
+        """Runs the model, in training and in evaluation.
+
+        Args:
+            batch: What `collate()` has returned, with its tensors on the device.
+
+        Returns:
+            A loss, a list or dict of losses, or an `Outcome`. Their sum is minimised.
+        """
 
     def predict(self, batch: Any) -> Mapping[str, Any]:
-        """For allstep predict: named columns, each a tensor or a list with an entry per sample."""
+        """Computes what `allstep predict` writes.
+
+        Args:
+            batch: What `collate()` has returned, with its tensors on the device.
+
+        Returns:
+            Columns by name. Each is a tensor or a list, with an entry for each sample.
+        """
         raise InputError(f"{type(self).__name__} has no predict()")
 
     def name(self, split: Split, index: int) -> str | None:
-        """What predictions call a sample, in place of its index."""
+        """Returns what predictions call a sample, such as its file. With None they give its index.
+
+        Args:
+            split: The data that the sample is from.
+            index: The sample's index in that data set.
+        """
         return None
 
     def collective(self) -> bool:
@@ -121,4 +193,8 @@ class Task(ABC):
         return None
 
     def save_with_model(self, folder: Path) -> None:  # noqa: B027
-        """Writes what belongs beside model.safetensors. Only rank 0 calls it."""
+        """Writes what belongs beside model.safetensors, such as a vocabulary. Only rank 0 calls it.
+
+        Args:
+            folder: The folder that the model is written to.
+        """

@@ -1,0 +1,42 @@
+site_name: allstep
+site_description: Exact data-parallel training for PyTorch
+site_dir: build/site
+use_directory_urls: false # The site then opens from the disk too.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+hooks: [scripts/mkdocs_hooks.py]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      # Headings get the anchors that a git host gives them.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            allow_inspection: false # The binding is read from _core.pyi, so nothing has to be built.
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
