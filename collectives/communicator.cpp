@@ -25,8 +25,8 @@ constexpr std::array<TypeInfo, 8> kTypes{{{"float32", 4},
                                           {"uint8", 1},
                                           {"int32", 4},
                                           {"int64", 8}}};
-constexpr std::array kOperations{"all_reduce", "broadcast", "all_gather", "reduce_scatter",
-                                 "barrier"};
+constexpr std::array kOperations{"all_reduce",     "broadcast", "all_gather",
+                                 "reduce_scatter", "barrier",   "all_to_all"};
 constexpr std::array kReduceOps{"sum", "min", "max"};
 
 }  // namespace
@@ -94,6 +94,10 @@ WorkPtr Communicator::reduce_scatter(Buffer buffer, ReduceOp op, Call call) {
   return submit({Operation::ReduceScatter, std::move(buffer), op, 0, std::move(call)});
 }
 
+WorkPtr Communicator::all_to_all(Buffer buffer, Call call) {
+  return submit({Operation::AllToAll, std::move(buffer), ReduceOp::Sum, 0, std::move(call)});
+}
+
 WorkPtr Communicator::barrier(Call call) {
   return submit({Operation::Barrier, {}, ReduceOp::Sum, 0, std::move(call)});
 }
@@ -113,7 +117,8 @@ WorkPtr Communicator::submit(Collective collective) {
     throw Error(concat("rank ", members_.id(), ": ", collective.describe(), ": ", reason));
   };
   const bool in_parts = collective.operation == Operation::AllGather ||
-                        collective.operation == Operation::ReduceScatter;
+                        collective.operation == Operation::ReduceScatter ||
+                        collective.operation == Operation::AllToAll;
   if (in_parts && collective.buffer.count % size() != 0) {
     refuse(concat("the count must be a multiple of the ", size(), " ranks"));
   }
@@ -122,6 +127,9 @@ WorkPtr Communicator::submit(Collective collective) {
   }
   if (collective.buffer.data == nullptr && collective.buffer.count > 0)
     refuse("the buffer is null");
+  if (collective.operation == Operation::AllToAll && collective.buffer.own_part == nullptr) {
+    refuse("it cannot work in place");
+  }
   if ((collective.buffer.averaged || collective.buffer.own_part != nullptr) && !is_on_device()) {
     refuse("only a device's backend averages, or works out of place");
   }

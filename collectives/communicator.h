@@ -35,7 +35,14 @@ enum class DataType : std::uint8_t {
 std::size_t size_of(DataType type);
 std::string_view name_of(DataType type);
 
-enum class Operation : std::uint8_t { AllReduce, Broadcast, AllGather, ReduceScatter, Barrier };
+enum class Operation : std::uint8_t {
+  AllReduce,
+  Broadcast,
+  AllGather,
+  ReduceScatter,
+  Barrier,
+  AllToAll
+};
 
 /// The memory that a collective works on, in place unless it has an `own_part`.
 struct Buffer {
@@ -47,7 +54,8 @@ struct Buffer {
   std::shared_ptr<void> owner;
   std::vector<Stream> producers;  ///< The collective runs after what is queued on these.
   /// Device backends only: where this rank's part lies instead. An all_gather() reads it from
-  /// there. A reduce_scatter() writes it there, and changes nothing else.
+  /// there. A reduce_scatter() writes it there, and changes nothing else. So does an all_to_all(),
+  /// with every rank's copy of it.
   void* own_part = nullptr;
   /// Device backends only: a floating-point sum reads each element times one over the number of
   /// ranks, a factor that is rounded to their type.
@@ -82,6 +90,13 @@ struct Allocation {
   std::vector<std::byte*> peers;  ///< Every rank's copy if they are addressable, else empty.
 };
 
+/// What a rank has sent to other hosts.
+struct Traffic {
+  std::uint64_t bytes = 0;             ///< Before compression.
+  std::uint64_t compressed_bytes = 0;  ///< The same messages as they left, compressed or not.
+  double link_rate = 0;                ///< Bytes a second, of the slowest link. 0 if not measured.
+};
+
 /// Asynchronous collectives among a fixed set of ranks.
 ///
 /// All ranks make the same calls in the same order, one thread at a time. Every wait has a deadline
@@ -112,6 +127,9 @@ class Communicator {
                                Call call = {});
   /// The buffer is size() equal parts. Rank r receives part r; its other parts become unspecified.
   [[nodiscard]] WorkPtr reduce_scatter(Buffer buffer, ReduceOp op, Call call = {});
+  /// Device backends only. The buffer is size() equal parts. Rank r receives part r of each rank,
+  /// in rank order, at `own_part`, which is as long as the buffer and has the same owner.
+  [[nodiscard]] WorkPtr all_to_all(Buffer buffer, Call call = {});
   [[nodiscard]] WorkPtr barrier(Call call = {});
 
   /// "shm", "mpi" or "nccl".
@@ -119,6 +137,9 @@ class Communicator {
 
   /// Whether the collectives work on a device's memory, and are queued on its streams.
   virtual bool is_on_device() const { return false; }
+
+  /// So far. Only the backends for host memory on several hosts count it.
+  virtual Traffic traffic() const { return {}; }
 
   /// Collective. Zeroed host memory on which this backend's collectives are fastest.
   virtual Allocation allocate(std::size_t bytes, const Call& call);

@@ -70,6 +70,9 @@ class Api {
   virtual ncclResult_t reduce_scatter(const void* send, void* receive, std::size_t receive_count,
                                       ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                                       cudaStream_t stream) = 0;
+  /// `count` is what each pair of ranks exchanges.
+  virtual ncclResult_t all_to_all(const void* send, void* receive, std::size_t count,
+                                  ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) = 0;
 
  private:
   friend class Gpu;

@@ -13,6 +13,8 @@ WorkPtr pass_on(Communicator& to, Collective what) {
       return to.all_gather(std::move(what.buffer), std::move(what.call));
     case Operation::ReduceScatter:
       return to.reduce_scatter(std::move(what.buffer), what.op, std::move(what.call));
+    case Operation::AllToAll:
+      return to.all_to_all(std::move(what.buffer), std::move(what.call));
     case Operation::Barrier:
       break;
   }

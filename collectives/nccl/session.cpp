@@ -188,6 +188,9 @@ void Session::enqueue(const Collective& collective, const Buffer& buffer, cudaSt
     case Operation::ReduceScatter:
       result = api.reduce_scatter(all, own, share, type, op, comm_, stream);
       break;
+    case Operation::AllToAll:
+      result = api.all_to_all(all, own, share, type, comm_, stream);
+      break;
   }
   check_connecting(gpu_, result, "queue its work");
 }

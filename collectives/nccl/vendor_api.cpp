@@ -100,6 +100,10 @@ class VendorApi final : public Api {
                               cudaStream_t stream) override {
     return ncclReduceScatter(send, receive, receive_count, type, op, comm, stream);
   }
+  ncclResult_t all_to_all(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) override {
+    return ncclAlltoAll(send, receive, count, type, comm, stream);
+  }
 };
 
 }  // namespace

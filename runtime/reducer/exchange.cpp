@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 
-#include "common/text.h"
 #include "runtime/comm/tensor_buffer.h"
 
 namespace allstep::detail {
@@ -58,24 +57,6 @@ class AllReduce final : public Exchange {
   }
 };
 
-Wire make_wire(const Comm& group, const Block& gradients, std::optional<at::ScalarType> type) {
-  Wire wire;
-  if (!type) return wire;
-  if (type != at::kBFloat16 && type != at::kFloat) {
-    throw Error(
-        concat("wire must be bfloat16 or float32, which have the range that gradients need, not ",
-               c10::getDtypeNames(*type).first));
-  }
-  const std::size_t buckets = gradients.layout().buckets().size();
-  for (std::size_t index = 0; group.host().size() > 1 && index < buckets; ++index) {
-    const at::Tensor& bucket = gradients.bucket(static_cast<int>(index));
-    if (bucket.itemsize() <= c10::elementSize(*type)) continue;
-    wire.resize(buckets);
-    wire[index] = bucket.new_empty(bucket.sizes(), *type);
-  }
-  return wire;
-}
-
 }  // namespace
 
 bool suits_simd(const Comm& group, const Layout& layout) {
@@ -88,7 +69,7 @@ std::shared_ptr<Exchange> Exchange::make(Comm& group, std::shared_ptr<const Layo
                                          bool sharded, std::optional<at::ScalarType> wire,
                                          const Call& call) {
   Block gradients(group, std::move(layout), call);
-  Wire narrow = make_wire(group, gradients, wire);
+  Wire narrow(group, gradients, wire);
   if (sharded) return make_sharded_exchange(group, std::move(gradients), std::move(narrow), call);
   return std::make_shared<AllReduce>(group, std::move(gradients), std::move(narrow));
 }
@@ -119,14 +100,17 @@ Exchange::Exchange(Comm& group, Block gradients, bool sharded, Wire wire)
 
 WorkPtr Exchange::send(int bucket, const Call& call) {
   const at::Tensor& whole = block_.bucket(bucket);
-  const bool narrows = !wire_.empty() && wire_[bucket].defined();
-  return reduce(buffer(narrows ? wire_[bucket].copy_(whole) : whole), call);
+  if (!wire_.narrows(bucket)) return reduce(buffer(whole), call);
+  const at::Tensor& copy = wire_.copy(bucket).copy_(whole);
+  return wire_.sums_at_owners() ? wire_.sum(group_, bucket, /*gathers=*/!sharded_, call)
+                                : reduce(buffer(copy), call);
 }
 
 void Exchange::arrive(int bucket) const {
-  if (wire_.empty() || !wire_[bucket].defined()) return;
+  if (!wire_.narrows(bucket)) return;
+  if (sharded_) wire_.join_sums();
   const at::Tensor target = sharded_ ? own_part(bucket) : block_.bucket(bucket);
-  target.copy_(wire_[bucket].narrow(0, sharded_ ? rank_ * target.numel() : 0, target.numel()));
+  target.copy_(wire_.copy(bucket).narrow(0, sharded_ ? rank_ * target.numel() : 0, target.numel()));
 }
 
 Slice Exchange::slice(int parameter) const {

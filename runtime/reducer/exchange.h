@@ -8,12 +8,9 @@
 #include "runtime/reducer/block.h"
 #include "runtime/reducer/finite_flags.h"
 #include "runtime/reducer/parameters.h"
+#include "runtime/reducer/wire.h"
 
 namespace allstep::detail {
-
-/// For each bucket, its copy in a narrower type in which it travels, or undefined. Empty if none
-/// has.
-using Wire = std::vector<at::Tensor>;
 
 /// The way in which gradients travel between the ranks, and new weights back.
 ///

@@ -158,6 +158,23 @@ TEST(Nccl, GathersFromAPartElsewhereAndAveragesIntoOneWithoutTouchingTheInput) {
   });
 }
 
+TEST(Nccl, AnAllToAllBringsEachRankAllCopiesOfItsPart) {
+  run_emulated_ranks(3, {}, [](EmulatedRank& rank) {
+    const auto communicator = rank.connect();
+    const OwnedStream stream = rank.gpu.make_stream();
+    Buffer parts = floats(rank, stream, 3);
+    expect_error<Error>([&] { communicator->all_to_all(parts)->wait(); }, {"in place"});
+    const Buffer copies = floats(rank, stream, 3);
+    parts.own_part = copies.data;
+    const auto own = static_cast<float>(rank.rank);
+    std::ranges::copy(std::array{own, 10 + own, 20 + own}, static_cast<float*>(parts.data));
+    communicator->all_to_all(parts)->wait();
+    const auto* const received = static_cast<float*>(copies.data);
+    EXPECT_EQ(std::vector(received, received + 3),
+              (std::vector{10 * own, 10 * own + 1, 10 * own + 2}));
+  });
+}
+
 TEST(Nccl, FinishesQueuedWorkAndThenFinalizes) {
   const auto slow = [](int) { return EmulatorOptions{.kernel_delay = 20ms}; };
   run_emulated_ranks(3, slow, [](EmulatedRank& rank) {

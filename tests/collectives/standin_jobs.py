@@ -1,4 +1,4 @@
-"""The two ranks of test_on_standin.py. The argument names what they do."""
+"""The ranks of test_on_standin.py. The argument names what they do."""
 
 import ctypes
 import gc
@@ -44,6 +44,27 @@ def registered_beside_other_memory():
         x = gradient.fill_(1) if group.rank == 0 else torch.ones_like(gradient)
         all_reduce(x)
         print(x.tolist())
+
+
+def narrow_sums():
+    """In bfloat16, 256 + 1 is 256, but 258 exists."""
+    group = allstep.Group.from_environment()
+    addend = 1.0 if group.rank else 256.0
+    x = torch.tensor([addend], device=group.device, dtype=torch.bfloat16)
+    group.all_reduce(x)
+    sums = [x.item()]
+    for sharding in ("off", "on"):
+        model = torch.nn.ParameterList(torch.zeros(size) for size in (3000, 700, 5000))
+        replica = allstep.Replica(group, model, wire="bfloat16", bucket_mb=0.002)
+        optimizer = allstep.SGD(replica, lr=1, sharding=sharding)
+        for _ in range(2):
+            optimizer.zero_grad()
+            replica.backward(sum(p.sum() * (addend * 2**i) for i, p in enumerate(model)) * 3, 1)
+            optimizer.step()
+        sums += (
+            torch.cat([p.detach().cpu() / -(2 << i) for i, p in enumerate(model)]).unique().tolist()
+        )
+    print(sums)
 
 
 def void_results():

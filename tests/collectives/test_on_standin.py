@@ -9,8 +9,8 @@ from support.hardware import launch
 from support.programs import run
 
 
-def job(name):
-    return run(*launch(2, sys.executable, Path(__file__).with_name("standin_jobs.py"), name))
+def job(name, ranks=2):
+    return run(*launch(ranks, sys.executable, Path(__file__).with_name("standin_jobs.py"), name))
 
 
 @pytest.mark.parametrize(("name", "sums"), [("registered", 4), ("one_rank_cannot_register", 0)])
@@ -20,6 +20,10 @@ def test_buckets_are_registered_on_all_ranks_or_none_and_outlive_their_group(nam
 
 def test_the_program_may_pass_a_buckets_memory_on_only_some_ranks():
     assert job("registered_beside_other_memory").stdout.splitlines() == ["[[2.0, 2.0, 2.0]]"] * 4
+
+
+def test_a_bfloat16_wire_sums_in_float32_where_nccl_would_round_at_each_rank():
+    assert job("narrow_sums", ranks=3).stdout.splitlines() == ["[256.0, 258.0, 258.0]"] * 3
 
 
 def test_a_void_result_follows_a_warning_holds_nan_and_fails_the_next_call():

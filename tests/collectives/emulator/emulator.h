@@ -118,6 +118,8 @@ class Emulator : public detail::nccl::Api {
   ncclResult_t reduce_scatter(const void* send, void* receive, std::size_t receive_count,
                               ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                               cudaStream_t stream) override;
+  ncclResult_t all_to_all(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) override;
 
  protected:
   /// The calling thread's.

@@ -126,7 +126,9 @@ void Fabric::run(const Kernel& kernel) {
   const auto shape = detail::mix(detail::mix(bytes, kernel.root),
                                  int(kernel.operation) * 2 + int(kernel.registered));
   ++kernels_;
-  const int parts = kernel.operation == Operation::ReduceScatter ? size_ : 1;
+  const bool scatters =
+      kernel.operation == Operation::ReduceScatter || kernel.operation == Operation::AllToAll;
+  const int parts = scatters ? size_ : 1;
   for (int part = 0; part < parts; ++part) {
     const std::byte* source = kernel.send + part * bytes;
     std::vector<std::byte> scaled;
@@ -135,15 +137,22 @@ void Fabric::run(const Kernel& kernel) {
       source = scaled.data();
     }
     share(shape, source, bytes, [&](const auto& shown, std::size_t offset, std::size_t length) {
+      if (scatters && part != rank_) return;
       std::byte* const target = kernel.receive + offset;
       if (kernel.operation == Operation::Broadcast) {
         std::memcpy(target, shown[kernel.root], length);
-      } else if (kernel.operation == Operation::AllGather) {
+      } else if (kernel.operation == Operation::AllGather ||
+                 kernel.operation == Operation::AllToAll) {
         for (int peer = 0; peer < size_; ++peer) {
           std::memcpy(target + peer * bytes, shown[peer], length);
         }
-      } else if (kernel.operation == Operation::AllReduce || part == rank_) {
-        detail::reduce(kernel.type, kernel.op, shown, {&target, 1}, length / width);
+      } else {
+        // NCCL rounds a sum to its type at each rank that it passes.
+        std::memcpy(target, shown[0], length);
+        for (int peer = 1; peer < size_; ++peer) {
+          const std::array<const std::byte*, 2> pair{target, shown[peer]};
+          detail::reduce(kernel.type, kernel.op, pair, {&target, 1}, length / width);
+        }
       }
     });
   }

@@ -7,7 +7,7 @@
 
 namespace allstep::test {
 
-/// What an NCCL kernel is asked to do. `count` is per rank for the two operations that have parts.
+/// What an NCCL kernel is asked to do. `count` is per rank for the operations that have parts.
 struct Kernel {
   detail::Operation operation;
   const std::byte* send;

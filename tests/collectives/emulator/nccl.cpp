@@ -250,6 +250,7 @@ ncclResult_t Emulator::comm_deregister(ncclComm_t comm, void* handle) {
 std::pair<std::size_t, std::size_t> Emulator::bytes_of(const Kernel& kernel, ncclDataType_t type,
                                                        ncclComm_t comm) {
   const std::size_t part = kernel.count * detail::size_of(type_of(type).value_or(DataType::UInt8));
+  if (kernel.operation == Operation::AllToAll) return {part * comm->size, part * comm->size};
   return {kernel.operation == Operation::ReduceScatter ? part * comm->size : part,
           kernel.operation == Operation::AllGather ? part * comm->size : part};
 }
@@ -268,6 +269,7 @@ const char* Emulator::objection_to(const Kernel& kernel, ncclDataType_t type, nc
   }
   const bool overlap =
       kernel.send < kernel.receive + received && kernel.receive < kernel.send + sent;
+  if (overlap && kernel.operation == Operation::AllToAll) return "an all-to-all in place";
   const bool in_place = kernel.send + (scatters ? comm.rank * part : 0) ==
                         kernel.receive + (gathers ? comm.rank * part : 0);
   return overlap && !in_place ? "buffers that overlap, but not in place" : nullptr;
@@ -334,6 +336,11 @@ ncclResult_t Emulator::reduce_scatter(const void* send, void* receive, std::size
                                       cudaStream_t stream) {
   return launch(kernel_for(Operation::ReduceScatter, send, receive, receive_count), type, op, comm,
                 stream);
+}
+
+ncclResult_t Emulator::all_to_all(const void* send, void* receive, std::size_t count,
+                                  ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+  return launch(kernel_for(Operation::AllToAll, send, receive, count), type, ncclSum, comm, stream);
 }
 
 }  // namespace allstep::test

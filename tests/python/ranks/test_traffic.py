@@ -45,11 +45,9 @@ def test_a_bfloat16_wire_rounds_each_share_and_their_sum(group, mode):
     rounded = sum(share.bfloat16().float() for share in shares).bfloat16().double()
     assert not rounded.equal(sum(shares))
 
-    # NCCL rounds as it goes, which is the same only for two ranks.
-    if group.backend != "nccl" or group.size == 2:
-        twins.twin.body.weight.grad = rounded.to(group.device)
-        twins.update()
-        assert twins.model.body.weight.allclose(twins.twin.body.weight, rtol=0, atol=1e-9)
+    twins.twin.body.weight.grad = rounded.to(group.device)
+    twins.update()
+    assert twins.model.body.weight.allclose(twins.twin.body.weight, rtol=0, atol=1e-9)
     twins.train(4)
     for weights in map(group.all_gather, (p.detach() for p in twins.model.parameters())):
         assert weights.equal(weights[:1].expand_as(weights))
