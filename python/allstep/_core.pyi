@@ -406,9 +406,6 @@ class Replica(Stateful):
     def _overlapping_bucket_bytes(self) -> list[int]: ...
     def _begin_step(self, weights: Sequence[float] | None, micro_batches: int) -> None: ...
     def _backward_one(self, loss: Tensor, weight: float | None, retain_graph: bool) -> None: ...
-    def _backward_for_adapter(
-        self, loss: Tensor, weight: float | None, retain_graph: bool, first: bool, last: bool
-    ) -> tuple[Tensor, bool, bool]: ...
     def _record_losses(self) -> None: ...
     def _take_recorded_losses(self) -> list[Tensor]: ...
     def skip(self) -> None:
@@ -445,6 +442,30 @@ class Replica(Stateful):
 
         It starts again for each micro-batch, from the replica's seed and the step.
         """
+
+class GlobalLoss:
+    """The `value` over all ranks of a micro-batch's loss, which is `own` on this rank."""
+
+    own: Tensor
+    value: Tensor
+    has_sum: bool
+    def like(self, multiple: Tensor) -> Tensor:
+        """The global value of a multiple of the loss."""
+    def put_into(self, multiple: Tensor) -> None:
+        """Gives a multiple of the loss its global value, for whoever logs it after backward."""
+
+def undivided_loss(loss: Tensor, scaled: Tensor) -> Tensor: ...
+def backward_for_adapter(
+    replica: Replica,
+    loss: Tensor,
+    scaled: Tensor,
+    weight: float | None,
+    retain_graph: bool,
+    first: bool,
+    last: bool,
+) -> GlobalLoss: ...
+def table_contents(modules: list[Any], tables: tuple[str, ...]) -> list[object]: ...
+def tables_hold(modules: list[Any], tables: tuple[str, ...], contents: list[object]) -> bool: ...
 
 class ParameterState:
     def __init__(self, parameter: Tensor, steps: int, kinds: dict[str, Tensor]) -> None: ...

@@ -30,7 +30,6 @@ from allstep._integrations.adapted_loader import (
     with_sampler,
 )
 from allstep._integrations.gathering import Gathering
-from allstep._integrations.global_loss import GlobalLoss
 from allstep._integrations.local_batch import LocalBatch
 from allstep._integrations.prepared_model import original_of, view_of
 from allstep._util import verification
@@ -233,7 +232,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _backward(
         self, loss: Tensor, scaled: Tensor, weight: SupportsFloat | None, **kwargs: Any
-    ) -> GlobalLoss:
+    ) -> _core.GlobalLoss:
         if self.gradient_accumulation_steps > 1:
             scaled = scaled / self.gradient_accumulation_steps
         scaled = scaled if self.scaler is None else self.scaler.scale(scaled)
@@ -276,7 +275,12 @@ class Accelerator(accelerate.Accelerator):
             **kwargs: Further keywords of accelerate's method.
         """
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if norm_type == 2 and self.scaler is None:
+        if (
+            norm_type == 2
+            and max_norm > 0
+            and self.scaler is None
+            and not any((*args, *kwargs.values()))
+        ):
             self._bridge.finish()
             if (norm := self._bridge.clip_by_replica(parameters, max_norm)) is not None:
                 return norm

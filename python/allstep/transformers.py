@@ -15,6 +15,7 @@ from torch.utils import data
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from allstep import _core
 from allstep._data.batch import count_rows
 from allstep._data.sources import sum_over_ranks
 from allstep._integrations import job, private_names
@@ -22,7 +23,6 @@ from allstep._integrations.adapted_loader import for_one_process
 from allstep._integrations.bridge import replaced
 from allstep._integrations.figures import Figure, join_figures
 from allstep._integrations.formulas import Formulas
-from allstep._integrations.global_loss import Scaling
 from allstep._integrations.local_batch import LocalBatch
 from allstep._util import verification
 from allstep.accelerate import Accelerator
@@ -53,7 +53,7 @@ class _Accelerator(Accelerator):
     def backward(self, loss: Tensor, weight: SupportsFloat | None = None, **kwargs: Any) -> None:
         if (micro := self.micro_batch) is None:
             return super().backward(loss, weight, **kwargs)
-        undivided = loss if micro.loss is None else Scaling(micro.loss, loss).loss
+        undivided = loss if micro.loss is None else _core.undivided_loss(micro.loss, loss)
         result = self._backward(
             undivided, loss, micro.weight if weight is None else weight, **kwargs
         )

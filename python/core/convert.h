@@ -74,6 +74,8 @@ void bind_group(py::module_& module);
 void bind_torch_backend(py::module_& module);
 void bind_torch_store(py::module_& module);
 void bind_training(py::module_& module);
+void bind_adapter_loss(py::module_& module);
+void bind_module_tables(py::module_& module);
 void bind_sampler(py::module_& module);
 void bind_micro_batches(py::module_& module);
 void bind_data(py::module_& module);

@@ -138,6 +138,8 @@ PYBIND11_MODULE(_core, module) {
   bind_trace(module);
   bind_batch_norm(module);
   bind_training(module);
+  bind_adapter_loss(module);
+  bind_module_tables(module);
   bind_sampler(module);
   bind_data(module);
   bind_checkpoints(module);

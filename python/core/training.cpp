@@ -1,10 +1,7 @@
 // The replica and its optimizers.
 
-#include <ATen/ops/full.h>
 #include <allstep/optimizers.h>
 #include <allstep/replica.h>
-
-#include <cmath>
 
 #include "python/core/convert.h"
 #include "runtime/api/internal.h"
@@ -95,28 +92,6 @@ void run_backward(Replica& replica, const detail::MicroBatch& micro_batch) {
   collective([&](const Call& call) { replica.state()->backward(micro_batch, call); });
 }
 
-/// Returns a loss, whether that is the global one, and whether it has a sum. The global loss is at
-/// hand if the micro-batch is a whole step. Else this rank's part of it is returned, or NaN.
-std::tuple<at::Tensor, bool, bool> backward_for_adapter(Replica& replica, const at::Tensor& loss,
-                                                        std::optional<double> weight,
-                                                        bool retain_graph, bool first, bool last) {
-  detail::MicroBatchReport report;
-  if (!first || !last) report.own_part.emplace();
-  // The weights of two micro-batches need not be in one unit, so only the first is compared.
-  run_backward(replica, {.losses = {{loss, weight}},
-                         .retain_graph = retain_graph,
-                         .last = last,
-                         .report = &report,
-                         .checks_weights = first});
-  const at::Tensor& global = replica.state()->last_step.loss;
-  if (!report.own_part && global.defined()) return {global, true, report.has_sum};
-  const bool is_known = report.own_part && report.own_part->is_known;
-  at::Tensor part = at::full({}, is_known ? report.own_part->on_host : std::nan(""),
-                             at::device(replica.group().device()).dtype(at::kDouble));
-  if (is_known && report.own_part->on_device.defined()) part.add_(report.own_part->on_device);
-  return {part, false, report.has_sum};
-}
-
 void bind_step_result(py::module_& module) {
   using detail::LastStep;
   py::class_<LastStep>(module, "StepResult")
@@ -154,7 +129,6 @@ void bind_replica(py::module_& module) {
               bool retain_graph) {
              run_backward(replica, {.losses = {{loss, weight}}, .retain_graph = retain_graph});
            })
-      .def("_backward_for_adapter", &backward_for_adapter)
       .def("_record_losses", [](Replica& replica) { replica.state()->losses.record_losses(); })
       .def("_take_recorded_losses",
            [](Replica& replica) {

@@ -7,7 +7,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -171,6 +171,11 @@ class Split:
         for batch in self.loader.batch_sampler:
             yield list(batch), self.positions(len(batch))
 
+    def draws_only_at_start(self) -> bool:
+        """Whether a pass leaves the global generators alone after its first batch."""
+        batches, plain = self.loader.batch_sampler, (data.RandomSampler, data.SequentialSampler)
+        return type(batches) is data.BatchSampler and type(batches.sampler) in plain
+
     def stream_batch_size(self) -> int:
         return int(self.loader.batch_size or self.group.size)
 
@@ -236,10 +241,11 @@ class UsersIndices(_SharedOrder):
             return zlib.crc32(repr(drawn[0]).encode())
 
         private = rng.PrivateRandom(rng.decode(random["globals"]))
+        may_draw_later = not self._split.draws_only_at_start()  # Swapping generators is slow.
         with private:
             batches = self._from_cursor(cursor, self._split.index_batches(), checksum_of)
         for number in itertools.count(cursor.batch):
-            with private:
+            with private if number == cursor.batch or may_draw_later else nullcontext():
                 following = next(batches, None)
             if number == cursor.batch:
                 self._split.note_first_draw(private.states)

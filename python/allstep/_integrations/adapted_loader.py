@@ -134,6 +134,9 @@ class FrameworkSplit(sources.Split):
         among = ranks if ranks < self.group.size else None
         return LocalBatch(share.size or share.padding_rows, is_filler, among)
 
+    def draws_only_at_start(self) -> bool:
+        return self.is_repeatable or super().draws_only_at_start()
+
     def stream_batch_size(self) -> int:
         return self.global_batch_size or self.group.size
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from allstep import _core
-from allstep._integrations.global_loss import GlobalLoss, Scaling
 from allstep._integrations.local_batch import LocalBatch
 from allstep._integrations.one_process_random import OneProcessRandom
 from allstep._integrations.uneven_gathers import UnevenGathers
@@ -137,7 +136,7 @@ class Bridge:
         is_last: bool,
         retain_graph: bool = False,
         **others: Any,
-    ) -> GlobalLoss:
+    ) -> _core.GlobalLoss:
         """Collective. `scaled` is the framework's multiple of the user's `loss`.
 
         Gradients stay on their ranks until the step's last micro-batch.
@@ -149,33 +148,23 @@ class Bridge:
                 "backward() needs a model with trainable parameters from prepare(), which "
                 "free_memory() undoes"
             )
-        batch, scaling = self._batch(), Scaling(loss, scaled)
+        batch = self._batch()
         self._has_run_backward = True
-        self.uneven_gathers.check(scaling.loss)
+        self.uneven_gathers.check(_core.undivided_loss(loss, scaled))
         given = 0.0 if batch.is_filler else None if weight is None else float(weight)
         is_first, self._is_within_step = not self._is_within_step, False
         try:
-            with scaling.applied():
-                value, is_global, has_sum = self.replica._backward_for_adapter(
-                    scaling.loss, given, retain_graph, is_first, is_last
-                )
+            result = _core.backward_for_adapter(
+                self.replica, loss, scaled, given, retain_graph, is_first, is_last
+            )
         except _core.Error as error:
             if str(error).startswith("the loss at"):
                 error.args = (f"{error}\n{self._how_to_weigh} {_TO_ACCEPT}",)
             raise
         self._is_within_step = not is_last
-        if has_sum:
+        if result.has_sum:
             batch.require_known("a sum, unlike a mean with its weight,")
-        if not is_global:
-            value = self._add_parts(value, scaling.loss, has_sum, counts=given != 0)
-        return GlobalLoss(scaling.loss, value, has_sum)
-
-    def _add_parts(self, part: Tensor, own: Tensor, has_sum: bool, counts: bool) -> Tensor:
-        """Collective. If a graph has not kept its terms' values, the ranks count equally."""
-        own = own.detach().reshape(()).to(part) if counts else torch.zeros_like(part)
-        sums = torch.stack([part, own, torch.full_like(part, counts)])
-        self.group.all_reduce(sums, label="the loss of a micro-batch")
-        return sums[0].where(sums[0] == sums[0], sums[1] if has_sum else sums[1] / sums[2])
+        return result
 
     def finish(self) -> None:
         """Collective. Sums the gradients so far, although more micro-batches were to come."""
@@ -197,14 +186,17 @@ class Bridge:
     def clip_by_replica(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor | None:
         """Collective. Returns the 2-norm, or None if the clipping is left to the framework.
 
-        That reads .grad, which no rank has whole on a device if allstep's optimizer is sharded.
+        The replica reads whole buckets, where torch reads each .grad. And no rank has those whole
+        on a device if allstep's optimizer is sharded.
         """
-        if type(self.replica) is not Replica:  # Only the user's can have such an optimizer.
+        replica = self.replica
+        # One process may have called the loss's own backward(), of which a replica knows nothing.
+        if replica is None or (self.group.size == 1 and type(replica) is not Replica):
             return None
-        trained = {id(each) for each in self.replica.module.parameters() if each.requires_grad}
+        trained = {id(each) for _, each in replica._parameters.named if each.requires_grad}
         if {id(each) for each in parameters if each.requires_grad} != trained:
             return None
-        return self.replica.clip_grad_norm(max_norm)
+        return replica.clip_grad_norm(max_norm)
 
     def state_dict(self) -> dict[str, Any]:
         self.catch_up()

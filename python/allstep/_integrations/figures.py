@@ -4,14 +4,13 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from allstep import _core
 from allstep._integrations.formulas import Formula, Term, evaluate, terms_of
-from allstep._integrations.global_loss import GlobalLoss
 
 
 @dataclass
@@ -26,25 +25,65 @@ class Figure:
     samples: float = 0  # They are only added up.
 
 
+class _Description(NamedTuple):
+    """What a rank tells the others of one of its figures."""
+
+    rank: int
+    reduction: str
+    kinds: list[str]  # The reductions of its formula's terms.
+    is_computed: bool  # Whether the formula is more than one term.
+    loss: int | None  # Which of the step's losses it is known to equal.
+    details: Any
+    samples: float
+
+
 def join_figures(
-    group: _core.Group, own: Mapping[str, Figure], losses: Sequence[GlobalLoss] = ()
+    group: _core.Group, own: Mapping[str, Figure], losses: Sequence[_core.GlobalLoss] = ()
 ) -> dict[str, Figure]:
     """Collective. Each figure that any rank has, in float64.
 
     A mean that equals one of the step's `losses` on all ranks is that loss. The values stay on the
     device, and the host does not wait for them.
     """
-    described = {key: _describe(figure) for key, figure in own.items()}
+    described = {key: [*_describe(group.rank, figure, losses)] for key, figure in own.items()}
     ranks = _core.gather_each(group, described, label="logged values")
-    holders = {key: [it[key] for it in ranks if key in it] for key in itertools.chain(*ranks)}
-    if not holders:
+    if not any(ranks):
         return {}
+    holders = {
+        key: [_Description(*it[key]) for it in ranks if key in it]
+        for key in itertools.chain(*ranks)
+    }
+    # The figure that most steps log is their loss, and a CPU can tell that at once.
+    values = {
+        key: losses[its[0].loss].value
+        for key, its in holders.items()
+        if its[0].loss is not None and all(it.loss == its[0].loss for it in its)
+    }
+    if others := {key: its for key, its in holders.items() if key not in values}:
+        values |= _join_values(group, own, losses, others)
+    return {
+        key: Figure(
+            values[key], 1, its[0].reduction, None, its[0].details, sum(it.samples for it in its)
+        )
+        for key, its in holders.items()
+    }
+
+
+def _join_values(
+    group: _core.Group,
+    own: Mapping[str, Figure],
+    losses: Sequence[_core.GlobalLoss],
+    holders: Mapping[str, Sequence[_Description]],
+) -> dict[str, Tensor]:
     table, computed = _Table(group), list[str]()
     terms: dict[str, list[int]] = {}
     matches: dict[str, list[int]] = {}
-    for key, ((reduction, kinds, is_computed, *_), *others) in holders.items():
-        figure = own.get(key)
-        has_formula = bool(kinds) and all(it[1:3] == (kinds, is_computed) for it in others)
+    for key, (first, *others) in holders.items():
+        figure, reduction, kinds = own.get(key), first.reduction, first.kinds
+        is_computed = first.is_computed
+        has_formula = bool(kinds) and all(
+            (it.kinds, it.is_computed) == (kinds, is_computed) for it in others
+        )
         if has_formula and is_computed:
             computed.append(key)
         if figure is None:
@@ -69,23 +108,30 @@ def join_figures(
     if computed:
         results = values[computed[0]].new_zeros(len(computed))
         for at, key in enumerate(computed):
-            if group.rank == next(rank for rank, it in enumerate(ranks) if key in it):
+            if group.rank == holders[key][0].rank:
                 results[at] = evaluate(own[key].formula, (joined[row] for row in terms[key]))
         group.all_reduce(results, label="logged values")
         values |= zip(computed, results, strict=True)
     for key, rows in matches.items():
         for row, loss in zip(rows, losses, strict=False):
             values[key] = loss.value.where(joined[row] == 1, values[key])
-    return {
-        key: Figure(values[key], 1, its[0][0], None, its[0][3], sum(it[4] for it in its))
-        for key, its in holders.items()
-    }
+    return values
 
 
-def _describe(figure: Figure) -> tuple[Any, ...]:
-    formula = figure.formula if figure.reduction == "mean" else None
+def _describe(rank: int, figure: Figure, losses: Sequence[_core.GlobalLoss]) -> _Description:
+    is_mean = figure.reduction == "mean"
+    formula = figure.formula if is_mean else None
     kinds = [term.reduction for term in terms_of(formula)]
-    return figure.reduction, kinds, not isinstance(formula, Term), figure.details, figure.samples
+    on_host = losses if is_mean and figure.value.is_cpu else ()
+    equal = [
+        at
+        for at, it in enumerate(on_host)
+        if it.own.is_cpu and it.own.item() == figure.value.item()
+    ]
+    is_computed, loss = not isinstance(formula, Term), max(equal, default=None)
+    return _Description(
+        rank, figure.reduction, kinds, is_computed, loss, figure.details, figure.samples
+    )
 
 
 class _Table:

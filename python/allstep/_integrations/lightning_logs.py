@@ -12,7 +12,6 @@ from allstep import _core
 from allstep._integrations.figures import Figure, join_figures
 from allstep._integrations.formulas import Formula, Formulas
 from allstep._integrations.gathering import counts_a_filler, has_filler, rows_in
-from allstep._integrations.global_loss import GlobalLoss
 from allstep._integrations.local_batch import LocalBatch, Pass
 
 _REDUCTIONS = ("mean", "sum", "max", "min")
@@ -36,7 +35,7 @@ class Logs:
     """
 
     def __init__(self, group: _core.Group, connector: Any) -> None:
-        self.losses: list[GlobalLoss] = []
+        self.losses: list[_core.GlobalLoss] = []
         self.weight: float | None = None  # If the step has returned one.
         self.calls = 0  # The collectives that joining has taken.
         self._group, self._connector = group, connector

@@ -1,10 +1,6 @@
-from itertools import chain
-from operator import attrgetter, is_, methodcaller
-
 from torch import nn
 
-_keys_of = methodcaller("keys")  # A scripted module's tables cannot be iterated.
-_values_of = methodcaller("values")
+from allstep import _core
 
 
 class ModuleTree:
@@ -17,16 +13,8 @@ class ModuleTree:
         named = list(module.named_modules(remove_duplicate=False))
         self.paths: list[str] = [path for path, _ in named]
         self.modules: list[nn.Module] = [part for _, part in named]
-        self._getters = [attrgetter(table) for table in tables]
-        self._names, self._members = self._contents()
+        self._tables = tables
+        self._contents = _core.table_contents(self.modules, tables)
 
     def is_current(self) -> bool:
-        names, members = self._contents()
-        return names == self._names and all(map(is_, members, self._members))
-
-    # This runs at every step, so its loops over the modules are not Python's.
-    def _contents(self) -> tuple[list[str], list[object]]:
-        every = chain.from_iterable(map(getter, self.modules) for getter in self._getters)
-        tables = [*filter(None, every)]
-        names = [*chain.from_iterable(map(_keys_of, tables))]
-        return names, [*chain.from_iterable(map(_values_of, tables))]
+        return _core.tables_hold(self.modules, self._tables, self._contents)
