@@ -87,7 +87,7 @@ def run(race: Race) -> dict[str, list[float]]:
         def take_turn(team: list[Connection]) -> float:
             for worker in team:
                 worker.send(None)
-            return max(worker.recv() for worker in team)
+            return max(float(worker.recv()) for worker in team)
 
         turns = [[*map(take_turn, teams.values())] for _ in range(race.turns + 1)]
     return {name: [turn[at] for turn in turns[1:]] for at, name in enumerate(teams)}
