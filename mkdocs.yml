@@ -8,6 +8,52 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 
+nav:
+  - Home: index.md
+  - Getting started:
+      - install.md
+      - tutorial.md
+      - choosing.md
+      - concepts.md
+  - With existing code:
+      - migrating.md
+      - frameworks.md
+      - torch-distributed.md
+  - Your own loop:
+      - training.md
+      - losses.md
+      - loading-data.md
+      - evaluation.md
+      - optimizers.md
+      - micro-batches.md
+      - batch-norm.md
+      - checkpoints.md
+      - communication.md
+      - cpp.md
+  - From a config:
+      - trainer.md
+      - data.md
+      - python-models.md
+      - custom-tasks.md
+      - config.md
+  - Running jobs:
+      - launcher.md
+      - clusters.md
+      - elastic.md
+      - security.md
+  - When something is wrong:
+      - troubleshooting.md
+      - verify.md
+      - exactness.md
+      - profiling.md
+  - Reference:
+      - reference.md
+      - reference-adapters.md
+      - compatibility.md
+      - performance.md
+      - checkpoint-format.md
+      - architecture.md
+
 hooks: [scripts/mkdocs_hooks.py]
 
 validation:
