@@ -75,6 +75,7 @@ from allstep._dist.stop_signal import StopSignal
 from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._optim.optimizers import SGD, Adam, AdamW, Optimizer
 from allstep._replica.replica import LossScaling, Replica
+from allstep._trainer.loading import load_model
 from allstep._trainer.task import InputError, Outcome, Task, TaskContext
 from allstep._util import docstrings as _docstrings
 from allstep._verify import worker as _verified_worker
@@ -116,6 +117,7 @@ __all__ = [
     "gather",
     "gather_each",
     "gather_with_grad",
+    "load_model",
     "pad_collate",
     "read_checkpoint",
     "spawn",

@@ -19,6 +19,10 @@ constexpr std::array kSplits{"train", "validation", "test"};
 
 const char* name_of(Split split) { return kSplits.at(static_cast<std::size_t>(split)); }
 
+at::Tensor tensor_or_none(const py::object& object) {
+  return object.is_none() ? at::Tensor() : object.cast<at::Tensor>();
+}
+
 struct TaskSettings {
   TrainerJob& job;
 
@@ -68,9 +72,7 @@ class PythonTask : public trainer::ForeignTask {
   bool collective() const override { return collective_; }
 
   at::Tensor costs() const override {
-    return in_python_([&] {
-      return runner_->attr("costs")().cast<std::optional<at::Tensor>>().value_or(at::Tensor());
-    });
+    return in_python_([&] { return tensor_or_none(runner_->attr("costs")()); });
   }
 
   Batch load(const Selection& selection) const override {
@@ -88,7 +90,9 @@ class PythonTask : public trainer::ForeignTask {
     return in_python_([&] {
       const py::tuple result = run("compute", batch);
       Outcome outcome{.losses = result[0].cast<std::vector<at::Tensor>>(),
-                      .names = result[2].cast<std::vector<std::string>>()};
+                      .names = result[2].cast<std::vector<std::string>>(),
+                      .outputs = tensor_or_none(result[3]),
+                      .targets = tensor_or_none(result[4])};
       for (auto& [name, mean, weight] :
            result[1].cast<std::vector<std::tuple<std::string, at::Tensor, double>>>()) {
         outcome.metrics.push_back({std::move(name), std::move(mean), weight});
@@ -253,6 +257,7 @@ int run_trainer(const std::vector<std::string>& arguments, const py::object& cal
 }  // namespace
 
 void bind_trainer(py::module_& module) {
+  bind_trained_model(module);
   py::class_<TaskSettings>(module, "TaskSettings")
       .def("has", &TaskSettings::has)
       .def("read", &TaskSettings::read);

@@ -41,6 +41,12 @@ trainer::Callbacks callbacks_of(const SharedObject& model, const InPython& in_py
             });
           },
       .has_batch_norm = model->attr("has_batch_norm").cast<bool>()};
+  if (model->attr("can_export").cast<bool>()) {
+    callbacks.exporter = [=](const std::filesystem::path& folder,
+                             const std::filesystem::path& target) {
+      in_python([&] { model->attr("export")(folder, target); });
+    };
+  }
   const SharedObject extra(model->attr("extra_state"));
   if (extra->is_none()) return callbacks;
   callbacks.save = [=] { return in_python([&] { return to_value(extra->attr("state_dict")()); }); };

@@ -64,4 +64,6 @@ class PythonModel {
   std::shared_ptr<torch::nn::Module> proxy_;
 };
 
+void bind_trained_model(py::module_& module);
+
 }  // namespace allstep::python

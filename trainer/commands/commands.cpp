@@ -4,6 +4,7 @@
 #include "trainer/config/schedule.h"
 #include "trainer/loop/agreement.h"
 #include "trainer/loop/evaluation.h"
+#include "trainer/report/callback.h"
 
 namespace allstep::trainer {
 
@@ -47,6 +48,8 @@ std::optional<Split> watched_split(const TrainerJob& job) {
 }
 
 void check(TrainerJob& job) {
+  if (!job.config.output.callback.empty())
+    run_on_rank_zero(job.group, [&] { CallbackProcess::check(job.config); });
   job.load_initial_weights();
   watched_split(job);
   for (const Split split : {Split::Train, Split::Validation, Split::Test}) {

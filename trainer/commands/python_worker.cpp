@@ -6,25 +6,9 @@
 #include <system_error>
 
 #include "common/programs.h"
-#include "trainer/report/files.h"
+#include "trainer/report/python_script.h"
 
 namespace allstep::trainer {
-namespace {
-
-/// Finds worker.py in the package that was built with this program: in a wheel, or in the build
-/// tree.
-Path find_worker_script() {
-  const Path root = detail::own_executable().parent_path().parent_path();
-  for (const Path& packages : {root.parent_path(), root / "python"}) {
-    if (Path script = packages / "_allstep_installation/worker.py"; is_present(script))
-      return script;
-  }
-  throw Error(concat(detail::own_executable().string(),
-                     " came without allstep's Python package. Install allstep with pip, or build "
-                     "it with ALLSTEP_BUILD_PYTHON=ON."));
-}
-
-}  // namespace
 
 bool names_python_task(const Document& document) {
   const Entry* entry = document.find("task.program");
@@ -45,7 +29,7 @@ void become_python_worker(const Config& config, const std::string& key, int argc
                           const char* const* argv) {
   try {
     const std::string python = detail::find_python();
-    const Path script = find_worker_script();
+    const Path script = find_python_script("worker.py");
     std::vector<const char*> words{python.c_str(), "-u", script.c_str()};
     words.insert(words.end(), argv + 1, argv + argc);
     words.push_back(nullptr);

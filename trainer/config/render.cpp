@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "trainer/config/keys.h"
+#include "trainer/report/json.h"
 
 namespace allstep::trainer {
 namespace {
@@ -65,6 +66,27 @@ std::string template_line(const Key& key, const Key& unset, const Config& config
                 key.choices.empty() ? "" : " Takes " + key.describe_type() + ".", "\n");
 }
 
+Json json_of_literal(const Literal& literal) {
+  return std::visit(
+      []<typename Kind>(const Kind& content) -> Json {
+        if constexpr (std::is_same_v<Kind, std::monostate>) {
+          return nullptr;
+        } else if constexpr (std::is_same_v<Kind, Literal::List>) {
+          Json items = Json::array();
+          for (const Literal& item : content) items.push_back(json_of_literal(item));
+          return items;
+        } else if constexpr (std::is_same_v<Kind, Literal::Table>) {
+          Json fields = Json::object();
+          for (std::size_t i = 0; i < content.names.size(); ++i)
+            fields[content.names[i]] = json_of_literal(content.values[i]);
+          return fields;
+        } else {
+          return content;
+        }
+      },
+      literal.content);
+}
+
 }  // namespace
 
 std::string render_resolved(Config config) {
@@ -84,6 +106,18 @@ std::string render_resolved(Config config) {
     text += concat(name.substr(name.find('.') + 1), " = ", value.to_toml(), "\n");
   }
   return text;
+}
+
+std::string render_json(Config config) {
+  Json keys;
+  for (const auto& [name, entry] : config.document.entries()) {
+    if (name.starts_with("task.")) keys[name] = json_of_literal(entry.value);
+  }
+  for (const Key& key : keys_of(config)) {
+    const std::optional<Literal> value = key.value();
+    if (value && key.scope.includes(config)) keys[key.name] = json_of_literal(*value);
+  }
+  return json_text(keys);
 }
 
 std::vector<std::string> template_kinds() {

@@ -10,6 +10,8 @@ namespace allstep::trainer {
 
 /// The job as a config file, with every default written out and every path absolute.
 std::string render_resolved(Config config);
+/// The same keys as one JSON object, by their dotted names.
+std::string render_json(Config config);
 
 /// A commented config for a kind of job, to be saved as `file`. `assignments` are as for --set.
 std::string render_template(const std::string& kind, const Path& file,

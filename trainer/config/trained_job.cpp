@@ -12,6 +12,8 @@ namespace {
 constexpr std::string_view kDataComment = "# Trained on: ";
 constexpr std::string_view kWeightsComment = "# Checksum of the weights: ";
 
+std::string folder_comment(const std::string& key) { return concat("# Folder of ", key, ": "); }
+
 /// Fixed keys of [model] and [data] that have no effect on a trained model's results.
 constexpr std::array<std::string_view, 7> kOnlyForTraining{
     "model.dropout", "model.replace_head", "model.freeze",      "data.shuffle",
@@ -77,15 +79,22 @@ std::string text_after(std::string_view comment, const TrainedJob& job) {
 }  // namespace
 
 std::string TrainedJob::to_toml() const {
-  return concat("# The job that trained the model beside this file. eval and predict go by it.\n",
-                kDataComment, in_quotes(data), "\n", kWeightsComment, in_quotes(weights), "\n\n",
-                config);
+  std::string text =
+      concat("# The job that trained the model beside this file. eval and predict go by it.\n",
+             kDataComment, in_quotes(data), "\n", kWeightsComment, in_quotes(weights), "\n");
+  for (const auto& [key, folder] : folders)
+    text += concat(folder_comment(key), in_quotes(folder.string()), "\n");
+  return concat(text, "\n", config);
 }
 
 TrainedJob TrainedJob::load(const Path& file) {
   TrainedJob job{.config = read_text(file, 16 * Document::kMaxBytes), .file = file};
   job.data = text_after(kDataComment, job);
   job.weights = text_after(kWeightsComment, job);
+  for (const char* key : kKeysWithFolders) {
+    if (const Path folder = text_after(folder_comment(key), job); !folder.empty())
+      job.folders[key] = folder;
+  }
   return job;
 }
 

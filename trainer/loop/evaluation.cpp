@@ -8,6 +8,7 @@
 #include <array>
 #include <cmath>
 
+#include "trainer/loop/scores.h"
 #include "trainer/tasks/module.h"
 
 namespace allstep::trainer {
@@ -115,6 +116,7 @@ Record evaluate(const TrainerJob& job, Split split, const std::function<bool()>&
   const Span span(job.group, "evaluation");
   const Inference inference(job);
   MetricMeter meter(job.group);
+  Scores scores(/*needs_auc=*/job.config.eval.metric == "auc");
   detail::MicroBatcher* const batcher =
       job.task->collective() ? nullptr
                              : &job.group.state().attachments.get<EvaluationMemory>().batcher;
@@ -122,7 +124,11 @@ Record evaluate(const TrainerJob& job, Split split, const std::function<bool()>&
     const Share share = loader.next();
     meter.count(share);
     const auto measure = [&](detail::SampleRange samples) {
-      if (const Batch* batch = share.micro_batch(samples)) meter.add(*batch, forward(job, *batch));
+      const Batch* batch = share.micro_batch(samples);
+      if (batch == nullptr) return;
+      const Outcome outcome = forward(job, *batch);
+      scores.add(outcome);
+      meter.add(*batch, outcome);
     };
     job.computing(
         [&] { detail::for_each_micro_batch(job.group, share.ranges, batcher, measure, {}); });
@@ -130,6 +136,7 @@ Record evaluate(const TrainerJob& job, Split split, const std::function<bool()>&
   }
   Record record = meter.total();
   record.event = "eval";
+  for (const auto& [name, value] : scores.total(job.group)) record.set(name, value);
   return record;
 }
 

@@ -2,8 +2,10 @@
 
 #include <allstep/safetensors.h>
 
+#include <algorithm>
 #include "runtime/api/internal.h"
 #include "trainer/data/signature.h"
+#include "trainer/tasks/python_module_proxy.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
@@ -36,15 +38,62 @@ std::string damage_to_model(const OutputPaths& paths) {
   }
 }
 
+/// Moves the files in `written` to output.dir, and lists them. Replaces only files of that list.
+void adopt_exported_files(TrainerJob& job, const Path& written) {
+  const OutputPaths& paths = job.paths;
+  const std::vector<Path> earlier = paths.exported_files();
+  std::vector<std::string> names;
+  for (const Path& file : list_files(written)) {
+    const Path name = file.lexically_relative(written);
+    const Path target = paths.folder / name;
+    if (!is_present(target) || std::ranges::count(earlier, target) > 0) {
+      names.push_back(name);
+    } else if (!job.config.custom) {  // A task may write such files itself.
+      refuse(short_path(target), " is not from this job; move it away");
+    }
+  }
+  write_file(paths.exported, join(names, "\n") + "\n");
+  for (const std::string& name : names) {
+    make_folder((paths.folder / name).parent_path());
+    detail::rename_path(written / name, paths.folder / name, detail::refuse_file);
+  }
+}
+
+void export_model(TrainerJob& job) {
+  const Exporter exporter = exporter_of(*job.model);
+  if (!exporter) return;
+  const Path written = job.paths.exported.native() + "-new";
+  std::error_code ignored;
+  std::filesystem::remove_all(written, ignored);
+  try {
+    make_folder(written);
+    exporter(job.paths.folder, written);
+    adopt_exported_files(job, written);
+  } catch (const InputError& error) {
+    job.console.warn(
+        concat("the model is saved, but not the files for from_pretrained(). The same ",
+               "command tries again.\n", error.what()));
+  }
+  std::filesystem::remove_all(written, ignored);
+}
+
+bool has_exported_files(const OutputPaths& paths) {
+  return is_present(paths.exported) && std::ranges::all_of(paths.exported_files(), is_present);
+}
+
 }  // namespace
 
 void write_model_files(TrainerJob& job, TrainedJob trained) {
   set_aside_changed_model(job);
   const NamedTensors weights = state_dict(*job.model);
   trained.weights = checksum_of(weights);
+  for (const char* key : kKeysWithFolders) {
+    if (const Entry* entry = job.config.document.find(key)) trained.folders[key] = entry->folder;
+  }
   job.task->save_with_model(job.paths.folder);
   write_file(job.paths.trained_job, trained.to_toml());
   save_safetensors(job.paths.model, weights);
+  export_model(job);
 }
 
 void set_aside_changed_model(TrainerJob& job) {
@@ -67,7 +116,7 @@ bool has_model_files(TrainerJob& job) {
     job.console.warn(error.what());
     return false;
   }
-  return is_present(paths.model);
+  return is_present(paths.model) && (!exporter_of(*job.model) || has_exported_files(paths));
 }
 
 }  // namespace allstep::trainer

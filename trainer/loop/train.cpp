@@ -20,6 +20,7 @@
 #include "trainer/loop/progress.h"
 #include "trainer/loop/stopwatch.h"
 #include "trainer/loop/train_step.h"
+#include "trainer/report/callback.h"
 #include "trainer/tasks/weights.h"
 
 namespace allstep::trainer {
@@ -36,8 +37,10 @@ struct JobCheckpoints : Checkpoints {
 /// resumed from any checkpoint does just what it would have done.
 class Training {
  public:
-  explicit Training(TrainerJob& job)
+  /// Starts `callback` on rank 0, if the config has one.
+  Training(TrainerJob& job, std::optional<CallbackProcess>& callback)
       : job_(job),
+        callback_(callback),
         group_(job.group),
         stop_(group_),
         watched_(watched_split(job)),
@@ -84,6 +87,7 @@ class Training {
       if (folder_) return folder_->cut_metrics(progress_.metrics_bytes);
       folder_.emplace(OutputFolder::take_over(job_.config));
       folder_->open_logs(progress_.step, progress_.metrics_bytes);
+      start_callback();
     });
     note_launches();
     unsaved_ = progress_.step > 0;
@@ -92,6 +96,11 @@ class Training {
   }
 
   void say(const std::string& line) { job_.console.say(line); }
+
+  void start_callback() {
+    if (job_.config.output.callback.empty()) return;
+    callback_.emplace(job_.config, identity_, /*fresh=*/progress_.step == 0);
+  }
 
   void open_folder(bool restart, bool initialised) {
     identity_ = identify_job(job_);
@@ -162,7 +171,10 @@ class Training {
   }
 
   void announce() {
-    run_on_rank_zero(group_, [&] { folder_->open_logs(progress_.step, progress_.metrics_bytes); });
+    run_on_rank_zero(group_, [&] {
+      folder_->open_logs(progress_.step, progress_.metrics_bytes);
+      start_callback();
+    });
     say(concat(job_.describe_ranks(), "; ", job_.describe_sizes()));
     if (progress_.step > 0) {
       say(concat(progress_.concluded_step == progress_.step ? "extending" : "resuming",
@@ -175,6 +187,7 @@ class Training {
     run_on_rank_zero(group_, [&] {
       set_aside_changed_model(job_);
       lacks_model = !has_model_files(job_);
+      start_callback();  // For the lines that it has missed.
     });
     if (group_.any(lacks_model)) {
       if (ends_with_earlier_weights()) load_best_weights();
@@ -399,6 +412,7 @@ class Training {
   }
 
   TrainerJob& job_;
+  std::optional<CallbackProcess>& callback_;
   const Group& group_;
   StopSignal stop_;
   std::optional<Split> watched_;
@@ -422,12 +436,19 @@ class Training {
 
 int train(TrainerJob& job) {
   require_room_to_train(job);
+  if (!job.config.output.callback.empty() && !job.group.joining())
+    run_on_rank_zero(job.group, [&] { CallbackProcess::require_file(job.config); });
   const bool restart = starts_over(job);
   // A job that has a checkpoint no longer needs the file that it began with.
   const bool may_resume = !restart && is_present(job.paths.checkpoints);
   const bool initialise = job.group.any(is_present(job.config.model.init) || !may_resume);
   if (initialise) job.load_initial_weights();
-  return Training(job).run(restart, initialise);
+  std::optional<CallbackProcess> callback;
+  const int code = Training(job, callback).run(restart, initialise);
+  // After the last collective, so that no other rank waits for the callback.
+  if (code == EXIT_SUCCESS && callback && !callback->finish())
+    job.console.warn("output.callback's process has failed; the same command gives it the rest");
+  return code;
 }
 
 }  // namespace allstep::trainer

@@ -116,6 +116,7 @@ Outcome without_graph(Outcome outcome) {
   for (Metric& metric : outcome.metrics) {
     if (metric.mean.defined()) metric.mean = metric.mean.detach();
   }
+  outcome.outputs = outcome.targets = at::Tensor();  // Only evaluation scores them.
   return outcome;
 }
 

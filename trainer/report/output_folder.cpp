@@ -48,7 +48,10 @@ void refuse_inputs_among(const std::vector<Path>& outputs, const OutputPaths& pa
 
 File claim(const Config& config, const Arguments& arguments) {
   const OutputPaths paths{config.output.dir};
-  std::vector<Path> files{paths.model, paths.signature, paths.trained_job, paths.metrics};
+  std::vector<Path> files{paths.model, paths.signature, paths.trained_job, paths.metrics,
+                          paths.exported};
+  if (!config.output.callback.empty()) files.push_back(paths.callback_journal);
+  refuse_inputs_among(paths.exported_files(), paths, config, arguments);
   if (arguments.trace) files.push_back(paths.trace);
   const std::vector<Path> checkpoints = checkpoint_folders(paths);
   refuse_inputs_among(files, paths, config, arguments);
@@ -87,6 +90,14 @@ void remove_file(const Path& file) {
 
 }  // namespace
 
+std::vector<Path> OutputPaths::exported_files() const {
+  std::vector<Path> files;
+  for (const Path name : detail::split(detail::try_read_file(exported).value_or(""), "\n")) {
+    if (name.is_relative() && std::ranges::count(name, "..") == 0) files.push_back(folder / name);
+  }
+  return files;
+}
+
 OutputFolder::OutputFolder(const Config& config, const Arguments& arguments)
     : OutputFolder(config, claim(config, arguments)) {}
 
@@ -105,7 +116,9 @@ OutputFolder OutputFolder::take_over(const Config& config) {
 }
 
 void OutputFolder::clear() {
-  for (const Path* file : {&paths_.model, &paths_.signature, &paths_.trained_job, &paths_.metrics})
+  for (const Path& file : paths_.exported_files()) remove_file(file);
+  for (const Path* file : {&paths_.model, &paths_.signature, &paths_.trained_job, &paths_.exported,
+                           &paths_.metrics, &paths_.callback_journal})
     remove_file(*file);
   lock_.truncate(0);
   // A linked folder may hold other jobs' events. TensorBoard drops this job's at its new start.

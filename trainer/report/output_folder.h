@@ -16,12 +16,18 @@ struct OutputPaths {
   Path signature = folder / "model.json";
   Path trained_job = folder / "model.job.toml";
   Path metrics = folder / "metrics.jsonl";
+  /// Names the files that let another library open the model, such as config.json.
+  Path exported = folder / "model.files";
+  Path callback_journal = folder / "callback.log";
   Path trace = folder / "trace.json";
   Path predictions = folder / "predictions.csv";
   Path checkpoints = folder / "checkpoints";
   Path tensorboard = folder / "tensorboard";
   Path unpacked = folder / "unpacked";
   Path lock = folder / "job.lock";
+
+  /// The files that `exported` names.
+  std::vector<Path> exported_files() const;
 };
 
 /// Rank 0's hold on output.dir while the job trains.

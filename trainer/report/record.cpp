@@ -28,4 +28,9 @@ const double* Record::find(const std::string& name) const {
   return found == figures.end() ? nullptr : &found->second;
 }
 
+void Record::set(const std::string& name, double value) {
+  const auto found = std::ranges::find(figures, name, &Figures::value_type::first);
+  (found == figures.end() ? figures.emplace_back(name, 0) : *found).second = value;
+}
+
 }  // namespace allstep::trainer

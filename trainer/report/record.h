@@ -22,6 +22,8 @@ struct Record {
   /// "loss 0.4102, accuracy 0.8531".
   std::string figures_text() const;
   const double* find(const std::string& name) const;
+  /// Adds a figure, or replaces the one of that name.
+  void set(const std::string& name, double value);
 };
 
 }  // namespace allstep::trainer

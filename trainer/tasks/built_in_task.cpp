@@ -206,7 +206,11 @@ class Classification : public BuiltInTask {
       : BuiltInTask(job, data, job.context.dtype, {{}, at::kLong}) {}
 
   Outcome compute(const Batch& batch) override {
-    return score(forward(inputs(batch)), targets(batch), batch);
+    const Tensor logits = forward(inputs(batch));
+    Outcome outcome = score(logits, targets(batch), batch);
+    outcome.outputs = logits;
+    outcome.targets = targets(batch);
+    return outcome;
   }
 
   Dict predict(const Batch& batch) override {
@@ -232,7 +236,10 @@ class Regression : public BuiltInTask {
   Outcome compute(const Batch& batch) override {
     const Tensor values = full_precision(forward(inputs(batch)));
     return {{at::mse_loss(values, targets(batch))},
-            {{"mae", at::l1_loss(values.detach(), targets(batch)), batch.weights[0]}}};
+            {{"mae", at::l1_loss(values.detach(), targets(batch)), batch.weights[0]}},
+            {},
+            values,
+            targets(batch)};
   }
 
   Dict predict(const Batch& batch) override {

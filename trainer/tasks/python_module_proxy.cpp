@@ -93,4 +93,9 @@ void track_other_state(const torch::nn::Module& module, Checkpoints& checkpoints
   checkpoints.track("extra_state", proxy->callbacks().save, proxy->callbacks().restore);
 }
 
+Exporter exporter_of(const torch::nn::Module& module) {
+  const auto* proxy = dynamic_cast<const PythonModuleProxy*>(&module);
+  return proxy ? proxy->callbacks().exporter : nullptr;
+}
+
 }  // namespace allstep::trainer

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from allstep import _core
 from allstep._dist.description import describe_code
@@ -17,7 +16,14 @@ from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts
 from allstep._trainer.runner import TaskRunner
 from allstep._trainer.task import InputError, Settings, Task, TaskContext
 from allstep._trainer.tokenizer import Tokenizer
-from allstep._trainer.user_code import Key, explain, find_member, import_place
+from allstep._trainer.user_code import (
+    Key,
+    call_factory,
+    explain,
+    find_factory,
+    find_member,
+    import_place,
+)
 from allstep._util.rng import seed_beside_torch
 
 
@@ -29,19 +35,9 @@ def make_network(
     takes_tokens: bool,
 ) -> TrainedModel:
     seed_beside_torch(placement.seed)
-    place, _, name = key.value.rpartition(":")
-    make = find_member(key, import_place(key, place), name)
+    make = find_factory(key)
     describe_code(placement.group)
-    if not callable(make) or isinstance(make, nn.Module):
-        raise key.error(f"{name} must be a class or a function that makes the model")
-    try:
-        module = make(**arguments)
-    except TypeError as error:
-        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
-            raise
-        raise key.error(f"{error}. Its keywords are those of [model.arguments].") from None
-    if not isinstance(module, nn.Module):
-        raise key.error(f"{name}() returns a {type(module).__name__}, which is no nn.Module")
+    module = call_factory(key, make, arguments)
     if has_lazy_parts(module):
         with torch.no_grad():
             module.eval()(torch.zeros(2, *input_shape, dtype=torch.long if takes_tokens else None))

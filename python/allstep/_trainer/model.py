@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from allstep._nn.batch_norms import BatchNorms, has_batch_norm, sees_global_batc
 from allstep._nn.sync_batch_norm import SyncBatchNorm
 from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
+from allstep._trainer import export
 from allstep._trainer.task import InputError
 from allstep._trainer.user_code import DescribedError, describe
 from allstep._util.rng import seed_beside_torch
@@ -63,7 +65,7 @@ def _statistics_kept_for_single_values(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def _convert(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def convert(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Module.to(), but a running mean moves by too little for bfloat16."""
     norms = (layer for layer in module.modules() if isinstance(layer, _NormBase))
     wide = {id(it) for norm in norms for it in chain(norm.parameters(False), norm.buffers(False))}
@@ -77,6 +79,23 @@ def _convert(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
     module._apply(converted)  # type: ignore[no-untyped-call]
 
 
+def logits_in(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping):
+        found = output.get("logits")
+    else:
+        first = output[0] if isinstance(output, tuple | list) and output else None
+        found = getattr(output, "logits", first)
+    if isinstance(found, Tensor):
+        return found
+    fields = f" of {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
+    raise InputError(
+        f"the model returns a {type(output).__name__}{fields}, but the trainer needs a tensor, "
+        "a tuple that starts with one, or `logits`. Take a model with a head, or write a Task."
+    )
+
+
 class TrainedModel:
     def __init__(self, module: nn.Module, placement: Placement) -> None:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -86,10 +105,11 @@ class TrainedModel:
         describe_code(placement.group)
         describe_layers(placement.group, "model", module)
         layers = list(module.modules())
-        _convert(module, placement.group.device, placement.dtype)
+        convert(module, placement.group.device, placement.dtype)
         self.module = module
         self.collective = any(isinstance(layer, SyncBatchNorm) for layer in layers)
         self.has_batch_norm = has_batch_norm(module)
+        self.can_export = export.can_export(module)
         self.sync_layers = BatchNorms(module)
         self.extra_state = self._find_extra_state()
         self._placement = placement
@@ -121,6 +141,9 @@ class TrainedModel:
             [(uncompiled_name(name), tensor) for name, tensor in self._first_parameters],
             [(uncompiled_name(name), tensor) for name, tensor in self._listed_buffers],
         )
+
+    def export(self, folder: Path, target: Path) -> None:
+        export.export(self.module, folder, target)
 
     def join_replica(self) -> None:
         self._buffers.broadcast_constants(self._placement.group)
@@ -164,17 +187,4 @@ class TrainedModel:
 
     def logits(self, inputs: Tensor) -> Tensor:
         output = self.call(self.module, inputs, inputs.shape[0])
-        if isinstance(output, Tensor):
-            return output
-        if isinstance(output, Mapping):
-            found = output.get("logits")
-        else:
-            first = output[0] if isinstance(output, tuple | list) and output else None
-            found = getattr(output, "logits", first)
-        if isinstance(found, Tensor):
-            return found
-        fields = f" of {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
-        raise InputError(
-            f"the model returns a {type(output).__name__}{fields}, but the trainer needs a tensor, "
-            "a tuple that starts with one, or `logits`. Take a model with a head, or write a Task."
-        )
+        return logits_in(output)

@@ -18,7 +18,9 @@ from allstep._util.rng import seed_beside_torch
 
 Metric = tuple[str, Tensor, float]
 # The losses, the metrics, and the names by which the ranks match losses that have no weights.
-Computed = tuple[list[Tensor], list[Metric], list[str]]
+Terms = tuple[list[Tensor], list[Metric], list[str]]
+# The same, and the outputs and targets to score.
+Computed = tuple[list[Tensor], list[Metric], list[str], Tensor | None, Tensor | None]
 # What was loaded, and its tensors on the device.
 Arrived = tuple[Loaded, list[Tensor]]
 
@@ -39,7 +41,7 @@ def _as_mean(what: str, value: Any) -> Tensor:
     raise InputError(f"the task's compute() must give means, as tensors, but its {what} {found}")
 
 
-def _terms_of(losses: Any, loaded: Loaded) -> Computed:
+def _terms_of(losses: Any, loaded: Loaded) -> Terms:
     """A loss for each weight, if there are any, and those that have names as metrics."""
     weights, names = loaded.weights, []
     if isinstance(losses, Mapping):
@@ -77,6 +79,8 @@ class TaskRunner:
         }
         self._comparisons = {split: compare.Comparison(placement.group) for split in self._readers}
         self._compared_epochs: dict[Split, int] = {}
+        if all(reader.is_stream for reader in self._readers.values()):
+            workers = min(workers, 1)  # Each further one would read the whole stream again.
         # Forked now, the workers have no copy of the model, and none of the job's locks.
         self._read = Workers(self._read_here, workers).read if workers else self._read_here
         for split, reader in self._readers.items():
@@ -164,7 +168,7 @@ class TaskRunner:
     def compute(self, arrived: Arrived) -> Computed:
         loaded = arrived[0]
         if self._is_idle(loaded):
-            return [torch.zeros(())] * max(len(loaded.weights), 1), [], []
+            return [torch.zeros(())] * max(len(loaded.weights), 1), [], [], None, None
         result = self._model.call(self._task.compute, self._on_device(*arrived), loaded.samples)
         # transformers' outputs have their loss among other things.
         outcome = (
@@ -174,7 +178,9 @@ class TaskRunner:
         for name, figure in outcome.metrics.items():
             mean, weight = figure if isinstance(figure, tuple) else (figure, loaded.samples)
             metrics.append((name, _as_mean(f"metric {name!r}", mean), float(weight)))
-        return losses, metrics, names
+        if not all(isinstance(it, Tensor | None) for it in (outcome.outputs, outcome.targets)):
+            raise InputError("the task's compute() must give its outputs and targets as tensors")
+        return losses, metrics, names, outcome.outputs, outcome.targets
 
     def predict(self, arrived: Arrived) -> dict[str, Any]:
         if self._is_idle(arrived[0]):

@@ -83,12 +83,18 @@ class Outcome:
         losses: A loss, or a list or dict of losses, whose sum is minimised.
         metrics: The figures by name. Each is a mean over the samples, or a pair of a mean and what
             that is the mean over.
+        outputs: What evaluation compares with `targets` over the whole split: logits of the shape
+            `[rows, classes]`, which give `f1` and `auc`, or values, which give `mae` and `r2`.
+        targets: Each row's class as an integer, where a negative one does not count, or
+            floating-point values of the outputs' shape.
     """
 
     losses: Losses
     metrics: Mapping[str, SupportsFloat | tuple[SupportsFloat, SupportsFloat]] = field(
         default_factory=dict
     )
+    outputs: Tensor | None = None
+    targets: Tensor | None = None
 
 
 class Task(ABC):

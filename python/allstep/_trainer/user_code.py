@@ -5,12 +5,14 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import nn
 
 from allstep import _core
 from allstep._trainer.task import InputError
@@ -92,6 +94,28 @@ def find_member(key: Key, module: ModuleType, name: str) -> Any:
             raise key.error(f"{owner} has no {part!r}" + "".join(f"; try {it}" for it in nearest))
         found = getattr(found, part)
     return found
+
+
+def find_factory(key: Key) -> Callable[..., Any]:
+    """What model.python names."""
+    place, _, name = key.value.rpartition(":")
+    make: Callable[..., Any] = find_member(key, import_place(key, place), name)
+    if not callable(make) or isinstance(make, nn.Module):
+        raise key.error(f"{name} must be a class or a function that makes the model")
+    return make
+
+
+def call_factory(key: Key, make: Callable[..., Any], arguments: dict[str, Any]) -> nn.Module:
+    try:
+        module = make(**arguments)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        raise key.error(f"{error}. Its keywords are those of [model.arguments].") from None
+    if not isinstance(module, nn.Module):
+        name = key.value.rpartition(":")[2]
+        raise key.error(f"{name}() returns a {type(module).__name__}, which is no nn.Module")
+    return module
 
 
 def describe(error: BaseException) -> str:

@@ -67,6 +67,11 @@ struct Outcome {
   std::vector<Metric> metrics;
   /// Optional, for a batch without weights: the losses' names, which match them between ranks.
   std::vector<std::string> names;
+  /// Optional: what evaluation compares over the whole split. Logits of [rows, classes] with
+  /// integer targets of [rows] give "f1" and "auc"; a row with a negative target does not count.
+  /// Values with floating-point targets of the same shape give "mae" and "r2".
+  at::Tensor outputs;
+  at::Tensor targets;
 };
 
 /// A model and its data. The trainer does the rest: the loop, checkpoints, resume and reports.
