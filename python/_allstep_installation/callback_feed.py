@@ -43,7 +43,7 @@ class Job:
     """Rank 0, as far as this process hears of it."""
 
     def __init__(self) -> None:
-        self._input = os.fdopen(0, "rb", buffering=0)
+        self._input: Any = os.fdopen(0, "rb", buffering=0)
         self.request: dict[str, Any] = json.loads(self._input.readline())
         self._deadline = math.inf
 
@@ -55,7 +55,7 @@ class Job:
 
     def wait(self, *others: connection.Connection) -> None:
         """Returns after a moment, or as soon as the job ends or one of the others can be read."""
-        watched: list[Any] = [*others] if self.has_ended() else [self._input, *others]
+        watched = [*others] if self.has_ended() else [self._input, *others]
         if self._input in connection.wait(watched, POLL_SECONDS):
             seconds = float(self._input.readline() or SECONDS_AFTER_A_CRASH)
             self._deadline = time.monotonic() + seconds

@@ -51,7 +51,8 @@ class Host:
         if inspect.isclass(self._callback) and "id" in request:
             folder, config = Path(request["folder"]), request["config"]
             job = SimpleNamespace(id=request["id"], folder=folder, config=config)
-            self._callback = self._callback(job)
+            make: Callable[[object], Any] = self._callback
+            self._callback = make(job)
 
     def _answer(self, function: Callable[..., object], *arguments: object) -> bool:
         problem = None
