@@ -97,6 +97,7 @@ class LossReader {
   }
 
   Reading finish() && {
+    trust_counts_of_other_terms();
     // A gradient would be scaled twice on its way through both branches.
     for (const Branch& branch : reading_.branches) {
       if (std::ranges::find(under_branches_, branch.parent.function.get()) !=
@@ -250,6 +251,9 @@ class LossReader {
     if (read.obstacle) return refuse(read.obstacle->is_not_linear, std::move(read.obstacle->what));
     // A sum over gathered rows has the same divisor on all ranks, whatever that is.
     if (read.term.key.origin == Origin::Gathered) read.term.doubt = Doubt::None;
+    if (op_of(before_copies(input_of(reduction))) == Op::Lookup) {
+      of_selections_.push_back(reading_.terms.size());
+    }
     add_branch(way, edge);
     add(std::move(read.term), {std::move(read.approach), std::move(read.sizes)});
   }
@@ -337,10 +341,26 @@ class LossReader {
     }
   }
 
+  // A detector sums its box loss over the positives alone, and divides that by the number of all
+  // boxes that it has sampled. Its class loss is the mean over those, and so shows the count.
+  void trust_counts_of_other_terms() {
+    for (const std::size_t index : of_selections_) {
+      LossTerm& term = reading_.terms[index];
+      const auto shows_count = [&](const LossTerm& other) {
+        return other.key.role == Role::Mean && !other.key.has_weight() &&
+               other.doubt == Doubt::None && other.size == term.size;
+      };
+      if (term.doubt == Doubt::Divisor && std::ranges::any_of(reading_.terms, shows_count)) {
+        term.doubt = Doubt::None;
+      }
+    }
+  }
+
   const ReadOptions& options_;
   OriginFinder origins_;
   Reading reading_;
   std::vector<const void*> under_branches_;
+  std::vector<std::size_t> of_selections_;  ///< The terms that reduce elements picked by indices.
   int visits_ = 0;
 
   std::size_t loss_ = 0;

@@ -5,7 +5,7 @@ import random
 import allstep
 import pytest
 import torch
-from support.losses import Heads, Pair, draw_batch
+from support.losses import CLASSES, Heads, Pair, draw_batch, total_of
 from torch.nn import functional as F
 
 
@@ -263,6 +263,31 @@ def test_what_uneven_shares_have_shown_holds_for_even_ones(group, sizes, name):
         batch.has_box[:] = True
         pair.step(DOUBTFUL[name], batch, shares)
         pair.assert_same(DOUBTFUL[name], batch)
+
+
+def detection(m, b, divisor):
+    """As in an R-CNN, which samples as many boxes in each image, of which some are positive."""
+    return {
+        "class": F.binary_cross_entropy_with_logits(m.logits(b), soft(b)),
+        "box": boxes(m, b, reduction="sum") / divisor,
+    }
+
+
+@pytest.mark.parametrize("join", [dict, total_of])
+def test_a_sum_over_some_items_may_be_divided_by_the_count_of_another_term(group, join):
+    def loss(m, b):
+        return join(detection(m, b, CLASSES * len(b)))
+
+    pair, batch = Pair(group), draw_batch(4 * group.size)
+    pair.step(loss, batch, [4] * group.size)
+    pair.assert_gradients(loss, batch)
+
+
+@pytest.mark.several_ranks
+def test_such_a_sum_over_any_other_number_is_refused(group):
+    batch = draw_batch(4 * group.size)
+    with pytest.raises(allstep.Error, match="may be a count or a constant"):
+        Pair(group).step(lambda m, b: detection(m, b, 21), batch, [4] * group.size)
 
 
 @pytest.mark.parametrize("form", ["sum", "times zero", "list", "dict"])
