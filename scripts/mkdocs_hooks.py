@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<=\]\()[^\s()#:]+(?=(?:#[^\s()]*)?\))")
 IMAGES = (".png", ".jpg", ".svg")
+SOURCES = (".cpp", ".h", ".md", ".py", ".sh", ".toml", ".txt")  # What a folder's page lists.
 
 
 def _target(link: str, folder: Path) -> Path | None:
@@ -37,7 +38,7 @@ def _markdown(path: Path) -> str:
         return path.read_text()
     title = f"# {path.relative_to(ROOT)}\n\n"
     if path.is_dir():
-        files = sorted(file.name for file in path.iterdir() if file.is_file())
+        files = sorted(file.name for file in path.iterdir() if file.suffix in SOURCES)
         return title + "".join(f"- [{name}]({path.name}/{name})\n" for name in files)
     return f"{title}````{path.suffix[1:]}\n{path.read_text()}````\n"
 

@@ -68,6 +68,7 @@ from allstep._core import (
 from allstep._data.loader import DataLoader
 from allstep._data.micro_batches import MicroBatches
 from allstep._data.sampler import DistributedSampler, collate
+from allstep._data.split_loaders import split_loaders
 from allstep._dist import callbacks as _callbacks
 from allstep._dist.metrics import Metrics
 from allstep._dist.spawn import spawn
@@ -121,6 +122,7 @@ __all__ = [
     "pad_collate",
     "read_checkpoint",
     "spawn",
+    "split_loaders",
     "start_trace",
     "tune_allocator",
     "write_trace",

@@ -3,7 +3,7 @@ set(offline -k "not distilgpt2")
 
 # The files of ranks/ that say little of a device, and so run on one only with one rank.
 set(host_files cursor loader published_models rank_zero same_data sampler saved_state
-               sharded_state stock_losses)
+               sharded_state split_loaders stock_losses)
 # The stages of gpu-check.sh in which files run on two ranks. Any other file is in "long".
 set(stage_of_device_exact exactness)
 set(stage_of_device_safety faults)

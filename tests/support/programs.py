@@ -4,7 +4,9 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
+import uuid
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[2]
@@ -41,6 +43,18 @@ def run(*command, expect=0, deadline=120, **options):
         f"{process.args} exited with {process.returncode}, not {expect}:\n{out}\n{err}"
     )
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+@contextlib.contextmanager
+def warm_start(*modules):
+    """Gives the words to put before a script, whose workers then find the modules imported."""
+    program, address = Path(__file__).with_name("warm_start.py"), uuid.uuid4().hex
+    # What the launcher sets, and Python or torch reads only at its start.
+    early = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "TORCH_COMPILE_DISABLE": "1"}
+    serve = [sys.executable, program, "serve", address, *modules]
+    with started(*serve, env=early, stderr=None) as server:
+        assert server.stdout.readline() == "ready\n"
+        yield [program, address]
 
 
 def poll(condition, deadline, complain):

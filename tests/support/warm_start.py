@@ -5,6 +5,7 @@
 process's environment and working directory.
 """
 
+import gc
 import json
 import os
 import socket
@@ -50,6 +51,7 @@ with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as own:
     if sys.argv[1] == "serve":
         for module in sys.argv[3:]:
             __import__(module)
+        gc.freeze()  # A worker would spend most of a second on these objects as it exits.
         own.bind("\0" + sys.argv[2])
         own.listen()
         serve(own)

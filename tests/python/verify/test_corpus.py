@@ -7,12 +7,10 @@ import torch by itself.
 import ast
 import os
 import re
-import sys
-import uuid
 from pathlib import Path
 
 import pytest
-from support.programs import ALLSTEP, run, started
+from support.programs import ALLSTEP, run, warm_start
 
 HERE = Path(__file__).parent
 EXTENT = os.environ.get("ALLSTEP_VERIFY_CORPUS")
@@ -45,15 +43,11 @@ def program():
     if EXTENT == "cold":
         yield [HERE / "corpus.py"]
         return
-    address, modules = uuid.uuid4().hex, ["torch._dynamo"]
+    modules = ["torch._dynamo"]
     if EXTENT:
         modules += ["accelerate", "lightning", "transformers.trainer"]
-    # What the launcher sets, and Python or torch reads only at its start.
-    early = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "TORCH_COMPILE_DISABLE": "1"}
-    serve = [sys.executable, HERE / "warm_start.py", "serve", address, *modules]
-    with started(*serve, env=early, stderr=None) as server:
-        assert server.stdout.readline() == "ready\n"
-        yield [HERE / "warm_start.py", address]
+    with warm_start(*modules) as warm:
+        yield [*warm, HERE / "corpus.py"]
 
 
 @pytest.mark.parametrize("case", CASES)
