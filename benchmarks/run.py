@@ -25,6 +25,7 @@ class Part:
 
 PARTS = {
     **{file.stem: Part(file, ranks=2) for file in sorted(HERE.glob("features/*.py"))},
+    "slow_link": Part(HERE / "slow_link.py"),
 }
 
 

@@ -1,91 +1,94 @@
-"""Times a transformer's step between two hosts on a slow link, beside DDP on Gloo.
+"""Times a transformer's step between two hosts, beside DDP on Gloo and beside no compression.
 
-The hosts are network namespaces, so this needs root. The contenders take turns at single steps, in
-the same two processes. It exits with 1 if a ratio is outside its bound.
+The hosts are network namespaces, so this needs root. The contenders take turns at single steps in
+the same two processes, so they have the same cores, threads and allocator. It exits with 1 if a
+target is missed.
 """
 
-import argparse
 import json
+import os
+import subprocess
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from statistics import median
-from typing import Any
 
-from report import BUILD, HERE, Target, output, print_table, print_targets, with_spread
+from results import RESULTS_VARIABLE, Row, Target, faster, part_parser, record, within
 
-PLAIN = ["alone", "allstep", "allstep-sharded", "ddp", "ddp-4mb"]
-COMPILED = ["alone-compiled", "allstep-compiled", "ddp-compiled"]
-HALVED = ["alone", "allstep", "allstep-half", "ddp-4mb-half", "ddp-half"]
-LINKS = {"1000mbit": PLAIN, "500mbit": PLAIN + COMPILED, "250mbit": HALVED}
-
-Times = dict[str, list[float]]
+HERE = Path(__file__).resolve().parent
+# The worker's contenders in each table.
+TABLES = {"slow_link": ["DDP", "allstep"], "fast_link": ["uncompressed", "allstep"]}
 
 
-def over(times: Times, above: str, below: str) -> float:
-    return median(a / b for a, b in zip(times[above], times[below], strict=True))
+@dataclass(frozen=True)
+class Race:
+    title: str
+    rate: str | None  # As tc takes it. None leaves the link as fast as the kernel is.
+    settings: list[str]  # The worker's, for all contenders.
+    target: Target
+    turns: int = 5
+    by_default: bool = True
+
+    @property
+    def table(self) -> str:
+        return "slow_link" if self.rate else "fast_link"
 
 
-def targets(rate: str, times: Times) -> Iterator[Target]:
-    bounds = [("allstep-half", "ddp-half", 1.0), ("allstep-compiled", "alone-compiled", 1.15)]
-    if rate != "250mbit":
-        bounds += [("allstep", "alone", 1.12), ("allstep", "ddp-4mb", 1.0)]
-    for above, below, most in bounds:
-        if above in times and below in times:
-            yield Target(f"{rate}: {above} / {below}", over(times, above, below), most=most)
+LOSES_LITTLE = within(1.02, of="uncompressed")
+RACES = {
+    "autocast": Race("250 Mbit/s, bfloat16 autocast", "250mbit", ["autocast"], faster("DDP", by=2)),
+    "float32": Race("500 Mbit/s, float32", "500mbit", [], faster("DDP", by=1.1), turns=7),
+    "half": Race("250 Mbit/s, float32 sent as 16 bits", "250mbit", ["half"], faster("DDP")),
+    "fast-autocast": Race("bfloat16 autocast", None, ["autocast"], LOSES_LITTLE, turns=21),
+    "fast-float32": Race("float32", None, [], LOSES_LITTLE, turns=11),
+    "sharded": Race(
+        "250 Mbit/s, bfloat16 autocast, sharded optimizer",
+        "250mbit",
+        ["autocast", "sharded"],
+        faster("DDP"),
+        by_default=False,
+    ),
+    "compiled": Race(
+        "500 Mbit/s, float32, compiled", "500mbit", ["compiled"], faster("DDP"), by_default=False
+    ),
+}
 
 
-class Network:
-    def __init__(self, build: Path, namespaces: Any, hosts: list[Any], rows: int) -> None:
-        self._build, self._namespaces, self._hosts, self._rows = build, namespaces, hosts, rows
-
-    def run(self, slots: tuple[int, int], turns: int, contenders: list[str]) -> Times:
-        python = ("-x", f"PYTHONPATH={self._build / 'python'}", sys.executable)
-        worker = (
-            HERE / "slow_link_worker.py",
-            self._hosts[0].address,
-            turns,
-            self._rows,
-            *contenders,
-        )
-        command = self._namespaces.mpirun_across(self._hosts, slots, *python, *worker)
-        times: Times = json.loads(output(*command, env={}).splitlines()[-1])
-        return times
-
-    def time(self, rate: str, turns: int, contenders: list[str]) -> Times:
-        for host in self._hosts:
-            host.limit_sending(rate)
-        return self.run((1, 1), turns, contenders)
-
-    def bytes_sent(self, slots: tuple[int, int]) -> int:
-        before = sum(host.bytes_sent() for host in self._hosts)
-        self.run(slots, 0, ["allstep"])
-        return int(sum(host.bytes_sent() for host in self._hosts) - before)
+def run_race(race: Race, build: Path, quick: bool) -> dict[str, list[float]]:
+    namespaces = import_module("support.namespaces")
+    with namespaces.cluster() as hosts:
+        for host in hosts if race.rate else ():
+            host.limit_sending(race.rate)
+        job = {
+            "master": hosts[0].address,
+            "contenders": TABLES[race.table],
+            "settings": race.settings,
+            "layers": 1 if quick else 6,
+            "turns": 1 if quick else race.turns,
+        }
+        python = ("-x", f"PYTHONPATH={build / 'python'}", sys.executable)
+        worker = (HERE / "slow_link_worker.py", json.dumps(job))
+        command = namespaces.mpirun_across(hosts, (1, 1), *python, *worker)
+        printed = subprocess.check_output([str(word) for word in command], text=True, timeout=600)
+    times: dict[str, list[float]] = json.loads(printed.splitlines()[-1])
+    return times
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=BUILD)
-    parser.add_argument("--rates", nargs="*", choices=LINKS, default=list(LINKS))
-    parser.add_argument("--contenders", nargs="+", help="these alone, and no count of bytes")
-    parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--rows", type=int, default=16, help="of 64 tokens, for each rank")
+    parser = part_parser(f"{__doc__} The rows are {', '.join(RACES)}.")
     options = parser.parse_args()
+    is_part = RESULTS_VARIABLE in os.environ  # Then run.py judges, and rows may be another part's.
+    if not is_part and (unknown := set(options.rows) - set(RACES)):
+        parser.error(f"no row is named {min(unknown)}; there are {', '.join(RACES)}")
     sys.path.append(str(HERE.parent / "tests"))
-    namespaces = import_module("support.namespaces")
-    found: list[Target] = []
-    with namespaces.cluster() as hosts:
-        network = Network(options.build.resolve(), namespaces, hosts, options.rows)
-        if not options.contenders:
-            ratio = network.bytes_sent((2, 2)) / network.bytes_sent((1, 1))
-            found.append(Target("bytes with two ranks a host / with one", ratio, most=1.1))
-        for rate in options.rates:
-            times = network.time(rate, options.turns, options.contenders or LINKS[rate])
-            row = [with_spread(each) for each in times.values()]
-            print_table(f"Milliseconds per step at {rate}", list(times), [row])
-            found += targets(rate, times)
-    return 0 if print_targets(found) else 1
+    missed = False
+    for name, race in RACES.items():
+        if not (name in options.rows if options.rows else race.by_default):
+            continue
+        times = run_race(race, options.build.resolve(), options.quick)
+        record(race.table, race.title, times, race.target)
+        missed |= not Row(race.table, race.title, "ms", times, []).meets(race.target)
+    return int(missed and not is_part and not options.quick)
 
 
 if __name__ == "__main__":

@@ -38,8 +38,20 @@ std::string remedy_for_all_ranks(const Waiting& job, const Waiting::Remedies& re
   if (job.more_ranks_than_cores) return "There are more ranks than cores: use fewer.";
   if (job.one_host)
     return concat("Raise ", remedies.batch_size, ", or stop other work on this machine.");
-  return concat("Raise ", remedies.batch_size, " to hide the network behind backward, or set ",
-                remedies.narrow_wire, " to halve the bytes.");
+  const std::string hide =
+      concat("Raise ", remedies.batch_size, " to hide the network behind backward");
+  // As under autocast, where the bits that a narrow wire would drop are zeros already.
+  if (job.compressed_bytes < job.bytes / 2) return hide + '.';
+  return concat(hide, ", or set ", remedies.narrow_wire, " to halve the bytes.");
+}
+
+std::string traffic_text(const Waiting& job) {
+  if (job.bytes == 0) return {};
+  const auto millions = [](double number) { return std::llround(number / 1e6); };
+  std::string text = concat("\nbetween hosts: ", millions(job.bytes), " MB, sent as ",
+                            percent_text(job.compressed_bytes / job.bytes), " of that");
+  if (job.link_rate > 0) text += concat("; slowest link: ", millions(8 * job.link_rate), " Mbit/s");
+  return text;
 }
 
 std::string advice_on_loading(const Waiting& job, const Waiting::Remedies& remedies) {
@@ -69,9 +81,9 @@ std::string Waiting::text(const Remedies& remedies) const {
   const double lag = (sum - slowest.waited) / (count - 1) - slowest.waited;
   const auto percent = [&](double time) { return percent_text(time / seconds); };
 
-  std::string text =
-      concat("exposed to communication: ", duration_text(sum / count), " (", percent(sum / count),
-             "); slowest: rank ", slowest.id, ", which waited ", percent(slowest.waited));
+  std::string text = concat("exposed to communication: ", duration_text(sum / count), " (",
+                            percent(sum / count), "); slowest: rank ", slowest.id,
+                            ", which waited ", percent(slowest.waited), traffic_text(*this));
   if (lag >= kNotable * seconds && !more_ranks_than_cores) {
     text += concat("\nRank ", slowest.id, " kept the others waiting for ", percent(lag),
                    " of the time. ", remedy_for_slow_rank(*this, slowest, lag, remedies));

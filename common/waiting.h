@@ -28,6 +28,9 @@ struct Waiting {
   bool balanced = false;
   bool one_host = false;
   bool more_ranks_than_cores = false;
+  double link_rate = 0;         ///< Bytes a second between hosts, or 0 if it was not measured.
+  double bytes = 0;             ///< What all ranks had to send to other hosts.
+  double compressed_bytes = 0;  ///< What they sent for that.
 
   /// The whole time, and the part that went into loading.
   std::string loading_text() const;

@@ -37,6 +37,7 @@ struct MessageCommunicator::MessageWork final : Work {
 
   MessageCommunicator& owner;
   Collective collective;
+  bool probes_first = false;
   Clock::time_point started = Clock::now();
 };
 
@@ -47,10 +48,11 @@ MessageCommunicator::MessageCommunicator(std::string_view backend, std::unique_p
       backend_(backend),
       transport_(std::move(transport)),
       monitor_(std::move(monitor)),
-      schedule_(std::make_unique<Schedule>(
-          *transport_, options.hosts.empty() ? monitor_->hosts() : options.hosts,
-          options.piece_bytes)),
+      link_(*transport_, options.hosts.empty() ? monitor_->hosts() : options.hosts,
+            options.compression),
+      schedule_(std::make_unique<Schedule>(link_, options.piece_bytes)),
       follower_(std::make_unique<Schedule>(*schedule_)),
+      probe_(*transport_, link_, *schedule_),
       progress_([this] { make_progress(); }) {}
 
 void MessageCommunicator::drain() {
@@ -78,6 +80,7 @@ WorkPtr MessageCommunicator::start(Collective collective) {
   completions_.drop_buffers();
   monitor_->started(collective);
   auto work = std::make_shared<MessageWork>(*this, std::move(collective));
+  work->probes_first = probe_.is_due_before(work->collective);
   const std::lock_guard lock(queue_mutex_);
   if (failure_) std::rethrow_exception(failure_);
   queue_.push_back(work);
@@ -176,6 +179,8 @@ bool MessageCommunicator::begin_next() {
   checked_ = Clock::now();
   if (std::exchange(follower_has_begun_, false)) {
     std::swap(schedule_, follower_);
+  } else if (current_->probes_first) {
+    probe_.begin(current_->collective);
   } else {
     schedule_->begin(current_->collective);
   }
@@ -184,8 +189,9 @@ bool MessageCommunicator::begin_next() {
 
 void MessageCommunicator::begin_follower() {
   std::unique_lock lock(queue_mutex_);
-  if (queue_.size() < 2 || !schedule_->makes_way_for(queue_[1]->collective)) return;
+  if (queue_.size() < 2 || queue_[1]->probes_first) return;
   const Collective& next = queue_[1]->collective;
+  if (!schedule_->makes_way_for(next)) return;
   lock.unlock();
   follower_has_begun_ = true;
   follower_->begin(next);
@@ -195,8 +201,13 @@ void MessageCommunicator::begin_follower() {
 Schedule::Progress MessageCommunicator::advance() {
   Progress progress = Progress::None;
   try {
-    progress = schedule_->advance();
-    if (progress != Progress::Ended && !follower_has_begun_) begin_follower();
+    if (probe_.is_running()) {
+      progress = probe_.advance();
+      if (!probe_.is_running()) schedule_->begin(current_->collective);
+    } else {
+      progress = schedule_->advance();
+      if (progress != Progress::Ended && !follower_has_begun_) begin_follower();
+    }
   } catch (const TransportError& error) {
     monitor_->explain(*wait_, error.what());
   }
@@ -228,8 +239,8 @@ void MessageCommunicator::fail(const std::exception_ptr& failure) {
 
 void MessageCommunicator::fail_pending(const std::exception_ptr& failure) {
   if (current_) {
-    std::pair memory(schedule_->abandon(), follower_->abandon());
-    transport_->abandon(std::make_shared<decltype(memory)>(std::move(memory)));
+    std::array memory{schedule_->abandon(), follower_->abandon(), probe_.abandon()};
+    link_.abandon(std::make_shared<decltype(memory)>(std::move(memory)));
   }
   current_ = nullptr;
   follower_has_begun_ = false;

@@ -4,6 +4,7 @@
 #include <deque>
 #include <optional>
 
+#include "collectives/messages/link_probe.h"
 #include "collectives/messages/schedule.h"
 #include "collectives/monitor/monitor.h"
 
@@ -15,6 +16,8 @@ struct Options {
   std::size_t piece_bytes = std::size_t{512} << 10;
   /// Which ranks count as being on one host. Empty: those that are.
   std::vector<std::string> hosts;
+  /// All ranks give the same.
+  Compression compression = Compression::Auto;
 };
 
 /// Collectives over a Transport. They run in order, driven by a thread that waits for one, or else
@@ -29,6 +32,7 @@ class MessageCommunicator : public Communicator {
 
   std::string_view backend() const override { return backend_; }
   void extend_timeout(Seconds extra) override { monitor_->extend_deadline(extra); }
+  Traffic traffic() const override { return link_.traffic(); }
   void throw_if_failed() override;
   void drain() override;
   Allocation allocate(std::size_t bytes, const Call& call) override;
@@ -64,9 +68,11 @@ class MessageCommunicator : public Communicator {
 
   /// Taken before queue_mutex_, which start() must always find free soon.
   std::mutex drive_mutex_;
+  Link link_;
   std::unique_ptr<Schedule> schedule_;
   std::unique_ptr<Schedule> follower_;  ///< For the second in the queue, while the first drains.
   bool follower_has_begun_ = false;
+  LinkProbe probe_;
   std::shared_ptr<MessageWork> current_;
   std::optional<Monitor::Wait> wait_;
   Clock::time_point checked_;

@@ -21,10 +21,10 @@ bool sums(const Collective& collective) {
 
 }  // namespace
 
-Relay::Relay(Transport& transport, std::size_t piece_bytes)
-    : transport_(transport),
-      rank_(transport.members().rank()),
-      size_(transport.members().size()),
+Relay::Relay(Link& link, std::size_t piece_bytes)
+    : link_(link),
+      rank_(link.members().rank()),
+      size_(link.members().size()),
       piece_bytes_(piece_bytes),
       doublings_(std::bit_width(static_cast<unsigned>(size_ - 1))),
       sources_(size_) {}
@@ -40,10 +40,10 @@ bool Relay::suits(const Collective& collective) const {
          collective.buffer.bytes() / 2 <= piece_bytes_;
 }
 
-Relay::Plan Relay::begin(const Collective& collective, std::uint64_t tag) {
+Relay::Plan Relay::begin(const Collective& collective, Envelope envelope) {
   collective_ = &collective;
   buffer_ = {static_cast<std::byte*>(collective.buffer.data), collective.buffer.bytes()};
-  tag_ = tag;
+  envelope_ = envelope;
   part_bytes_ = part_bytes_of(collective);
   if (!collective.filled.empty()) {
     return {.steps = (part_bytes_ + piece_bytes_ - 1) / piece_bytes_ * doublings_};
@@ -62,8 +62,8 @@ void Relay::post(std::size_t step, std::byte* scratch) {
   }
   if (distance == 1) post_to_root(step / doublings_);
   // A barrier, so that no rank runs ahead of the root, or ends a call that the others did not make.
-  transport_.receive(wrapped(rank_ - distance), tag_, {});
-  transport_.send(wrapped(rank_ + distance), tag_, {});
+  link_.receive(wrapped(rank_ - distance), envelope_, {});
+  link_.send(wrapped(rank_ + distance), envelope_, {});
 }
 
 void Relay::finish(std::size_t step, std::byte* scratch) {
@@ -101,8 +101,8 @@ void Relay::post_routing(int distance, std::byte* slots) {
   for_each_passed(rank_, distance, [&](int slot, std::size_t bytes) {
     end = std::copy_n(slots + slot * part_bytes_, bytes, end);
   });
-  transport_.receive(wrapped(rank_ - distance), tag_, {incoming, outgoing});
-  transport_.send(wrapped(rank_ + distance), tag_, {outgoing, end});
+  link_.receive(wrapped(rank_ - distance), envelope_, {incoming, outgoing});
+  link_.send(wrapped(rank_ + distance), envelope_, {outgoing, end});
 }
 
 void Relay::finish_routing(int distance, std::byte* slots) {
@@ -130,9 +130,9 @@ void Relay::post_gathering(int distance, std::byte* parts) {
   if (distance == 1) std::ranges::copy(part(rank_), parts);
   const int count = std::min(distance, size_ - distance);
   const int ahead = wrapped(rank_ + distance);
-  transport_.receive(ahead, tag_,
-                     {parts + bytes_of_parts(rank_, distance), bytes_of_parts(ahead, count)});
-  transport_.send(wrapped(rank_ - distance), tag_, {parts, bytes_of_parts(rank_, count)});
+  link_.receive(ahead, envelope_,
+                {parts + bytes_of_parts(rank_, distance), bytes_of_parts(ahead, count)});
+  link_.send(wrapped(rank_ - distance), envelope_, {parts, bytes_of_parts(rank_, count)});
 }
 
 void Relay::post_to_root(std::size_t piece) {
@@ -142,8 +142,8 @@ void Relay::post_to_root(std::size_t piece) {
     const std::size_t begin = piece * piece_bytes_;
     if (source == root || begin >= filled) continue;
     const std::span bytes = part(source).subspan(begin, std::min(piece_bytes_, filled - begin));
-    if (rank_ == root) transport_.receive(source, tag_, bytes);
-    if (rank_ == source) transport_.send(root, tag_, bytes);
+    if (rank_ == root) link_.receive(source, envelope_, bytes);
+    if (rank_ == source) link_.send(root, envelope_, bytes);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "collectives/messages/transport.h"
+#include "collectives/messages/link.h"
 
 namespace allstep::detail::messages {
 
@@ -18,7 +18,7 @@ namespace allstep::detail::messages {
 /// A gather() of any size is here too. Its pieces go straight to the root.
 class Relay {
  public:
-  Relay(Transport& transport, std::size_t piece_bytes);
+  Relay(Link& link, std::size_t piece_bytes);
 
   bool suits(const Collective& collective) const;
 
@@ -26,7 +26,7 @@ class Relay {
     std::size_t steps = 0;
     std::size_t scratch_bytes = 0;
   };
-  Plan begin(const Collective& collective, std::uint64_t tag);
+  Plan begin(const Collective& collective, Envelope envelope);
   void post(std::size_t step, std::byte* scratch);
   /// Once the step's messages have ended.
   void finish(std::size_t step, std::byte* scratch);
@@ -46,7 +46,7 @@ class Relay {
   std::size_t bytes_of_parts(int first, int count) const;
   int wrapped(int rank) const { return (rank + size_) % size_; }
 
-  Transport& transport_;
+  Link& link_;
   int rank_;
   int size_;
   std::size_t piece_bytes_;
@@ -54,7 +54,7 @@ class Relay {
 
   const Collective* collective_ = nullptr;
   std::span<std::byte> buffer_;
-  std::uint64_t tag_ = 0;
+  Envelope envelope_;
   std::size_t part_bytes_ = 0;
   std::size_t routing_steps_ = 0;
   std::vector<const std::byte*> sources_;

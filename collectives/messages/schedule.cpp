@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfenv>
 #include <functional>
-#include <map>
+#include <optional>
 #include <utility>
 
 #include "collectives/messages/memory.h"
@@ -14,10 +15,8 @@ namespace {
 
 /// Up to this many bytes from all peers together, latency counts for more than volume.
 constexpr std::size_t kGatherWhole = std::size_t{16} << 10;
-/// Open MPI begins a longer message with a handshake. Within a host two short ones are faster than
-/// that. Between hosts it queues behind the data, and the link stands idle until both have polled.
+/// Open MPI begins a longer message within a host with a handshake. Two short ones are faster.
 constexpr std::size_t kEagerWithinHost = 4000;
-constexpr std::size_t kEagerBetweenHosts = 65000;
 /// Enough to keep a link busy between two calls.
 constexpr std::size_t kWindowBetweenHosts = 4;
 constexpr std::size_t kWidestType = 8;
@@ -25,28 +24,38 @@ constexpr std::size_t kCacheLine = 64;
 
 std::size_t divide_up(std::size_t number, std::size_t by) { return (number + by - 1) / by; }
 
+/// While it lives, the thread rounds to nearest and keeps subnormal numbers, whatever the program
+/// has set. Hosts that each make the same sum then get the same bits, on whichever thread.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+  ~DefaultArithmetic() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_{};
+};
+
 }  // namespace
 
-Schedule::Schedule(Transport& transport, const std::vector<std::string>& hosts,
-                   std::size_t piece_bytes)
-    : transport_(transport),
-      rank_(transport.members().rank()),
-      size_(transport.members().size()),
+Schedule::Schedule(Link& link, std::size_t piece_bytes)
+    : link_(link),
+      hosts_(link.hosts()),
+      rank_(link.members().rank()),
+      size_(link.members().size()),
       piece_bytes_(std::clamp(piece_bytes, kWidestType, std::size_t{1} << 30) / kWidestType *
                    kWidestType),
-      relay_(transport, piece_bytes_) {
-  std::map<std::string, int> numbers;
-  for (int rank = 0; rank < size_; ++rank) {
-    const auto [host, is_new] = numbers.try_emplace(hosts.at(rank), numbers.size());
-    if (is_new) ranks_on_.emplace_back();
-    host_of_.push_back(host->second);
-    ranks_on_[host->second].push_back(rank);
-  }
-  for (int host = 0; host < std::ssize(ranks_on_); ++host) {
-    own_proxies_.push_back(proxy(host, rank_));
+      relay_(link, piece_bytes_) {
+  for (int host = 0; host < hosts_.count(); ++host) {
+    own_proxies_.push_back(hosts_.proxy(host, rank_));
   }
   for (int owner = 0; owner < size_; ++owner) {
-    if (owner != rank_ && proxy(host_of_[rank_], owner) == rank_) proxied_.push_back(owner);
+    if (owner != rank_ && hosts_.proxy(hosts_.of_rank[rank_], owner) == rank_)
+      proxied_.push_back(owner);
   }
 }
 
@@ -54,7 +63,7 @@ void Schedule::begin(const Collective& collective) {
   const Buffer& buffer = collective.buffer;
   collective_ = &collective;
   buffer_ = {static_cast<std::byte*>(buffer.data), buffer.bytes()};
-  tag_ = collective.signature();
+  envelope_ = {collective.signature(), size_of(buffer.type)};
   step_ = 0;
   window_ = 1;
   whole_ =
@@ -67,7 +76,7 @@ void Schedule::begin(const Collective& collective) {
     steps_ = std::bit_width(unsigned(size_ - 1));
     reserve_scratch(buffer_.size() * size_);
   } else if (relayed_) {
-    const Relay::Plan plan = relay_.begin(collective, tag_);
+    const Relay::Plan plan = relay_.begin(collective, envelope_);
     steps_ = plan.steps;
     reserve_scratch(plan.scratch_bytes);
   } else {
@@ -77,15 +86,16 @@ void Schedule::begin(const Collective& collective) {
 
 void Schedule::plan_stages() {
   const Operation operation = collective_->operation;
-  const bool within_hosts = std::ssize(ranks_on_) < size_;
-  const bool between_hosts = ranks_on_.size() > 1;
+  const bool within_hosts = hosts_.count() < size_;
+  const bool between_hosts = hosts_.count() > 1;
+  const bool swaps = operation == Operation::AllReduce && hosts_.count() == 2 && link_.is_slow();
   stages_.clear();
   if (operation != Operation::AllGather) {
     if (within_hosts) stages_.push_back(Stage::RanksToProxy);
-    if (between_hosts) stages_.push_back(Stage::ProxiesToOwner);
+    if (between_hosts) stages_.push_back(swaps ? Stage::ProxyToProxy : Stage::ProxiesToOwner);
   }
   if (operation != Operation::ReduceScatter) {
-    if (between_hosts) stages_.push_back(Stage::OwnerToProxies);
+    if (between_hosts && !swaps) stages_.push_back(Stage::OwnerToProxies);
     if (within_hosts) stages_.push_back(Stage::ProxyToRanks);
   }
   part_bytes_ = divide_up(collective_->buffer.count, size_) * size_of(collective_->buffer.type);
@@ -94,14 +104,15 @@ void Schedule::plan_stages() {
   steps_ = pieces_ + (stages_.size() - 1) * window_;
   if (operation != Operation::AllReduce && operation != Operation::ReduceScatter) return;
   slot_bytes_ = std::min(part_bytes_, piece_bytes_) + kCacheLine;
+  const std::size_t parts = proxied_.size() + 1;
   slots_per_step_ =
-      (proxied_.size() + 1) * (ranks_on_[host_of_[rank_]].size() - 1) + ranks_on_.size() - 1;
+      parts * (hosts_.neighbours(rank_).size() - 1) + (swaps ? parts : hosts_.count() - 1);
   reserve_scratch(window_ * slots_per_step_ * slot_bytes_);
 }
 
 Schedule::Progress Schedule::advance() {
   if (in_flight_.size() == window_ || (step_ == steps_ && !in_flight_.empty())) {
-    if (!transport_.has_finished(in_flight_.front().posted)) return Progress::None;
+    if (!link_.has_finished(in_flight_.front().posted)) return Progress::None;
     for (const Sum& sum : in_flight_.front().sums) add_up(sum);
     if (relayed_) relay_.finish(step_ - 1, scratch_.get());
     in_flight_.pop_front();
@@ -124,13 +135,13 @@ Schedule::Progress Schedule::advance() {
       if (step_ >= first && step_ < first + pieces_) post(stages_[stage], step_ - first);
     }
   }
-  in_flight_.back().posted = transport_.posted();
+  in_flight_.back().posted = link_.posted();
   ++step_;
   return Progress::Some;
 }
 
 bool Schedule::makes_way_for(const Collective& next) const {
-  if (step_ < steps_ || whole_ || relayed_ || ranks_on_.size() == 1) return false;
+  if (step_ < steps_ || whole_ || relayed_ || hosts_.count() == 1) return false;
   const auto* other = static_cast<const std::byte*>(next.buffer.data);
   return std::less_equal()(other + next.buffer.bytes(), buffer_.data()) ||
          std::less_equal()(buffer_.data() + buffer_.size(), other);
@@ -153,8 +164,15 @@ void Schedule::gather_whole(std::size_t step) {
   if (step == 0) std::ranges::copy(buffer_, scratch_.get());
   const int filled = 1 << step;
   const std::size_t moved = std::min(filled, size_ - filled) * bytes;
-  receive(peer_at(filled), {scratch_.get() + filled * bytes, moved});
-  send(peer_at(-filled), {scratch_.get(), moved});
+  const auto longest_to = [&](int peer) {
+    return hosts_.are_apart(peer, rank_) ? moved : kEagerWithinHost;
+  };
+  const int source = peer_at(filled);
+  const int target = peer_at(-filled);
+  in_messages(std::span(scratch_.get() + filled * bytes, moved), longest_to(source),
+              [&](auto message) { link_.receive(source, envelope_, message); });
+  in_messages(std::span(scratch_.get(), moved), longest_to(target),
+              [&](auto message) { link_.send(target, envelope_, message); });
   if (step + 1 < steps_ || bytes == 0) return;
   Sum& sum =
       in_flight_.back().sums.emplace_back(Sum{buffer_, std::vector<const std::byte*>(size_)});
@@ -165,12 +183,12 @@ void Schedule::gather_whole(std::size_t step) {
 
 // Two ranks post their messages to each other in the same order: by stage, and then by owner.
 void Schedule::post(Stage stage, std::size_t index) {
-  const int host = host_of_[rank_];
+  const int host = hosts_.of_rank[rank_];
   const std::span self(&rank_, 1);
   switch (stage) {
     case Stage::RanksToProxy:
       for (int owner = 0; owner < size_; ++owner) {
-        converge(ranks_on_[host], proxy(host, owner), piece(owner, index));
+        converge(hosts_.ranks_on[host], hosts_.proxy(host, owner), piece(owner, index));
       }
       break;
     case Stage::ProxiesToOwner:
@@ -181,9 +199,14 @@ void Schedule::post(Stage stage, std::size_t index) {
       for (const int owner : proxied_) spread(owner, self, piece(owner, index));
       spread(rank_, own_proxies_, piece(rank_, index));
       break;
+    case Stage::ProxyToProxy:
+      for (int owner = 0; owner < size_; ++owner) {
+        if (hosts_.proxy(host, owner) == rank_) swap_addends(owner, piece(owner, index));
+      }
+      break;
     case Stage::ProxyToRanks:
       for (int owner = 0; owner < size_; ++owner) {
-        spread(proxy(host, owner), ranks_on_[host], piece(owner, index));
+        spread(hosts_.proxy(host, owner), hosts_.ranks_on[host], piece(owner, index));
       }
       break;
   }
@@ -192,14 +215,14 @@ void Schedule::post(Stage stage, std::size_t index) {
 void Schedule::converge(std::span<const int> ranks, int target, std::span<std::byte> piece) {
   const bool broadcasts = collective_->operation == Operation::Broadcast;
   if (target != rank_) {
-    if (!broadcasts || speaks_for_root(rank_, target)) send(target, piece);
+    if (!broadcasts || speaks_for_root(rank_, target)) link_.send(target, envelope_, piece);
     return;
   }
   Sum sum{piece, {}};
   for (const int rank : ranks) {
     const std::span slot = rank == rank_ || broadcasts ? piece : next_slot_like(piece);
     if (rank != rank_ && (!broadcasts || speaks_for_root(rank, rank_))) {
-      receive(rank, slot);
+      link_.receive(rank, envelope_, slot);
     }
     sum.sources.push_back(slot.data());
   }
@@ -208,44 +231,33 @@ void Schedule::converge(std::span<const int> ranks, int target, std::span<std::b
 
 void Schedule::spread(int source, std::span<const int> ranks, std::span<std::byte> piece) {
   // Whoever has the data of a broadcast only needs to hear that its peers take part.
-  const auto needed_by = [&](int rank) {
-    const bool has =
-        collective_->operation == Operation::Broadcast && speaks_for_root(rank, source);
-    return has ? piece.first(0) : piece;
+  const auto has_it = [&](int rank) {
+    return collective_->operation == Operation::Broadcast && speaks_for_root(rank, source);
   };
-  if (source != rank_) return receive(source, needed_by(rank_));
+  if (source != rank_)
+    return link_.receive(source, envelope_, has_it(rank_) ? piece.first(0) : piece);
+  std::vector<int> in_need;
   for (const int rank : ranks) {
-    if (rank != rank_) send(rank, needed_by(rank));
+    if (rank == rank_) continue;
+    has_it(rank) ? link_.send(rank, envelope_, {}) : in_need.push_back(rank);
   }
+  link_.send(in_need, envelope_, piece);
 }
 
-template <typename Post>
-void Schedule::in_messages(int peer, std::span<std::byte> data, Post post) {
-  const std::size_t most = host_of_[peer] != host_of_[rank_] ? kEagerBetweenHosts
-                           : whole_                          ? kEagerWithinHost
-                                                             : data.size();
-  do {
-    const std::span message = data.first(std::min(most, data.size()));
-    (transport_.*post)(peer, tag_, message);
-    data = data.subspan(message.size());
-  } while (!data.empty());
-}
-
-void Schedule::send(int peer, std::span<std::byte> data) {
-  in_messages(peer, data, &Transport::send);
-}
-
-void Schedule::receive(int peer, std::span<std::byte> data) {
-  in_messages(peer, data, &Transport::receive);
+void Schedule::swap_addends(int owner, std::span<std::byte> piece) {
+  const int host = hosts_.of_rank[rank_];
+  const int other = hosts_.proxy(1 - host, owner);
+  const std::span slot = next_slot_like(piece);
+  link_.receive(other, envelope_, slot);
+  link_.send(other, envelope_, piece);
+  Sum sum{piece, {slot.data(), slot.data()}};
+  sum.sources[host] = piece.data();
+  in_flight_.back().sums.push_back(std::move(sum));
 }
 
 bool Schedule::speaks_for_root(int rank, int other) const {
   const int root = collective_->root;
-  return host_of_[rank] == host_of_[other] ? rank == root : host_of_[rank] == host_of_[root];
-}
-
-int Schedule::proxy(int host, int owner) const {
-  return host_of_[owner] == host ? owner : ranks_on_[host][owner % ranks_on_[host].size()];
+  return hosts_.are_apart(rank, other) ? !hosts_.are_apart(rank, root) : rank == root;
 }
 
 std::span<std::byte> Schedule::piece(int owner, std::size_t index) const {
@@ -267,6 +279,8 @@ void Schedule::reserve_scratch(std::size_t bytes) {
 }
 
 void Schedule::add_up(const Sum& sum) const {
+  std::optional<DefaultArithmetic> arithmetic;
+  if (!whole_) arithmetic.emplace();
   const DataType type = collective_->buffer.type;
   std::byte* const data = sum.target.data();
   reduce(type, collective_->op, sum.sources, {&data, 1}, sum.target.size() / size_of(type));

@@ -3,10 +3,9 @@
 #include <array>
 #include <deque>
 #include <span>
-#include <string>
 
+#include "collectives/messages/link.h"
 #include "collectives/messages/relay.h"
-#include "collectives/messages/transport.h"
 
 namespace allstep::detail::messages {
 
@@ -20,8 +19,7 @@ namespace allstep::detail::messages {
 /// only at second hand. So calls that differ never meet, and none of them ends.
 class Schedule {
  public:
-  /// Ranks with equal `hosts` reach each other without a network.
-  Schedule(Transport& transport, const std::vector<std::string>& hosts, std::size_t piece_bytes);
+  Schedule(Link& link, std::size_t piece_bytes);
 
   /// `collective` must stay until it has ended or is abandoned.
   void begin(const Collective& collective);
@@ -41,14 +39,24 @@ class Schedule {
  private:
   /// Each rank owns a part of a large buffer, and each host has one proxy for each part. A piece of
   /// a part goes through these, so that it crosses between two hosts once in each direction.
-  enum class Stage : std::uint8_t { RanksToProxy, ProxiesToOwner, OwnerToProxies, ProxyToRanks };
+  ///
+  /// On a slow link between two hosts, an all-reduce takes ProxyToProxy in place of the two stages
+  /// before it: the hosts swap their addends, and both add them. That is as many bytes, but addends
+  /// compress better than sums, whose low bits are filled. From three hosts on it would be more.
+  enum class Stage : std::uint8_t {
+    RanksToProxy,
+    ProxiesToOwner,
+    OwnerToProxies,
+    ProxyToProxy,
+    ProxyToRanks
+  };
 
   struct Sum {
     std::span<std::byte> target;
     std::vector<const std::byte*> sources;
   };
   struct Step {
-    std::uint64_t posted = 0;  ///< The transport's count after its last message.
+    std::uint64_t posted = 0;  ///< The link's count after its last message.
     std::vector<Sum> sums;     ///< Of what it receives.
   };
 
@@ -59,14 +67,11 @@ class Schedule {
   void converge(std::span<const int> ranks, int target, std::span<std::byte> piece);
   /// Takes `piece` from `source` to all of `ranks`.
   void spread(int source, std::span<const int> ranks, std::span<std::byte> piece);
-  void send(int peer, std::span<std::byte> data);
-  void receive(int peer, std::span<std::byte> data);
-  template <typename Post>
-  void in_messages(int peer, std::span<std::byte> data, Post post);
+  /// Gives both hosts' proxies of `owner` the sum of their copies of `piece`.
+  void swap_addends(int owner, std::span<std::byte> piece);
   /// In a broadcast: whether a rank is the root, or stands for its host before `other`.
   bool speaks_for_root(int rank, int other) const;
 
-  int proxy(int host, int owner) const;
   /// Piece number `index` of the part that `owner` is in charge of. It may be empty.
   std::span<std::byte> piece(int owner, std::size_t index) const;
   /// Scratch memory as long as `piece` and aligned as it is, which makes copies and sums faster.
@@ -75,13 +80,12 @@ class Schedule {
   void add_up(const Sum& sum) const;
   int peer_at(int distance) const { return (rank_ + distance + size_) % size_; }
 
-  Transport& transport_;
+  Link& link_;
+  const Hosts& hosts_;
   int rank_;
   int size_;
   std::size_t piece_bytes_;
   Relay relay_;
-  std::vector<int> host_of_;
-  std::vector<std::vector<int>> ranks_on_;
   std::vector<int> own_proxies_;  ///< By host.
   std::vector<int> proxied_;      ///< The owners on other hosts whose proxy this rank is.
   std::shared_ptr<std::byte> scratch_;
@@ -89,7 +93,7 @@ class Schedule {
 
   const Collective* collective_ = nullptr;
   std::span<std::byte> buffer_;
-  std::uint64_t tag_ = 0;
+  Envelope envelope_;
   bool whole_ = false;
   bool relayed_ = false;
   std::vector<Stage> stages_;

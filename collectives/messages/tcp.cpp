@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "collectives/messages/communicator.h"
 #include "collectives/store_gather.h"
 #include "common/guest_list.h"
 #include "common/socket.h"
@@ -85,8 +84,9 @@ class TcpTransport final : public Transport {
     pending_.push_back({.peer = peer, .sends = true});
   }
 
-  void receive(int peer, std::uint64_t tag, std::span<std::byte> data) override {
-    pending_.push_back({.peer = peer, .tag = tag, .data = data});
+  void receive(int peer, std::uint64_t tag, std::span<std::byte> data,
+               std::size_t* length) override {
+    pending_.push_back({.peer = peer, .tag = tag, .data = data, .length = length});
   }
 
   std::uint64_t posted() const override { return finished_ + pending_.size(); }
@@ -116,6 +116,7 @@ class TcpTransport final : public Transport {
     bool sends = false;
     std::uint64_t tag = 0;
     std::span<std::byte> data;
+    std::size_t* length = nullptr;
   };
 
   net::Socket& socket_to(int peer) {
@@ -152,7 +153,10 @@ class TcpTransport final : public Transport {
     wire::Reader in(bytes);
     const auto tag = in.number<std::uint64_t>();
     const std::string_view data = in.view();
-    if (!in.ok() || tag != message.tag || data.size() != message.data.size()) return false;
+    const bool fits = message.length != nullptr ? data.size() <= message.data.size()
+                                                : data.size() == message.data.size();
+    if (!in.ok() || tag != message.tag || !fits) return false;
+    if (message.length != nullptr) *message.length = data.size();
     std::ranges::copy(std::as_bytes(std::span(data)), message.data.begin());
     bytes.erase(0, bytes.size() - in.rest().size());
     return true;
@@ -173,13 +177,13 @@ class TcpTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Communicator> connect_tcp(Store& store, int rank, int size, Seconds timeout) {
+std::unique_ptr<Communicator> connect_tcp(Store& store, int rank, int size, Options options) {
+  options.piece_bytes = std::min(options.piece_bytes, kTcpPieceBytes);
   const Members members = store.members(rank, size);
   auto monitor = std::make_unique<Monitor>(members, store, "tcp/monitor");
-  auto transport = std::make_unique<TcpTransport>(members, store, *monitor, timeout);
-  return std::make_unique<MessageCommunicator>(
-      "tcp", std::move(monitor), std::move(transport),
-      Options{.timeout = timeout, .piece_bytes = kTcpPieceBytes});
+  auto transport = std::make_unique<TcpTransport>(members, store, *monitor, options.timeout);
+  return std::make_unique<MessageCommunicator>("tcp", std::move(monitor), std::move(transport),
+                                               options);
 }
 
 }  // namespace allstep::detail::messages

@@ -27,7 +27,9 @@ class Transport {
   virtual const Members& members() const = 0;
 
   virtual void send(int peer, std::uint64_t tag, std::span<const std::byte> data) = 0;
-  virtual void receive(int peer, std::uint64_t tag, std::span<std::byte> data) = 0;
+  /// With a `length`, the message may be shorter than `data`, and has_finished() writes its size.
+  virtual void receive(int peer, std::uint64_t tag, std::span<std::byte> data,
+                       std::size_t* length) = 0;
 
   /// How many sends and receives there have been.
   virtual std::uint64_t posted() const = 0;

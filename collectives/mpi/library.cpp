@@ -215,8 +215,9 @@ void Channel::send(int peer, std::uint64_t tag, std::span<const std::byte> data)
   });
 }
 
-void Channel::receive(int peer, std::uint64_t tag, std::span<std::byte> data) {
-  Request& request = requests_.emplace_back(Request{.peer = peer, .receives = true});
+void Channel::receive(int peer, std::uint64_t tag, std::span<std::byte> data, std::size_t* length) {
+  Request& request =
+      requests_.emplace_back(Request{.peer = peer, .receives = true, .length = length});
   library_.call("receive from", members_.id_of(peer), [&] {
     return MPI_Irecv(data.data(), static_cast<int>(data.size()), MPI_BYTE, peer,
                      static_cast<int>(tag % largest_tag_), communicator_, &request.handle);
@@ -238,9 +239,15 @@ bool Channel::has_finished(std::uint64_t count) {
   for (; finished_ < count; ++finished_, requests_.pop_front()) {
     Request& request = requests_.front();
     int done = 0;
-    library_.call(request.receives ? "receive from" : "send to", members_.id_of(request.peer),
-                  [&] { return MPI_Test(&request.handle, &done, MPI_STATUS_IGNORE); });
+    int bytes = 0;
+    library_.call(request.receives ? "receive from" : "send to", members_.id_of(request.peer), [&] {
+      MPI_Status status;
+      const int code = MPI_Test(&request.handle, &done, &status);
+      const bool counts = code == MPI_SUCCESS && done != 0 && request.length != nullptr;
+      return counts ? MPI_Get_count(&status, MPI_BYTE, &bytes) : code;
+    });
     if (done == 0) return false;
+    if (request.length != nullptr) *request.length = bytes;
   }
   return true;
 }

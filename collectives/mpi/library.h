@@ -67,7 +67,8 @@ class Channel final : public messages::Transport {
   int size() const { return members_.size(); }
 
   void send(int peer, std::uint64_t tag, std::span<const std::byte> data) override;
-  void receive(int peer, std::uint64_t tag, std::span<std::byte> data) override;
+  void receive(int peer, std::uint64_t tag, std::span<std::byte> data,
+               std::size_t* length) override;
   std::uint64_t posted() const override { return finished_ + requests_.size(); }
   bool has_finished(std::uint64_t count) override;
   void abandon(std::shared_ptr<void> memory) noexcept override;
@@ -82,6 +83,7 @@ class Channel final : public messages::Transport {
     MPI_Request handle = MPI_REQUEST_NULL;
     int peer = 0;
     bool receives = false;
+    std::size_t* length = nullptr;
   };
 
   void copy(MPI_Comm original, Seconds timeout);

@@ -67,7 +67,7 @@ class World final : public MpiWorld {
       int length = -1;
       await([&] { return (length = channel_.probe(writer, kStoreTag)) < 0 ? writer : -1; });
       std::string& bytes = messages_->emplace_back(length, '\0');
-      channel_.receive(writer, kStoreTag, std::as_writable_bytes(std::span(bytes)));
+      channel_.receive(writer, kStoreTag, std::as_writable_bytes(std::span(bytes)), nullptr);
       finish_messages();
       wire::Reader in(bytes);
       const std::string name = in.text();

@@ -19,18 +19,24 @@ WaitMeter::WaitMeter(Group group) : group_(std::move(group)) {
     device_waits_ = std::make_shared<DeviceTimer>(group_.device());
 }
 
-WaitMeter::Times WaitMeter::now() const {
+WaitMeter::Counts WaitMeter::now() const {
   const Profiler& profiler = group_.state().profiler;
+  const Traffic traffic = group_.state().tensors().traffic();
   return {Seconds(Timeline::Clock::now().time_since_epoch()).count(), profiler.seconds_waited(),
-          profiler.seconds_loading()};
+          profiler.seconds_loading(), static_cast<double>(traffic.bytes),
+          static_cast<double>(traffic.compressed_bytes)};
 }
 
-WaitMeter::Times WaitMeter::so_far() const {
+WaitMeter::Counts WaitMeter::so_far() const {
   if (!at_start_) return totals_;
-  const Times end = now();
+  const Counts end = now();
+  // A connection that has replaced another counts its bytes from zero.
+  const Counts sent = end.bytes < at_start_->bytes ? Counts() : *at_start_;
   return {totals_.passed + end.passed - at_start_->passed,
           totals_.waited + end.waited - at_start_->waited,
-          totals_.loading + end.loading - at_start_->loading};
+          totals_.loading + end.loading - at_start_->loading,
+          totals_.bytes + end.bytes - sent.bytes,
+          totals_.compressed_bytes + end.compressed_bytes - sent.compressed_bytes};
 }
 
 void WaitMeter::start() {
@@ -47,15 +53,20 @@ void WaitMeter::stop() {
 
 Waiting WaitMeter::gather(std::optional<double> seconds, const Call& call) {
   const double idle = device_waits_ ? device_waits_->wait().seconds : 0;
-  const Times own = so_far();
+  const Counts own = so_far();
   // The cores of the machine, since this rank may be pinned to some.
   const auto cores = std::min<std::int64_t>(::sysconf(_SC_NPROCESSORS_CONF), cpu_quota());
-  const Tuple mine{seconds.value_or(own.passed), device_waits_ ? idle : own.waited, own.loading,
-                   group_.local_size() > cores};
+  const Tuple mine{seconds.value_or(own.passed),
+                   device_waits_ ? idle : own.waited,
+                   own.loading,
+                   group_.local_size() > cores,
+                   own.bytes,
+                   own.compressed_bytes};
   const std::vector<Value> all = gather_each(group_, mine, call.as("the waiting times"));
 
   Waiting waiting{.seconds = std::max(all[0][std::size_t{0}].as<double>(), 1e-9),
-                  .one_host = group_.local_size() == group_.size()};
+                  .one_host = group_.local_size() == group_.size(),
+                  .link_rate = group_.state().tensors().traffic().link_rate};
   std::vector<double> shares(all.size());
   for (const auto& partitioner : SamplersInUse::of(group_.state()).partitioners()) {
     if (partitioner->balances() && !std::exchange(waiting.balanced, true))
@@ -68,6 +79,8 @@ Waiting WaitMeter::gather(std::optional<double> seconds, const Call& call) {
     waiting.ranks.push_back({group_.state().global_rank(rank), scale * times[1].as<double>(),
                              scale * times[2].as<double>(), shares.at(rank)});
     waiting.more_ranks_than_cores = waiting.more_ranks_than_cores || times[3].as<bool>();
+    waiting.bytes += times[4].as<double>();
+    waiting.compressed_bytes += times[5].as<double>();
   }
   return waiting;
 }

@@ -27,19 +27,21 @@ class WaitMeter {
   Waiting gather(std::optional<double> seconds, const Call& call);
 
  private:
-  struct Times {
+  struct Counts {
     double passed = 0;
     double waited = 0;
     double loading = 0;
+    double bytes = 0;
+    double compressed_bytes = 0;
   };
 
-  Times now() const;
-  Times so_far() const;
+  Counts now() const;
+  Counts so_far() const;
 
   Group group_;
   std::shared_ptr<DeviceTimer> device_waits_;
-  std::optional<Times> at_start_;
-  Times totals_;  ///< Up to the latest stop().
+  std::optional<Counts> at_start_;
+  Counts totals_;  ///< Up to the latest stop().
 };
 
 }  // namespace allstep::detail

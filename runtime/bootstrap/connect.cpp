@@ -217,14 +217,26 @@ class JobConnector final : public Connector, public std::enable_shared_from_this
                                     {.timeout = timeout, .spare_core = spare_core_});
     } else if (needs_mpi()) {
       if (plugin_ == nullptr) require_mpi();
-      connection.host = world().connect({.timeout = timeout});
+      connection.host = world().connect(message_options(store, roster, timeout));
     } else {
-      connection.host = messages::connect_tcp(store, roster.rank(), roster.size(), timeout);
+      connection.host = messages::connect_tcp(store, roster.rank(), roster.size(),
+                                              message_options(store, roster, timeout));
     }
     connection.tensors = connection.host;
     if (plugin_ != nullptr)
       plugin_->connect(connection, store, roster.rank(), roster.size(), timeout);
     return connection;
+  }
+
+  /// Collective. Rank 0's compression counts, since mpirun keeps variables from other hosts.
+  messages::Options message_options(Store& store, const Roster& roster, Seconds timeout) const {
+    if (roster.rank() == 0) store.set("compression", request_.compression);
+    const std::string setting = store.get("compression", 0);
+    using enum messages::Compression;
+    return {.timeout = timeout,
+            .compression = setting == "on"    ? On
+                           : setting == "off" ? Off
+                                              : Auto};
   }
 
   void require_mpi() const {

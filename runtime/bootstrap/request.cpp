@@ -37,7 +37,8 @@ Request read_request(const GroupOptions& options, const VariableLookup& variable
       choice("backend", options.backend, "ALLSTEP_BACKEND", variables,
              {"auto", "shm", "nccl", "mpi"}),
       choice("device", options.device, "ALLSTEP_DEVICE", variables, {"auto", "cpu", "cuda"}),
-      read_timeout(options, variables)};
+      read_timeout(options, variables),
+      choice("setting", "auto", "ALLSTEP_COMPRESSION", variables, {"auto", "on", "off"})};
   if (request.backend == "auto") return request;
   const std::string device = request.backend == "nccl" ? "cuda" : "cpu";
   if (request.device != "auto" && request.device != device) {

@@ -14,6 +14,7 @@ struct Request {
   std::string backend;
   std::string device;
   Seconds timeout;
+  std::string compression;  ///< Of messages between hosts: "auto", "on" or "off".
 };
 
 Request read_request(const GroupOptions& options, const VariableLookup& variables);

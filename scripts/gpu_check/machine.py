@@ -24,6 +24,8 @@ DEBIAN_PACKAGES = [
     "libutfcpp-dev",
     "libzip-dev",
     "libzip4",  # Loads OpenSSL 3 and libbz2, which stay the machine's own, as Python uses them.
+    "libzstd-dev",
+    "libzstd1",
     "nettle-dev",
     "nlohmann-json3-dev",
     "zlib1g",

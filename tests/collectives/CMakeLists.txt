@@ -1,6 +1,6 @@
 add_subdirectory(shm)
 
-allstep_gtest(large_job_test SOURCES monitor_test.cpp schedule_test.cpp
+allstep_gtest(large_job_test SOURCES compression_test.cpp monitor_test.cpp schedule_test.cpp
               LIBRARIES allstep::collectives LABELS native)
 
 # One suite for all backends. test_backends.py runs it as a process for each rank.

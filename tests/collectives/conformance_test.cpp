@@ -264,7 +264,7 @@ TEST_P(Conformance, AllRanksGetTheSameBitsOfAnInexactSum) {
     const Bytes sums = rig().download(buffer);
     EXPECT_TRUE(same(sums, meet(sums)[0]));
     // NCCL picks its own order, and several hosts each sum theirs first.
-    if (communicator().backend() != "nccl" && GetParam().name != "mpi_two_levels") {
+    if (communicator().backend() != "nccl" && !GetParam().name.ends_with("two_levels")) {
       EXPECT_TRUE(same(sums, in_rank_order.substr(0, bytes)));
     }
   }

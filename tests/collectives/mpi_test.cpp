@@ -74,8 +74,10 @@ INSTANTIATE_TEST_SUITE_P(, Mpi, testing::Values(mpi_variants().front()),
 }  // namespace
 
 std::vector<Variant> mpi_variants() {
-  const std::vector<std::string> hosts{"a", "b", "a", "c", "a"};
-  return {variant("mpi", {}), variant("mpi_two_levels", {.piece_bytes = 9'000, .hosts = hosts})};
+  const detail::messages::Options two_levels{.piece_bytes = 9'000,
+                                             .hosts = kUnevenHosts,
+                                             .compression = detail::messages::Compression::On};
+  return {variant("mpi", {}), variant("mpi_two_levels", two_levels)};
 }
 
 }  // namespace allstep::test

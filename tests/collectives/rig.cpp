@@ -42,6 +42,13 @@ Variant shm_variant(const std::string& name, detail::ShmOptions options, bool al
           }};
 }
 
+Variant tcp_variant(const std::string& name, detail::messages::Options options) {
+  return {name, [=](detail::Store& store, Seconds timeout) mutable {
+            options.timeout = timeout;
+            return host_rig(detail::messages::connect_tcp(store, rank(), size(), options));
+          }};
+}
+
 }  // namespace
 
 int rank() { return std::stoi(variable("OMPI_COMM_WORLD_RANK", variable("RANK", "0"))); }
@@ -69,9 +76,7 @@ std::vector<Variant> variants() {
   if (backend == "nccl") return nccl_variants();
 #endif
   if (backend == "tcp") {
-    return {{"tcp", [](detail::Store& store, Seconds timeout) {
-               return host_rig(detail::messages::connect_tcp(store, rank(), size(), timeout));
-             }}};
+    return {tcp_variant("tcp", {}), tcp_variant("tcp_two_levels", {.hosts = kUnevenHosts})};
   }
   if (backend != "shm") throw Error("this program lacks the backend " + backend);
   return {shm_variant("shm", {}, false), shm_variant("shm_buckets", {}, true),

@@ -43,6 +43,9 @@ struct Variant {
 
 inline void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
 
+/// The hosts that the ranks of a two_levels variant pretend to be on.
+inline const std::vector<std::string> kUnevenHosts{"a", "b", "a", "c", "a"};
+
 /// Those of the backend under test.
 std::vector<Variant> variants();
 std::vector<Variant> mpi_variants();

@@ -6,90 +6,18 @@
 
 #include <algorithm>
 #include <bit>
-#include <deque>
 #include <functional>
-#include <map>
 #include <random>
-#include <set>
+
+#include "tests/collectives/simulated_network.h"
 
 namespace allstep::detail::messages {
 namespace {
 
 using Floats = std::vector<float>;
 
-/// A send ends only when it is received, as a large one does in MPI.
-class SimulatedTransport final : public Transport {
- public:
-  SimulatedTransport(int rank, int size, std::deque<SimulatedTransport>& all)
-      : members_(rank, size), all_(all) {}
-
-  const Members& members() const override { return members_; }
-  std::uint64_t posted() const override { return posted_; }
-  void abandon(std::shared_ptr<void> /*memory*/) noexcept override {}
-
-  void send(int peer, std::uint64_t tag, std::span<const std::byte> data) override {
-    all_[peer].offered_[members_.rank()].push_back({tag, data, posted_});
-    open_.insert(posted_++);
-    ++messages;
-    bytes += data.size();
-  }
-
-  void receive(int peer, std::uint64_t tag, std::span<std::byte> data) override {
-    wanted_.push_back({peer, tag, data, posted_});
-    open_.insert(posted_++);
-  }
-
-  bool has_finished(std::uint64_t count) override {
-    for (; !wanted_.empty(); wanted_.pop_front()) {
-      const Receive& next = wanted_.front();
-      std::deque<Send>& offers = offered_[next.peer];
-      if (offers.empty() || offers.front().tag != next.tag) break;
-      if (offers.front().data.size() != next.data.size()) throw Error("the lengths differ");
-      std::ranges::copy(offers.front().data, next.data.begin());
-      all_[next.peer].open_.erase(offers.front().number);
-      open_.erase(next.number);
-      offers.pop_front();
-    }
-    return open_.empty() || *open_.begin() >= count;
-  }
-
-  std::size_t messages = 0;
-  std::size_t bytes = 0;
-
- private:
-  struct Send {
-    std::uint64_t tag;
-    std::span<const std::byte> data;
-    std::uint64_t number;
-  };
-  struct Receive {
-    int peer;
-    std::uint64_t tag;
-    std::span<std::byte> data;
-    std::uint64_t number;
-  };
-
-  Members members_;
-  std::deque<SimulatedTransport>& all_;
-  std::uint64_t posted_ = 0;
-  std::set<std::uint64_t> open_;
-  std::map<int, std::deque<Send>> offered_;
-  std::deque<Receive> wanted_;
-};
-
 class SimulatedJob : public testing::TestWithParam<int> {
  protected:
-  SimulatedJob() {
-    std::vector<std::string> hosts;
-    for (int rank = 0; rank < size; ++rank) {
-      hosts.push_back(std::to_string(rank / 8));
-      transports_.emplace_back(rank, size, transports_);
-    }
-    for (SimulatedTransport& transport : transports_) {
-      schedules_.emplace_back(transport, hosts, std::size_t{128} << 10);
-    }
-  }
-
   /// Gives each rank `count` numbers whose sum depends on its order. Returns how many ranks end.
   int run(Collective call, std::size_t count, int odd_one_out = -1) {
     std::vector<Collective> calls;
@@ -102,26 +30,15 @@ class SimulatedJob : public testing::TestWithParam<int> {
       call.buffer = {outputs[rank].data(), count, DataType::Float32};
       calls.push_back(call);
       if (rank == odd_one_out) calls.back().call.label = "another";
-      transports_[rank].messages = transports_[rank].bytes = 0;
     }
-    for (int rank = 0; rank < size; ++rank) schedules_[rank].begin(calls[rank]);
-    std::set<int> ended;
-    for (int idle_turns = 0; idle_turns < 2; ++idle_turns) {
-      for (int rank = 0; rank < size; ++rank) {
-        if (ended.contains(rank)) continue;
-        const Schedule::Progress progress = schedules_[rank].advance();
-        if (progress != Schedule::Progress::None) idle_turns = -1;
-        if (progress == Schedule::Progress::Ended) ended.insert(rank);
-      }
-    }
-    return static_cast<int>(ended.size());
+    return network_.run(calls);
   }
 
   /// No rank sent more messages than `phases` of log N steps have.
   void expect_traffic(int phases, std::size_t bytes_a_rank) const {
     std::size_t bytes = 0;
     std::size_t messages = 0;
-    for (const SimulatedTransport& transport : transports_) {
+    for (const SimulatedTransport& transport : network_.transports) {
       messages = std::max(messages, transport.messages);
       bytes += transport.bytes;
     }
@@ -141,9 +58,14 @@ class SimulatedJob : public testing::TestWithParam<int> {
   std::vector<Floats> outputs;
 
  private:
+  std::vector<std::string> hosts_of_eight() const {
+    std::vector<std::string> hosts(size);
+    for (int rank = 0; rank < size; ++rank) hosts[rank] = std::to_string(rank / 8);
+    return hosts;
+  }
+
   std::minstd_rand random_;
-  std::deque<SimulatedTransport> transports_;
-  std::deque<Schedule> schedules_;
+  SimulatedNetwork network_{hosts_of_eight(), std::size_t{128} << 10, Compression::Off};
 };
 
 TEST_P(SimulatedJob, SmallCollectivesTakeLogNMessages) {

@@ -174,6 +174,8 @@ TEST(Request, OptionsComeBeforeVariablesAndABackendBringsItsDevice) {
        {"ALLSTEP_TIMEOUT=0", "ALLSTEP_TIMEOUT=10s", "ALLSTEP_TIMEOUT=nan"}) {
     expect_error<Error>([&] { read_request({}, variables_in(bad)); }, {bad});
   }
+  expect_error<Error>([] { read_request({}, variables_in("ALLSTEP_COMPRESSION=1")); },
+                      {"\"1\" in ALLSTEP_COMPRESSION", "auto, on, off"});
   expect_error<Error>([] { read_request({}, variables_in("ALLSTEP_BACKEND=gloo")); },
                       {"\"gloo\" in ALLSTEP_BACKEND", "shm, nccl, mpi"});
 }
@@ -271,7 +273,7 @@ TEST(Store, ReadingItOpensNoRanksPortWithoutTheSecret) {
   const auto refused = [&](int rank, const std::string& secret) {
     const auto store = std::make_shared<OpenStore>(rank_at(address, rank, 2), secret);
     PrefixStore part(store, "part/", {0, 1});
-    expect_error<Error>([&] { messages::connect_tcp(part, rank, 2, Seconds(60)); },
+    expect_error<Error>([&] { messages::connect_tcp(part, rank, 2, {.timeout = Seconds(60)}); },
                         {"cannot reach rank 0", "ALLSTEP_SECRET"});
   };
   auto stranger = std::async(std::launch::async, refused, 1, "");

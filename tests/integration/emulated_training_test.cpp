@@ -48,8 +48,9 @@ TEST_P(EmulatedTraining, ReachesTheWeightsOfOneProcess) {
     const auto device = rank.connect();
     const Group group(detail::Connection{
         .host = fail_together(
-            setting.one_host ? connect_shm(rank.store, rank.rank, rank.size)
-                             : detail::messages::connect_tcp(rank.store, rank.rank, rank.size, 60s),
+            setting.one_host
+                ? connect_shm(rank.store, rank.rank, rank.size)
+                : detail::messages::connect_tcp(rank.store, rank.rank, rank.size, {.timeout = 60s}),
             device),
         .tensors = device,
         .stream_sync = std::make_shared<EmulatedStreamSync>(compute)});

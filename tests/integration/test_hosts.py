@@ -1,17 +1,22 @@
 """Jobs on two hosts, which are network namespaces with names of their own."""
 
 import contextlib
+import json
 import os
+import re
 import shlex
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from integration.jobs import JOB, assert_exact, reports_in
 from support.hardware import need_mpi
 from support.namespaces import cluster, mpirun_across
 from support.programs import BIN, BUILD, TEST_BIN, run, started
+
+UNCOMPRESSED = ("-x", "ALLSTEP_COMPRESSION=off")
 
 
 @pytest.fixture
@@ -23,7 +28,7 @@ def hosts():
 
 def test_training_crosses_the_link_and_reaches_the_weights_of_one_process(hosts):
     before = [host.bytes_sent() for host in hosts]
-    reports = reports_in(run(*mpirun_across(hosts, (2, 1), JOB, "train")).stdout, 3)
+    reports = reports_in(run(*mpirun_across(hosts, (2, 1), *UNCOMPRESSED, JOB, "train")).stdout, 3)
     assert_exact(reports)
     places = [(each["backend"], each["host"], each["local_rank"]) for each in reports]
     assert places == [("mpi", "host0", 0), ("mpi", "host0", 1), ("mpi", "host1", 0)]
@@ -35,12 +40,31 @@ def test_training_crosses_the_link_and_reaches_the_weights_of_one_process(hosts)
 def test_one_copy_for_each_host_crosses_the_link(hosts):
     def bytes_sent(slots):
         before = [host.bytes_sent() for host in hosts]
-        assert_exact(reports_in(run(*mpirun_across(hosts, slots, JOB, "train")).stdout, sum(slots)))
+        result = run(*mpirun_across(hosts, slots, *UNCOMPRESSED, JOB, "train"))
+        assert_exact(reports_in(result.stdout, sum(slots)))
         return sum(host.bytes_sent() - sent for host, sent in zip(hosts, before, strict=True))
 
     one_each = bytes_sent((1, 1))
     assert bytes_sent((2, 2)) < 1.1 * one_each
     assert bytes_sent((1, 3)) < 1.1 * one_each
+
+
+def test_a_slow_link_carries_fewer_bytes_for_the_same_bits(hosts):
+    for host in hosts:
+        host.limit_sending("100mbit")
+    job = (sys.executable, Path(__file__).with_name("slow_link_job.py"))
+    result = run(*mpirun_across(hosts, (1, 1), "-x", f"PYTHONPATH={BUILD / 'python'}", *job))
+    runs = json.loads(result.stdout)
+    for kind, share in {"autocast": 0.38, "float32": 0.87, "sharded": 0.63}.items():
+        default, off = runs[kind]["default"], runs[kind]["off"]
+        assert len({*default["weights"], *off["weights"]}) == 1, kind
+        assert default["bytes"] < share * off["bytes"], kind
+        assert "sent as 100% of that" in off["summary"] and "Mbit/s" not in off["summary"]
+        told = re.search(r"sent as ([\d.]+)% of that; slowest link: (\d+) Mbit", default["summary"])
+        assert float(told[1]) == pytest.approx(100 * default["bytes"] / off["bytes"], abs=3)
+        # A busy machine makes the link look slower, and the shaper's burst up to a third faster.
+        assert 0 < int(told[2]) < 134
+        assert kind != "autocast" or "bfloat16" not in default["summary"]
 
 
 def test_device_ranks_without_mpi_never_wait_for_their_device(hosts):

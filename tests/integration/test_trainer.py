@@ -95,6 +95,7 @@ def test_two_hosts_from_one_command(trial, tmp_path):
             "OMPI_MCA_pml": "ob1",
             "OMPI_MCA_btl": "self,tcp",
             "OMPI_MCA_btl_tcp_if_include": SUBNET,
+            "ALLSTEP_COMPRESSION": "off",  # The bytes are counted.
             "TMPDIR": str(tmp_path),
         }
         command = hosts[0].command(ALLSTEP, "train", job.config, "--hosts", "host0:1,host1:2")
