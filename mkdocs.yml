@@ -39,6 +39,7 @@ nav:
   - Running jobs:
       - launcher.md
       - clusters.md
+      - slow-networks.md
       - elastic.md
       - security.md
   - When something is wrong:
