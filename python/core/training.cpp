@@ -3,6 +3,8 @@
 #include <allstep/optimizers.h>
 #include <allstep/replica.h>
 
+#include <algorithm>
+
 #include "python/core/convert.h"
 #include "runtime/api/internal.h"
 
@@ -18,7 +20,7 @@ void raise_in_operator(const char* message) {
 }
 
 std::unique_ptr<Replica> make_replica(
-    const Group& group, NamedTensors parameters,
+    const Group& group, NamedTensors parameters, std::vector<std::string> sparse,
     std::function<std::optional<NamedTensors>()> changed_parameters, const py::object& buffers,
     std::function<bool(const at::Tensor&)> is_trained, double bucket_mb,
     std::optional<std::uint64_t> seed, const std::string& non_finite,
@@ -61,6 +63,7 @@ std::unique_ptr<Replica> make_replica(
                       .is_trained = std::move(is_trained),
                       .raise = raise_in_operator,
                       .sync_layers = std::move(sync_layers)};
+  model.sparse = std::move(sparse);
   return collective([&](const Call& call) {
     return std::make_unique<Replica>(group, std::move(model), options, call);
   });
@@ -114,7 +117,8 @@ void bind_replica(py::module_& module) {
              const detail::Exchange& exchange = replica.state()->reducer.exchange();
              std::vector<std::size_t> sizes;
              if (replica.group().size() == 1 || !exchange.overlaps()) return sizes;
-             for (const auto& bucket : exchange.layout().buckets()) sizes.push_back(bucket.bytes());
+             const auto& layout = replica.state()->reducer.order().layout();
+             for (const auto& bucket : layout->buckets()) sizes.push_back(bucket.bytes());
              return sizes;
            })
       .def("_begin_step",
@@ -150,6 +154,13 @@ void bind_replica(py::module_& module) {
       .def("_before_stock_update",
            [](Replica& replica) {
              collective([&](const Call& call) { replica.state()->update.begin_stock(call); });
+           })
+      .def("_has_sparse_gradients",
+           [](const Replica& replica) {
+             return std::ranges::any_of(
+                 replica.state()->model.parameters().tensors(), [](const at::Tensor& parameter) {
+                   return parameter.grad().defined() && parameter.grad().is_sparse();
+                 });
            })
       .def("_guard_stock_update",
            [](Replica& replica, bool takes_found_inf) {

@@ -38,6 +38,10 @@ std::vector<const char*> moment_names(const UpdateRule& rule) {
   return {};
 }
 
+bool takes_sparse_gradients(const UpdateRule& rule) {
+  return rule.algorithm == Algorithm::Sgd && rule.beta1 == 0 && rule.weight_decay == 0;
+}
+
 UpdateCoefficients update_at(const UpdateRule& rule, std::int64_t step, bool new_moments,
                              double gradient_scale) {
   UpdateCoefficients update{

@@ -1,6 +1,7 @@
 #include <allstep/replica.h>
 #include <allstep/safetensors.h>
 #include <allstep/sync_batch_norm.h>
+#include <torch/nn/modules/embedding.h>
 
 #include "runtime/nn/batch_norm.h"
 #include "runtime/nn/module_norms.h"
@@ -11,6 +12,19 @@ namespace {
 void add_defined(const torch::OrderedDict<std::string, at::Tensor>& items, NamedTensors& tensors) {
   for (const auto& item : items) {
     if (item.value().defined()) tensors.emplace_back(item.key(), item.value());
+  }
+}
+
+void add_sparse_tables(const torch::nn::Module& module, const std::string& prefix,
+                       std::vector<std::string>& names) {
+  const auto* const table = module.as<torch::nn::EmbeddingImpl>();
+  const auto* const bags = module.as<torch::nn::EmbeddingBagImpl>();
+  if ((table != nullptr && table->options.sparse()) ||
+      (bags != nullptr && bags->options.sparse())) {
+    names.push_back(prefix + "weight");
+  }
+  for (const auto& child : module.named_children()) {
+    add_sparse_tables(*child.value(), prefix + child.key() + '.', names);
   }
 }
 
@@ -62,6 +76,7 @@ detail::Model detail::model_on(torch::nn::Module& module, at::Device device) {
   module.to(device);
   const auto contents = std::make_shared<ModuleContents>(module);
   Model model{.parameters = contents->parameters()};
+  add_sparse_tables(module, "", model.sparse);
   model.buffers = [contents] { return contents->buffers(); };
   model.compared_buffers = [contents] {
     NamedTensors buffers = contents->buffers();

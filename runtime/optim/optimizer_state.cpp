@@ -9,6 +9,7 @@
 #include "common/hash.h"
 #include "common/text.h"
 #include "runtime/base/fingerprint.h"
+#include "runtime/base/tensor_parts.h"
 #include "runtime/kernels/rule.h"
 #include "runtime/objects/shared_settings.h"
 
@@ -24,6 +25,17 @@ std::array<std::pair<const char*, double>, 8> options_of(const UpdateRule& rule)
            {"eps", rule.eps},
            {"dampening", rule.dampening},
            {"nesterov", rule.nesterov ? 1 : 0}}};
+}
+
+/// Plain SGD on a whole parameter. With a sparse gradient it touches only that one's rows.
+void descend(const at::Tensor& parameter, double rate, const at::Tensor& found_inf) {
+  at::Tensor gradient =
+      parameter.grad().is_sparse() ? parameter.grad().coalesce() : parameter.grad();
+  if (found_inf.defined()) {
+    gradient = gradient.clone();
+    dense_parts(gradient).back().masked_fill_(found_inf.squeeze().ne(0), 0);
+  }
+  parameter.add_(gradient, -rate);
 }
 
 }  // namespace
@@ -59,12 +71,17 @@ OptimizerState::OptimizerState(std::shared_ptr<ReplicaState> replica, const Grou
            : !group_.any(group_.state().stream_sync().has_graphs(), call.as("captured graphs")));
   sharded_ = shard.value_or(suits && obstacle.empty() && !elastic);
   group_.barrier(call.as(sharded_ ? "make a sharded optimizer" : "make an optimizer"));
+  ask_for_dense(groups, assigned);
   replica_->update.optimizer() = {this, sharded_, std::move(assigned)};
-  replica_->lay_out({}, call);
-  replica_->reducer.exchange().place_weights(parameters_, call);
+  std::vector<int> need_buckets = made_dense_;
+  std::erase_if(need_buckets,
+                [&](int index) { return !replica_->reducer.order().layout()->leaves_out(index); });
+  replica_->reducer.order().include(need_buckets);
+  replica_->reducer.rebuild(sharded_, call, /*place_weights=*/true);
 }
 
 OptimizerState::~OptimizerState() {
+  for (const int index : made_dense_) replica_->reducer.make_dense(index, false);
   if (replica_->update.optimizer().identity == this) replica_->update.optimizer() = {};
 }
 
@@ -120,6 +137,17 @@ std::string OptimizerState::overlap() const {
   return "";
 }
 
+void OptimizerState::ask_for_dense(const Groups& groups, const std::vector<int>& assigned) {
+  made_dense_.clear();
+  for (int index = 0; index < parameters_.count(); ++index) {
+    if (assigned[index] < 0) continue;
+    const bool has_master = master_weights_ && parameters_.tensor(index).itemsize() == 2;
+    const bool dense = has_master || !takes_sparse_gradients(groups[assigned[index]].rule);
+    replica_->reducer.make_dense(index, dense);
+    if (dense) made_dense_.push_back(index);
+  }
+}
+
 void OptimizerState::require_current(const Call& call) const {
   const Update::Optimizer& latest = replica_->update.optimizer();
   if (latest.identity == this || (!sharded_ && !replica_->reducer.exchange().sharded())) return;
@@ -168,6 +196,7 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
   require_current(call);
   const std::vector<int> assigned = assign(groups, call);
   if (replica_->update.optimizer().identity == this) replica_->update.optimizer().groups = assigned;
+  ask_for_dense(groups, assigned);
   const bool after_step = std::exchange(replica_steps_seen_, replica_->steps) != replica_->steps;
   const auto [present, weights_were_written] =
       replica_->update.begin(settings_of(groups, assigned, call), after_step, call);
@@ -175,17 +204,24 @@ void OptimizerState::step(const Groups& groups, const Call& call) {
     throw Error(concat("the optimizer at ", call.place(), " cannot stay sharded: ", obstacle,
                        ". Turn its sharding off"));
   }
-  std::vector<int> updated = present;
-  std::erase_if(updated, [&](int index) { return assigned[index] < 0; });
+  auto [updated, standalone] = replica_->reducer.gradients().split(present);
+  const auto is_anothers = [&](int index) { return assigned[index] < 0; };
+  const bool leaves_some = std::erase_if(updated, is_anothers) > 0;
+  std::erase_if(standalone, is_anothers);
 
   Exchange& exchange = replica_->reducer.exchange();
-  if (updated != present && exchange.kernels().stores_quotient()) exchange.divide();
+  if (leaves_some && exchange.kernels().stores_quotient()) exchange.divide();
   consolidated_.reset();
   moments_.follow(exchange, call);
   exchange.before_update(parameters_, updated, call);
   const Call sharing = call.as("new weights");
   update(groups, assigned, updated, sharing);
   exchange.after_update(parameters_, updated, sharing);
+  // Sharing the new weights may overwrite a whole bucket, so these come after it.
+  const at::Tensor found_inf = standalone.empty() ? at::Tensor() : replica_->update.found_inf();
+  for (const int index : standalone) {
+    descend(parameters_.tensor(index), groups[assigned[index]].rule.lr, found_inf);
+  }
   replica_->update.end();
 }
 

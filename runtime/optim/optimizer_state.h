@@ -45,6 +45,9 @@ class OptimizerState {
   /// Each of these two says why the optimizer cannot be sharded, or returns "".
   std::string missing_parameter(const std::vector<int>& assigned) const;
   std::string overlap() const;
+  /// Has the reducer make the sparse gradients dense that this optimizer cannot take, and no
+  /// others.
+  void ask_for_dense(const Groups& groups, const std::vector<int>& assigned);
   void require_current(const Call& call) const;
   Update::Settings settings_of(const Groups& groups, const std::vector<int>& assigned,
                                const Call& call) const;
@@ -56,6 +59,7 @@ class OptimizerState {
   const Parameters& parameters_;
   bool master_weights_;
   bool sharded_ = false;
+  std::vector<int> made_dense_;
   Moments moments_;
   std::optional<WholeState> consolidated_;
   std::optional<std::uint64_t> loaded_;       ///< The fingerprint of what load_whole() took.

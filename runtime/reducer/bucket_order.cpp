@@ -7,10 +7,16 @@
 namespace allstep::detail {
 
 BucketOrder::BucketOrder(Comm& group, const Parameters& parameters, std::size_t bucket_bytes)
-    : group_(group), parameters_(parameters), bucket_bytes_(bucket_bytes) {}
+    : group_(group),
+      parameters_(parameters),
+      bucket_bytes_(bucket_bytes),
+      kinds_(parameters.count()) {}
 
 std::shared_ptr<const Layout> BucketOrder::plan(const std::vector<int>& order) const {
+  std::vector<int> placed;
+  std::vector<int> left_out;
   for (const int index : order) {
+    (kinds_[index] == Kind::Sparse ? left_out : placed).push_back(index);
     const at::ScalarType type = parameters_.shapes()[index].type;
     if (type != at::kFloat && type != at::kDouble && type != at::kHalf && type != at::kBFloat16) {
       throw Error(concat("parameter ", parameters_.name(index), " is ", type,
@@ -20,8 +26,14 @@ std::shared_ptr<const Layout> BucketOrder::plan(const std::vector<int>& order) c
   const int ranks = group_.host().size();
   const bool fast_link =
       !group_.connection.device.is_cpu() && group_.connection.local_size == ranks;
-  return std::make_shared<Layout>(parameters_.shapes(), order,
-                                  Layout::Sizes{bucket_bytes_, fast_link}, ranks);
+  return std::make_shared<Layout>(parameters_.shapes(), placed,
+                                  Layout::Sizes{bucket_bytes_, fast_link}, ranks,
+                                  std::move(left_out));
+}
+
+std::shared_ptr<const Layout> BucketOrder::without_buckets() const {
+  return std::make_shared<Layout>(parameters_.shapes(), std::vector<int>(), Layout::Sizes(),
+                                  group_.host().size(), order_);
 }
 
 void BucketOrder::take(std::vector<int> order) {
@@ -31,12 +43,28 @@ void BucketOrder::take(std::vector<int> order) {
 
 bool BucketOrder::lacks_trainable() const {
   for (int index = 0; index < parameters_.count(); ++index) {
-    if (parameters_.tensor(index).requires_grad() && !layout_->has(index)) return true;
+    if (parameters_.tensor(index).requires_grad() && !layout_->covers(index)) return true;
   }
   return false;
 }
 
+void BucketOrder::expect_sparse(const std::vector<int>& indices, const Call& call) {
+  std::vector<std::uint8_t> expected(parameters_.count());
+  for (const int index : indices) expected[index] = 1;
+  expected = group_.reduce(std::move(expected), ReduceOp::Max, call.as("sparse parameters"));
+  for (int index = 0; index < parameters_.count(); ++index) {
+    if (expected[index] != 0) kinds_[index] = Kind::Sparse;
+  }
+}
+
+void BucketOrder::notice_gradient(int index, bool is_sparse) {
+  if (kinds_[index] != (is_sparse ? Kind::Dense : Kind::Sparse)) return;
+  kinds_[index] = is_sparse ? Kind::Sparse : Kind::Mixed;
+  layout_ = plan(order_);
+}
+
 void BucketOrder::follow_parameters(const Call& call) {
+  kinds_.resize(parameters_.count());
   std::vector<std::uint8_t> wanted(parameters_.count());
   for (int index = 0; index < parameters_.count(); ++index) {
     wanted[index] = parameters_.tensor(index).requires_grad();
@@ -59,6 +87,7 @@ void BucketOrder::follow_parameters(const Call& call) {
 void BucketOrder::include(const std::vector<int>& indices) {
   std::vector<int> order = order_;
   for (const int index : indices) {
+    notice_gradient(index, /*is_sparse=*/false);
     if (!layout_->has(index) && std::ranges::count(order, index) == 0) order.push_back(index);
   }
   if (order != order_) take(std::move(order));
@@ -96,17 +125,32 @@ std::vector<int> BucketOrder::led_by(std::vector<int> first) const {
 Value BucketOrder::save() const {
   List names;
   for (const int index : order_) names.emplace_back(parameters_.name(index));
-  return Dict{{"order", std::move(names)}, {"adapted", adapted_}};
+  Dict sparse;
+  for (int index = 0; index < parameters_.count(); ++index) {
+    if (kinds_[index] == Kind::Dense || parameters_.name(index).empty()) continue;
+    sparse.emplace_back(parameters_.name(index), kinds_[index] == Kind::Sparse);
+  }
+  return Dict{
+      {"order", std::move(names)}, {"adapted", adapted_}, {"always_sparse", std::move(sparse)}};
 }
 
 void BucketOrder::load(const Value& saved) {
+  const std::vector<Kind> before = kinds_;
+  const Value* const sparse = saved.find("always_sparse");
+  for (int index = 0; sparse != nullptr && index < parameters_.count(); ++index) {
+    const Value* const always = sparse->find(parameters_.name(index));
+    kinds_[index] = always == nullptr    ? Kind::Dense
+                    : always->as<bool>() ? Kind::Sparse
+                                         : Kind::Mixed;
+  }
   auto indices = parameters_.by_name();
   std::vector<int> first;
   for (const Value& name : saved["order"].as<List>()) {
     if (const auto entry = indices.extract(name.as<std::string>())) first.push_back(entry.mapped());
   }
   adapted_ = saved["adapted"].as<bool>();
-  if (std::vector<int> order = led_by(std::move(first)); order != order_) take(std::move(order));
+  std::vector<int> order = led_by(std::move(first));
+  if (order != order_ || kinds_ != before) take(std::move(order));
 }
 
 }  // namespace allstep::detail

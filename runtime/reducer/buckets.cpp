@@ -4,7 +4,6 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
 #include <ATen/record_function.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -17,7 +16,8 @@
 
 namespace allstep::detail {
 
-Buckets::Buckets(Comm& group, Exchange& exchange, int parameters, Check check, Call call)
+Buckets::Buckets(Comm& group, Exchange& exchange, const Parameters& parameters, Check check,
+                 Call call)
     : group_(group),
       exchange_(exchange),
       on_device_(!exchange.block().device().is_cpu()),
@@ -26,8 +26,10 @@ Buckets::Buckets(Comm& group, Exchange& exchange, int parameters, Check check, C
       headroom_(check == Check::FiniteSum ? 2 * group.host().size() + 1 : 1),
       call_(std::move(call)),
       buckets_(exchange.layout().buckets().size()),
-      uses_(parameters, Unused),
-      contents_(parameters, Content::Stale) {
+      uses_(parameters.count(), Unused),
+      contents_(parameters.count(), Content::Stale),
+      is_dense_(parameters.count()),
+      spills_(parameters, exchange.block().device()) {
   join_streams();
 }
 
@@ -49,7 +51,10 @@ void Buckets::join_streams() {
 }
 
 void Buckets::keep(int parameter, bool in_place) {
-  uses_[parameter] = std::max<std::uint8_t>(uses_[parameter], Used);
+  is_dense_[parameter] = true;
+  const bool has_bucket = exchange_.layout().has(parameter);
+  uses_[parameter] = std::max<std::uint8_t>(uses_[parameter], has_bucket ? Used : Spilled);
+  if (!has_bucket) spills_.keep_dense(parameter);
   if (in_place) contents_[parameter] = Content::Written;
 }
 
@@ -62,22 +67,20 @@ void Buckets::store(int parameter, const Transfer& transfer, const Factor& scale
 }
 
 void Buckets::add(int parameter, const at::Tensor& gradient, const Factor& scale) {
+  keep(parameter, /*in_place=*/false);
   const int index = exchange_.layout().bucket_of(parameter);
-  const at::Tensor& view = exchange_.block().view(parameter);
-  if (index < sent_) {
-    const auto [spill, is_new] = spills_.try_emplace(parameter);
-    if (is_new) spill->second = view.new_empty_strided(view.sizes(), view.strides());
+  if (!exchange_.layout().has(parameter) || index < sent_) {
     uses_[parameter] = Spilled;
-    store(parameter, {gradient, spill->second, !is_new}, scale);
-    return measure_magnitude(spill->second);
+    join_streams();
+    return spills_.add_dense(parameter, gradient, scale);
   }
+  const at::Tensor& view = exchange_.block().view(parameter);
   if (scale.on_host != pending_scale_.on_host ||
       !scale.on_device.is_same(pending_scale_.on_device)) {
     write_all();
     pending_scale_ = scale;
   }
   if (contents_[parameter] == Content::Pending) write(index);
-  uses_[parameter] = Used;
   Transfer transfer{gradient, view, contents_[parameter] == Content::Written};
   if (!exchange_.kernels().prefers_batches() || !same_memory_order(view, gradient)) {
     contents_[parameter] = Content::Written;
@@ -89,6 +92,12 @@ void Buckets::add(int parameter, const at::Tensor& gradient, const Factor& scale
   const c10::Stream stream = current_stream();
   buckets_[index].pending_on.push_back(stream);
   if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
+}
+
+void Buckets::add_sparse(int parameter, const at::Tensor& gradient, const Factor& scale) {
+  uses_[parameter] = Spilled;
+  join_streams();
+  spills_.add_sparse(parameter, gradient, scale);
 }
 
 void Buckets::write(int index) {
@@ -113,10 +122,19 @@ void Buckets::write_all() {
   for (int index = sent_; index < count(); ++index) write(index);
 }
 
-void Buckets::measure_magnitude(const at::Tensor& values) {
-  if (check_finite_ && exchange_.kernels().prefers_batches() && values.numel() > 0) {
-    magnitudes_.push_back(at::linalg_vector_norm(values, INFINITY));
-    if (headroom_ > 1 && values.scalar_type() == at::kHalf) magnitudes_.back().mul_(headroom_);
+void Buckets::note_magnitude(const at::Tensor& magnitude) {
+  if (headroom_ > 1 && magnitude.scalar_type() == at::kHalf) magnitude.mul_(headroom_);
+  magnitudes_.push_back(magnitude);
+}
+
+void Buckets::check_spills() {
+  for (const auto& [parameter, values] : spills_.finish()) {
+    if (!check_finite_ || values.numel() == 0) continue;
+    // On CPUs this is many times faster than the norm, which a device takes without a copy.
+    note_magnitude(on_device_ ? at::linalg_vector_norm(values, INFINITY) : values.abs().amax());
+    if (!on_device_ && first_not_finite_ < 0 && !std::isfinite(magnitudes_.back().item<double>())) {
+      first_not_finite_ = parameter;
+    }
   }
 }
 
@@ -130,7 +148,9 @@ void Buckets::send_next() {
     if (contents_[parameter] == Content::Stale) stale.push_back(exchange_.block().view(parameter));
   }
   if (!stale.empty()) at::_foreach_zero_(stale);
-  measure_magnitude(exchange_.block().bucket(index));
+  if (check_finite_ && exchange_.kernels().prefers_batches()) {
+    note_magnitude(at::linalg_vector_norm(exchange_.block().bucket(index), INFINITY));
+  }
   if (++sent_ == count() && check_finite_ && on_device_)
     exchange_.finite_flags()->write(magnitudes_);
   buckets_[index].sent = Timeline::Clock::now();
@@ -139,6 +159,7 @@ void Buckets::send_next() {
 
 void Buckets::join() {
   join_streams();
+  check_spills();
   for (int index = 0; index < count(); ++index) {
     const WorkPtr work = std::move(buckets_[index].work);
     if (!work) continue;
@@ -158,25 +179,45 @@ at::Tensor Buckets::read_finite_flags(std::span<const std::uint8_t> agreed_uses)
   const auto zeros = [&] {
     return at::zeros({ranks}, at::dtype(at::kFloat).device(exchange_.block().device()));
   };
-  if (count() == 0) return zeros();
-  at::Tensor flags = exchange_.finite_flags()->read();
+  at::Tensor flags = count() > 0 ? exchange_.finite_flags()->read() : zeros();
   if (std::ranges::count(agreed_uses, Spilled) == 0) return flags;
-  // A spill may have come after the last bucket left.
+  // Spills are measured after the last bucket has left.
   const at::Tensor carrier = zeros();
   const FiniteFlags again(carrier, /*scattered=*/false, group_.host().rank(), ranks);
-  again.write(magnitudes_);
+  if (!magnitudes_.empty()) again.write(magnitudes_);
   sum_unmarked(group_, carrier, call_.as("finite gradients"));
   return again.read();
 }
 
-void Buckets::add_spills(const Group& group, std::span<const std::uint8_t> agreed_uses) {
+std::map<int, at::Tensor> Buckets::add_spills(const Group& group,
+                                              std::span<const std::uint8_t> agreed_uses) {
+  std::vector<int> spilled;
   for (int parameter = 0; parameter < std::ssize(agreed_uses); ++parameter) {
-    if (agreed_uses[parameter] != Spilled) continue;
-    const at::Tensor& view = exchange_.block().view(parameter);
-    const at::Tensor sum = spills_.contains(parameter) ? spills_[parameter] : at::zeros_like(view);
-    group.all_reduce(sum, ReduceOp::Sum, call_);
-    view.add_(sum);
+    if (agreed_uses[parameter] == Spilled) spilled.push_back(parameter);
   }
+  if (spilled.empty()) return {};
+  const std::vector<Spills::Sum> sums = spills_.all_reduce(group, spilled, is_dense_, call_);
+
+  std::map<int, at::Tensor> standalone;
+  // Where the update sums the ranks' buckets, only one of them may take a sum.
+  const bool adds = exchange_.partials().size() == 1 || group.rank() == 0;
+  for (std::size_t place = 0; place < spilled.size(); ++place) {
+    const int parameter = spilled[place];
+    const auto& [dense, sparse, is_dense] = sums[place];
+    if (!is_dense) {
+      standalone[parameter] = sparse;
+    } else if (!exchange_.layout().has(parameter)) {
+      standalone[parameter] = sparse.defined() ? dense.add_(sparse) : dense;
+    } else {
+      for (const at::Tensor& sum : {dense, sparse}) {
+        if (adds && sum.defined()) exchange_.block().view(parameter).add_(sum);
+      }
+    }
+  }
+  if (standalone.size() < spilled.size() && exchange_.sharded() && exchange_.is_readable()) {
+    group.barrier(call_);  // Peers read these buckets next.
+  }
+  return standalone;
 }
 
 }  // namespace allstep::detail

@@ -7,10 +7,12 @@
 #include <vector>
 
 #include "runtime/reducer/exchange.h"
+#include "runtime/reducer/spills.h"
 
 namespace allstep::detail {
 
-/// The buckets of one step: it fills them, and sends each once, in the order of the layout.
+/// The buckets of one step: it fills them, and sends each once, in the order of the layout. What no
+/// bucket takes goes to its Spills.
 class Buckets {
  public:
   /// What became of a parameter in a step. The ranks agree on the highest.
@@ -24,26 +26,31 @@ class Buckets {
     FiniteSum
   };
 
-  Buckets(Comm& group, Exchange& exchange, int parameters, Check check, Call call);
+  Buckets(Comm& group, Exchange& exchange, const Parameters& parameters, Check check, Call call);
 
   int count() const { return static_cast<int>(buckets_.size()); }
   int sent() const { return sent_; }
   const Call& call() const { return call_; }
 
-  /// Gives a parameter a gradient of zero, or with `in_place` the partial that its bucket holds.
+  /// Gives a parameter a dense gradient of zero, or with `in_place` the partial that its bucket
+  /// holds.
   void keep(int parameter, bool in_place);
-  /// Adds to a parameter's partial. After its bucket has left, the gradient is put aside.
+  /// Adds to a parameter's dense partial. Without a bucket that has yet to leave, that is a spill.
   void add(int parameter, const at::Tensor& gradient, const Factor& scale);
+  /// Adds a sparse gradient that is to stay sparse.
+  void add_sparse(int parameter, const at::Tensor& gradient, const Factor& scale);
   /// Writes what add() has collected for a bucket, or for all.
   void write(int bucket);
   void write_all();
 
   /// Collective. What this rank has not used goes as zeros.
   void send_next();
-  /// Makes tensor operations see the results.
+  /// Once all buckets have been sent. Makes tensor operations see the results.
   void join();
-  /// Collective. Reduces what was put aside on any rank.
-  void add_spills(const Group& group, std::span<const std::uint8_t> agreed_uses);
+  /// Collective. Sums what any rank has spilled, and adds that to the buckets. Returns the
+  /// gradients that no bucket holds, by parameter: the sparse ones, and those that have no bucket.
+  std::map<int, at::Tensor> add_spills(const Group& group,
+                                       std::span<const std::uint8_t> agreed_uses);
 
   const std::vector<std::uint8_t>& uses() const { return uses_; }
   /// The first parameter that the kernels found not to be finite, or -1.
@@ -62,7 +69,8 @@ class Buckets {
   };
 
   void store(int parameter, const Transfer& transfer, const Factor& scale);
-  void measure_magnitude(const at::Tensor& values);
+  void note_magnitude(const at::Tensor& magnitude);
+  void check_spills();
   c10::Stream current_stream() const;
   /// Makes the calling thread's stream wait for all others that have had a part in the step.
   void join_streams();
@@ -79,7 +87,8 @@ class Buckets {
   std::vector<std::uint8_t> uses_;
   enum class Content : std::uint8_t { Stale, Pending, Written };
   std::vector<Content> contents_;
-  std::map<int, at::Tensor> spills_;
+  std::vector<bool> is_dense_;  ///< Whether this rank has had a dense gradient.
+  Spills spills_;
   std::vector<c10::Stream> streams_;
   int first_not_finite_ = -1;
   std::vector<at::Tensor>

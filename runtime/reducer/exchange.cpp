@@ -3,6 +3,7 @@
 #include "runtime/reducer/exchange.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/linalg_vector_norm.h>
 
 #include <algorithm>
 #include <array>
@@ -67,10 +68,15 @@ bool suits_simd(const Comm& group, const Layout& layout) {
 
 std::shared_ptr<Exchange> Exchange::make(Comm& group, std::shared_ptr<const Layout> layout,
                                          bool sharded, std::optional<at::ScalarType> wire,
-                                         const Call& call) {
+                                         const Call& call, const Parameters* to_place) {
+  std::optional<WeightBlock> weights;
+  if (sharded && to_place != nullptr) weights.emplace(group, layout, call).move_in(*to_place);
   Block gradients(group, std::move(layout), call);
   Wire narrow(group, gradients, wire);
-  if (sharded) return make_sharded_exchange(group, std::move(gradients), std::move(narrow), call);
+  if (sharded) {
+    return make_sharded_exchange(group, std::move(gradients), std::move(narrow), std::move(weights),
+                                 call);
+  }
   return std::make_shared<AllReduce>(group, std::move(gradients), std::move(narrow));
 }
 
@@ -131,7 +137,8 @@ at::Tensor Exchange::own_part(int bucket) const {
 
 // Even whole gradients are measured in slices: that shares the work, and all ranks get the same
 // bits.
-at::Tensor Exchange::norm(const std::vector<int>& present, const Call& call) {
+at::Tensor Exchange::norm(const std::vector<int>& present, const std::vector<at::Tensor>& others,
+                          const Call& call) {
   std::vector<bool> has(own_slices_.size());
   for (const int parameter : present) has[parameter] = true;
   std::vector<at::Tensor> runs;
@@ -148,6 +155,15 @@ at::Tensor Exchange::norm(const std::vector<int>& present, const Call& call) {
     }
   }
   at::Tensor norm = kernels_->measure(runs, partials());
+  for (const at::Tensor& other : others) {
+    const at::Tensor values = (other.is_sparse() ? other.coalesce()._values() : other).reshape(-1);
+    const std::int64_t count = values.numel();
+    const at::Tensor own = values.slice(0, count * rank_ / ranks_, count * (rank_ + 1) / ranks_);
+    at::Tensor length =
+        at::linalg_vector_norm(own, 2, std::nullopt, /*keepdim=*/false, at::kDouble);
+    if (divisor_.defined()) length.mul_(divisor_);  // Only the buckets have yet to be divided.
+    norm.add_(length.square_());
+  }
   sum_unmarked(group_, norm, call);
   norm.sqrt_();
   return divisor_.defined() ? norm.div_(divisor_) : norm;

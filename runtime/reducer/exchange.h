@@ -8,6 +8,7 @@
 #include "runtime/reducer/block.h"
 #include "runtime/reducer/finite_flags.h"
 #include "runtime/reducer/parameters.h"
+#include "runtime/reducer/weight_block.h"
 #include "runtime/reducer/wire.h"
 
 namespace allstep::detail {
@@ -23,10 +24,11 @@ namespace allstep::detail {
 ///   in place        nothing          its slices          a barrier: it wrote to all ranks
 class Exchange {
  public:
-  /// Collective.
+  /// Collective. With `to_place`, those weights move as in place_weights() before the buckets are
+  /// made, so that their old memory is free by then.
   static std::shared_ptr<Exchange> make(Comm& group, std::shared_ptr<const Layout> layout,
                                         bool sharded, std::optional<at::ScalarType> wire,
-                                        const Call& call);
+                                        const Call& call, const Parameters* to_place = nullptr);
 
   Exchange(Comm& group, Block gradients, bool sharded, Wire wire = {});
   Exchange(const Exchange&) = delete;
@@ -56,8 +58,10 @@ class Exchange {
   const at::Tensor& gradient(int parameter) const { return slices_[parameter]; }
   virtual Offsets partials() const;
 
-  /// Collective. The norm of the gradients of the `present` parameters, in float64.
-  virtual at::Tensor norm(const std::vector<int>& present, const Call& call);
+  /// Collective. The norm of the gradients of the `present` parameters, together with
+  /// the `others`, of which each rank has the whole. In float64.
+  virtual at::Tensor norm(const std::vector<int>& present, const std::vector<at::Tensor>& others,
+                          const Call& call);
 
   /// What clipping and loss scaling have left for the update to divide the gradient by, or
   /// undefined.
@@ -122,6 +126,7 @@ class Exchange {
 bool suits_simd(const Comm& group, const Layout& layout);
 
 std::shared_ptr<Exchange> make_sharded_exchange(Comm& group, Block gradients, Wire wire,
+                                                std::optional<WeightBlock> weights,
                                                 const Call& call);
 
 }  // namespace allstep::detail

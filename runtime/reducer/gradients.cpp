@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/stack.h>
 
+#include "runtime/base/tensor_parts.h"
 #include "runtime/reducer/weight_block.h"
 
 namespace allstep::detail {
@@ -24,7 +25,9 @@ void Gradients::set_exchange(std::shared_ptr<Exchange> exchange) {
   for (int index = 0; index < parameters_.count(); ++index) {
     if (const auto lazy = shown_lazy(index); lazy && !lazy->can_be_read()) grad(index).reset();
     if (const auto lazy = slots_[index].lazy.lock()) lazy->release(/*keep_value=*/true);
-    slots_[index] = {.outside = slots_[index].outside};
+    const Slot& old = slots_[index];
+    slots_[index] =
+        Slot{.standalone = old.standalone, .version = old.version, .outside = old.outside};
   }
   exchange_ = std::move(exchange);
 }
@@ -37,6 +40,25 @@ bool Gradients::shows_view(int index) const {
          same_memory_order(exchange_->block().view(index), shown);
 }
 
+bool Gradients::shows_standalone(int index) const {
+  return grad(index).defined() &&
+         grad(index).unsafeGetTensorImpl() == slots_[index].standalone._unsafe_get_target();
+}
+
+bool Gradients::is_standalone(int index) const {
+  const Layout& layout = exchange_->layout();
+  return grad(index).defined() &&
+         (layout.leaves_out(index) || (layout.has(index) && grad(index).is_sparse()));
+}
+
+Gradients::Split Gradients::split(const std::vector<int>& indices) const {
+  Split split;
+  for (const int index : indices) {
+    (is_standalone(index) ? split.standalone : split.bucketed).push_back(index);
+  }
+  return split;
+}
+
 std::shared_ptr<LazyGradient> Gradients::shown_lazy(int index) const {
   auto lazy = LazyGradient::of(grad(index));
   return lazy && lazy == slots_[index].lazy.lock() ? lazy : nullptr;
@@ -44,7 +66,7 @@ std::shared_ptr<LazyGradient> Gradients::shown_lazy(int index) const {
 
 bool Gradients::shows_any() const {
   for (int index = 0; index < std::ssize(slots_); ++index) {
-    if (shows_view(index) || shown_lazy(index)) return true;
+    if (shows_view(index) || shown_lazy(index) || shows_standalone(index)) return true;
   }
   return false;
 }
@@ -96,6 +118,8 @@ std::vector<GradState> Gradients::inspect() {
     } else {
       // Another parameter's gradient is about to change, and this one must not.
       state.extra = LazyGradient::of(shown) ? shown.clone() : shown.detach();
+      state.is_summed = shows_standalone(index) && slot.outside == Source::None;
+      state.untouched = state.is_summed && version_of(shown) == slot.version;
     }
     state.is_partial = state.extra.defined() && slot.outside == Source::OtherReplica;
     if (!state.is_partial) state.external_grad = state.extra;
@@ -108,7 +132,7 @@ bool Gradients::hold_values(const std::vector<GradState>& grads) const {
   std::vector<at::Tensor> any;
   for (int index = 0; index < std::ssize(grads); ++index) {
     const GradState& own = grads[index];
-    if (own.extra.defined()) any.push_back(own.extra.any());
+    if (own.extra.defined()) any.push_back(dense_parts(own.extra).back().any());
     if (own.in_bucket && exchange_->layout().has(index))
       any.push_back(exchange_->block().view(index).any());
   }
@@ -119,8 +143,8 @@ void Gradients::withdraw() {
   for (int index = 0; index < parameters_.count(); ++index) {
     Slot& slot = slots_[index];
     slot.outside = Source::None;
-    // What is frozen and has no bucket is none of ours.
-    if (!exchange_->layout().has(index) && !parameters_.tensor(index).requires_grad()) continue;
+    // What is frozen and that the layout does not cover is none of ours.
+    if (!exchange_->layout().covers(index) && !parameters_.tensor(index).requires_grad()) continue;
     const auto lazy = shown_lazy(index);
     if (lazy) lazy->release(/*keep_value=*/false);
     if (lazy || shows_view(index)) slot.withdrawn = grad(index);
@@ -150,6 +174,21 @@ void Gradients::publish(int index) {
     slot.view = grad(index).storage().getWeakStorageImpl();
   }
   slot.version = version_of(grad(index));
+}
+
+void Gradients::publish_standalone(int index, const at::Tensor& gradient) {
+  abandon(index);
+  Slot& slot = slots_[index];
+  grad(index) = gradient;
+  slot.standalone = gradient.getIntrusivePtr();
+  slot.version = version_of(gradient);
+  slot.outside = Source::None;
+}
+
+// Like the division of a bucket, this one is no write that `untouched` should tell of.
+void Gradients::divide_standalone(int index, const at::Tensor& divisor) {
+  const at::Tensor values = dense_parts(grad(index)).back().variable_data();
+  values.div_(unrounded(divisor, values));
 }
 
 void Gradients::adopt(int index, const GradState& state) {

@@ -15,6 +15,7 @@ struct GradState {
   bool defined = false;
   bool in_bucket = false;   ///< It includes what the last step left.
   bool untouched = false;   ///< Nothing has been seen to write to what the last step left.
+  bool is_summed = false;   ///< `extra` is the standalone gradient that the last step left.
   at::Tensor extra;         ///< What it holds besides, or undefined.
   bool is_partial = false;  ///< Another replica's backward left `extra`, so the ranks' add up.
   /// A gradient that the user set. It is not summed, so it must be equal on all ranks.
@@ -22,6 +23,9 @@ struct GradState {
 };
 
 /// What each parameter's `.grad` shows of the buckets, and what others have done to it since.
+///
+/// A gradient that is sparse, or whose parameter has no bucket, is standalone: an ordinary tensor,
+/// of which each rank has the whole.
 class Gradients {
  public:
   Gradients(const TrainingContext& context, const Parameters& parameters,
@@ -42,12 +46,20 @@ class Gradients {
   bool hold_values(const std::vector<GradState>& grads) const;
   /// Whether some `.grad` is still what publish() made it.
   bool shows_any() const;
+  bool is_standalone(int index) const;
+  struct Split {
+    std::vector<int> bucketed;
+    std::vector<int> standalone;
+  };
+  Split split(const std::vector<int>& indices) const;
 
   /// Leaves all `.grad` undefined, until the next publish().
   void withdraw();
   /// Keeps a withdrawn tensor from coming back, as if it had been cleared before.
   void abandon(int index);
   void publish(int index);
+  void publish_standalone(int index, const at::Tensor& gradient);
+  void divide_standalone(int index, const at::Tensor& divisor);
   /// Puts edits into the bucket. If sharded, all ranks must do so, and then meet.
   void adopt(int index, const GradState& state);
   /// Replaces each `.grad` with a lazy tensor that applies the exchange's divisor when it is read.
@@ -63,6 +75,8 @@ class Gradients {
   struct Slot {
     c10::weak_intrusive_ptr<c10::StorageImpl> view{c10::intrusive_ptr<c10::StorageImpl>()};
     std::weak_ptr<LazyGradient> lazy;
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> standalone{
+        at::Tensor().getIntrusivePtr()};
     std::uint32_t version = 0;
     at::Tensor withdrawn;  ///< Goes back into `.grad`, as one process would keep the same tensor.
     Source outside = Source::None;
@@ -70,6 +84,7 @@ class Gradients {
 
   at::Tensor& grad(int index) const { return parameters_.tensor(index).mutable_grad(); }
   bool shows_view(int index) const;
+  bool shows_standalone(int index) const;
   std::shared_ptr<LazyGradient> shown_lazy(int index) const;
   void show_lazy(int index);
   void release(int index);

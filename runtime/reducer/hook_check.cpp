@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/randn.h>
 #include <allstep/error.h>
 #include <torch/csrc/autograd/function_hook.h>
@@ -25,13 +26,16 @@ class HookCheck::Watcher final : public FunctionPreHook {
     const at::Tensor& before = gradients.at(0);
     const std::int64_t version = before.defined() ? before._version() : 0;
     variable_list after = (*hook)(gradients);
-    changes = changes || (before.defined() && before.layout() == at::kStrided &&
-                          (!after.at(0).is_same(before) || before._version() != version));
+    if (before.defined() && (!after.at(0).is_same(before) || before._version() != version)) {
+      changes = true;
+      indices = before.is_sparse() ? before.coalesce()._indices().clone() : at::Tensor();
+    }
     return after;
   }
 
   std::unique_ptr<FunctionPreHook> hook;
   bool changes = false;
+  at::Tensor indices;  ///< Of the gradient that it has changed, if that was sparse.
 };
 
 HookCheck::HookCheck(const Parameters& parameters) : parameters_(parameters) {
@@ -59,20 +63,33 @@ void HookCheck::verify(const Call& call) const {
     for (const auto& hook : hooks(parameter)) {
       const auto* watcher = dynamic_cast<const Watcher*>(hook.get());
       if (watcher == nullptr || !watcher->changes || parameter.numel() == 0) continue;
-      const auto apply = [&](const at::Tensor& gradient) {
-        return (*watcher->hook)({gradient.to(parameter.options(), false, /*copy=*/true)})[0].to(
-            at::kDouble);
+      const at::Tensor& indices = watcher->indices;
+      std::vector<std::int64_t> sizes = parameter.sizes().vec();
+      if (indices.defined()) {
+        sizes.erase(sizes.begin(), sizes.begin() + indices.size(0));
+        sizes.insert(sizes.begin(), indices.size(1));
+      }
+      const auto apply = [&](const at::Tensor& values) {
+        at::Tensor gradient = values.to(parameter.options(), false, /*copy=*/true);
+        if (indices.defined()) {
+          gradient = at::_sparse_coo_tensor_unsafe(indices.clone(), gradient, parameter.sizes(),
+                                                   parameter.options().layout(at::kSparse));
+        }
+        return (*watcher->hook)({gradient})[0].to(at::kDouble);
+      };
+      const auto length = [](const at::Tensor& of) {
+        return (of.is_sparse() ? of.coalesce()._values() : of).norm().item<double>();
       };
       // A large gradient shows clipping, and its sum with a small one of the other sign any kink.
       constexpr double kLarge = 1000;
       const at::Generator generator = make_cpu_generator(0);
-      const at::Tensor one = at::randn(parameter.sizes(), generator, at::kDouble).mul_(kLarge);
+      const at::Tensor one = at::randn(sizes, generator, at::kDouble).mul_(kLarge);
       const at::Tensor other =
-          at::randn(parameter.sizes(), generator, at::kDouble).mul_(kLarge / 8).sub_(one / 2);
+          at::randn(sizes, generator, at::kDouble).mul_(kLarge / 8).sub_(one / 2);
       const at::Tensor apart = apply(one) + apply(other);
-      const double error = (apply(one + other) - apart).norm().item<double>();
+      const double error = length(apply(one + other) - apart);
       const double rounding = parameter.itemsize() == 2 ? 0.05 : 1e-4;
-      if (!(error > rounding * apart.norm().item<double>())) continue;
+      if (!(error > rounding * length(apart))) continue;
       throw Error(concat(
           "in the step at ", call.place(), ", a gradient hook of ", parameters_.name(index),
           " is not linear. It sees only this rank's part of the gradient, so the result is not one "

@@ -31,8 +31,13 @@ std::int64_t round_up(std::int64_t count, std::int64_t unit) {
 
 }  // namespace
 
-Layout::Layout(std::vector<Shape> shapes, const std::vector<int>& order, Sizes sizes, int ranks)
-    : shapes_(std::move(shapes)), ranks_(ranks), places_(shapes_.size()) {
+Layout::Layout(std::vector<Shape> shapes, const std::vector<int>& order, Sizes sizes, int ranks,
+               std::vector<int> left_out)
+    : shapes_(std::move(shapes)),
+      ranks_(ranks),
+      places_(shapes_.size()),
+      left_out_(std::move(left_out)) {
+  for (const int parameter : left_out_) places_[parameter].is_left_out = true;
   fill_buckets(order, sizes);
   for (int index = 0; index < std::ssize(buckets_); ++index) {
     Bucket& bucket = buckets_[index];
@@ -109,9 +114,10 @@ Slice Layout::slice_of(int parameter, int rank) const {
   return {boundary(rank), boundary(rank + 1) - boundary(rank)};
 }
 
-bool Layout::has_half_buckets() const {
-  return std::ranges::any_of(
-      buckets_, [](const Bucket& bucket) { return c10::elementSize(bucket.type) == 2; });
+bool Layout::has_half_gradients() const {
+  const auto is_half = [](const auto& of) { return c10::elementSize(of.type) == 2; };
+  return std::ranges::any_of(buckets_, is_half) ||
+         std::ranges::any_of(left_out_, [&](int parameter) { return is_half(shapes_[parameter]); });
 }
 
 bool Layout::groups_like(const Layout& other) const {

@@ -26,7 +26,7 @@ struct Slice {
 /// Where each parameter, or its gradient, lies in one block of memory.
 ///
 /// The block is a row of buckets. A bucket holds one type, and is padded so that it splits into a
-/// part per rank at cache lines.
+/// part per rank at cache lines. A parameter with sparse gradients is left out of the block.
 class Layout {
  public:
   struct Bucket {
@@ -45,8 +45,10 @@ class Layout {
     bool fast_link = false;
   };
 
-  /// Places the parameters in `order`, which is the order their gradients are expected in.
-  Layout(std::vector<Shape> shapes, const std::vector<int>& order, Sizes sizes, int ranks);
+  /// Places the parameters in `order`, which is the order their gradients are expected in. Those in
+  /// `left_out` are trained too, but get no place.
+  Layout(std::vector<Shape> shapes, const std::vector<int>& order, Sizes sizes, int ranks,
+         std::vector<int> left_out = {});
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   std::size_t bytes() const { return bytes_; }
@@ -54,6 +56,12 @@ class Layout {
   bool has(int parameter) const {
     return parameter < std::ssize(places_) && bucket_of(parameter) >= 0;
   }
+  const std::vector<int>& left_out() const { return left_out_; }
+  bool leaves_out(int parameter) const {
+    return parameter < std::ssize(places_) && places_[parameter].is_left_out;
+  }
+  /// Whether a parameter's gradients are summed over the ranks, in a bucket or not.
+  bool covers(int parameter) const { return has(parameter) || leaves_out(parameter); }
   int bucket_of(int parameter) const { return places_[parameter].bucket; }
 
   /// Elements from the start of its bucket to a parameter.
@@ -63,7 +71,7 @@ class Layout {
   /// What falls in a rank's part of the parameter's bucket.
   Slice slice_of(int parameter, int rank) const;
 
-  bool has_half_buckets() const;
+  bool has_half_gradients() const;
   /// Whether both have the same parameters in each bucket, in whatever order.
   bool groups_like(const Layout& other) const;
 
@@ -71,6 +79,7 @@ class Layout {
   struct Place {
     int bucket = -1;
     std::int64_t begin = 0;  ///< Elements from the start of the bucket.
+    bool is_left_out = false;
   };
 
   void fill_buckets(const std::vector<int>& order, Sizes sizes);
@@ -79,6 +88,7 @@ class Layout {
   int ranks_;
   std::vector<Bucket> buckets_;
   std::vector<Place> places_;
+  std::vector<int> left_out_;
   std::size_t bytes_ = 0;
 };
 

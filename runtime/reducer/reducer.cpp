@@ -18,9 +18,9 @@ std::size_t bucket_bytes_of(const ReplicaOptions& options) {
 
 }  // namespace
 
-Reducer::Reducer(Comm& group, const Parameters& parameters, const ReplicaOptions& options,
-                 LazyGradient::Raise raise, std::function<void()> on_plain_gradient,
-                 const Call& call)
+Reducer::Reducer(Comm& group, const Parameters& parameters, const std::vector<int>& sparse,
+                 const ReplicaOptions& options, LazyGradient::Raise raise,
+                 std::function<void()> on_plain_gradient, const Call& call)
     : group_(group),
       parameters_(parameters),
       context_(TrainingContext::of(group)),
@@ -28,17 +28,55 @@ Reducer::Reducer(Comm& group, const Parameters& parameters, const ReplicaOptions
       order_(group, parameters, bucket_bytes_of(options)),
       gradients_(context_, parameters, raise),
       on_plain_gradient_(std::move(on_plain_gradient)) {
+  order_.expect_sparse(sparse, call);
   order_.follow_parameters(call);
-  rebuild(/*sharded=*/false, call);
-  // An accumulator keeps the stream on which it was made, so a device's is left to forward.
-  if (group.connection.device.is_cpu()) watch_parameters();
+  // A device's allocator has its memory at hand, and the buckets must be there before activations
+  // fill it. An accumulator keeps the stream on which it was made, so a device's is left to
+  // forward.
+  if (!group.connection.device.is_cpu()) {
+    rebuild(/*sharded=*/false, call);
+    return;
+  }
+  // Fresh pages are slow to get, and a sharded optimizer would replace these buckets unused.
+  gradients_.set_exchange(
+      Exchange::make(group_, order_.without_buckets(), /*sharded=*/false, wire_, call));
+  watch_parameters();
 }
 
-void Reducer::rebuild(bool sharded, const Call& call) {
+void Reducer::rebuild(bool sharded, const Call& call, bool place_weights) {
   const std::shared_ptr<Exchange>& now = gradients_.shared_exchange();
-  if (now && now->block().shared_layout() == order_.layout() && now->sharded() == sharded) return;
+  if (now && now->block().shared_layout() == order_.layout() && now->sharded() == sharded) {
+    if (place_weights) now->place_weights(parameters_, call);
+    return;
+  }
   gradients_.set_exchange(nullptr);  // Frees the old buckets before there are new ones.
-  gradients_.set_exchange(Exchange::make(group_, order_.layout(), sharded, wire_, call));
+  gradients_.set_exchange(Exchange::make(group_, order_.layout(), sharded, wire_, call,
+                                         place_weights ? &parameters_ : nullptr));
+}
+
+void Reducer::make_dense(int index, bool dense) {
+  if (index >= std::ssize(made_dense_)) made_dense_.resize(parameters_.count());
+  made_dense_[index] = dense;
+}
+
+bool Reducer::is_made_dense(int index) const {
+  return index < std::ssize(made_dense_) && made_dense_[index] != 0;
+}
+
+// A step without backward carries all gradients over to the new buckets.
+void Reducer::move_into_buckets(const Group& group, const Call& call) {
+  std::vector<int> moving;
+  for (int index = 0; index < parameters_.count(); ++index) {
+    if (gradients_.is_standalone(index) && is_made_dense(index)) moving.push_back(index);
+  }
+  if (moving.empty()) return;
+  order_.include(moving);
+  const std::vector<GradState> grads = gradients_.inspect();
+  group.barrier(call);  // No peer reads this rank's buckets any more.
+  gradients_.withdraw();
+  open({.sharded = exchange().sharded(), .call = call}, grads, call);
+  Outcome outcome = finish();
+  publish(group, outcome, group_.reduce(outcome.buckets.uses(), ReduceOp::Max, call));
 }
 
 void Reducer::abandon() {
@@ -73,7 +111,7 @@ void Reducer::open(Settings settings, const std::vector<GradState>& grads, const
   check_hooks_ = settings.check_hooks;
   arrived_ = 0;
   collectives_ = 0;
-  step_.emplace(Outcome{{group_, exchange, parameters_.count(), check, std::move(settings.call)},
+  step_.emplace(Outcome{{group_, exchange, parameters_, check, std::move(settings.call)},
                         std::vector<int>(parameters_.count()),
                         {},
                         std::vector<std::int64_t>(exchange.layout().buckets().size())});
@@ -100,16 +138,30 @@ void Reducer::carry_over(const std::vector<GradState>& grads, Exchange& previous
 
   for (int index = 0; index < std::ssize(grads); ++index) {
     const GradState& own = grads[index];
-    if (!own.defined || !exchange.layout().has(index)) continue;
+    if (!own.defined || !exchange.layout().covers(index)) continue;
     const bool carries = own.in_bucket && has_partials;
-    buckets.keep(index, carries && &previous == &exchange);
+    if (own.in_bucket || !own.extra.defined())
+      buckets.keep(index, carries && &previous == &exchange);
     if (carries && &previous != &exchange)
       buckets.add(index, previous.block().view(index), outside_scale_);
-    if (own.extra.defined() && (own.is_partial || group_.host().rank() == source_rank_)) {
-      buckets.add(index, own.extra, outside_scale_);
-    }
+    if (!own.extra.defined()) continue;
+    own.is_partial ? add(index, own.extra, outside_scale_) : add_global(index, own.extra);
   }
   buckets.write_all();
+}
+
+bool Reducer::stays_sparse(int index, const at::Tensor& gradient) const {
+  return gradient.is_sparse() && !(is_made_dense(index) && exchange().layout().has(index));
+}
+
+void Reducer::add(int index, const at::Tensor& gradient, const Factor& scale) {
+  stays_sparse(index, gradient) ? step_->buckets.add_sparse(index, gradient, scale)
+                                : step_->buckets.add(index, gradient, scale);
+}
+
+void Reducer::add_global(int index, const at::Tensor& gradient) {
+  if (group_.host().rank() == source_rank_) return add(index, gradient, outside_scale_);
+  if (!stays_sparse(index, gradient)) step_->buckets.keep(index, /*in_place=*/false);
 }
 
 void Reducer::collect(const std::function<void()>& backward, const Factor& scale, bool may_send) {
@@ -119,7 +171,7 @@ void Reducer::collect(const std::function<void()>& backward, const Factor& scale
   awaited_.assign(parameters_.count(), 0);
   missing_.assign(layout.buckets().size(), 0);
   for (int index = 0; index < parameters_.count(); ++index) {
-    if (!parameters_.tensor(index).requires_grad()) continue;
+    if (!parameters_.tensor(index).requires_grad() || !layout.has(index)) continue;
     awaited_[index] = 1;
     ++missing_[layout.bucket_of(index)];
   }
@@ -161,8 +213,9 @@ void Reducer::receive(int index, const at::Tensor& gradient) {
   Buckets& buckets = step_->buckets;
   const int bucket = gradients_.exchange().layout().bucket_of(index);
   step_->arrivals[index] = ++arrived_;
+  if (gradient.defined()) add(index, gradient, scale_);
+  if (!exchange().layout().has(index)) return;
   step_->full_after[bucket] = collectives_;
-  if (gradient.defined()) buckets.add(index, gradient, scale_);
   if (std::exchange(awaited_[index], 0) != 0 && --missing_[bucket] == 0) buckets.write(bucket);
   while (sending_ && buckets.sent() < buckets.count() && missing_[buckets.sent()] == 0) {
     buckets.send_next();
@@ -185,15 +238,14 @@ void Reducer::take_stray_gradients(bool from_backward) {
   const at::NoGradGuard no_grad;
   for (int index = 0; index < parameters_.count(); ++index) {
     at::Tensor& grad = parameters_.tensor(index).mutable_grad();
-    if (!grad.defined() || !gradients_.exchange().layout().has(index)) continue;
+    if (!grad.defined() || !gradients_.exchange().layout().covers(index)) continue;
     const at::Tensor external = std::exchange(grad, {}).detach();
-    step_->buckets.keep(index, /*in_place=*/false);
     if (from_backward) {
       step_->arrivals[index] = ++arrived_;
-      step_->buckets.add(index, external, scale_);
+      add(index, external, scale_);
     } else {
       step_->external_grads.emplace_back(index, external);
-      if (group_.host().rank() == source_rank_) step_->buckets.add(index, external, outside_scale_);
+      add_global(index, external);
     }
   }
   step_->buckets.write_all();
@@ -213,6 +265,23 @@ Reducer::Outcome Reducer::finish() {
     outcome.full_after.clear();
   }
   return outcome;
+}
+
+std::vector<int> Reducer::publish(const Group& group, Outcome& outcome,
+                                  std::span<const std::uint8_t> agreed_uses) {
+  const at::NoGradGuard no_grad;
+  const std::map<int, at::Tensor> standalone = outcome.buckets.add_spills(group, agreed_uses);
+  std::vector<int> used;
+  for (int index = 0; index < parameters_.count(); ++index) {
+    if (agreed_uses[index] == Buckets::Unused) continue;
+    used.push_back(index);
+    if (!standalone.contains(index)) gradients_.publish(index);
+  }
+  for (const auto& [index, gradient] : standalone) {
+    gradients_.publish_standalone(index, gradient);
+    order_.notice_gradient(index, gradient.is_sparse());
+  }
+  return used;
 }
 
 void Reducer::plan(const Outcome& outcome, const Call& call) {

@@ -43,17 +43,24 @@ class Reducer {
   };
 
   /// Collective. `on_plain_gradient` hears of each backward that reaches a parameter and is no
-  /// replica's.
-  Reducer(Comm& group, const Parameters& parameters, const ReplicaOptions& options,
-          LazyGradient::Raise raise, std::function<void()> on_plain_gradient, const Call& call);
+  /// replica's. `sparse` names the parameters whose gradients are expected to be sparse.
+  Reducer(Comm& group, const Parameters& parameters, const std::vector<int>& sparse,
+          const ReplicaOptions& options, LazyGradient::Raise raise,
+          std::function<void()> on_plain_gradient, const Call& call);
 
   BucketOrder& order() { return order_; }
   const BucketOrder& order() const { return order_; }
   Gradients& gradients() { return gradients_; }
   Exchange& exchange() const { return gradients_.exchange(); }
 
-  /// Collective. Makes new buckets if the order or the sharding has changed.
-  void rebuild(bool sharded, const Call& call);
+  /// Collective. Makes new buckets if the order or the sharding has changed. `place_weights`
+  /// also moves the weights to where updates want them.
+  void rebuild(bool sharded, const Call& call, bool place_weights = false);
+  /// Says whether a parameter's sparse gradients go into its bucket, for an update that needs that.
+  void make_dense(int index, bool dense);
+  /// Collective, between steps. Gives a bucket to each standalone gradient that should have been
+  /// made dense, and keeps the values of all gradients.
+  void move_into_buckets(const Group& group, const Call& call);
   /// Drops the open step and its collectives, whose connection has failed.
   void abandon();
 
@@ -64,6 +71,9 @@ class Reducer {
   void collect(const std::function<void()>& backward, const Factor& scale, bool may_send);
   /// Collective. Sends the buckets that are left, and joins all.
   Outcome finish();
+  /// Collective. Sums the spills, and shows the gradients in `.grad`. Returns who has one.
+  std::vector<int> publish(const Group& group, Outcome& outcome,
+                           std::span<const std::uint8_t> agreed_uses);
 
   /// Collective. Plans when buckets leave beside the model's collectives, from the ranks' outcomes.
   void plan(const Outcome& outcome, const Call& call);
@@ -73,6 +83,11 @@ class Reducer {
   /// ones.
   void watch_parameters();
   void carry_over(const std::vector<GradState>& grads, Exchange& previous);
+  bool is_made_dense(int index) const;
+  bool stays_sparse(int index, const at::Tensor& gradient) const;
+  void add(int index, const at::Tensor& gradient, const Factor& scale);
+  /// For a gradient that all ranks have, and that counts once.
+  void add_global(int index, const at::Tensor& gradient);
   bool offer(int index, const at::Tensor& gradient);
   void receive(int index, const at::Tensor& gradient);
   void send_what_is_due();
@@ -86,6 +101,7 @@ class Reducer {
   BucketOrder order_;
   Gradients gradients_;
   std::function<void()> on_plain_gradient_;
+  std::vector<std::uint8_t> made_dense_;  ///< By parameter.
 
   std::mutex mutex_;  ///< Autograd calls from threads of its own.
   int source_rank_ = 0;

@@ -13,8 +13,11 @@ namespace {
 /// The update works in a WeightBlock.
 class Sharded : public Exchange {
  public:
-  Sharded(Comm& group, Block gradients, Wire wire = {})
-      : Exchange(group, std::move(gradients), /*sharded=*/true, std::move(wire)) {}
+  Sharded(Comm& group, Block gradients, Wire wire, std::optional<WeightBlock> weights)
+      : Exchange(group, std::move(gradients), /*sharded=*/true, std::move(wire)),
+        weight_block_(std::move(weights)) {
+    if (weight_block_) point_at_weights();
+  }
 
   bool restart(const std::vector<int>& carried, int /*source_rank*/) override {
     for (const int bucket : carried) {
@@ -63,16 +66,20 @@ class Sharded : public Exchange {
   /// so the block comes only when it is needed.
   WeightBlock& weight_block(const Call& call) {
     if (weight_block_) return *weight_block_;
-    const Block& weights = weight_block_.emplace(group(), block().shared_layout(), call).block();
-    for (const Layout::Bucket& bucket : layout().buckets()) {
-      for (const int index : bucket.parameters) {
-        mutable_weight(index) = weights.elements(index, slice(index));
-      }
-    }
+    weight_block_.emplace(group(), block().shared_layout(), call);
+    point_at_weights();
     return *weight_block_;
   }
 
  private:
+  void point_at_weights() {
+    for (const Layout::Bucket& bucket : layout().buckets()) {
+      for (const int index : bucket.parameters) {
+        mutable_weight(index) = weight_block_->block().elements(index, slice(index));
+      }
+    }
+  }
+
   std::optional<WeightBlock> weight_block_;
 };
 
@@ -117,7 +124,8 @@ class ReduceScatter final : public Sharded {
 /// Partials stay where they are. One pass sums them, updates, and writes every rank's weights.
 class InPlace final : public Sharded {
  public:
-  InPlace(Comm& group, Block gradients, const Call& call) : Sharded(group, std::move(gradients)) {
+  InPlace(Comm& group, Block gradients, std::optional<WeightBlock> weights, const Call& call)
+      : Sharded(group, std::move(gradients), {}, std::move(weights)) {
     weight_copies_ = weight_block(call).block().peers();
     std::swap(weight_copies_[0], weight_copies_[rank()]);
   }
@@ -145,8 +153,9 @@ class InPlace final : public Sharded {
   Offsets partials() const override { return summed_ ? Sharded::partials() : block().peers(); }
   Offsets weight_copies() const override { return weight_copies_; }
 
-  at::Tensor norm(const std::vector<int>& present, const Call& call) override {
-    at::Tensor norm = Sharded::norm(present, call);
+  at::Tensor norm(const std::vector<int>& present, const std::vector<at::Tensor>& others,
+                  const Call& call) override {
+    at::Tensor norm = Sharded::norm(present, others, call);
     summed_ = true;
     return norm;
   }
@@ -172,11 +181,13 @@ class InPlace final : public Sharded {
 }  // namespace
 
 std::shared_ptr<Exchange> make_sharded_exchange(Comm& group, Block gradients, Wire wire,
+                                                std::optional<WeightBlock> weights,
                                                 const Call& call) {
   if (wire.empty() && suits_simd(group, gradients.layout()) && !gradients.peers().empty()) {
-    return std::make_shared<InPlace>(group, std::move(gradients), call);
+    return std::make_shared<InPlace>(group, std::move(gradients), std::move(weights), call);
   }
-  return std::make_shared<ReduceScatter>(group, std::move(gradients), std::move(wire));
+  return std::make_shared<ReduceScatter>(group, std::move(gradients), std::move(wire),
+                                         std::move(weights));
 }
 
 }  // namespace allstep::detail

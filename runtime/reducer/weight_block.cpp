@@ -4,6 +4,9 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <malloc.h>
+
+#include <cstdint>
 
 namespace allstep::detail {
 namespace {
@@ -20,6 +23,14 @@ bool shares_memory(const at::Tensor& parameter) {
   const at::DataPtr& data = storage.data_ptr();
   return !parameter.is_cpu() && data.get_context() != data.get() &&
          data.get_deleter() != release_place;
+}
+
+/// glibc keeps the pages that the weights have left, for allocations that a step seldom makes. The
+/// top of the heap stays, since tune_allocator() has asked for huge pages there.
+void return_free_pages() {
+#ifdef __GLIBC__
+  ::malloc_trim(/*pad=*/PTRDIFF_MAX);
+#endif
 }
 
 }  // namespace
@@ -52,10 +63,18 @@ void WeightBlock::move(const at::Tensor& parameter, int index) {
   storages_[index] = place.storage().getWeakStorageImpl();
 }
 
+// A parameter that has lost its bucket would keep the whole of an earlier block alive.
+void WeightBlock::move_out(const at::Tensor& parameter) {
+  if (parameter.storage().data_ptr().get_deleter() != release_place || !can_move(parameter)) return;
+  graphs_seen_ = group_.stream_sync().has_graphs();
+  if (!graphs_seen_) parameter.set_data(parameter.detach().clone());
+}
+
 std::vector<int> WeightBlock::move_in(const Parameters& parameters) {
   const at::NoGradGuard no_grad;
   storages_.resize(parameters.count(),
                    c10::weak_intrusive_ptr(c10::intrusive_ptr<c10::StorageImpl>()));
+  for (const int index : block_.layout().left_out()) move_out(parameters.tensor(index));
   std::vector<int> movable;
   std::vector<int> outside;
   for (int index = 0; index < parameters.count(); ++index) {
@@ -72,6 +91,7 @@ std::vector<int> WeightBlock::move_in(const Parameters& parameters) {
   for (const int index : movable) {
     graphs_seen_ ? outside.push_back(index) : move(parameters.tensor(index), index);
   }
+  if (!movable.empty() && block_.device().is_cpu()) return_free_pages();
   return outside;
 }
 

@@ -29,6 +29,7 @@ class WeightBlock {
   bool holds(const at::Tensor& parameter, int index) const;
   bool can_move(const at::Tensor& parameter);
   void move(const at::Tensor& parameter, int index);
+  void move_out(const at::Tensor& parameter);
 
   Comm& group_;
   Block block_;

@@ -1,10 +1,12 @@
 #include "runtime/replica/consistency_check.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <bit>
 
+#include "common/hash.h"
 #include "common/text.h"
 #include "runtime/comm/comm.h"
 #include "runtime/objects/difference.h"
@@ -28,10 +30,13 @@ double epsilon_of(at::ScalarType type) {
 
 }  // namespace
 
-ConsistencyCheck::ConsistencyCheck(const Group& group, const TrackedModel& model, bool enabled)
+ConsistencyCheck::ConsistencyCheck(const Group& group, const TrackedModel& model,
+                                   const BucketOrder& order, bool enabled)
     : group_(group),
       model_(model),
       parameters_(model.parameters()),
+      order_(order),
+      sparse_(parameters_, order),
       wanted_(enabled),
       enabled_(enabled && group.size() > 1) {
   start_over();
@@ -52,8 +57,13 @@ void ConsistencyCheck::on_reconfigure() {
 void ConsistencyCheck::start_over() {
   whole_until_ = steps_ + kWholeSteps;
   steps_with_this_model_ = 0;
-  bytes_ = 0;
-  for (const at::Tensor& tensor : parameters_.tensors()) bytes_ += tensor.nbytes();
+  sparse_.start_over();
+}
+
+std::vector<at::Tensor> ConsistencyCheck::bucketed_weights() const {
+  std::vector<at::Tensor> weights = parameters_.tensors();
+  for (const int index : order_.layout()->left_out()) weights[index] = at::empty({0});
+  return weights;
 }
 
 ConsistencyCheck::Writes ConsistencyCheck::look_for_writes() {
@@ -66,13 +76,14 @@ ConsistencyCheck::Writes ConsistencyCheck::look_for_writes() {
     Seen now{counter.enabled() ? counter.current_version() : 0, tensor.const_data_ptr()};
     Seen& before = seen_[index];
     now.last_change = 2 * (now.version - before.version) + (now.address != before.address ? 1 : 0);
-    writes.any = writes.any || now.last_change != 0;
-    writes.unusual =
-        writes.unusual || (now.last_change != 0 && now.last_change != before.last_change);
+    written_after_backward_ = written_after_backward_ || now.last_change != 0;
+    if (now.last_change != 0 && !order_.layout()->leaves_out(index)) {
+      writes.any = true;
+      writes.unusual = writes.unusual || now.last_change != before.last_change;
+    }
     before = now;
   }
   written_ = written_ || writes.any;
-  written_after_backward_ = written_after_backward_ || writes.any;
   return writes;
 }
 
@@ -85,27 +96,37 @@ void ConsistencyCheck::forget_writes() {
   written_ = written_after_backward_ = false;
 }
 
-void ConsistencyCheck::sample(bool whole) {
+void ConsistencyCheck::sample(bool whole, bool whole_sparse) {
   if (!enabled_) return;
   const int period = group_.device().is_cpu() ? 1 : kDevicePeriod;
-  whole = whole || steps_ < whole_until_;
-  if (!whole && steps_ % period != 0) return;
-  const auto parts = std::clamp<std::int64_t>(bytes_ / kSmallestSample, 1, kRound / period);
-  window_ = whole ? Window() : Window{steps_ / period, parts};
-  samples_.emplace_back(steps_ + (group_.device().is_cpu() ? 0 : kDeviceDelay),
-                        Fingerprints(parameters_.tensors(), window_));
+  const bool is_due = steps_ % period == 0;
+  if (steps_ < whole_until_) whole = whole_sparse = true;
+  std::vector<Fingerprints> sample;
+  if (whole || is_due) {
+    const std::vector<at::Tensor> weights = bucketed_weights();
+    std::int64_t bytes = 0;
+    for (const at::Tensor& tensor : weights) bytes += static_cast<std::int64_t>(tensor.nbytes());
+    const auto parts = std::clamp<std::int64_t>(bytes / kSmallestSample, 1, kRound / period);
+    window_ = whole ? Window() : Window{steps_ / period, parts};
+    sample.emplace_back(weights, window_);
+  }
+  if (whole_sparse || is_due) sparse_.sample_tables(whole_sparse, steps_ / period, period, sample);
+  sparse_.sample_rows(sample);
+  if (sample.empty()) return;
+  samples_.emplace_back(steps_ + (group_.device().is_cpu() ? 0 : kDeviceDelay), std::move(sample));
 }
 
 std::optional<std::uint64_t> ConsistencyCheck::take_digest() {
   if (samples_.empty() || samples_.front().first > steps_) return std::nullopt;
-  const std::uint64_t digest = samples_.front().second.of_all();
+  std::uint64_t digest = 0;
+  for (Fingerprints& part : samples_.front().second) digest = mix(digest, part.of_all());
   samples_.pop_front();
   return digest;
 }
 
 std::optional<std::uint64_t> ConsistencyCheck::digest_now() const {
   if (!enabled_ || !group_.device().is_cpu()) return std::nullopt;
-  return Fingerprints(parameters_.tensors(), window_).of_all();
+  return Fingerprints(bucketed_weights(), window_).of_all();
 }
 
 void ConsistencyCheck::notice_local_pass() {
@@ -134,13 +155,15 @@ void ConsistencyCheck::close_step() {
 
 std::vector<std::uint64_t> ConsistencyCheck::fingerprints_for(Moment moment) {
   if (moment == Moment::NextStep && before_local_pass_) return before_local_pass_->each();
-  return Fingerprints(parameters_.tensors()).each();
+  return Fingerprints(moment == Moment::ShardedUpdate ? bucketed_weights() : parameters_.tensors())
+      .each();
 }
 
 void ConsistencyCheck::verify(Moment moment, const Call& call) {
   if (!enabled_) return;
   const at::NoGradGuard no_grad;
-  if (moment == Moment::Update) look_for_writes();
+  const bool updates = moment == Moment::Update || moment == Moment::ShardedUpdate;
+  if (updates) look_for_writes();
   const std::vector<std::uint64_t> mine = fingerprints_for(moment);
   group_.state().throw_if_failed();
   std::vector<std::int64_t> extremes;
@@ -148,8 +171,7 @@ void ConsistencyCheck::verify(Moment moment, const Call& call) {
     extremes.insert(extremes.end(),
                     {std::bit_cast<std::int64_t>(hash), std::bit_cast<std::int64_t>(~hash)});
   }
-  const bool moved_back =
-      step_had_local_pass_ || (moment == Moment::Update && written_after_backward_);
+  const bool moved_back = step_had_local_pass_ || (updates && written_after_backward_);
   extremes.push_back(moved_back && moment != Moment::NextStep ? 1 : 0);
   extremes = group_.state().reduce(std::move(extremes), ReduceOp::Max, call.as("compare replicas"));
   std::vector<int> differing;

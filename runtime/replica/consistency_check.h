@@ -9,6 +9,7 @@
 #include "runtime/kernels/fingerprints.h"
 #include "runtime/reducer/parameters.h"
 #include "runtime/replica/external_gradients.h"
+#include "runtime/replica/sparse_check.h"
 #include "runtime/replica/tracked_model.h"
 
 namespace allstep::detail {
@@ -17,10 +18,12 @@ namespace allstep::detail {
 ///
 /// Each step compares a fingerprint of a part of every tensor. A difference there is only a
 /// suspicion, because SAM and MAML move the weights on each rank for the length of a backward.
-/// verify() decides, at a moment when they must be equal: an update or a save.
+/// verify() decides, at a moment when they must be equal: an update or a save. For the
+/// parameters without a bucket, a SparseCheck chooses the part.
 class ConsistencyCheck {
  public:
-  ConsistencyCheck(const Group& group, const TrackedModel& model, bool enabled);
+  ConsistencyCheck(const Group& group, const TrackedModel& model, const BucketOrder& order,
+                   bool enabled);
 
   bool enabled() const { return enabled_; }
 
@@ -34,18 +37,24 @@ class ConsistencyCheck {
     bool any = false;
     bool unusual = false;  ///< Unlike those before the last look, as an optimizer's are not.
   };
-  /// What has been seen to write the parameters since the last look.
+  /// What has been seen to write the parameters that have buckets since the last look.
   Writes look_for_writes();
-  /// Whether anything has written to the parameters since allstep's last update.
+  /// Once in each step. Whether the writes to the other parameters have been unusual.
+  bool has_unusual_sparse_writes() { return enabled_ && sparse_.has_unusual_writes(); }
+  /// Whether anything has written to the parameters that have buckets since allstep's last update.
   bool is_written() const { return written_; }
   /// Passes over the writes so far, which were allstep's own.
   void forget_writes();
 
-  /// Takes a fingerprint as a step opens. All ranks give the same argument.
-  void sample(bool whole);
+  /// Takes a fingerprint as a step opens. All ranks give the same arguments.
+  void sample(bool whole, bool whole_sparse);
+  /// A step has ended, and its gradients are in `.grad`.
+  void notice_gradients() {
+    if (enabled_) sparse_.notice_gradients();
+  }
   /// What the ranks should compare as a step closes, if anything. A device's is two steps old.
   std::optional<std::uint64_t> take_digest();
-  /// A digest of the weights as they are now, if that needs no wait.
+  /// A digest of the weights in buckets as they are now, if that needs no wait.
   std::optional<std::uint64_t> digest_now() const;
 
   void suspect() { suspected_for_ = suspected_for_.value_or(0); }
@@ -65,7 +74,12 @@ class ConsistencyCheck {
     external_.check(group_, model_.module(), parameters_, call);
   }
 
-  enum class Moment : std::uint8_t { Update, NextStep, Save };
+  enum class Moment : std::uint8_t {
+    Update,
+    ShardedUpdate,  ///< For what such an update would mix: the parameters that have buckets.
+    NextStep,
+    Save
+  };
   /// Collective, and waits for the device. Throws on all ranks if their weights differ. Weights
   /// that were moved and moved back may differ by rounding, and then get rank 0's.
   void verify(Moment moment, const Call& call);
@@ -77,6 +91,8 @@ class ConsistencyCheck {
     std::int64_t last_change = 0;
   };
 
+  /// Each parameter, with an empty tensor in the place of those that have no bucket.
+  std::vector<at::Tensor> bucketed_weights() const;
   std::vector<std::uint64_t> fingerprints_for(Moment moment);
   bool heal(const std::vector<int>& differing, const Call& call) const;
   [[noreturn]] void refuse(const std::vector<int>& differing, std::uint64_t mine,
@@ -85,6 +101,8 @@ class ConsistencyCheck {
   const Group& group_;
   const TrackedModel& model_;
   const Parameters& parameters_;
+  const BucketOrder& order_;
+  SparseCheck sparse_;
   ExternalParameters external_;
   std::int64_t steps_with_this_model_ = 0;
   bool wanted_;
@@ -95,9 +113,9 @@ class ConsistencyCheck {
 
   std::int64_t steps_ = 0;
   std::int64_t whole_until_ = 0;
-  std::int64_t bytes_ = 0;
   Window window_;
-  std::deque<std::pair<std::int64_t, Fingerprints>> samples_;  ///< By the step that compares them.
+  /// By the step that compares them.
+  std::deque<std::pair<std::int64_t, std::vector<Fingerprints>>> samples_;
 
   std::optional<int> suspected_for_;
   bool local_pass_ = false;  ///< Since the last step closed.

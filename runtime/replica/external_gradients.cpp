@@ -1,6 +1,7 @@
 #include "runtime/replica/external_gradients.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
 #include <allstep/gather.h>
 
 #include <algorithm>
@@ -35,10 +36,16 @@ void ExternalGradients::add(const std::vector<GradState>& grads) {
 void ExternalGradients::add(const ExternalGrads& external_grads) {
   if (external_grads.empty()) return;
   std::vector<at::Tensor> tensors;
-  for (const auto& [index, tensor] : external_grads) tensors.push_back(comparable(tensor));
+  for (const auto& [index, tensor] : external_grads) {
+    const at::Tensor entries = tensor.is_sparse() ? tensor.detach().coalesce() : at::Tensor();
+    tensors.push_back(comparable(entries.defined() ? entries._values() : tensor));
+    tensors.push_back(entries.defined() ? entries._indices().contiguous() : at::empty({0}));
+  }
   const std::vector<std::uint64_t> hashes = Fingerprints(tensors).each();
   for (std::size_t place = 0; place < external_grads.size(); ++place) {
-    if (hashes[place] != 0) fingerprints_[external_grads[place].first] += hashes[place];
+    const std::uint64_t of_values = hashes[2 * place];
+    if (of_values == 0) continue;
+    fingerprints_[external_grads[place].first] += mix(of_values, hashes[2 * place + 1]);
   }
 }
 

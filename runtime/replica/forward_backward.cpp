@@ -1,6 +1,7 @@
 #include "runtime/replica/forward_backward.h"
 
 #include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
@@ -74,8 +75,9 @@ class ForwardBackward final : public StepDriver {
 
   std::optional<StepBuffers> buffers_;
   std::optional<BufferFingerprints> after_first_;  ///< As the first fixed micro-batch left them.
-  std::vector<at::Tensor> with_gradient_;          ///< The parameters whose `.grad` was defined.
-  bool adds_to_gradients_ = false;                 ///< On some rank one of those was not zero.
+  /// The parameters whose `.grad` was defined, each with the layout of that.
+  std::vector<std::pair<at::Tensor, at::Layout>> with_gradient_;
+  bool adds_to_gradients_ = false;  ///< On some rank one of those was not zero.
 };
 
 ForwardBackward::ForwardBackward(ReplicaState& replica, const Workload& work, const Call& call)
@@ -107,7 +109,8 @@ ForwardBackward::~ForwardBackward() {
 // A step that has opened takes over what `.grad` held, and cannot give it back.
 void ForwardBackward::note_gradients() {
   for (const at::Tensor& parameter : replica_.model.parameters().tensors()) {
-    if (parameter.grad().defined()) with_gradient_.push_back(parameter);
+    if (parameter.grad().defined())
+      with_gradient_.emplace_back(parameter, parameter.grad().layout());
   }
   if (with_gradient_.empty()) return;
   Gradients& gradients = replica_.reducer.gradients();
@@ -141,8 +144,11 @@ void ForwardBackward::run() {
     is_repeated_ = true;
     forward_failure_ = nullptr;
     is_out_of_memory_ = false;
-    for (const at::Tensor& parameter : with_gradient_) {
-      if (!parameter.grad().defined()) parameter.mutable_grad() = at::zeros_like(parameter);
+    for (const auto& [parameter, layout] : with_gradient_) {
+      if (parameter.grad().defined()) continue;
+      parameter.mutable_grad() =
+          layout == at::kStrided ? at::zeros_like(parameter)
+                                 : at::zeros(parameter.sizes(), parameter.options().layout(layout));
     }
   }
 }

@@ -72,6 +72,21 @@ NamedTensors distinct_parameters(const NamedTensors& parameters) {
   return distinct;
 }
 
+std::vector<int> expected_sparse(const Model& model, const Parameters& parameters) {
+  std::vector<int> sparse;
+  std::unordered_set<int> dense;
+  for (const auto& [name, tensor] : model.parameters) {
+    const int index = parameters.find(tensor).value();
+    if (std::ranges::count(model.sparse, name) > 0) {
+      sparse.push_back(index);
+    } else {
+      dense.insert(index);
+    }
+  }
+  std::erase_if(sparse, [&](int index) { return dense.contains(index); });
+  return sparse;
+}
+
 void broadcast_tensors(const Group& group, const NamedTensors& tensors, int root,
                        const Call& call) {
   // A buffer that was replaced in inference mode can be written to only there.

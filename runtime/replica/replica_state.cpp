@@ -3,6 +3,7 @@
 #include "collectives/diagnosis.h"
 #include "common/text.h"
 #include "runtime/data/samplers_in_use.h"
+#include "runtime/replica/model_sync.h"
 #include "runtime/replica/step.h"
 #include "runtime/replica/verified_step.h"
 
@@ -19,13 +20,14 @@ ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& opti
       norms(this->group, model.module(), number, options.batch_norm, call),
       rng(this->group, options, model.parameters(), call),
       reducer(
-          this->group.state(), model.parameters(), options, model.module().raise,
+          this->group.state(), model.parameters(),
+          expected_sparse(model.module(), model.parameters()), options, model.module().raise,
           [this] {
             update.notice_local_gradient();
             check.notice_local_pass();
           },
           call),
-      check(this->group, model, options.verify_replicas),
+      check(this->group, model, reducer.order(), options.verify_replicas),
       update(*this),
       generation(this->group.state().connection.generation) {
   SamplersInUse::of(this->group.state()).expect_steps();

@@ -173,6 +173,7 @@ void Step::open(const Call& call) {
   const auto keep_gradients = sum.count(std::ranges::any_of(grads, &GradState::defined));
   const auto changed_model = sum.count(replica_.model_has_changed());
   const auto unusual_writes = sum.count(check.look_for_writes().unusual);
+  const auto unusual_sparse_writes = sum.count(check.has_unusual_sparse_writes());
   const auto external_leaves = sum.count(check.has_external_leaves());
   const auto shard = sum.count(update.optimizer().sharded);
   const auto take_found_inf = sum.count(update.takes_found_inf());
@@ -191,7 +192,7 @@ void Step::open(const Call& call) {
   if (sum[changed_model] > 0) sync_parameters(grads, call);
   if (sum[external_leaves] > 0) check.verify_leaves(call);
   if (group_.size() > 1) external_.add(grads);
-  check.sample(/*whole=*/sum[unusual_writes] > 0);
+  check.sample(/*whole=*/sum[unusual_writes] > 0, /*whole_sparse=*/sum[unusual_sparse_writes] > 0);
 
   if (update.is_applied() && replica_.reducer.exchange().sharded() &&
       std::ranges::any_of(grads, &GradState::untouched)) {
@@ -202,7 +203,7 @@ void Step::open(const Call& call) {
     });
   }
   // Unscaled in a half type, the small gradients that the scale has saved would be lost after all.
-  if (replica_.reducer.order().layout()->has_half_buckets()) {
+  if (replica_.reducer.order().layout()->has_half_gradients()) {
     loss_scale_ = replica_.scaler.copy_of_scale();
   }
   replica_.reducer.open({.sharded = sum[shard] == group_.size(),

@@ -111,12 +111,9 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
   replica_.losses.end_step(replica_.last_step.loss);
   const bool applies = check_finite(outcome, summary, call);
 
-  std::vector<int> used;
-  for (int index = 0; applies && index < parameters.count(); ++index) {
-    if (summary.uses[index] != Buckets::Unused) used.push_back(index);
-  }
-  if (applies) outcome.buckets.add_spills(group_, summary.uses);
-  for (const int index : used) reducer.gradients().publish(index);
+  const std::vector<int> used =
+      applies ? reducer.publish(group_, outcome, summary.uses) : std::vector<int>();
+  replica_.check.notice_gradients();
   for (const at::Tensor& divisor : {loss_scale_, summary.divisor}) {
     if (divisor.defined() && !used.empty()) replica_.update.divide(divisor, used, call);
   }

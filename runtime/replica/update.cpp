@@ -10,6 +10,7 @@
 #include "collectives/diagnosis.h"
 #include "common/hash.h"
 #include "common/text.h"
+#include "runtime/base/tensor_parts.h"
 #include "runtime/comm/fused_all_reduce.h"
 #include "runtime/replica/replica_state.h"
 
@@ -18,10 +19,6 @@ namespace {
 
 /// Meta-learning updates the weights on each rank alone, but not this often without a step.
 constexpr int kLongestInnerLoop = 100;
-
-bool is_edited(const GradState& grad) {
-  return grad.defined && (grad.extra.defined() || !grad.in_bucket);
-}
 
 }  // namespace
 
@@ -66,14 +63,15 @@ Update::Ready Update::absorb_grad_edits(const Settings* settings, bool after_ste
 
   std::vector<GradState> grads = gradients.inspect();
   Ready ready;
+  std::vector<int> edited;  // Those of which the bucket does not hold what `.grad` shows.
   std::uint64_t defined = 0;
   for (int index = 0; index < parameters.count(); ++index) {
-    if (!exchange.layout().has(index)) grads[index] = {};
+    if (!exchange.layout().covers(index)) grads[index] = {};
     if (!grads[index].defined) continue;
     // torch.distributed.checkpoint starts an optimizer's state by a step on zeros.
     const at::Tensor& external = grads[index].external_grad;
-    if (grads[index].is_partial ||
-        (!after_step && external.defined() && external.to_dense().any().item<bool>())) {
+    if (grads[index].is_partial || (!after_step && !grads[index].is_summed && external.defined() &&
+                                    dense_parts(external).back().any().item<bool>())) {
       throw Error(concat("at ", call.place(), ", the gradient of ", parameters.name(index),
                          " is this rank's alone: call the backward() of its own replica, and not "
                          "the loss's or another replica's"));
@@ -87,16 +85,20 @@ Update::Ready Update::absorb_grad_edits(const Settings* settings, bool after_ste
                          "after the update"));
     }
     ready.present.push_back(index);
-    defined = mix(defined, index);
+    const bool is_standalone = gradients.is_standalone(index);
+    defined = mix(defined, 2 * index + is_standalone);
+    if (!is_standalone && (grads[index].extra.defined() || !grads[index].in_bucket)) {
+      edited.push_back(index);
+    }
   }
 
-  bool edited = std::ranges::any_of(grads, is_edited);
+  bool any_edited = !edited.empty();
   bool suspected = updates && check.suspected_for();
   if (exchange.sharded()) {
     // The update will mix the ranks' slices, and with them every trace of a difference.
     if (updates) check.look_for_writes();
     FusedAllReduce all;
-    const auto any_edit = all.add_flag(edited);
+    const auto any_edit = all.add_flag(any_edited);
     const auto any_write = all.add_flag(updates && check.is_written());
     const auto present = all.add_digest(defined);
     const auto options = all.add_digest(updates ? settings->digest : 0);
@@ -104,22 +106,23 @@ Update::Ready Update::absorb_grad_edits(const Settings* settings, bool after_ste
     all.run(group.state(), call.as(updates ? "optimizer step" : "clipping"));
 
     if (updates && all.differs(options)) settings->explain();
-    edited = all.any(any_edit);
-    if (edited || all.differs(present)) {
+    any_edited = all.any(any_edit);
+    if (any_edited || all.differs(present)) {
       ExternalGradients external;
       external.add(grads);
       external.require_agreement(group, parameters, /*count=*/true, call);
     }
     ready.weights_were_written = all.any(any_write);
-    suspected = suspected || ready.weights_were_written || all.differs(weights);
+    suspected = suspected || all.differs(weights);
   }
-  if (suspected) check.verify(ConsistencyCheck::Moment::Update, call);
-  if (!edited) return ready;
+  if (suspected || ready.weights_were_written) {
+    using Moment = ConsistencyCheck::Moment;
+    check.verify(suspected ? Moment::Update : Moment::ShardedUpdate, call);
+  }
+  if (!any_edited) return ready;
 
   exchange.divide();
-  for (const int index : ready.present) {
-    if (is_edited(grads[index])) gradients.adopt(index, grads[index]);
-  }
+  for (const int index : edited) gradients.adopt(index, grads[index]);
   if (exchange.sharded()) group.barrier(call.as("edited gradients"));
   return ready;
 }
@@ -135,12 +138,17 @@ at::Tensor Update::clip(double max_norm, const Call& call) {
   const at::NoGradGuard no_grad;
   const std::vector<int> present = absorb_grad_edits(nullptr, /*after_step=*/true, call).present;
   Exchange& exchange = replica_.reducer.exchange();
-  at::Tensor norm = exchange.norm(present, call.as("gradient norm"));
+  const auto [bucketed, standalone] = replica_.reducer.gradients().split(present);
+  std::vector<at::Tensor> others;
+  for (const int index : standalone)
+    others.push_back(replica_.model.parameters().tensor(index).grad());
+  at::Tensor norm = exchange.norm(bucketed, others, call.as("gradient norm"));
   if (observer_ != nullptr && !is_announced()) observer_->confirm_results();
   if (present.empty()) return norm;
 
   if (!one_.defined()) one_ = at::ones({}, norm.options());
-  const bool fused = optimizer_can_divide() && exchange.kernels().stores_quotient();
+  const bool fused =
+      optimizer_can_divide() && exchange.kernels().stores_quotient() && others.empty();
   at::Tensor divisor = at::empty({}, norm.options().dtype(fused ? at::kFloat : at::kDouble));
   // Unlike a clamp, fmax turns NaN into 1, which keeps it out of the buckets' padding.
   at::fmax_out(divisor, norm.add(1e-6).div_(max_norm), one_);
@@ -157,14 +165,16 @@ bool Update::optimizer_can_divide() const {
 void Update::divide(const at::Tensor& divisor, const std::vector<int>& present, const Call& call) {
   Gradients& gradients = replica_.reducer.gradients();
   Exchange& exchange = gradients.exchange();
+  const auto [bucketed, standalone] = gradients.split(present);
+  for (const int index : standalone) gradients.divide_standalone(index, divisor);
   exchange.divide_later(divisor);
-  if (!optimizer_can_divide() || !gradients.make_lazy(present)) {
+  if (!optimizer_can_divide() || !gradients.make_lazy(bucketed)) {
     exchange.divide();
     if (exchange.sharded() && exchange.is_readable()) {
       replica_.group.barrier(call.as("divided gradients"));
     }
   }
-  gradients.refresh(present);
+  gradients.refresh(bucketed);
 }
 
 Update::Ready Update::begin(const Settings& settings, bool after_step, const Call& call) {
@@ -172,6 +182,7 @@ Update::Ready Update::begin(const Settings& settings, bool after_step, const Cal
   replica_.group.state().refuse_capture(call);
   replica_.group.state().throw_if_failed();
   Ready ready = absorb_grad_edits(&settings, after_step, call);
+  replica_.reducer.move_into_buckets(replica_.group, call.as("dense gradients"));
   announce(call);
   return ready;
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include "runtime/base/tensor_parts.h"
 #include "runtime/replica/replica_state.h"
 #include "runtime/verify/verifier.h"
 
@@ -48,10 +49,15 @@ at::Tensor whole_gradient(const Group& group, const Exchange& exchange, int inde
 void replace_gradient(const Group& group, const Exchange& exchange, int index,
                       const at::Tensor& gradient) {
   const at::Tensor target = exchange.block().new_view(index);
-  if (!gradient.defined() || gradient.sizes() != target.sizes()) return;
   const bool is_summed_later = exchange.partials().size() > 1;
   is_summed_later&& group.rank() > 0 ? target.zero_() : target.copy_(gradient);
   if (exchange.divisor().defined()) target.mul_(exchange.divisor());
+}
+
+/// A sparse `target` keeps its indices.
+void replace_standalone(const at::Tensor& target, const at::Tensor& gradient) {
+  const at::Tensor source = target.is_sparse() ? gradient.sparse_mask(target.cpu()) : gradient;
+  dense_parts(target).back().variable_data().copy_(dense_parts(source).back());
 }
 
 }  // namespace
@@ -82,7 +88,8 @@ void verify_step(ReplicaState& replica, const std::vector<int>& used, bool appli
   const Call call = replica.labelled(step_call, "verify");
   const Group& group = replica.group;
   const Parameters& parameters = replica.model.parameters();
-  const Exchange& exchange = replica.reducer.exchange();
+  Gradients& gradients = replica.reducer.gradients();
+  const Exchange& exchange = gradients.exchange();
   LastStep& result = replica.read_last_step();
   result.fetch_weights();
 
@@ -95,7 +102,9 @@ void verify_step(ReplicaState& replica, const std::vector<int>& used, bool appli
                  .buffers = distinct_buffers_of(replica.model.module())};
   for (const int index : used) {
     step.gradients.emplace_back(parameters.name(index),
-                                whole_gradient(group, exchange, index, call));
+                                gradients.is_standalone(index)
+                                    ? parameters.tensor(index).grad().cpu().to_dense().contiguous()
+                                    : whole_gradient(group, exchange, index, call));
   }
   verifier->follow_replica(replica.number, named_parameters_of(replica));
   // No rank returns from this before all have read the gradients, which may lie in peers' memory.
@@ -104,10 +113,12 @@ void verify_step(ReplicaState& replica, const std::vector<int>& used, bool appli
   if (!reference) return;
 
   for (const int index : used) {
-    replace_gradient(group, exchange, index,
-                     find_tensor(reference->gradients, parameters.name(index)));
+    const at::Tensor given = find_tensor(reference->gradients, parameters.name(index));
+    if (!given.defined() || given.sizes() != parameters.tensor(index).sizes()) continue;
+    gradients.is_standalone(index) ? replace_standalone(parameters.tensor(index).grad(), given)
+                                   : replace_gradient(group, exchange, index, given);
   }
-  replica.reducer.gradients().refresh(used);
+  gradients.refresh(used);
   if (result.loss.defined() && reference->loss.defined()) result.loss.copy_(reference->loss);
   group.barrier(call);
 }

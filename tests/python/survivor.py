@@ -15,15 +15,20 @@ EPOCHS, BATCH = 6, 8  # 5 steps in an epoch.
 FAULTS = {(6, "forward", 0), (13, "update", 1), (20, "evaluation", 0)}
 
 
+class Binned(nn.Embedding):
+    def forward(self, x):
+        return x + super().forward((x[:, 0].sigmoid() * self.num_embeddings).long())
+
+
 class Parts:
     """All that needs no allstep."""
 
-    def __init__(self, prepare=lambda model: model):
+    def __init__(self, prepare=lambda model: model, sparse=True):
         torch.manual_seed(0)
         x = torch.randn(37, 4, dtype=torch.float64)
         self.data = TensorDataset(x, x.sum(1, keepdim=True).sin())
         layers = nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 1)
-        self.model = prepare(nn.Sequential(*layers).double())
+        self.model = prepare(nn.Sequential(Binned(20, 4, sparse=sparse), *layers).double())
         self.average = swa_utils.AveragedModel(self.model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.05, eps=1e-4)
         self.each_step = lr_scheduler.ExponentialLR(self.optimizer, 0.97)
@@ -39,7 +44,7 @@ class Parts:
 
 
 def reference():
-    parts = Parts()
+    parts = Parts(sparse=False)
     for epoch in range(EPOCHS):
         order = torch.randperm(37, generator=torch.Generator().manual_seed(epoch))
         total = 0

@@ -101,7 +101,7 @@ testing::AssertionResult near(const Tensor& actual, const Tensor& expected, doub
   }
   if (actual.numel() == 0) return testing::AssertionSuccess();
   const Tensor difference =
-      actual.cpu().to(at::kDouble) - expected.cpu().to_dense().to(at::kDouble);
+      actual.cpu().to_dense().to(at::kDouble) - expected.cpu().to_dense().to(at::kDouble);
   const double error = difference.abs().max().item<double>();
   if (error <= tolerance) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "is off by " << error;

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from allstep import _core
 from allstep._nn.batch_norms import BatchNorms
-from allstep._replica import loops, stock_optimizers
+from allstep._replica import loops, sparse, stock_optimizers
 from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
 
@@ -112,6 +112,7 @@ class Replica(_core.Replica):
         super().__init__(
             group,
             self._parameters.named,
+            sparse.table_names(module),
             weakref.proxy(self._parameters),
             weakref.proxy(self._buffers),
             stock_optimizers.is_trained,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import optimizer as hooks
 
 from allstep import _core
+from allstep._replica import sparse
 
 if TYPE_CHECKING:
     from allstep._replica.replica import Replica
@@ -78,17 +79,16 @@ def _before_step(
     if not replicas:
         return None
     for replica in replicas:
-        _refuse_sparse(optimizer, replica)
         replica._before_stock_update()
     if not callable(kwargs.get("closure", args[1] if args[1:] else None)):
-        _guard_update(optimizer, replicas)
+        _prepare_gradients(optimizer, replicas)
     replicas[0]._share_random_numbers(True)
 
     def on_own_stream(closure: Any) -> Any:
         def run() -> Any:
             replicas[0]._share_random_numbers(False)
             loss = _with_global_loss(closure, optimizer, replicas)
-            _guard_update(optimizer, replicas)
+            _prepare_gradients(optimizer, replicas)
             replicas[0]._share_random_numbers(True)
             return loss
 
@@ -129,6 +129,12 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
         replicas[0]._share_random_numbers(False)
 
 
+def _prepare_gradients(optimizer: torch.optim.Optimizer, replicas: "list[Replica]") -> None:
+    _guard_update(optimizer, replicas)
+    if any(replica._has_sparse_gradients() for replica in replicas):
+        sparse.make_dense_for(optimizer)
+
+
 def _guard_update(optimizer: torch.optim.Optimizer, replicas: "list[Replica]") -> None:
     """Keeps gradients that are not finite from the weights, on a device that may not know yet.
 
@@ -152,15 +158,3 @@ def _take_back_found_inf(optimizer: torch.optim.Optimizer) -> None:
     if optimizer in _given_found_inf:
         _given_found_inf.remove(optimizer)
         vars(optimizer).pop("found_inf", None)
-
-
-def _refuse_sparse(optimizer: torch.optim.Optimizer, replica: "Replica") -> None:
-    if not isinstance(optimizer, torch.optim.SparseAdam):
-        return
-    own = {id(tensor) for tensor in _tensors_of(optimizer)}
-    for name, parameter in replica._parameters.named:
-        if id(parameter) in own and parameter.grad is not None and not parameter.grad.is_sparse:
-            raise _core.Error(
-                f"SparseAdam needs a sparse gradient of {name}, but the replica sums the ranks' "
-                "sparse gradients into a dense one: use Adam, AdamW or Adagrad"
-            )

@@ -23,6 +23,7 @@ class DistributedSampler;
 
 namespace detail {
 struct ReplicaState;
+class ShardedParameters;
 
 /// A batch norm layer that sees the global batch, and its buffers if it has any.
 struct SyncedLayer {
@@ -55,6 +56,10 @@ struct Model {
   /// and stop otherwise.
   std::function<std::vector<SyncedLayer>(const Group&, int replica, bool stock_too)> sync_layers =
       [](const Group&, int, bool) { return std::vector<SyncedLayer>(); };
+  /// The parameters that FSDP2 has spread over the ranks, if any. They are not among `parameters`.
+  std::shared_ptr<ShardedParameters> sharded;
+  /// The names of the parameters whose gradients are expected to be sparse.
+  std::vector<std::string> sparse;
 };
 
 Model model_on(torch::nn::Module& module, at::Device device);

@@ -184,9 +184,6 @@ def test_first_attempts_are_told_what_to_do(group):
         replica.no_sync()
     with pytest.raises(TypeError, match="only the limit"):
         replica.clip_grad_norm(model.parameters(), 1.0)
-    replica.backward(model.weight.sum(), 1)
-    with pytest.raises(allstep.Error, match="sparse gradient of weight"):
-        torch.optim.SparseAdam(model.parameters()).step()
 
 
 @pytest.mark.several_ranks

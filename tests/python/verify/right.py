@@ -22,6 +22,7 @@ from parts import (
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
 
 
 def unseeded():
@@ -257,3 +258,15 @@ def accelerate():
 
 def transformers():
     adapted.with_transformers(label_of_padding=-100)
+
+
+def sparse_embedding():
+    group = start()
+    model = nn.Sequential(nn.Embedding(30, 8, sparse=True), nn.Linear(8, 30))
+    replica = allstep.Replica(group, model)
+    optimizers = torch.optim.SparseAdam(model[0].parameters()), allstep.AdamW(model[1].parameters())
+    for (x,) in batches(group, TensorDataset(torch.randint(30, (240, 5)))):
+        model.zero_grad()
+        replica.backward(F.cross_entropy(model(x).flatten(0, 1), x.flatten()))
+        for optimizer in optimizers:
+            optimizer.step()

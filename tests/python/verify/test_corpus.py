@@ -27,6 +27,7 @@ QUICK = {
     "noise_from_numpy",
     "padded_transformer",
     "padding_in_a_mean_of_forward",
+    "sparse_embedding",
     "unseeded",
     "without_a_replica",
 }
