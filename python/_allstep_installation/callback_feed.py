@@ -21,6 +21,7 @@ from typing import Any
 
 POLL_SECONDS = 0.1
 SECONDS_AFTER_A_CRASH = 5  # Of rank 0, which then names none.
+SECONDS_FOR_THE_LAST_CALL = 2  # Beyond the job's deadline, so that a slow call is not cut short.
 
 Line = dict[str, Any]
 
@@ -52,6 +53,9 @@ class Job:
 
     def is_out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline
+
+    def can_wait(self) -> bool:
+        return time.monotonic() < self._deadline + SECONDS_FOR_THE_LAST_CALL
 
     def wait(self, *others: connection.Connection) -> None:
         """Returns after a moment, or as soon as the job ends or one of the others can be read."""
@@ -137,7 +141,7 @@ class Host:
         began, timeout = time.monotonic(), self._job.request["timeout"]
         with suppress(EOFError, ConnectionError):
             self._pipe.send(message)
-            while not self._pipe.poll() and self.is_alive() and not self._job.is_out_of_time():
+            while not self._pipe.poll() and self.is_alive() and self._job.can_wait():
                 self._job.wait(self._pipe)
             if self._pipe.poll():
                 problem: str | None = self._pipe.recv()
@@ -145,14 +149,14 @@ class Host:
         self.kill()
         if time.monotonic() - began >= timeout:
             return f"It did not return within output.callback_timeout, {timeout:g} s."
-        if self._job.is_out_of_time():
+        if not self._job.can_wait():
             return "It had not returned when the job could wait no longer."
         return f"Its process ended with the status {self._process.returncode}."
 
     def close(self) -> None:
         """Lets the process exit by itself, which is when trackers upload what they hold."""
         self._pipe.close()
-        while self.is_alive() and not self._job.is_out_of_time():
+        while self.is_alive() and self._job.can_wait():
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(POLL_SECONDS)
         if self.is_alive():

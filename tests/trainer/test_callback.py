@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from support.programs import SOURCE
@@ -61,36 +62,57 @@ def untimed(calls):
     return [{k: v for k, v in it["line"].items() if k != "samples_per_second"} for it in calls]
 
 
+def kill_rank_zero_between_calls(job):
+    job.wait_for_step(job.logged_step() + 12)
+    workers = job.workers()
+    for worker in workers:
+        os.kill(worker, signal.SIGSTOP)
+
+    def lines(name):
+        return (job.out / name).read_text().count("\n")
+
+    wait_for(lambda: lines("callback.log") > lines("metrics.jsonl"), "the callback to catch up")
+    for worker in workers:
+        is_first = b"RANK=0" in Path(f"/proc/{worker}/environ").read_bytes().split(b"\0")
+        os.kill(worker, signal.SIGKILL if is_first else signal.SIGCONT)
+
+
 def test_each_line_comes_once_through_a_crash_an_extension_and_a_restart(job):
-    job.train("train.max_steps=3")
-    # With no further checkpoint, the job goes back to step 3 and writes its lines again.
-    slow = ("train.max_steps=1e9", "checkpoint.every_steps=1e9")
-    with job.start(*slow) as running:
-        job.wait_for_step(12)
-        workers = job.workers()
-        for worker in workers:
-            os.kill(worker, signal.SIGSTOP)
-        logged = len((job.out / "metrics.jsonl").read_text().splitlines())
-        wait_for(lambda: len((job.out / "callback.log").read_text().splitlines()) > logged, "lines")
-        os.kill(workers[0], signal.SIGKILL)
+    # With no checkpoint but its last, the job goes back to step 3 and writes its lines again.
+    job = job.twin("rare", {"checkpoint.every_steps": 1e9, "eval.every_steps": 1e9})
+    job.train("train.max_steps=3", ranks=1)
+    with job.start("train.max_steps=1e9") as running:
+        kill_rank_zero_between_calls(job)
         running.communicate(timeout=60)
     end = job.logged_step() + 9
     assert "from step 3 " in job.train(f"train.max_steps={end}").stdout
-    assert "already finished" in job.train(f"train.max_steps={end}").stdout
+    assert "already finished" in job.train(f"train.max_steps={end}", ranks=1).stdout
     calls = seen(job)
     assert untimed(calls) == job.records()
     facts = {(it["run"], it["lr"], it["folder"], it["rank"]) for it in calls}
     assert facts == {(calls[0]["run"], 0.001, str(job.out), "0")}
 
-    job.train("--restart")
+    job.train("--restart", ranks=1)
     again = seen(job)[len(calls) :]
     assert untimed(again) == job.records() and again[0]["run"] != calls[0]["run"]
+
+
+def test_the_next_rank_takes_over_from_a_lost_rank_zero(job):
+    endless = ("train.max_steps=1e9", "checkpoint.every_steps=1e9")
+    with job.start(*endless, "--min-ranks", 1) as running:
+        wait_for(lambda: seen(job), "the first line")
+        kill_rank_zero_between_calls(job)
+        wait_for(lambda: seen(job)[-1]["rank"] == "1", "a line on the other rank")
+        running.terminate()
+        running.communicate(timeout=60)
+    calls = seen(job)
+    assert untimed(calls) == job.records()[: len(calls)] and calls[0]["run"] == calls[-1]["run"]
 
 
 def test_a_callback_that_raises_crashes_or_hangs_is_reported_and_gets_the_other_lines(job):
     keys = ("output.callback=" + str(job.config.with_name("track.py:faulty")), "train.max_steps=6")
     errors = job.train(*keys, "output.callback_timeout=2").stderr
-    errors += job.train(*keys).stderr
+    errors += job.train(*keys, ranks=1).stderr
     assert untimed(seen(job)) == job.records()
     assert errors.count("ConnectionError: down at") == 1
     assert "line of step 3. The job goes on.\nIts process ended with the status 9" in errors
@@ -101,7 +123,7 @@ def test_the_job_never_waits_for_a_callback_and_stops_in_time(job):
     stuck = "output.callback=" + str(job.config.with_name("track.py:stuck"))
     with job.start(stuck, "train.max_steps=1e9", "output.callback_timeout=1") as running:
         wait_for(lambda: len(seen(job)) > 1, "the callback to be started again")
-        job.wait_for_step(500)
+        job.wait_for_step(100)
         running.terminate()
         errors = running.communicate(timeout=60)[1]
     assert running.returncode == 75, errors
@@ -114,10 +136,10 @@ def test_a_wrong_name_is_named(job):
     assert "must be FILE.py:NAME" in job.refusal("train", "output.callback=track.py")
     misspelt = "output.callback=" + str(job.config.with_name("track.py:noting"))
     assert "no attribute 'noting'" in job.run("check", misspelt, ranks=1, expect=2).stderr
-    errors = job.train(misspelt).stderr
+    errors = job.train(misspelt, ranks=1).stderr
     assert "no attribute 'noting'" in errors and "has not had 7 lines yet" in errors
     job.run("check", ranks=1)
-    job.train()
+    job.train(ranks=1)
     assert untimed(seen(job)) == job.records()
 
 

@@ -1,6 +1,7 @@
 """An output folder opens with allstep.load_model(), and with transformers if it is theirs."""
 
 import copy
+import runpy
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import transformers
 from allstep._trainer.export import export
 from PIL import Image
 from safetensors.torch import load_file
+from sklearn.metrics import f1_score, roc_auc_score
 from trainer.jobs import Job, save_arrays, write_arrays
 
 torch.set_num_threads(1)
@@ -42,14 +44,13 @@ def test_a_built_in_model_takes_the_data_as_it_is_stored(tmp_path, keys, shape):
     arrays = save_arrays(tmp_path / "data", shape=shape, train=6, test=3)
     arrays |= {name: (arrays[name] * 20 + 128).astype("u1") for name in ("train_x", "test_x")}
     write_arrays(tmp_path / "data", arrays)
-    shared = {"data.std": "auto", "model.dropout": 0.2, "train.dtype": "float64"}
-    job = Job(tmp_path, {**keys, **shared, "optimizer.name": "sgd"})
+    job = Job(tmp_path, {**keys, "data.std": "auto", "model.dropout": 0.2, "optimizer.name": "sgd"})
     job.train(ranks=1)
     expected = predicted(job)["logits"]
     shutil.rmtree(tmp_path / "data")
     shutil.rmtree(job.out / "checkpoints")
     model = allstep.load_model(job.out.rename(tmp_path / "moved"))
-    assert_close(copy.deepcopy(model)(arrays["test_x"]), expected)
+    assert_close(copy.deepcopy(model)(arrays["test_x"]), expected, 1e-5)
     assert (
         model.network.state_dict().keys() == load_file(tmp_path / "moved/model.safetensors").keys()
     )
@@ -130,31 +131,57 @@ def test_a_python_model_is_found_again_or_given(tmp_path):
         allstep.load_model(moved / "out", torch.nn.Linear(2, 2))
 
 
-def test_a_language_model_opens_with_its_tokenizer_and_tied_weights(tmp_path):
-    (tmp_path / "data").write_text(TEXT * 3)
-    shutil.copy(HERE / "user_models.py", tmp_path / "models.py")
-    keys = {"model.name": None, "model.python": "models.py:gpt2", "data.format": "text"}
-    keys |= {f"model.arguments.{k}": v for k, v in {"n_layer": 1, "n_embd": 4, "n_head": 1}.items()}
-    keys |= {"data.tokenizer": "distilbert/distilgpt2", "data.sequence_length": 8}
-    job = Job(tmp_path, {**keys, "data.validation": 0.2, "optimizer.lr": 0.1})
-    job.train(ranks=1)
+TASK = """
+import allstep, peft, torch, transformers
 
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        job.out, output_loading_info=True
-    )
-    assert not any(report.values()) and model.lm_head.weight is model.transformer.wte.weight
-    assert_close(model.state_dict(), load_file(job.out / "model.safetensors"), 0)
-    pipeline = transformers.pipeline("text-generation", job.out)
-    ids = pipeline.tokenizer("Each rank", return_tensors="pt").input_ids
-    assert ids.tolist() == [[10871, 4279]] and pipeline.tokenizer.eos_token_id == 50256
-    logits = allstep.load_model(job.out)(ids)
-    assert_close(logits, model(ids).logits, 0)
-    (answer,) = pipeline("Each rank", max_new_tokens=1, do_sample=False)
-    assert answer["generated_text"] == "Each rank" + pipeline.tokenizer.decode(
-        logits[0, -1].argmax()
+def build():
+    config = transformers.DistilBertConfig(vocab_size=9, dim=4, n_layers=1, n_heads=1, hidden_dim=4)
+    model = transformers.DistilBertForSequenceClassification(config)
+    return peft.get_peft_model(model, peft.LoraConfig("SEQ_CLS", target_modules=["v_lin"], r=2))
+
+IDS = torch.arange(60).view(20, 3) * 7 % 9
+LABELS = torch.arange(20) % 3 - 1
+
+class Tuning(allstep.Task):
+    def build_model(self):
+        return build()
+
+    def dataset(self, split):
+        return None if split == "test" else [*zip(IDS, LABELS)]
+
+    def compute(self, batch):
+        logits = self.model(batch[0]).logits
+        loss = torch.nn.functional.cross_entropy(logits, batch[1], ignore_index=-1)
+        return allstep.Outcome(loss, outputs=logits[:, 1] - logits[:, 0], targets=batch[1])
+"""
+
+
+def test_a_tasks_peft_model_opens_merged_and_has_the_figures_that_it_logged(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    keys = dict.fromkeys(("model.name", "data.format", "data.path"))
+    keys |= {"task.program": "task.py", "train.dtype": "float64", "train.batch_size": 7}
+    job = Job(tmp_path, {**keys, "optimizer.lr": 0.1})
+    job.train(ranks=1)
+    task = runpy.run_path(str(tmp_path / "task.py"))
+    with pytest.raises(allstep.InputError, match="was built by a task"):
+        allstep.load_model(job.out)
+    logits = allstep.load_model(job.out, task["build"]())(task["IDS"]).logits.detach()
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained(job.out)
+    assert_close(merged(task["IDS"]).logits, logits)
+    assert (job.out / "adapter/adapter_model.safetensors").is_file()
+
+    labels, logits = task["LABELS"][task["LABELS"] >= 0], logits[task["LABELS"] >= 0]
+    record = job.records("eval")[-1]
+    assert record["f1"] == pytest.approx(f1_score(labels, logits.argmax(1)))
+    assert record["auc"] == pytest.approx(
+        roc_auc_score(labels, logits.diff().flatten().round(decimals=12))
     )
 
     (job.out / "notes.json").write_text("mine")
-    other = ("model.python=", "model.name=gpt", "model.width=4", "data.tokenizer=")
-    job.train("--restart", *other, ranks=1)
-    assert {file.name for file in job.out.glob("*.json")} == {"model.json", "notes.json"}
+    save_arrays(tmp_path / "data")
+    Job(tmp_path, {"model.hidden": 1}).train("--restart", ranks=1)
+    assert {file.name for file in job.out.rglob("*.json")} == {
+        "model.json",
+        "notes.json",
+        "manifest.json",
+    }

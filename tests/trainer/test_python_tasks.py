@@ -42,6 +42,7 @@ def test_ranks_and_workers_equal_one_process_through_a_stop(job):
         assert record["samples"] == {"train": 22, "eval": 10}[record.pop("event")]
         assert record["loss"] == pytest.approx(record["rows"] + record["first"])
         assert record == pytest.approx({k: v for k, v in expected.items() if k != "event"})
+    assert {"f1", "auc"} < job.records("eval")[0].keys()
     assert len({record["size"] for record in job.records("train")}) == len(job.records("train"))
 
     assert "never reads context.input" in alone.refusal("predict", "--input", saved, ranks=1)

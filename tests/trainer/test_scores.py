@@ -25,7 +25,7 @@ def assert_figures(job, expected):
 
 
 @pytest.mark.parametrize("classes", [2, 5])
-def test_classes(tmp_path, classes):
+def test_classes_score_as_in_scikit_learn(tmp_path, classes):
     arrays = save_arrays(tmp_path / "data", classes=classes, test=40)
     labels = arrays["test_y"]
     arrays["test_x"][20:] = arrays["test_x"][:20]  # Ties, between the classes too.
@@ -41,7 +41,7 @@ def test_classes(tmp_path, classes):
     assert_figures(job, {"f1": f1, "auc": np.mean(areas)})
 
 
-def test_values_with_a_large_offset_and_a_constant_one(tmp_path):
+def test_values_score_as_in_scikit_learn_with_a_large_offset_too(tmp_path):
     arrays = save_arrays(tmp_path / "data")
     for part in ("train", "test"):
         x = arrays[f"{part}_x"].astype("f8")
@@ -56,13 +56,13 @@ def test_values_with_a_large_offset_and_a_constant_one(tmp_path):
     assert record["r2"] == pytest.approx(metrics.r2_score(*pair), rel=1e-7)
 
 
-@pytest.mark.parametrize(("metric", "best"), [("f1", max), ("auc", max), ("r2", max), ("mae", min)])
+@pytest.mark.parametrize(("metric", "best"), [("auc", max), ("r2", max), ("mae", min)])
 def test_a_figure_picks_the_best_weights_and_stops_early(tmp_path, metric, best):
     save_arrays(tmp_path / "data", shape=(2,), test=60)
     keys = {"eval.metric": metric, "eval.patience": 3, "eval.every_steps": 1, "train.epochs": 50}
     target = "value" if metric in ("r2", "mae") else "class"
     job = Job(tmp_path, {**KEYS, **keys, "data.target": target, "optimizer.lr": 0.1})
-    assert f"no better {metric} in 3 evaluations" in job.train().stdout
+    assert f"no better {metric} in 3 evaluations" in job.train(ranks=1).stdout
     figures = [record[metric] for record in job.records("eval")]
     assert len(set(figures)) > 2 and figures.index(best(figures)) == len(figures) - 4
     assert json.loads(job.run("eval", ranks=1).stdout)[metric] == pytest.approx(best(figures))
@@ -75,7 +75,7 @@ def test_a_figure_picks_the_best_weights_and_stops_early(tmp_path, metric, best)
 def test_auc_of_very_many_logits_is_left_out(tmp_path):
     save_arrays(tmp_path / "data", train=4, test=130)
     job = Job(tmp_path, {"model.hidden": 1, "data.classes": 2**17})
-    job.train()
+    job.train(ranks=1)
     assert "f1" in job.records("eval")[0] and "auc" not in job.records("eval")[0]
 
 

@@ -62,7 +62,9 @@ class Fitting(allstep.Task):
         outputs = self.model(torch.cat(batch))
         first, flat = outputs.split([len(batch.first), len(batch.flat)])
         losses = {"rows": (flat - batch.flat).square().mean(), "first": first.square().mean()}
-        return allstep.Outcome(losses, {"size": batch.first.mean()})
+        # One logit for each row. Those whose target is negative do not count.
+        classes = (batch.flat[:, 1] * 10).long() % 3 - 1
+        return allstep.Outcome(losses, {"size": batch.first.mean()}, flat[:, 0], classes)
 
     def predict(self, batch):
         return {"sum": batch.first.sum(1), "parts": [{"row": row} for row in batch.first.long()]}
