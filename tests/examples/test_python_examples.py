@@ -19,6 +19,7 @@ OBSERVE = Path(__file__).with_name("observe.py")
 PAGE = (SOURCE / "docs" / "tutorial.md").read_text()
 TUTORIAL = ["single_gpu.py", "data_parallel.py", "resumable.py"]
 OTHERS = sorted({file.name for file in EXAMPLES.glob("*.py")} - set(TUTORIAL))
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 NUMBER = r"-?\d+\.\d+"
 
 
@@ -97,7 +98,7 @@ def test_the_commands_of_the_page_print_what_it_shows(warm, tmp_path):
         program, *flags, script = shlex.split(command)
         start = [] if command.startswith("allstep run") and shown else warm
         words = [{"python": sys.executable, "allstep": ALLSTEP}[program], *flags, *start, script]
-        printed = run(*words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+        printed = run(*words, cwd=tmp_path, env=NO_GPU).stdout
         if shown:
             assert_shows(shown, printed)
         else:
@@ -118,12 +119,24 @@ def port(warm, tmp_path_factory):
     return folder, *train(warm, folder, "data_parallel.py", 3)
 
 
+def assert_single_process_agrees(warm, folder, script, port):
+    """The script has no allstep code. It is only given the order in which the port has shuffled."""
+    ports_folder, printed, trained = port
+    command = [sys.executable, *warm, OBSERVE, script, f"--order={trained['seed']}"]
+    assert run(*command, cwd=folder, env=NO_GPU).stdout == printed
+    assert_same_model(torch.load(ports_folder / "model.pt"), torch.load(folder / "model.pt"))
+
+
 def test_the_port_prints_and_saves_what_the_single_process_does(warm, port, tmp_path):
-    folder, printed, trained = port
-    command = [sys.executable, *warm, OBSERVE, EXAMPLES / "single_gpu.py"]
-    order = f"--order={trained['seed']}"
-    assert printed == run(*command, order, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
-    assert_same_model(torch.load(folder / "model.pt"), torch.load(tmp_path / "model.pt"))
+    assert_single_process_agrees(warm, tmp_path, EXAMPLES / "single_gpu.py", port)
+
+
+def test_so_it_does_if_last_batches_leave_ranks_without_samples(warm, tmp_path):
+    for name in TUTORIAL[:2]:
+        script = source(name).replace("1500", "706").replace("[1200, 300]", "[577, 129]")
+        (tmp_path / name).write_text(script)
+    port = tmp_path / "port", *train(warm, tmp_path / "port", tmp_path / "data_parallel.py", 3)
+    assert_single_process_agrees(warm, tmp_path, tmp_path / "single_gpu.py", port)
 
 
 def test_a_job_that_is_killed_resumes_on_other_ranks_to_the_same_model(warm, port, tmp_path):

@@ -5,11 +5,12 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 
 import allstep
 import pytest
 from allstep._trainer.task import Settings
-from support.programs import SOURCE
+from support.programs import SOURCE, run
 
 STUB = ast.parse((SOURCE / "python" / "allstep" / "_core.pyi").read_text())
 SUBMODULES = [it.name for it in pkgutil.iter_modules(allstep.__path__) if it.name[0] != "_"]
@@ -151,3 +152,14 @@ def test_the_binding_shows_the_text_of_the_stub_and_no_other():
     pairs = list(documented())
     assert len(pairs) > 50
     assert [text for bound, text in pairs if prose(bound) != text] == []
+
+
+def test_the_site_has_every_public_name_and_the_files_that_it_links_to(tmp_path):
+    run(sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path, cwd=SOURCE)
+    pages = "".join(page.read_text() for page in tmp_path.glob("reference*.html"))
+    names = [f"{it}.{name}" for it in MODULES for name in importlib.import_module(it).__all__]
+    names += ["allstep.Group.all_reduce", "allstep.Replica.skip"]  # From the stub.
+    assert [it for it in names if f'id="{it}"' not in pages] == ["allstep.__version__"]
+    link = "repository/examples/python/captions.py.html"
+    assert f'href="{link}"' in (tmp_path / "tutorial.html").read_text()
+    assert "Captioner" in (tmp_path / link).read_text()

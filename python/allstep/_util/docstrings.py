@@ -21,4 +21,5 @@ def _attach(scope: ast.Module | ast.ClassDef, owner: object) -> None:
 
 
 def attach() -> None:
-    _attach(ast.parse(Path(_core.__file__).with_name("_core.pyi").read_bytes()), _core)
+    stub = Path(__file__).parents[1] / "_core.pyi"
+    _attach(ast.parse(stub.read_bytes()), _core)
