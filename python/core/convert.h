@@ -24,9 +24,15 @@ inline constexpr std::array kCauses{"failed", "died", "left", "timed out"};
 
 /// File names that are not UTF-8 travel as their bytes.
 std::string bytes_of(py::handle text);
+py::object text_of(std::string_view bytes);
+std::int64_t integer_of(py::handle number);
 
-Value to_value(py::handle object);
-py::object from_value(const Value& value);
+class PackedLists;
+
+/// With `packed`, a long list may become a list of one item, which only from_value() with the same
+/// `packed` turns back. Concatenating such lists does no harm.
+Value to_value(py::handle object, PackedLists* packed = nullptr);
+py::object from_value(const Value& value, const PackedLists* packed = nullptr);
 
 /// A copy that is never freed, for what takes a literal.
 const char* as_literal(const std::string& text);

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "python/core/convert.h"
+#include "python/core/packed_lists.h"
 
 namespace allstep::python {
 namespace {
@@ -25,9 +26,11 @@ py::object gather_objects(const Group& group, const py::object& object, std::opt
   const py::object plain = py::hasattr(indices, "tolist") ? indices.attr("tolist")() : indices;
   const GatherOptions options{
       to, dim, dims, policy, padding, plain.cast<std::optional<std::vector<std::int64_t>>>()};
-  const Value value = to_value(object);
+  PackedLists packed;
+  const Value value = to_value(object, options.indices ? nullptr : &packed);  // Indices sort items.
   return from_value(
-      collective([&](const Call& call) { return gather(group, value, options, call); }, label));
+      collective([&](const Call& call) { return gather(group, value, options, call); }, label),
+      &packed);
 }
 
 void bind_gather(py::module_& module) {
@@ -37,18 +40,22 @@ void bind_gather(py::module_& module) {
   module.def(
       "gather_each",
       [](const Group& group, const py::object& object, const std::string& label) {
-        const Value value = to_value(object);
+        PackedLists packed;
+        const Value value = to_value(object, &packed);
         const auto all =
             collective([&](const Call& call) { return gather_each(group, value, call); }, label);
-        return from_value(List(all.begin(), all.end()));
+        return from_value(List(all.begin(), all.end()), &packed);
       },
       "group"_a, "value"_a, py::kw_only(), "label"_a = "");
   module.def(
       "broadcast",
       [](const Group& group, const py::object& object, int root, const std::string& label) {
-        const Value value = group.rank() == root ? to_value(object) : Value();
-        return from_value(collective(
-            [&](const Call& call) { return broadcast(group, value, root, call); }, label));
+        PackedLists packed;
+        const Value value = group.rank() == root ? to_value(object, &packed) : Value();
+        return from_value(
+            collective([&](const Call& call) { return broadcast(group, value, root, call); },
+                       label),
+            &packed);
       },
       "group"_a, "value"_a, "root"_a = 0, py::kw_only(), "label"_a = "");
   module.def(

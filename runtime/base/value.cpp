@@ -12,11 +12,12 @@ constexpr std::array<std::string_view, std::variant_size_v<Value::Variant>> kKin
 
 }  // namespace
 
-Value::Value(const Value& other) = default;
-Value::Value(Value&& other) noexcept = default;
+// Flattened, since the variant's own functions would be calls between libraries, for each item.
+[[gnu::flatten]] Value::Value(const Value& other) = default;
+[[gnu::flatten]] Value::Value(Value&& other) noexcept = default;
 Value& Value::operator=(const Value& other) = default;
 Value& Value::operator=(Value&& other) noexcept = default;
-Value::~Value() = default;
+[[gnu::flatten]] Value::~Value() = default;
 
 std::string_view Value::kind() const { return kKinds.at(data_.index()); }
 

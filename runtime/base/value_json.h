@@ -5,7 +5,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
-// Values as JSON, for checkpoints and for sending. What JSON lacks is an object with one key:
+// Values as JSON, for checkpoints. What JSON lacks is an object with one key:
 // {"tuple": [...]}, {"dict": [[key, value], ...]}, {"float": "nan"}, {"bytes": [...]} for a string
 // that is not UTF-8, and {"tensor": reference}.
 namespace allstep::detail {

@@ -44,7 +44,6 @@ std::string describe(const Value& value) {
   if (value.is<at::Tensor>()) {
     return concat(value.as<at::Tensor>().scalar_type(), value.as<at::Tensor>().sizes());
   }
-  if (value.is<List>()) return concat("list of ", value.as<List>().size());
   if (value.is<Tuple>()) return concat("tuple of ", value.as<Tuple>().size());
   if (value.is<Dict>()) return concat("dict of ", detail::join(sorted_keys(value)));
   return std::string(value.kind());
@@ -95,7 +94,10 @@ class Joiner {
     for (const Part& part : parts) {
       message +=
           concat("\n  rank ", group_.state().global_rank(part.rank), ": ", describe(*part.value));
-      if (order_.defined()) message += concat(", with ", samples_[part.rank], " indices");
+      if (!order_.defined()) continue;
+      // A list's length matters only here, and Python packs long lists everywhere else.
+      if (part.value->is<List>()) message += concat(" of ", part.value->as<List>().size());
+      message += concat(", with ", samples_[part.rank], " indices");
     }
     throw Error(message);
   }
@@ -126,6 +128,7 @@ class Joiner {
   List in_order(List items) const {
     if (!order_.defined()) return items;
     List sorted;
+    sorted.reserve(items.size());
     const auto* order = order_.const_data_ptr<std::int64_t>();
     for (std::size_t next = 0; next < items.size(); ++next) {
       sorted.push_back(std::move(items[order[next]]));
@@ -135,9 +138,14 @@ class Joiner {
 
   Value join_lists(const Parts& parts, const std::string& path) const {
     check_samples(parts, path, [](const Part& part) { return part.value->as<List>().size(); });
+    std::size_t count = 0;
+    for (const Part& part : parts) count += part.value->as<List>().size();
     List items;
-    for (const Part& part : parts)
-      std::ranges::copy(part.value->as<List>(), std::back_inserter(items));
+    items.reserve(count);
+    for (const Part& part : parts) {
+      const List& list = part.value->as<List>();
+      items.insert(items.end(), list.begin(), list.end());
+    }
     return in_order(std::move(items));
   }
 
@@ -291,7 +299,8 @@ Value gather(const Group& group, const Value& value, const GatherOptions& option
         concat("gather at ", call.place(), ": there is no rank ", *to, " among ", group.size()));
   }
   const Value mine = options.indices ? at::tensor(*options.indices, at::kLong) : Value();
-  const auto [all, only_to] = detail::gather_results(group, Tuple{value, mine}, to, call);
+  const auto [all, only_to] =
+      detail::gather_results(group, detail::Outline::of_pair(value, mine), to, call);
   Value joined;
   std::exception_ptr failure;
   std::string problem;

@@ -1,14 +1,10 @@
 #include "runtime/objects/message.h"
 
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <cstring>
-
-#include "runtime/base/tensor_parts.h"
-#include "runtime/base/value_json.h"
 
 namespace allstep::detail {
 namespace {
@@ -37,24 +33,13 @@ void Message::advance(std::span<std::byte> memory, const Copy& copy) {
   }
 }
 
-// A dense tensor's form is [type, sizes], and a sparse one's [indices, values, sizes, coalesced].
-OutgoingMessage::OutgoingMessage(const Value& value, Sparse sparse) {
-  tensors_.resize(1);
-  const auto add = [&](const at::Tensor& dense) {
-    tensors_.push_back(as_plain(dense));
-    return nlohmann::json{static_cast<int>(dense.scalar_type()), dense.sizes().vec()};
-  };
-  const auto outline = nlohmann::json::to_cbor(value_to_json(value, [&](const at::Tensor& tensor) {
-    if (tensor.layout() == at::kStrided || sparse == Sparse::MadeDense)
-      return add(tensor.detach().to_dense());
-    const at::Tensor coo = tensor.is_sparse() ? tensor.detach() : tensor.detach().to_sparse();
-    return nlohmann::json::array(
-        {add(coo._indices()), add(coo._values()), coo.sizes().vec(), coo.is_coalesced()});
-  }));
-  tensors_[0] = at::empty({std::ssize(outline)}, at::kByte);
-  std::ranges::copy(outline, tensors_[0].data_ptr<std::uint8_t>());
+OutgoingMessage::OutgoingMessage(Outline outline) {
+  const std::int64_t length = std::ssize(outline.bytes);
+  tensors_ = std::move(outline.tensors);
+  tensors_.insert(tensors_.begin(), at::empty({length}, at::kByte));
+  std::memcpy(tensors_[0].data_ptr(), outline.bytes.data(), length);
   for (const at::Tensor& tensor : tensors_) left_ += room_for(tensor);
-  size_ = {std::ssize(outline), left_};
+  size_ = {length, left_};
 }
 
 void OutgoingMessage::send_into(std::span<std::byte> memory) {
@@ -77,27 +62,15 @@ IncomingMessage::IncomingMessage(MessageSize size) {
 void IncomingMessage::receive_from(std::span<std::byte> memory) {
   // The tensor is a copy, since reading the outline adds to the list that it is in.
   advance(memory, [&](at::Tensor tensor, std::int64_t first, std::span<std::byte> source) {
-    auto* bytes = static_cast<std::uint8_t*>(tensor.data_ptr());
+    auto* bytes = static_cast<char*>(tensor.data_ptr());
     std::memcpy(bytes + first, source.data(), source.size());
     if (current_ > 0 || first + std::ssize(source) < tensor.numel()) return;
-    const auto outline = nlohmann::json::from_cbor(bytes, bytes + tensor.numel());
-    const auto add = [&](const nlohmann::json& form) {
-      return tensors_.emplace_back(at::empty(form[1].get<std::vector<std::int64_t>>(),
-                                             static_cast<at::ScalarType>(form[0].get<int>())));
-    };
-    value_ = value_from_json(outline, [&](const nlohmann::json& form) {
-      if (form.size() == 2) return add(form);
-      const at::Tensor indices = add(form[0]);
-      const at::Tensor values = add(form[1]);
-      return at::_sparse_coo_tensor_unsafe(
-          indices, values, form[2].get<std::vector<std::int64_t>>(),
-          values.options().layout(at::kSparse), form[3].get<bool>());
-    });
+    value_ = read_outline({bytes, tensor.nbytes()}, tensors_);
   });
 }
 
 std::string to_bytes(const Value& value) {
-  OutgoingMessage message(value, OutgoingMessage::Sparse::Kept);
+  OutgoingMessage message(Outline::of(value, Outline::Sparse::Kept));
   const MessageSize size = message.size();
   std::string bytes(sizeof size + size.total, '\0');
   std::memcpy(bytes.data(), &size, sizeof size);

@@ -8,7 +8,9 @@
 #include <span>
 #include <vector>
 
-// A value as a stream of bytes: its outline in CBOR, then each tensor's elements. It is made and
+#include "runtime/objects/outline.h"
+
+// A value as a stream of bytes: its outline, then each tensor's elements. It is made and
 // taken in pieces, so that neither side needs a second copy of it.
 namespace allstep::detail {
 
@@ -39,9 +41,7 @@ class Message {
 
 class OutgoingMessage : public Message {
  public:
-  enum class Sparse : std::uint8_t { MadeDense, Kept };
-
-  explicit OutgoingMessage(const Value& value, Sparse sparse = Sparse::MadeDense);
+  explicit OutgoingMessage(Outline outline);
 
   MessageSize size() const { return size_; }
   /// Fills `memory`, as far as there are bytes left.

@@ -58,7 +58,7 @@ Dict Metrics::own_sums() const {
 }
 
 std::vector<Value> Metrics::sums_of_all_ranks(const Call& call) const {
-  return detail::gather_results(group_, own_sums(), std::nullopt,
+  return detail::gather_results(group_, detail::Outline::of(own_sums()), std::nullopt,
                                 call.label.empty() ? call.as("metrics") : call)
       .values;
 }

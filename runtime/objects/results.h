@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/objects/outline.h"
+
 namespace allstep::detail {
 
 struct Gathered {
@@ -15,7 +17,7 @@ struct Gathered {
 /// Collective. gather_each() for what was computed from samples: it also throws on all ranks if
 /// their samplers, or other shared settings, differ. If all ranks give the same `to`, only that
 /// rank is sent anything.
-Gathered gather_results(const Group& group, const Value& value, std::optional<int> to,
+Gathered gather_results(const Group& group, Outline outline, std::optional<int> to,
                         const Call& call);
 
 }  // namespace allstep::detail

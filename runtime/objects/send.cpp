@@ -20,6 +20,7 @@ namespace {
 using detail::IncomingMessage;
 using detail::MessageSize;
 using detail::OutgoingMessage;
+using detail::Outline;
 
 /// Values travel in rounds of about this many bytes from all ranks together.
 constexpr std::int64_t kRoundBytes = 4 << 20;
@@ -60,9 +61,9 @@ Value broadcast_message(const Group& group, OutgoingMessage& mine, int root, boo
 /// One gather of values. Making it is collective, and tells each rank what the others will send.
 class Gathering {
  public:
-  Gathering(const Group& group, const Value& value, std::optional<int> to, std::uint64_t digest,
+  Gathering(const Group& group, Outline outline, std::optional<int> to, std::uint64_t digest,
             const Call& call)
-      : group_(group), call_(labelled(call, "gather")), mine_(value), to_(to) {
+      : group_(group), call_(labelled(call, "gather")), mine_(std::move(outline)), to_(to) {
     const std::vector<std::int64_t> own{mine_.size().outline, mine_.size().total, to.value_or(-1),
                                         static_cast<std::int64_t>(digest)};
     const at::Tensor all = group.all_gather(at::tensor(own), call_);
@@ -133,14 +134,15 @@ class Gathering {
 
 std::vector<Value> gather_each(const Group& group, const Value& value, const Call& call) {
   const detail::Answers::Question question(group.state(), "gather_each", call);
-  return settled_for_ranks(question, Gathering(group, value, std::nullopt, 0, call).run().values);
+  return settled_for_ranks(
+      question, Gathering(group, Outline::of(value), std::nullopt, 0, call).run().values);
 }
 
-detail::Gathered detail::gather_results(const Group& group, const Value& value,
-                                        std::optional<int> to, const Call& call) {
+detail::Gathered detail::gather_results(const Group& group, Outline outline, std::optional<int> to,
+                                        const Call& call) {
   SharedSettings& settings = SharedSettings::of(group.state());
   settings.declare_for_results();
-  Gathering gathering(group, value, to, settings.digest(), call);
+  Gathering gathering(group, std::move(outline), to, settings.digest(), call);
   if (!gathering.digests_agree()) settings.check(group, call);
   return gathering.run();
 }
@@ -148,7 +150,7 @@ detail::Gathered detail::gather_results(const Group& group, const Value& value,
 Value broadcast(const Group& group, const Value& value, int root, const Call& caller) {
   const detail::Answers::Question question(group.state(), "broadcast of a value", caller);
   const Value nothing;
-  OutgoingMessage mine(group.rank() == root ? value : nothing);
+  OutgoingMessage mine(Outline::of(group.rank() == root ? value : nothing));
   return settled(question,
                  broadcast_message(group, mine, question.root(root), /*root_receives=*/true,
                                    labelled(caller, "broadcast")));
@@ -156,7 +158,7 @@ Value broadcast(const Group& group, const Value& value, int root, const Call& ca
 
 Value detail::broadcast_state(const Group& group, const Value& value, int root, const Call& call) {
   const Value nothing;
-  OutgoingMessage mine(group.rank() == root ? value : nothing, OutgoingMessage::Sparse::Kept);
+  OutgoingMessage mine(Outline::of(group.rank() == root ? value : nothing, Outline::Sparse::Kept));
   const Value received = broadcast_message(group, mine, root, /*root_receives=*/false, call);
   return group.rank() == root ? value : received;
 }

@@ -246,7 +246,7 @@ TEST(Gather, RanksWithoutSamplesPassNothingOrSomethingEmpty) {
   EXPECT_EQ(gather(world(), at::empty({0, 4})).as<Tensor>().sizes(), (at::IntArrayRef{0, 4}));
   if (world().size() == 1) return;
   EXPECT_TRUE(throws([&] { gather(world(), is_last_rank() ? Value(rows) : List{1}); },
-                     {"kinds differ", "rank 0: list of 1"}));
+                     {"kinds differ", "rank 0: list"}));
   EXPECT_TRUE(
       throws([&] { gather(world(), Dict{{is_last_rank() ? "a" : "b", 1}}); }, {"keys differ"}));
 }

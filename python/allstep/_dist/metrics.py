@@ -36,6 +36,7 @@ class Metrics(_core.Metrics):
             )
         if mean is None and float(weight) == 0:
             mean = 0.0
-        if not isinstance(mean, SupportsFloat):
+        # isinstance() of a protocol would take longer than all the rest.
+        if mean is None or not hasattr(mean, "__float__"):
             raise TypeError(f"metric {name} needs a number or a tensor, not {type(mean).__name__}")
         self._add(name, mean if isinstance(mean, Tensor) else float(mean), float(weight))

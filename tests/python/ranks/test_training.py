@@ -165,6 +165,34 @@ def test_a_data_loader_gives_each_sample_once_and_none_for_an_empty_share(group,
             assert sorted(allstep.gather(group, share).tolist()) == sorted(batch.tolist())
 
 
+def test_values_of_every_kind_arrive_as_they_were_sent(group):
+    numbers = [0, -(2**63), 2**63 - 1, True, False, None, 0.1, -0.0, float("inf"), float("nan")]
+    texts = ["", "nul\0", "ü語😀", "not UTF-8: \udcff", "long " * 1000]
+    value = {"numbers": numbers, 7: tuple(texts), "\udcfe": [[], (), {}, [{"a": [1]}]]}
+    assert repr(allstep.gather_each(group, value)) == repr([value] * group.size)
+    assert repr(allstep.broadcast(group, value)) == repr(value)
+
+    def of_rank(rank):
+        """Long lists of plain items travel packed, beside short and mixed ones that do not."""
+        plain = [0, -(2**63), 0.1, -0.0, float("nan"), rank, *texts[:4]]
+        lists = plain * 20_000, plain, [*plain * 10, True]
+        return {"flat": lists[rank % 3], "nested": [lists[0][:99], (lists[0][:98],)]}
+
+    every = [of_rank(rank) for rank in range(group.size)]
+    joined = {key: [it for each in every for it in each[key]] for key in every[0]}
+    assert repr(allstep.gather(group, every[group.rank])) == repr(joined)
+    assert repr(allstep.gather_each(group, every[group.rank])) == repr(every)
+    mine = list(range(group.rank, 100 * group.size, group.size))
+    assert allstep.gather(group, mine, indices=mine) == list(range(100 * group.size))
+    assert allstep.broadcast(group, mine) is not mine
+    with pytest.raises(ValueError, match="reserves"):
+        allstep.gather(group, [{"\x1f": "text"}])
+    with pytest.raises(TypeError, match="value/a/1/0 is a set"):
+        allstep.gather(group, {"a": [1, (set(),)]})
+    with pytest.raises(OverflowError):
+        allstep.gather(group, [2**63] * 100)
+
+
 def test_gather_takes_pythons_own_values(group):
     @dataclasses.dataclass
     class Output:
