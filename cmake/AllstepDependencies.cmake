@@ -13,6 +13,7 @@ elseif(NOT ALLSTEP_PYTHON)
 endif()
 
 if(NOT ALLSTEP_LAUNCHER_ONLY)
+  find_package(Deflate REQUIRED)
   find_package(Highway REQUIRED)
   find_package(nlohmann_json 3.10 REQUIRED)
   find_package(ZLIB REQUIRED)

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <zlib.h>
+#include <fcntl.h>
+#include <libdeflate.h>
 
 #include <cstdint>
 #include <memory>
@@ -8,13 +9,14 @@
 
 #include "common/file.h"
 
-// Checksums have no source file, so that only their users link zlib, and the launcher does not.
+// Checksums have no source file, so that only their users link libdeflate, and the launcher does
+// not.
 namespace allstep::detail {
 
-/// CRC-32.
+/// zlib's CRC-32, which libdeflate computes several times as fast.
 inline std::uint32_t checksum(std::string_view bytes, std::uint32_t so_far = 0) {
-  if (bytes.empty()) return so_far;  // zlib takes a null pointer for a request to start over.
-  return ::crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+  if (bytes.empty()) return so_far;  // A null pointer would ask to start over.
+  return ::libdeflate_crc32(so_far, bytes.data(), bytes.size());
 }
 
 /// A new file, written from start to end, that knows its size and checksum.
@@ -26,10 +28,12 @@ class OutputFile {
   void write(std::string_view bytes) {
     constexpr std::size_t kCached = std::size_t{1} << 20;  // The checksum finds it in the cache.
     for (std::size_t at = 0; at < bytes.size(); at += kCached) {
-      file_->write(bytes.substr(at, kCached));
-      crc32_ = checksum(bytes.substr(at, kCached), crc32_);
+      const std::string_view piece = bytes.substr(at, kCached);
+      file_->write(piece);
+      crc32_ = checksum(piece, crc32_);
+      bytes_ += piece.size();
+      keep_disk_busy();
     }
-    bytes_ += bytes.size();
   }
 
   /// Returns once all is on disk.
@@ -39,8 +43,19 @@ class OutputFile {
   std::uint32_t crc32() const { return crc32_; }
 
  private:
+  /// Has the disk take what is written while more is added, or sync() would begin with all of it.
+  /// This is only a hint: sync() reports what has failed.
+  void keep_disk_busy() {
+    constexpr std::uint64_t kStretch = std::uint64_t{8} << 20;
+    if (bytes_ < sent_to_disk_ + kStretch) return;
+    ::sync_file_range(file_->descriptor(), static_cast<off_t>(sent_to_disk_), kStretch,
+                      SYNC_FILE_RANGE_WRITE);
+    sent_to_disk_ += kStretch;
+  }
+
   std::shared_ptr<File> file_;
   std::uint64_t bytes_ = 0;
+  std::uint64_t sent_to_disk_ = 0;
   std::uint32_t crc32_ = 0;
 };
 

@@ -3,7 +3,7 @@ allstep_folder_sources(sources api base bootstrap checkpoint checkpoint/formats 
 allstep_library(runtime ${sources})
 target_link_libraries(allstep_runtime
   PUBLIC allstep::collectives LibTorch::cpu
-  PRIVATE Highway::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB ${CMAKE_DL_LIBS})
+  PRIVATE Highway::hwy nlohmann_json::nlohmann_json Deflate::deflate ${CMAKE_DL_LIBS})
 # at::RecordFunction has another layout without NDEBUG, and LibTorch is released with it.
 target_compile_options(allstep_runtime PRIVATE -DNDEBUG)
 # Highway includes it once for each instruction set.

@@ -8,9 +8,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(ccache cmake dataset-fashion-mnist g++ libcxxopts-dev libexif-dev libhwy-dev libjpeg-dev
-          libopenmpi-dev libpng-dev libtomlplusplus-dev libutfcpp-dev libzip-dev libzstd-dev
-          nettle-dev ninja-build nlohmann-json3-dev openmpi-bin python3-venv zlib1g-dev)
+packages=(ccache cmake dataset-fashion-mnist g++ libcxxopts-dev libdeflate-dev libexif-dev
+          libhwy-dev libjpeg-dev libopenmpi-dev libpng-dev libtomlplusplus-dev libutfcpp-dev
+          libzip-dev libzstd-dev nettle-dev ninja-build nlohmann-json3-dev openmpi-bin python3-venv
+          zlib1g-dev)
 wheels=(torch==2.14.1 numpy safetensors cloudpickle)
 dev=${1-}
 case $dev in

@@ -22,7 +22,7 @@ target_include_directories(allstep_trainer_native SYSTEM
                            PRIVATE "${Zip_INCLUDE_DIR}" "${UTFCPP_INCLUDE_DIR}")
 target_link_libraries(allstep_trainer_native
   PUBLIC allstep::collectives allstep_common nlohmann_json::nlohmann_json
-  PRIVATE cxxopts::cxxopts "${Zip_LIBRARY}" ZLIB::ZLIB ${CMAKE_DL_LIBS})
+  PRIVATE cxxopts::cxxopts "${Zip_LIBRARY}" Deflate::deflate ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 if(JPEG_FOUND AND PNG_FOUND AND Exif_INCLUDE_DIR AND Exif_LIBRARY)
   message(STATUS "allstep: image folders through libjpeg, libpng and libexif")

@@ -17,6 +17,8 @@ CARRIED = ROOT / ".gpu-deps"
 DEBIAN_PACKAGES = [
     "dataset-fashion-mnist",
     "libcxxopts-dev",
+    "libdeflate-dev",
+    "libdeflate0",
     "libgtest-dev",
     "libhwy-dev",
     "libhwy1",

@@ -3,4 +3,4 @@ set(formats "${PROJECT_SOURCE_DIR}/runtime/checkpoint/formats")
 allstep_gtest(formats_test LABELS native
   SOURCES formats_test.cpp ${formats}/manifest.cpp
           ${formats}/safetensors_header.cpp
-  LIBRARIES allstep::collectives nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  LIBRARIES allstep::collectives nlohmann_json::nlohmann_json Deflate::deflate)

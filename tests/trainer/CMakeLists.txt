@@ -10,7 +10,7 @@ else()
   allstep_missing_suite(images "libjpeg, libpng and libexif")
 endif()
 allstep_gtest(trainer_test SOURCES ${sources} LABELS native
-              LIBRARIES allstep_trainer_native ZLIB::ZLIB ${image_libraries})
+              LIBRARIES allstep_trainer_native Deflate::deflate ZLIB::ZLIB ${image_libraries})
 target_compile_definitions(trainer_test PRIVATE "SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
 if(ALLSTEP_WITH_TORCH)
