@@ -67,16 +67,23 @@ FileDescriptor Segment::create_file(std::size_t part_bytes, int ranks) {
 
 Segment::Segment(const FileDescriptor& file, std::size_t part_bytes, int rank, int ranks)
     : stride_(stride_for(part_bytes, ranks)), bytes_(stride_ * ranks) {
-  // Each rank reserves its own part, which puts it on that rank's NUMA node.
-  while (::fallocate(file.get(), 0, static_cast<off_t>(rank * stride_),
-                     static_cast<off_t>(stride_)) != 0) {
-    if (errno != EINTR) throw_errno(concat("reserve ", stride_, " bytes of shared memory"));
-  }
   base_ = map_aligned(file, bytes_);
+  // Each rank reserves its own part, which puts it on that rank's NUMA node.
+  const auto reserve = [&](std::size_t offset, std::size_t bytes) {
+    return ::fallocate(file.get(), 0, static_cast<off_t>(rank * stride_ + offset),
+                       static_cast<off_t>(bytes)) == 0;
+  };
   if (stride_ % kHugePage == 0) {
-    // Only a wish: without huge pages, peers' memory costs more TLB misses.
+    // Only a wish: without huge pages, peers' memory costs more TLB misses. The kernel needs one
+    // small page to make a huge one of, and would have to copy and free any more.
+    for (std::size_t offset = 0; offset < stride_; offset += kHugePage) reserve(offset, 1);
     ::madvise(base_, bytes_, MADV_HUGEPAGE);
     ::madvise(part(rank), stride_, kCollapse);
+  }
+  while (!reserve(0, stride_)) {
+    if (errno == EINTR) continue;
+    ::munmap(base_, bytes_);
+    throw_errno(concat("reserve ", stride_, " bytes of shared memory"));
   }
 }
 
