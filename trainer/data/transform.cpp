@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <span>
+#include <type_traits>
+
 #include "common/hash.h"
 
 namespace allstep::trainer {
@@ -34,6 +37,7 @@ class Filter {
   std::int64_t lowest() const { return std::min(lowest_, end_); }
   std::int64_t end() const { return end_; }
 
+  std::int64_t size() const { return std::ssize(firsts_); }
   std::int64_t first(std::int64_t i) const { return firsts_[i]; }
   std::span<const Real> weights(std::int64_t i) const {
     return std::span(weights_).subspan(ends_[i], ends_[i + 1] - ends_[i]);
@@ -58,30 +62,78 @@ class Filter {
   std::int64_t end_ = 0;
 };
 
-/// Adds `gain` times one channel of the picture, filtered, to a plane of `height` by `width`.
+/// Filters a picture one row of the result at a time: first down the columns, where a whole stored
+/// row shares a weight and the loop vectorises, and then along the one line that this leaves.
 template <typename Pixel, typename Real>
-void add_channel(const PixelView<Pixel>& picture, std::int64_t channel, Real gain,
-                 const Filter<Real>& rows, const Filter<Real>& columns, std::int64_t height,
-                 std::int64_t width, Real* plane) {
-  std::vector<Real> narrowed((rows.end() - rows.lowest()) * width);
-  Real* next = narrowed.data();
-  for (std::int64_t y = rows.lowest(); y < rows.end(); ++y) {
-    const Pixel* row = picture.origin + channel * picture.channel_step + y * picture.row_step;
-    for (std::int64_t x = 0; x < width; ++x) {
-      Real sum = 0;
-      std::int64_t at = columns.first(x);
-      for (const Real weight : columns.weights(x)) sum += weight * row[at++ * picture.column_step];
-      *next++ = sum;
+class Resampler {
+ public:
+  Resampler(const PixelView<Pixel>& picture, Filter<Real> rows, Filter<Real> columns)
+      : picture_(picture),
+        rows_(std::move(rows)),
+        columns_(std::move(columns)),
+        length_(columns_.end() - columns_.lowest()),
+        line_(length_ * picture.channels + kLanes) {}
+
+  /// Calls `store(x, channel, value)` for all of row `y`.
+  template <typename Store>
+  void make_row(std::int64_t y, const Store& store) {
+    std::ranges::fill(line_, Real{0});
+    for (std::int64_t at = rows_.first(y); const Real weight : rows_.weights(y))
+      add_row(at++, weight);
+    const std::int64_t channels = picture_.channels;
+    // A constant lets the compiler unroll the loops over the channels of the usual pictures.
+    if (channels == 3) return narrow(std::integral_constant<std::int64_t, 3>(), store);
+    if (channels == 1) return narrow(std::integral_constant<std::int64_t, 1>(), store);
+    narrow(channels, store);
+  }
+
+ private:
+  /// So many channels of a pixel are summed at once. The line has room to read past its last one.
+  static constexpr std::int64_t kLanes = 4;
+  using Lanes [[gnu::vector_size(kLanes * sizeof(Real))]] = Real;
+
+  void add_row(std::int64_t y, Real weight) {
+    const auto [origin, channels, height, width, channel_step, row_step, column_step, white] =
+        picture_;
+    if (length_ == 0) return;
+    const Pixel* row = origin + y * row_step + columns_.lowest() * column_step;
+    Real* __restrict line = line_.data();
+    if (column_step == channels && (channel_step == 1 || channels == 1)) {
+      for (std::int64_t i = 0; i < length_ * channels; ++i) line[i] += weight * row[i];
+      return;
+    }
+    for (std::int64_t c = 0; c < channels; ++c) {
+      for (std::int64_t x = 0; x < length_; ++x) {
+        line[x * channels + c] += weight * row[c * channel_step + x * column_step];
+      }
     }
   }
-  for (std::int64_t y = 0; y < height; ++y) {
-    std::int64_t at = rows.first(y) - rows.lowest();
-    for (const Real weight : rows.weights(y)) {
-      const Real* row = &narrowed[at++ * width];
-      for (std::int64_t x = 0; x < width; ++x) plane[y * width + x] += gain * weight * row[x];
+
+  template <typename Count, typename Store>
+  void narrow(Count channels, const Store& store) const {
+    for (std::int64_t first = 0; first < channels; first += kLanes) {
+      for (std::int64_t x = 0; x < columns_.size(); ++x) {
+        Lanes sum{};
+        std::int64_t at = (columns_.first(x) - columns_.lowest()) * channels + first;
+        for (const Real weight : columns_.weights(x)) {
+          Lanes pixel;
+          std::memcpy(&pixel, &line_[at], sizeof pixel);
+          sum += weight * pixel;
+          at += channels;
+        }
+        for (std::int64_t lane = 0; lane < kLanes && first + lane < channels; ++lane) {
+          store(x, first + lane, sum[lane]);
+        }
+      }
     }
   }
-}
+
+  PixelView<Pixel> picture_;
+  Filter<Real> rows_;
+  Filter<Real> columns_;
+  std::int64_t length_;     ///< Of the line, in pixels.
+  std::vector<Real> line_;  ///< With its channels interleaved.
+};
 
 std::array<std::int64_t, 2> scaled_size(const Shape& resize, std::int64_t height,
                                         std::int64_t width) {
@@ -126,32 +178,34 @@ void Transform::apply(const PixelView<Pixel>& picture, Augmentation seed, Real* 
     return seed ? Augmentation(detail::mix(*seed, which)) : seed;
   };
   const auto [tall, wide] = scaled_size(config_.resize, picture.height, picture.width);
-  const Filter<Real> rows(picture.height, tall, crop_offset(tall, height, config_.padding, draw(0)),
-                          height);
-  const Filter<Real> columns(picture.width, wide,
-                             crop_offset(wide, width, config_.padding, draw(1)), width);
+  Resampler<Pixel, Real> resampler(
+      picture, {picture.height, tall, crop_offset(tall, height, config_.padding, draw(0)), height},
+      {picture.width, wide, crop_offset(wide, width, config_.padding, draw(1)), width});
+  const bool flipped = config_.flip && seed && *draw(2) % 2 == 1;
+  const auto white = static_cast<Real>(picture.white);
 
-  std::fill_n(out, channels * area, Real{0});
-  if (channels == 1 && picture.channels >= 3) {
-    constexpr std::array<Real, 3> kLuma{0.299, 0.587, 0.114};
-    for (int c = 0; c < 3; ++c)
-      add_channel(picture, c, kLuma[c], rows, columns, height, width, out);
-  } else {
-    const bool grey = picture.channels < channels;
-    for (std::int64_t c = 0; c < channels; ++c) {
-      if (grey && c > 0) {
-        std::copy_n(out, area, out + c * area);
-      } else {
-        add_channel(picture, c, Real{1}, rows, columns, height, width, out + c * area);
-      }
+  for (std::int64_t y = 0; y < height; ++y) {
+    Real* const row = out + y * width;
+    if (channels == 1 && picture.channels >= 3) {
+      std::fill_n(row, width, Real{0});
+      resampler.make_row(y, [=](std::int64_t x, std::int64_t c, Real value) {
+        constexpr std::array<Real, 3> kLuma{0.299, 0.587, 0.114};
+        if (c < 3) row[x] += kLuma[c] * value;
+      });
+    } else {
+      resampler.make_row(y, [=](std::int64_t x, std::int64_t c, Real value) {
+        if (c < channels) row[c * area + x] = value;
+      });
     }
-  }
-  if (config_.flip && seed && *draw(2) % 2 == 1) {
-    for (Real* row = out; row != out + channels * area; row += width)
-      std::reverse(row, row + width);
-  }
-  if (const auto white = static_cast<Real>(picture.white); white != 1) {
-    std::for_each_n(out, channels * area, [&](Real& value) { value /= white; });
+    for (std::int64_t c = 0; c < channels; ++c) {
+      Real* const plane = row + c * area;
+      if (c > 0 && picture.channels < channels) {
+        std::copy_n(row, width, plane);
+        continue;
+      }
+      if (flipped) std::reverse(plane, plane + width);
+      if (white != 1) std::for_each_n(plane, width, [=](Real& value) { value /= white; });
+    }
   }
 }
 
