@@ -59,6 +59,26 @@ def _innermost(dataset: Any) -> Any:
     return _innermost(dataset.dataset) if type(dataset) is data.Subset else dataset
 
 
+def _rows_at_once(dataset: Any, indices: Sequence[Any]) -> torch.Tensor | list[torch.Tensor] | None:
+    """What default_collate makes of these samples, if the data set is rows of plain tensors."""
+    if set(map(type, indices)) != {int}:
+        return None
+    if type(dataset) is data.Subset:
+        return _rows_at_once(dataset.dataset, [dataset.indices[index] for index in indices])
+    tensors = dataset.tensors if type(dataset) is data.TensorDataset else [dataset]
+    if not all(
+        type(it) is torch.Tensor and it.layout == torch.strided and it.is_cpu and it.is_contiguous()
+        for it in tensors
+    ):
+        return None
+    rows = torch.from_numpy(np.array(indices))
+    try:
+        columns = [tensor.index_select(0, rows) for tensor in tensors]
+    except (IndexError, RuntimeError):  # Such as for a negative index, which a sample may have.
+        return None
+    return columns if type(dataset) is data.TensorDataset else columns[0]
+
+
 def _collate(function: Callable[[Any], Any], samples: list[Any], batched: bool) -> tuple[Any, int]:
     """The batch and its size. Unless `batched`, the one sample is a batch already."""
     with verification.collating():
@@ -124,6 +144,10 @@ class _Indexed(data.Dataset[Fetched]):
 
     def _read_and_collate(self, request: Request) -> Fetched:
         collation_may_draw = self._collate is not data.default_collate
+        if self._batched and not (self._may_draw or collation_may_draw):
+            batch = _rows_at_once(self.dataset, request.indices)
+            if batch is not None:
+                return _with_rows(request.share, len(request.indices)), batch
         with rng.kept_states() if self._may_draw or collation_may_draw else nullcontext():
             samples = self._read(request)
             if collation_may_draw:

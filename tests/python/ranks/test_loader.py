@@ -250,3 +250,26 @@ def test_the_samplers_state_dict_counts_deliveries_and_no_peek_or_evaluation(gro
     other.set_epoch(3)
     other.load_state_dict(through_a_file(sampler.state_dict()))
     assert list(other) == [[] if batch is None else batch.tolist() for batch in training]
+
+
+TABLE = torch.arange(SIZE * 12.0).view(SIZE, 2, 2, 3)
+TENSOR_SETS = {
+    "a tensor": TABLE,
+    "tensors": data.TensorDataset(TABLE, NUMBERS, NUMBERS > 3),
+    "one tensor": data.TensorDataset(TABLE.bfloat16()),
+    "channels last": data.TensorDataset(TABLE.permute(0, 3, 1, 2)),
+    "subsets": data.Subset(data.Subset(data.TensorDataset(TABLE), range(24, 0, -1)), range(2, 22)),
+    "negative indices": data.Subset(TABLE, [-index for index in range(20)]),
+}
+
+
+@pytest.mark.parametrize("dataset", TENSOR_SETS.values(), ids=TENSOR_SETS)
+def test_rows_of_tensors_come_as_torch_collates_them(group, dataset):
+    options = {"batch_size": BATCH, "shuffle": True, "seed": 1, "drop_last": True}
+    batches = list(allstep.DataLoader(group, dataset, **options))
+    shares = list(allstep.DataLoader(group, range(len(dataset)), **options))
+    assert batches
+    for batch, share in zip(batches, shares, strict=True):
+        expected = data.default_collate([dataset[index] for index in share.tolist()])
+        assert type(batch) is type(expected)
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_stride=True)
