@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from jobs import tune_like_allstep
 
 
 def median_seconds(size: int) -> float:
@@ -27,6 +28,7 @@ def median_seconds(size: int) -> float:
 
 
 if __name__ == "__main__":
+    tune_like_allstep()
     dist.init_process_group("gloo")
     for size in map(int, sys.argv[1].split(",")):
         microseconds = median_seconds(size) * 1e6

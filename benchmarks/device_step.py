@@ -8,7 +8,6 @@ with 1 if a target is missed on GPUs.
 import argparse
 import copy
 import gc
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from typing import Any, Literal
 import allstep
 import torch
 import torch.distributed as dist
-from report import Target, print_table, print_targets, with_spread
+from results import Row, Target, within
 from torch import Tensor, nn
 from torch._C._distributed_c10d import HashStore
 from torch.nn import functional
@@ -182,19 +181,11 @@ def measure(name: str, group: allstep.Group, turns: int, tiny: bool) -> dict[str
     return times
 
 
-def ratio(times: dict[str, list[float]], ours: str, theirs: str) -> float:
-    return statistics.median(a / b for a, b in zip(times[ours], times[theirs], strict=True))
-
-
-def targets_of(name: str, times: dict[str, list[float]], ranks: int) -> list[Target]:
+def targets_for(times: dict[str, list[float]], ranks: int) -> list[Target]:
     """One rank has nothing to send, and nobody to share an update with."""
-    bounds = [("allstep", "ddp", 1.0), ("allstep-sync", "torch-sync", 1.0)]
-    bounds.append(("allstep", "plain", 1.01) if ranks == 1 else ("sharded", "unsharded", 1.0))
-    return [
-        Target(f"{name}: {ours} over {theirs}", ratio(times, ours, theirs), most=most)
-        for ours, theirs, most in bounds
-        if theirs in times
-    ]
+    targets = [within(1, "ddp"), within(1, "torch-sync", ours="allstep-sync")]
+    targets.append(within(1.01, "plain") if ranks == 1 else within(1, "unsharded", ours="sharded"))
+    return [target for target in targets if target.below in times]
 
 
 def main() -> int:
@@ -212,17 +203,17 @@ def main() -> int:
         group.init_process_group()
     torch.backends.cudnn.benchmark = True
 
-    targets = []
+    met = True
     for name in options.models:
         times = measure(name, group, options.turns, options.tiny)
         gc.collect()
         if group.rank == 0:
-            heads = (f"{name} on {group.size} × {group.device.type}", "ms a step", "Over plain")
-            rows = [(c, with_spread(times[c]), f"{ratio(times, c, 'plain'):.3f}") for c in times]
-            print_table(name, heads, rows)
-            targets += targets_of(name, times, group.size)
+            where = f"{group.size} × {group.device.type}"
+            row = Row(where, name, "ms", times, targets_for(times, group.size))
+            print(row, flush=True)
+            met = met and all(map(row.meets, row.targets))
     dist.destroy_process_group()
-    return 0 if options.tiny or not on_gpu or print_targets(targets) else 1
+    return 0 if options.tiny or not on_gpu or met else 1
 
 
 if __name__ == "__main__":

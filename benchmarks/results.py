@@ -62,7 +62,7 @@ class Row:
         if target.below is None:
             return statistics.median(above)
         pairs = zip(above, self.figures[target.below], strict=True)
-        return statistics.median(a / b for a, b in pairs)
+        return statistics.median(a / b if b else math.inf for a, b in pairs)
 
     def meets(self, target: Target) -> bool:
         return target.least <= self.measured(target) <= target.most
@@ -109,9 +109,16 @@ def record(
             print(json.dumps(asdict(row)), file=file)
 
 
-def read_rows(file: Path) -> list[Row]:
-    records = [json.loads(line) for line in file.read_text().splitlines()]
-    return [Row(**it | {"targets": [Target(**each) for each in it["targets"]]}) for it in records]
+def read_rows(file: Path) -> list[tuple[str, Row]]:
+    """Each row's latest figures, with the line in which run.py said where it measured them."""
+    origin, latest = "", {}
+    for fields in map(json.loads, file.read_text().splitlines()):
+        if isinstance(fields, str):
+            origin = fields
+        else:
+            row = Row(**fields | {"targets": [Target(**it) for it in fields["targets"]]})
+            latest[row.table, row.name] = origin, row
+    return list(latest.values())
 
 
 def part_parser(description: str | None) -> argparse.ArgumentParser:

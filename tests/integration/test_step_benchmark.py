@@ -11,8 +11,8 @@ from support.programs import BUILD, SOURCE, run
 def test_a_step_in_cpp_beside_ddp(capsys):
     need_gpus(1)
     script = sys.executable, SOURCE / "benchmarks/step.py", "--build", BUILD, "--device", "cuda"
-    sizes = "--ranks", gpu_count(), "--models", "mlp-large", "transformer", "--turns", 7
+    sizes = "--ranks", gpu_count(), "--rows", "MLP 2048", "Transformer"
     tables = run(*script, *sizes, deadline=180).stdout
-    assert "mlp-large" in tables
+    assert "MLP 2048" in tables
     with capsys.disabled():
         print(tables)

@@ -37,6 +37,7 @@ allstep_ranks_test(python/ranks STAGE exactness NEEDS torchmetrics torchvision t
 
 allstep_pytest(test_stub.py DEVICES cpu LABELS quick)
 allstep_pytest(test_docstrings.py DEVICES cpu)
+allstep_pytest(test_benchmarks.py)
 allstep_pytest(test_processes.py)
 allstep_pytest(test_spawn.py)
 allstep_pytest(test_spawned.py)

@@ -1,4 +1,4 @@
-"""The demo job as a PyTorch DDP script that checkpoints and resumes: recovery.py's peer."""
+"""The demo job as a PyTorch DDP script that checkpoints and resumes: DATA OUT WIDTH."""
 
 import gzip
 import json
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from jobs import tune_like_allstep
+from models import mlp_layers
 from torch import nn
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
@@ -20,7 +22,8 @@ def read(file: Path, header: int) -> torch.Tensor:
     return torch.frombuffer(content, dtype=torch.uint8, offset=header)
 
 
-def main(data: Path, out: Path) -> None:
+def main(data: Path, out: Path, width: int) -> None:
+    tune_like_allstep()
     # torchrun's store outlives a restart, and with it the dead workers' addresses.
     store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -28,10 +31,8 @@ def main(data: Path, out: Path) -> None:
     dist.init_process_group("gloo", store=attempt, rank=rank, world_size=size)
     images = read(data / "train-images-idx3-ubyte.gz", 16).view(-1, 784)
     labels = read(data / "train-labels-idx1-ubyte.gz", 8).long()
-    model = nn.Sequential(
-        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    model = mlp_layers(width)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
     step = 0
     checkpoint = out / "checkpoint.pt"
     if checkpoint.exists():
@@ -39,7 +40,9 @@ def main(data: Path, out: Path) -> None:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         step = state["step"]
-    replica = nn.parallel.DistributedDataParallel(model)
+    replica = nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, static_graph=True
+    )
 
     while True:
         epoch, passed = divmod(step, len(images) // BATCH + 1)
@@ -62,4 +65,4 @@ def main(data: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

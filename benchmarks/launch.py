@@ -4,15 +4,12 @@ Both start `true`, so the time is all the launcher's. Memory is the sum of the p
 of the launcher's own processes, which counts the pages that they share more than once.
 """
 
-import argparse
-import statistics
 import subprocess
-import sys
 import time
 from pathlib import Path
 
-TARGET_MILLISECONDS = 20
-TARGET_MEGABYTES = 10
+from jobs import TORCHRUN
+from results import faster, part_parser, record
 
 
 def milliseconds(launcher: list[str], workers: int) -> float:
@@ -45,35 +42,17 @@ def megabytes(launcher: list[str], workers: int) -> float:
     return kibibytes * 1024 / 1e6
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path(__file__).parents[1] / "build")
-    parser.add_argument("--rounds", type=int, default=5, help="times of torchrun for each size")
-    options = parser.parse_args()
-    allstep = [str(options.build / "bin" / "allstep"), "run"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run"]
-
-    print("| Workers | allstep run | torchrun | Ratio | allstep run | torchrun | Ratio |")
-    print("|---|---|---|---|---|---|---|")
-    met = True
-    for workers in (2, 256):
-        ours: list[float] = []
-        theirs: list[float] = []
-        for _ in range(options.rounds):
-            theirs.append(milliseconds(torchrun, workers))
-            ours.extend(milliseconds(allstep, workers) for _ in range(10))
-        our_time, their_time = statistics.median(ours), statistics.median(theirs)
-        our_size, their_size = megabytes(allstep, workers), megabytes(torchrun, workers)
-        print(
-            f"| {workers} | {our_time:.1f} ms | {their_time:.0f} ms | {their_time / our_time:.0f} "
-            f"| {our_size:.1f} MB | {their_size:.0f} MB | {their_size / our_size:.0f} |"
-        )
-        if workers == 2:
-            met = our_time < TARGET_MILLISECONDS and our_size < TARGET_MEGABYTES
-    verdict = "met" if met else "MISSED"
-    print(f"\nTwo workers in under {TARGET_MILLISECONDS} ms and {TARGET_MEGABYTES} MB: {verdict}")
-    return 0 if met else 1
+def main() -> None:
+    options = part_parser(__doc__).parse_args()
+    launchers = {"torchrun": [*TORCHRUN], "allstep": [str(options.build / "bin/allstep"), "run"]}
+    for workers in (2,) if options.quick else (2, 256):
+        times: dict[str, list[float]] = {name: [] for name in launchers}
+        for name in [*launchers] * (1 if options.quick else 3):
+            times[name].append(milliseconds(launchers[name], workers))
+        record("launch", f"Starting and reaping {workers} workers", times, faster("torchrun", 10))
+        sizes = {name: [megabytes(launcher, workers)] for name, launcher in launchers.items()}
+        record("launch", f"Memory with {workers} workers", sizes, faster("torchrun", 10), unit="MB")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
