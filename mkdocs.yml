@@ -32,6 +32,7 @@ nav:
       - cpp.md
   - From a config:
       - trainer.md
+      - tables.md
       - data.md
       - python-models.md
       - custom-tasks.md

@@ -2,6 +2,8 @@
 
 import argparse
 import gzip
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+FORTUNES = Path("/usr/share/games/fortunes")
 CLASSES = "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot"
 
 
@@ -43,9 +46,41 @@ def resnet18(folder: Path) -> None:
     hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", local_dir=folder)
 
 
+def digits(folder: Path) -> None:
+    from sklearn.datasets import load_digits
+
+    data = load_digits()
+    rows = np.column_stack([data.data, data.target])
+    header = ",".join([*data.feature_names, "digit"])
+    is_test = np.arange(len(rows)) % 4 == 0
+    for name, part in (("train", rows[~is_test]), ("test", rows[is_test])):
+        np.savetxt(folder / f"{name}.csv", part, "%d", ",", header=header, comments="")
+
+
+def sayings(name: str) -> list[str]:
+    texts = (FORTUNES / name).read_text(encoding="utf-8", errors="replace").split("\n%\n")
+    return [" ".join(text.split()) for text in texts if text.strip()]
+
+
+def write_lines(file: Path, rows: list[dict[str, str]]) -> None:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def topics(folder: Path) -> None:
+    names = ("computers", "food", "politics", "startrek")
+    rows = [{"text": text, "topic": name} for name in names for text in sayings(name)[:400]]
+    write_lines(folder / "sayings.jsonl", rows)
+
+
+def riddles(folder: Path) -> None:
+    found = (re.fullmatch("(Q: .*? A:)( .{1,200})", text) for text in sayings("riddles"))
+    rows = [{"prompt": riddle[1], "completion": riddle[2]} for riddle in found if riddle]
+    write_lines(folder / "riddles.jsonl", rows)
+
+
 def main() -> None:
     makers: dict[str, Callable[[Path], None]] = {
-        maker.__name__: maker for maker in (images, regression, resnet18)
+        maker.__name__: maker for maker in (images, regression, resnet18, digits, topics, riddles)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=makers)

@@ -1,5 +1,7 @@
 #include <allstep/settings.h>
 
+#include <algorithm>
+#include <array>
 #include "tests/trainer/fixtures.h"
 #include "trainer/config/arguments.h"
 #include "trainer/config/identity.h"
@@ -168,14 +170,38 @@ TEST_F(ConfigFile, SchedulesFollowTheirFormulas) {
   EXPECT_DOUBLE_EQ(Schedule(step, 10).learning_rate(20), 0.1);
 }
 
+constexpr const char* kTableJob = R"(
+    model.name = "mlp"
+    data = {format = "table", path = "t.csv", label = "y"})";
+
+TEST_F(ConfigFile, ATablesKeysNameOneKindOfJob) {
+  const auto with = [](const std::vector<std::string>& assignments) {
+    Document document = Document::parse(kTableJob, "job.toml");
+    for (const std::string& assignment : assignments) document.set(assignment);
+    return resolve(std::move(document), false);
+  };
+  EXPECT_REFUSED(with({"data.label="}), "data.label is missing");
+  EXPECT_REFUSED(with({"data.text=t"}), "data.text needs data.tokenizer");
+  EXPECT_REFUSED(with({"data.tokenizer=t"}), "needs the column to read");
+  EXPECT_REFUSED(with({"data.text=t", "data.tokenizer=t"}), "set model.python");
+  EXPECT_REFUSED(with({"data.prompt=p"}), "needs data.completion");
+  EXPECT_REFUSED(with({"data.prompt=p", "data.completion=c"}), "cannot go with data.label");
+  EXPECT_REFUSED(with({"model.name=cnn"}), "needs data.image");
+  EXPECT_REFUSED(with({"model.name=gpt"}), "text without a label");
+  EXPECT_TRUE(with({"model.name=gpt", "data.label=", "data.text=t", "data.tokenizer=t"})
+                  .data.predicts_tokens());
+}
+
 TEST_F(ConfigFile, EveryLineOfATemplateCanBeSwitchedOn) {
   for (const std::string& kind : template_kinds()) {
-    const std::string text = render_template(kind, "/jobs/job.toml", {});
+    const std::string text =
+        render_template(kind, "/jobs/job.toml", {}, kind == "table" ? kTableJob : "");
     EXPECT_TRUE(parsed(text).warnings.empty()) << kind;
     for (auto at = text.find("\n# ", text.find('[')); at != std::string::npos;
          at = text.find("\n# ", at + 1)) {
-      const bool needs_another = text.substr(at).starts_with("\n# replace_head") ||
-                                 text.substr(at).starts_with("\n# python");
+      const bool needs_another = std::ranges::any_of(
+          std::array{"replace_head", "python", "text", "prompt", "completion"},
+          [&](const char* key) { return text.substr(at).starts_with(concat("\n# ", key, " ")); });
       EXPECT_TRUE(needs_another || parsed(std::string(text).erase(at + 1, 2)).warnings.empty())
           << text.substr(at, 40);
     }

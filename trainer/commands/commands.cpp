@@ -60,7 +60,7 @@ void check(TrainerJob& job) {
 
   const Schedule schedule(job.config, BatchLoader::training_sampler(job).steps_per_epoch());
   job.console.say(render_resolved(job.config));
-  job.console.say("# " + job.describe_sizes());
+  job.console.say(job.config.data_description + "# " + job.describe_sizes());
   job.console.say(
       concat("# ", counted(schedule.steps(), "step"), " in ", counted(schedule.epochs(), "epoch")));
 }

@@ -117,6 +117,9 @@ void require_replaceable(const TrainerJob& job, const Path& file,
     if (is_read || (job.config.custom && !holds_predictions(file, columns)))
       refuse_replacing("is a part of " + input.name);
   }
+  // A pattern or a folder of tables does not show which files the job reads.
+  if (job.config.data.is_table() && !holds_predictions(file, columns))
+    refuse_replacing("holds other columns, and may be the job's data");
   const bool is_named_table = !job.arguments.output.empty() && format_of(file) != Format::Tensors;
   if (!is_named_table && !holds_predictions(file, {columns[0]}))
     refuse_replacing("holds something else");

@@ -22,11 +22,11 @@ std::optional<std::string> key_for_python(const Config& config) {
   if (names_python_task(config.document)) return "task.program";
   if (!config.model.python.empty()) return "model.python";
   if (!config.data.tokenizer.empty()) return "data.tokenizer";
+  if (config.data.is_table()) return "data.format";
   return std::nullopt;
 }
 
-void become_python_worker(const Config& config, const std::string& key, int argc,
-                          const char* const* argv) {
+void become_python_worker(const std::string& subject, int argc, const char* const* argv) {
   try {
     const std::string python = detail::find_python();
     const Path script = find_python_script("worker.py");
@@ -36,7 +36,7 @@ void become_python_worker(const Config& config, const std::string& key, int argc
     ::execv(python.c_str(), const_cast<char* const*>(words.data()));
     throw Error(concat("cannot start ", python, ": ", std::generic_category().message(errno)));
   } catch (const Error& error) {
-    refuse(config.document.origin(key), ": ", key, " needs Python: ", error.what());
+    refuse(subject, " needs Python: ", error.what());
   }
 }
 

@@ -11,8 +11,8 @@ bool names_python_task(const Document& document);
 std::optional<std::string> key_for_python(const Config& config);
 
 /// Replaces this process with a Python that runs the same command line in the same loop. Throws an
-/// InputError about `key` if it cannot.
-[[noreturn]] void become_python_worker(const Config& config, const std::string& key, int argc,
+/// InputError about `subject` if it cannot.
+[[noreturn]] void become_python_worker(const std::string& subject, int argc,
                                        const char* const* argv);
 
 }  // namespace allstep::trainer

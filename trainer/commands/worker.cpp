@@ -17,6 +17,7 @@
 #include "trainer/loop/agreement.h"
 #include "trainer/loop/memory.h"
 #include "trainer/loop/numerics.h"
+#include "trainer/tasks/foreign.h"
 
 namespace allstep {
 namespace trainer {
@@ -34,14 +35,32 @@ void print_error(const std::string& message) {
   std::fputs(concat("allstep: ", printable(message), "\n").c_str(), stderr);
 }
 
-void write_new_config(const Arguments& arguments) {
+/// The keys that suit the table that init was given, as TOML.
+std::string keys_for_table(const Arguments& arguments, const Interpreter& python) {
+  Document given;
+  for (const std::string& assignment : arguments.assignments) given.set(assignment);
+  const auto text_of = [&](const std::string& key) {
+    std::string text;
+    if (const Entry* entry = given.find(key)) entry->read(text);
+    return text;
+  };
+  const Path table = std::filesystem::absolute(arguments.table);
+  return concat("data.path = ", in_quotes(table.native()), "\n",
+                python.suggest_table_job(table, text_of("data.label"), text_of("data.decimal")));
+}
+
+/// A table needs `python`.
+void write_new_config(const Arguments& arguments, const Interpreter* python) {
   const std::string name = short_path(arguments.config);
   if (is_present(arguments.config)) refuse(name, " exists already; name another file");
-  const std::string text = render_template(arguments.kind, arguments.config, arguments.assignments);
+  const bool of_table = !arguments.table.empty();
+  const std::string text = render_template(arguments.kind, arguments.config, arguments.assignments,
+                                           of_table ? keys_for_table(arguments, *python) : "");
   if (arguments.config.has_parent_path()) make_folder(arguments.config.parent_path());
   write_file(arguments.config, text);
-  Console(true).say(
-      concat("wrote ", name, "; set data.path in it, then try allstep check and allstep train"));
+  Console(true).say(concat("wrote ", name,
+                           of_table ? "; look over its [data] keys" : "; set data.path in it",
+                           ", then try allstep check and allstep train"));
 }
 
 /// A config file as this host's first ranks have read it, which a joiner takes in place of what the
@@ -140,13 +159,15 @@ int run_command(int argc, const char* const* argv, const TaskFactory& make_task,
     arguments = parse_arguments(argc, argv);
     if (!arguments.help.empty() || arguments.command == Command::Init) {
       if (!started_as_first_rank()) return EXIT_SUCCESS;
-      arguments.help.empty() ? write_new_config(arguments) : Console(true).say(arguments.help);
+      if (!arguments.table.empty() && !python) become_python_worker("--kind table", argc, argv);
+      arguments.help.empty() ? write_new_config(arguments, python)
+                             : Console(true).say(arguments.help);
       return EXIT_SUCCESS;
     }
     config = read_config(file.emplace(arguments.config).document(), arguments,
                          /*custom_task=*/make_task != nullptr);
     if (const auto key = key_for_python(config); key && !make_task && !python)
-      become_python_worker(config, *key, argc, argv);
+      become_python_worker(concat(config.document.origin(*key), ": ", *key), argc, argv);
   } catch (const InputError& error) {
     refuse_together(error, group);
   }

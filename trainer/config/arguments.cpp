@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cxxopts.hpp>
+#include <utility>
 
 #include "trainer/config/render.h"
 
@@ -52,7 +53,8 @@ std::vector<Flag> flags() {
        {Predict}},
       {"kind",
        "KIND",
-       concat("The kind of job: ", join(template_kinds()), " (default: images)"),
+       concat("The kind of job: ", join(template_kinds()),
+              " (default: images). With table, TABLE is the file to train on"),
        {Init}},
   };
 }
@@ -63,7 +65,7 @@ cxxopts::Options make_options(const std::string& program, std::optional<Command>
   const bool launched = only && only != Command::Train && program == "allstep-train";
   cxxopts::Options options(launched ? concat("allstep ", kCommands[static_cast<std::size_t>(*only)])
                                     : program);
-  options.custom_help(only == Command::Init ? "[CONFIG] [OPTION...]" : "CONFIG [OPTION...]")
+  options.custom_help(only == Command::Init ? "[TABLE] [CONFIG] [OPTION...]" : "CONFIG [OPTION...]")
       .positional_help("")
       .set_width(100);
   auto add = options.add_options();
@@ -96,10 +98,11 @@ Arguments interpret(const cxxopts::ParseResult& parsed, const std::string& progr
     arguments.help = make_options(program, arguments.command).help();
     return arguments;
   }
-  if (!parsed.unmatched().empty()) {
-    refuse("unexpected argument ", parsed.unmatched().front(),
-           "; each override needs its own --set");
-  }
+  const bool names_table = arguments.command == Command::Init && parsed.count("kind") > 0 &&
+                           parsed["kind"].as<std::string>() == "table";
+  const std::vector<std::string>& more = parsed.unmatched();
+  if (const std::size_t allowed = names_table ? 1 : 0; more.size() > allowed)
+    refuse("unexpected argument ", more[allowed], "; each override needs its own --set");
   for (const Flag& flag : flags()) {
     if (parsed.count(flag.name) > 0 && std::ranges::count(flag.commands, arguments.command) == 0) {
       refuse("--", flag.name, " does not apply to ", name);
@@ -117,6 +120,11 @@ Arguments interpret(const cxxopts::ParseResult& parsed, const std::string& progr
   arguments.restart = parsed["restart"].as<bool>();
   arguments.as_configured = parsed["as-configured"].as<bool>();
   arguments.trace = parsed["trace"].as<bool>();
+  if (names_table) {
+    arguments.table = std::exchange(arguments.config, more.empty() ? "" : more[0]);
+    if (arguments.table.empty() || arguments.table.extension() == ".toml")
+      refuse("name the table first, as in allstep init --kind table data.csv job.toml");
+  }
   if (arguments.config.empty()) {
     if (arguments.command != Command::Init) refuse("name a config file; allstep init writes one");
     arguments.config = "job.toml";

@@ -21,6 +21,8 @@ struct Arguments {
   Path input;
   Path output;
   std::string kind = "images";
+  /// The file that init writes a config for, with --kind table.
+  Path table;
   /// The text to print in place of doing anything, for --help.
   std::string help;
 };

@@ -45,6 +45,31 @@ void require(bool holds, const Config& config, const std::string& key, const Par
   if (!holds) refuse(config.document.origin(key), ": ", key, " ", problem...);
 }
 
+/// A table's keys must name one kind of job, and the model must be of that kind.
+void check_table(const Config& config) {
+  const DataConfig& data = config.data;
+  const ModelConfig& model = config.model;
+  require(data.prompt.empty() || !data.completion.empty(), config, "data.prompt",
+          "needs data.completion");
+  require(data.completion.empty() || !data.prompt.empty(), config, "data.completion",
+          "needs data.prompt");
+  require(data.prompt.empty() || (data.label.empty() && data.text.empty()), config, "data.prompt",
+          "cannot go with data.label or data.text");
+  require(data.image.empty() || !data.reads_tokens(), config, "data.image",
+          "cannot go with data.text or data.prompt");
+  require(data.reads_tokens() || !config.document.find("data.tokenizer"), config, "data.tokenizer",
+          "needs the column to read: set data.text, or data.prompt and data.completion");
+  require(!data.reads_tokens() || !data.tokenizer.empty(), config,
+          data.text.empty() ? "data.prompt" : "data.text", "needs data.tokenizer");
+  require(data.reads_tokens() || !data.label.empty(), config, "data.label",
+          "is missing; it names the column to predict");
+  if (!model.python.empty()) return;
+  require(!data.reads_tokens() || data.predicts_tokens(), config, "model.name",
+          "has no network that predicts a label from text; set model.python");
+  require(!model.convolutional() || !data.image.empty(), config, "model.name",
+          in_quotes(model.name), " needs data.image, the column of the images' file names");
+}
+
 void check_built_in(Config& config) {
   ModelConfig& model = config.model;
   DataConfig& data = config.data;
@@ -54,8 +79,12 @@ void check_built_in(Config& config) {
           "model.python", "must be FILE.py:NAME or MODULE:NAME, not ", in_quotes(model.python));
   require(!data.format.empty(), config, "data.format", "is missing");
   require(!data.path.empty(), config, "data.path", "is missing");
-  require(!model.python.empty() || (model.name == "gpt") == (data.format == "text"), config,
-          "data.format", R"("text" and model.name "gpt" go with each other only)");
+  if (data.is_table()) check_table(config);
+  require(!model.python.empty() || (model.name == "gpt") == data.predicts_tokens(), config,
+          "data.format",
+          data.is_table()
+              ? R"("table" goes with model.name "gpt" exactly if it is text without a label)"
+              : R"("text" and model.name "gpt" go with each other only)");
   require(model.width % model.heads == 0, config, "model.heads", "(", model.heads,
           ") must divide model.width (", model.width, ")");
   require(!model.replace_head || !model.init.empty(), config, "model.replace_head",
@@ -65,12 +94,12 @@ void check_built_in(Config& config) {
   require(data.resize.size() <= 2, config, "data.resize", "must be one side or [height, width]");
   require(data.crop.size() <= 2, config, "data.crop", "must be one side or [height, width]");
   require(data.channels != 2, config, "data.channels", "must be 1 or 3");
-  if (data.format == "text") data.sequence_length = data.sequence_length.value_or(model.context);
+  if (data.reads_tokens()) data.sequence_length = data.sequence_length.value_or(model.context);
   if (model.name == "gpt") {
     require(data.sequence_length <= model.context, config, "data.sequence_length",
             "must be at most model.context (", model.context, ")");
   }
-  if (data.format == "images") data.channels = data.channels.value_or(3);
+  if (data.reads_image_files()) data.channels = data.channels.value_or(3);
 }
 
 /// Goes by the name's last word, so that it also covers a task's "macro_f1".

@@ -39,6 +39,18 @@ struct ModelConfig {
 struct DataConfig {
   std::string format;
   Path path;
+  Path validation_path;
+  Path test_path;
+  std::string label;
+  std::vector<std::string> ignore;
+  std::vector<std::string> categorical;
+  std::string decimal;
+  std::string text;
+  std::string prompt;
+  std::string completion;
+  std::string end_token;
+  std::string image;
+  Path image_folder;
   std::string target = "class";
   std::optional<std::int64_t> classes;
   Numbers class_weights;
@@ -56,6 +68,14 @@ struct DataConfig {
   Numbers std;
   bool skip_bad_files = false;
   std::optional<std::int64_t> threads;
+
+  bool is_table() const { return format == "table"; }
+  bool reads_tokens() const {
+    return format == "text" || (is_table() && !(text.empty() && prompt.empty()));
+  }
+  /// Whether the model is a language model.
+  bool predicts_tokens() const { return format == "text" || (reads_tokens() && label.empty()); }
+  bool reads_image_files() const { return format == "images" || (is_table() && !image.empty()); }
 };
 
 struct TrainConfig {
@@ -149,6 +169,8 @@ struct Config {
   std::string trained_on;
   /// Warnings about keys that are set but have no effect on this job.
   std::vector<std::string> warnings;
+  /// Dataset::description of the job's data.
+  std::string data_description;
 };
 
 Path output_folder_of(const Document& document);

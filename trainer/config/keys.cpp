@@ -28,10 +28,29 @@ constexpr Scope kMlp{"mlp",
                      [](const Config& c) { return kBuiltIn.includes(c) && c.model.name == "mlp"; }};
 constexpr Scope kGpt{"gpt",
                      [](const Config& c) { return kBuiltIn.includes(c) && c.model.name == "gpt"; }};
-constexpr Scope kText{"text", [](const Config& c) { return !c.custom && c.data.format == "text"; }};
+constexpr Scope kText{"text", [](const Config& c) { return !c.custom && c.data.reads_tokens(); }};
+constexpr Scope kTextFiles{"text files",
+                           [](const Config& c) { return !c.custom && c.data.format == "text"; }};
+constexpr Scope kLanguage{"language models",
+                          [](const Config& c) { return !c.custom && c.data.predicts_tokens(); }};
 constexpr Scope kClasses{"classes", [](const Config& c) {
-                           return !c.custom && c.data.format != "text" && c.data.target == "class";
+                           return !c.custom && !c.data.predicts_tokens() &&
+                                  c.data.target == "class";
                          }};
+constexpr Scope kTable{"tables", [](const Config& c) { return !c.custom && c.data.is_table(); }};
+constexpr Scope kLabelledTable{"tables with a label", [](const Config& c) {
+                                 return kTable.includes(c) && !c.data.predicts_tokens();
+                               }};
+constexpr Scope kFeatureTable{"tables of features", [](const Config& c) {
+                                return kTable.includes(c) && !c.data.reads_tokens() &&
+                                       !c.data.reads_image_files();
+                              }};
+constexpr Scope kLanguageTable{"language models on tables", [](const Config& c) {
+                                 return kTable.includes(c) && c.data.predicts_tokens();
+                               }};
+constexpr Scope kImageTable{"tables of images", [](const Config& c) {
+                              return kTable.includes(c) && c.data.reads_image_files();
+                            }};
 constexpr Scope kNotGpt{"all models but gpt", [](const Config& c) { return !kGpt.includes(c); }};
 constexpr Scope kSmall{"mlp and cnn", [](const Config& c) {
                          return kBuiltIn.includes(c) &&
@@ -45,10 +64,13 @@ constexpr Scope kLabels{"npy and idx classes", [](const Config& c) {
                         }};
 constexpr Scope kCrossEntropy{
     "classes and text", [](const Config& c) { return !c.custom && c.data.target == "class"; }};
-constexpr Scope kNotText{"all data but text",
-                         [](const Config& c) { return !c.custom && c.data.format != "text"; }};
-constexpr Scope kFiles{"image folders",
-                       [](const Config& c) { return !c.custom && c.data.format == "images"; }};
+constexpr Scope kTargets{"npy and idx data, and tables with a label", [](const Config& c) {
+                           return kArrays.includes(c) || kLabelledTable.includes(c);
+                         }};
+constexpr Scope kFiles{"image files",
+                       [](const Config& c) { return !c.custom && c.data.reads_image_files(); }};
+constexpr Scope kPixels{"arrays and images",
+                        [](const Config& c) { return kArrays.includes(c) || kFiles.includes(c); }};
 constexpr Scope kSgd{"sgd", [](const Config& c) { return c.optimizer.name == "sgd"; }};
 constexpr Scope kAdam{"adam and adamw", [](const Config& c) { return c.optimizer.name != "sgd"; }};
 constexpr Scope kCosine{"cosine", [](const Config& c) { return c.schedule.name == "cosine"; }};
@@ -149,7 +171,7 @@ std::vector<Key> keys_of(Config& config) {
     {"model.heads", &model.heads, "Attention heads; must divide the width.", Fixed, kGpt, kWidth},
     {"model.context", &model.context, "Positions that the model can see.", Fixed, kGpt, kWidth},
     {"model.vocabulary", &model.vocabulary, "Tokens. Unset: 256 for bytes, the tokenizer's, or the largest id + 1.",
-     Fixed, kText, {1, 1 << 24}, {}, "50257"},
+     Fixed, kLanguage, {1, 1 << 24}, {}, "50257"},
     {"model.init", &model.init, "Weights to start from: a safetensors file, its index, or a folder.",
      Free, kAll, {}, {}, R"("start.safetensors")"},
     {"model.replace_head", &model.replace_head,
@@ -157,10 +179,32 @@ std::vector<Key> keys_of(Config& config) {
     {"model.freeze", &model.freeze, R"(Modules or parameters not to train, such as "layer1".)", Fixed},
 
     {"data.format", &data.format, "The kind of data. Required.",
-     Fixed, kNoTask, {}, {"npy", "idx", "images", "text"}},
-    {"data.path", &data.path, "The folder or file of data. Required.", Free, kNoTask},
+     Fixed, kNoTask, {}, {"npy", "idx", "images", "text", "table"}},
+    {"data.path", &data.path, "The folder or file of data, or a pattern of tables. Required.", Free, kNoTask},
+    {"data.validation_path", &data.validation_path, "The file, folder or pattern of the validation rows.",
+     Free, kTable, {}, {}, R"("val.csv")"},
+    {"data.test_path", &data.test_path, "The file, folder or pattern of the test rows.",
+     Free, kTable, {}, {}, R"("test.csv")"},
+    {"data.label", &data.label, "The column to predict.", Fixed, kTable, {}, {}, R"("label")"},
+    {"data.ignore", &data.ignore, "Columns that are not features.", Fixed, kFeatureTable},
+    {"data.categorical", &data.categorical, "Columns that hold categories, whatever their values look like.",
+     Fixed, kLabelledTable},
+    {"data.decimal", &data.decimal,
+     "The decimal mark of numbers that have separators between thousands. Unset: either mark, and no separators.",
+     Free, kLabelledTable, {}, {".", ","}, R"(",")"},
+    {"data.text", &data.text, "The column of text to classify, or without a label to learn as a language.",
+     Fixed, kTable, {}, {}, R"("text")"},
+    {"data.prompt", &data.prompt, "The column of text that a language model is given.",
+     Fixed, kTable, {}, {}, R"("prompt")"},
+    {"data.completion", &data.completion, "The column of text that it learns to go on with.",
+     Fixed, kTable, {}, {}, R"("completion")"},
+    {"data.end_token", &data.end_token, "The token that ends each row's text. Unset: the tokenizer's usual one.",
+     Fixed, kLanguageTable, {}, {}, R"("</s>")"},
+    {"data.image", &data.image, "The column of the images' file names.", Fixed, kTable, {}, {}, R"("file")"},
+    {"data.image_folder", &data.image_folder, "Where those names start. Unset: the table's folder.",
+     Free, kImageTable, {}, {}, R"("images")"},
     {"data.target", &data.target, "Classification (cross-entropy) or regression (squared error).",
-     Fixed, kArrays, {}, {"class", "value"}},
+     Fixed, kTargets, {}, {"class", "value"}},
     {"data.classes", &data.classes, "How many classes. Unset: the largest training label + 1.",
      Fixed, kLabels, {1, 1 << 24}, {}, "10"},
     {"data.class_weights", &data.class_weights,
@@ -169,26 +213,26 @@ std::vector<Key> keys_of(Config& config) {
     {"data.validation", &data.validation, "The fraction of the training data to hold out.",
      Fixed, kNoTask, kFraction},
     {"data.shuffle", &data.shuffle, "Visit the samples in a new order each epoch.", Fixed},
-    {"data.sequence_length", &data.sequence_length, "Tokens in a sample. Unset: model.context, or 128.",
+    {"data.sequence_length", &data.sequence_length, "The most tokens in a sample. Unset: model.context, or 128.",
      Fixed, kText, kWidth, {}, "64"},
     {"data.tokenizer", &data.tokenizer, "A tokenizer.json, its folder, or a name on the Hugging Face hub.",
      Fixed, kText, {}, {}, R"("openai-community/gpt2")"},
     {"data.token_type", &data.token_type, "Of the ids in .bin files. Unset: uint16.",
-     Fixed, kText, {}, {"uint16", "uint32", "int32", "int64"}, R"("uint16")"},
+     Fixed, kTextFiles, {}, {"uint16", "uint32", "int32", "int64"}, R"("uint16")"},
     {"data.channels", &data.channels,
-     "1 for grey, 3 for RGB. Unset: 3 for image folders and resnet18, else as stored.",
-     Fixed, kNotText, {1, 3}, {}, "3"},
+     "1 for grey, 3 for RGB. Unset: 3 for image files and resnet18, else as stored.",
+     Fixed, kPixels, {1, 3}, {}, "3"},
     {"data.resize", &data.resize, "Scale images to this shorter side, or to [height, width].",
-     Fixed, kNotText, kSide},
+     Fixed, kPixels, kSide},
     {"data.crop", &data.crop,
      "Cut out this side or [height, width]: anywhere in training, else the centre.",
-     Fixed, kNotText, kSide},
+     Fixed, kPixels, kSide},
     {"data.padding", &data.padding, "Black pixels around a training image, for the crop to move in.",
-     Fixed, kNotText, {0, 4096}},
-    {"data.flip", &data.flip, "Mirror half of the training images left to right.", Fixed, kNotText},
+     Fixed, kPixels, {0, 4096}},
+    {"data.flip", &data.flip, "Mirror half of the training images left to right.", Fixed, kPixels},
     {"data.mean", &data.mean, R"(Subtracted from the input: one value, one per channel or feature, or "auto".)",
-     Fixed, kNotText},
-    {"data.std", &data.std, "Then divides the input, likewise.", Fixed, kNotText, kPositive},
+     Fixed, kPixels},
+    {"data.std", &data.std, "Then divides the input, likewise.", Fixed, kPixels, kPositive},
     {"data.skip_bad_files", &data.skip_bad_files, "Name, count and leave out unreadable images.",
      Noted, kFiles},
     {"data.threads", &data.threads, 
@@ -258,7 +302,7 @@ std::vector<Key> keys_of(Config& config) {
     {"eval.patience", &eval.patience, "Stop after this many evaluations without a new best.",
      Noted, kAll, kCount, {}, "3"},
     {"eval.continuation", &eval.continuation, "The most tokens that predict adds to a line.",
-     Free, kText, {0, 1 << 16}},
+     Free, kLanguage, {0, 1 << 16}},
 
     {"distributed.backend", &distributed.backend, "How the ranks communicate.",
      Free, kAll, {}, {"auto", "shm", "nccl", "mpi"}},

@@ -16,7 +16,7 @@ struct Template {
   std::string_view keys;
 };
 
-constexpr std::array<Template, 5> kTemplates{{
+constexpr std::array<Template, 6> kTemplates{{
     {"images", "a folder with a subfolder of JPEG or PNG files for each class", R"(
       model = {name = "cnn"}
       data = {format = "images", path = "data", resize = 32, flip = true, validation = 0.1}
@@ -39,6 +39,7 @@ constexpr std::array<Template, 5> kTemplates{{
       model = {name = "cnn"}
       data = {format = "idx", path = "data", validation = 0.1}
       train = {epochs = 10})"},
+    {"table", "a CSV, TSV, JSON Lines or Parquet file, a pattern or a folder of them", ""},
 }};
 
 /// Starts a section when a key is the first of it.
@@ -128,12 +129,13 @@ std::vector<std::string> template_kinds() {
 }
 
 std::string render_template(const std::string& kind, const Path& file,
-                            const std::vector<std::string>& assignments) {
+                            const std::vector<std::string>& assignments,
+                            const std::string& suggested) {
   const auto* chosen = std::ranges::find(kTemplates, kind, &Template::kind);
   if (chosen == kTemplates.end()) {
     refuse("--kind must be one of ", join(template_kinds()), ", not ", kind);
   }
-  Document document = Document::parse(chosen->keys, file);
+  Document document = Document::parse(concat(chosen->keys, suggested), file);
   for (const std::string& assignment : assignments) document.set(assignment);
   Config config = resolve(std::move(document), /*custom_task=*/false);
   Config defaults;

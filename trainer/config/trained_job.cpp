@@ -21,8 +21,9 @@ constexpr std::array<std::string_view, 7> kOnlyForTraining{
 
 /// Keys that default to the trained job's values, but may be given others. A tokenizer is compared
 /// by its content, when it is loaded.
-constexpr std::array<std::string_view, 5> kOnlyDefaults{
-    "data.path", "data.format", "data.tokenizer", "train.dtype", "train.precision"};
+constexpr std::array<std::string_view, 9> kOnlyDefaults{
+    "data.path",   "data.validation_path", "data.test_path", "data.image_folder", "data.decimal",
+    "data.format", "data.tokenizer",       "train.dtype",    "train.precision"};
 
 bool binds(const Key& key) {
   if (key.name == "train.seed") return true;  // The seed chooses the validation samples.

@@ -16,23 +16,15 @@ namespace {
 
 /// Moves a seeded choice of the training samples to the validation part. Both keep their order.
 void hold_out(Dataset& data, const Config& config) {
-  const std::string origin = config.document.origin("data.validation");
-  if (data.validation.source)
-    refuse(origin, ": data.validation is set, but the data has its own validation part");
-  const std::int64_t size = data.train.size();
-  std::int64_t wanted = std::llround(config.data.validation * static_cast<double>(size));
-  if (wanted == 0 || wanted == size) {
-    refuse(origin, ": data.validation = ", exact_number(config.data.validation), " of ",
-           counted(size, "sample"), " leaves none for ", wanted == 0 ? "validation" : "training");
+  if (data.validation.source) {
+    refuse(config.document.origin("data.validation"),
+           ": data.validation is set, but the data has its own validation part");
   }
+  const std::vector<bool> chosen = choose_held_out(config, data.train.size());
   data.train.rows.emplace();
   data.validation = data.train;
-  const std::uint64_t seed = detail::mix(detail::stable_hash("validation"), config.train.seed);
-  for (std::int64_t row = 0; row < size; ++row) {
-    const bool chosen = std::cmp_less(detail::mix(seed, row) % (size - row), wanted);
-    (chosen ? data.validation : data.train).rows->push_back(row);
-    wanted -= chosen ? 1 : 0;
-  }
+  for (std::int64_t row = 0; row < std::ssize(chosen); ++row)
+    (chosen[row] ? data.validation : data.train).rows->push_back(row);
 }
 
 /// "auto" gives each class that occurs the same total, and the samples a mean weight of 1.
@@ -79,6 +71,28 @@ std::string Dataset::fingerprint() const {
   return concat(counted(samples, "sample"), " (checksum ", std::hex, hash, ")");
 }
 
+std::vector<bool> choose_held_out(const Config& config, std::int64_t size) {
+  std::int64_t wanted = std::llround(config.data.validation * static_cast<double>(size));
+  if (wanted == 0 || wanted == size) {
+    refuse(config.document.origin("data.validation"),
+           ": data.validation = ", exact_number(config.data.validation), " of ",
+           counted(size, "sample"), " leaves none for ", wanted == 0 ? "validation" : "training");
+  }
+  std::vector<bool> chosen(size);
+  const std::uint64_t seed = detail::mix(detail::stable_hash("validation"), config.train.seed);
+  for (std::int64_t row = 0; row < size; ++row) {
+    chosen[row] = std::cmp_less(detail::mix(seed, row) % (size - row), wanted);
+    wanted -= chosen[row] ? 1 : 0;
+  }
+  return chosen;
+}
+
+void require_trained_tokenizer(const DataContext& context, const Signature& trained) {
+  if (trained.tokenizer == 0 || trained.tokenizer == context.tokenizer->fingerprint()) return;
+  refuse(context.config.document.origin("data.tokenizer"),
+         ": data.tokenizer is not the tokenizer that the model was trained with");
+}
+
 std::int64_t check_ids(const Array& ids, std::int64_t end, std::string_view noun,
                        std::string_view advice) {
   const std::int64_t rows_at_once =
@@ -114,13 +128,16 @@ std::string some_of(const std::vector<std::string>& items) {
 
 Dataset open_dataset(const DataContext& context) {
   const DataConfig& config = context.config.data;
-  require_present(config.path, context.config.document.origin("data.path") + ": data.path");
-  Dataset data = config.format == "images" ? open_images(context)
-                 : config.format == "text" ? open_text(context)
-                                           : open_arrays(context);
-  if (config.validation > 0) hold_out(data, context.config);
+  // A table's path may be a pattern, and its rows are held out before anything is learnt from it.
+  if (!config.is_table())
+    require_present(config.path, context.config.document.origin("data.path") + ": data.path");
+  Dataset data = config.is_table()           ? open_table(context)
+                 : config.format == "images" ? open_images(context)
+                 : config.format == "text"   ? open_text(context)
+                                             : open_arrays(context);
+  if (config.validation > 0 && !config.is_table()) hold_out(data, context.config);
   data.signature.class_weights = class_weights(data, context.config);
-  measure_inputs(context, data);
+  if (!context.trained) measure_inputs(context, data);
   normalise_inputs(context.config, data);
   return data;
 }
@@ -128,10 +145,11 @@ Dataset open_dataset(const DataContext& context) {
 Dataset open_input(const DataContext& context, const Signature& signature, const Path& path,
                    bool labelled) {
   const std::string& format = context.config.data.format;
-  require_present(path, "--input");
-  Dataset data = format == "images" ? open_images(context, signature, path, labelled)
-                 : format == "text" ? open_text(context, signature, path, labelled)
-                                    : open_arrays(context, signature, path, labelled);
+  if (format != "table") require_present(path, "--input");
+  Dataset data = format == "table"    ? open_table(context, signature, path, labelled)
+                 : format == "images" ? open_images(context, signature, path, labelled)
+                 : format == "text"   ? open_text(context, signature, path, labelled)
+                                      : open_arrays(context, signature, path, labelled);
   if (format == "text") return data;
   data.signature = signature;
   normalise_inputs(context.config, data);

@@ -9,6 +9,7 @@
 #include "trainer/config/config.h"
 #include "trainer/data/array.h"
 #include "trainer/data/signature.h"
+#include "trainer/data/table_converter.h"
 #include "trainer/data/tokenizer.h"
 #include "trainer/data/transform.h"
 
@@ -36,6 +37,8 @@ class Source {
   /// the target alone. An InputError names the sample.
   virtual std::int64_t read(std::int64_t index, Augmentation seed, Slot input,
                             Slot target) const = 0;
+  /// For a row of a table's text, how many of the input's tokens are not padding.
+  virtual std::optional<std::int64_t> length(std::int64_t /*index*/) const { return std::nullopt; }
   /// What the user calls the sample, if it has more than a number.
   virtual std::optional<std::string> name(std::int64_t /*index*/) const { return std::nullopt; }
   /// The sample's class, without reading its input. Only for data with classes.
@@ -60,6 +63,8 @@ struct Dataset {
   /// Why each file was left out, under data.skip_bad_files.
   std::vector<std::string> skipped;
   std::vector<std::string> warnings;
+  /// For allstep check: comment lines with the type and use of each of a table's columns.
+  std::string description;
 
   /// Differs between data sets, but not between copies of one.
   std::string fingerprint() const;
@@ -82,6 +87,12 @@ struct DataContext {
   /// Reads the samples that the first release did, for a job that it began: no image without an
   /// extension, and each passage of a text as a text of its own.
   bool first_rules = false;
+  /// Set if the data is a table.
+  TableConverter convert_table;
+  /// Set if the command uses a model that was trained on a table, whose columns it then keeps.
+  std::optional<Signature> trained;
+  /// Whether the command is predict.
+  bool predicts = false;
 };
 
 /// Opens data.path and checks it. Throws an InputError that names the file and the sample.

@@ -17,6 +17,16 @@ Dataset open_text(const DataContext& context);
 Dataset open_text(const DataContext& context, const Signature& signature, const Path& path,
                   bool labelled);
 
+Dataset open_table(const DataContext& context);
+Dataset open_table(const DataContext& context, const Signature& signature, const Path& path,
+                   bool labelled);
+
+/// Which of so many training samples data.validation holds out. Only train.seed decides.
+std::vector<bool> choose_held_out(const Config& config, std::int64_t size);
+
+/// Throws unless data.tokenizer is the one that a model was trained with, if that is known.
+void require_trained_tokenizer(const DataContext& context, const Signature& trained);
+
 /// What people call the files or folders of a part.
 using PartNames = std::vector<std::string>;
 inline const PartNames kTrainNames{"train", "training"};

@@ -134,29 +134,6 @@ class ImageSource : public Source {
   Transform transform_;
 };
 
-/// The size of the first picture that can be read, for a config that sets no size.
-Shape first_size(const Listing& listing) {
-  std::string first_problem;
-  for (const Picture& picture : listing.pictures) {
-    try {
-      const Image image = load(listing.folder / picture.name, {.probe = true});
-      return {image.channels, image.upright_height(), image.upright_width()};
-    } catch (const BadFile& error) {
-      if (first_problem.empty()) first_problem = error.what();
-    }
-  }
-  refuse("no image in ", short_path(listing.folder), " can be read; ", first_problem);
-}
-
-/// Collective. Makes a part of the data from the listed files that can be read.
-Part checked_part(const DataContext& context, const Signature& signature, Listing listing,
-                  std::vector<std::string>& skipped) {
-  Transform transform(context.config, signature.input);
-  drop_bad_files(context, transform, listing, skipped);
-  if (listing.pictures.empty()) return {};
-  return {std::make_shared<ImageSource>(std::move(listing), std::move(transform))};
-}
-
 /// The warning about images in other formats, for an error that comes before warnings are shown.
 std::string last_warning(const Dataset& data) {
   return data.warnings.empty() ? "" : " (" + data.warnings.back() + ")";
@@ -179,6 +156,29 @@ bool holds_classes(const Path& folder) {
 
 }  // namespace
 
+Shape first_size(const Listing& listing) {
+  std::string first_problem;
+  for (const Picture& picture : listing.pictures) {
+    try {
+      const Image image = load(listing.folder / picture.name, {.probe = true});
+      return {image.channels, image.upright_height(), image.upright_width()};
+    } catch (const BadFile& error) {
+      if (first_problem.empty()) first_problem = error.what();
+    }
+  }
+  refuse("no image in ", short_path(listing.folder), " can be read; ", first_problem);
+}
+
+std::shared_ptr<const Source> image_source(const DataContext& context, const Signature& signature,
+                                           Listing listing, bool labelled,
+                                           std::vector<std::string>& skipped) {
+  Transform transform(context.config, signature.input);
+  // A bad file keeps its row among the predictions, so it is left for the loader to find.
+  if (labelled) drop_bad_files(context, transform, listing, skipped);
+  if (listing.pictures.empty()) return nullptr;
+  return std::make_shared<ImageSource>(std::move(listing), std::move(transform));
+}
+
 Dataset open_images(const DataContext& context) {
   require_image_support();
   const Config& config = context.config;
@@ -197,14 +197,16 @@ Dataset open_images(const DataContext& context) {
   }
   data.signature.outputs = std::ssize(classes);
   data.signature.input = Transform::picture_shape(config.data, first_size(listing));
-  data.train = checked_part(context, data.signature, std::move(listing), data.skipped);
+  data.train.source =
+      image_source(context, data.signature, std::move(listing), /*labelled=*/true, data.skipped);
   if (!has_parts) return data;
   for (const auto& [part, names] :
        {std::pair(&data.validation, &kValidationNames), {&data.test, &kTestNames}}) {
     const Path folder = subfolder(root, *names);
     if (folder.empty()) continue;
     listing = list_classes(context, folder, classes, /*learn=*/false, data.warnings);
-    *part = checked_part(context, data.signature, std::move(listing), data.skipped);
+    part->source =
+        image_source(context, data.signature, std::move(listing), /*labelled=*/true, data.skipped);
   }
   return data;
 }
@@ -221,10 +223,7 @@ Dataset open_images(const DataContext& context, const Signature& signature, cons
     refuse(short_path(path), " has no JPEG or PNG files",
            labelled ? " in subfolders named after the classes" : "", last_warning(data));
   }
-  // A bad file keeps its row among the predictions, so it is left for the loader to find.
-  data.test = labelled ? checked_part(context, signature, std::move(listing), data.skipped)
-                       : Part{std::make_shared<ImageSource>(
-                             std::move(listing), Transform(context.config, signature.input))};
+  data.test.source = image_source(context, signature, std::move(listing), labelled, data.skipped);
   return data;
 }
 

@@ -78,13 +78,6 @@ void warn_of(const OtherImages& others, const Path& folder, std::vector<std::str
                             "; only JPEG and PNG images are read, with such an extension or none"));
 }
 
-Picture describe_picture(const Path& file, std::string name) {
-  std::error_code error;  // Reading the file reports it.
-  return {.name = std::move(name),
-          .bytes = std::filesystem::file_size(file, error),
-          .modified = std::filesystem::last_write_time(file, error)};
-}
-
 /// Collective. The pictures below each of `parts` of a folder, which the ranks share out.
 std::vector<std::vector<Picture>> list_parts(const DataContext& context, const Path& folder,
                                              const std::vector<Path>& parts, OtherImages& others) {
@@ -133,6 +126,13 @@ std::vector<std::vector<Picture>> list_parts(const DataContext& context, const P
 }
 
 }  // namespace
+
+Picture describe_picture(const Path& file, std::string name) {
+  std::error_code error;  // Reading the file reports it.
+  return {.name = std::move(name),
+          .bytes = std::filesystem::file_size(file, error),
+          .modified = std::filesystem::last_write_time(file, error)};
+}
 
 bool is_picture(const Path& file) {
   const std::string extension = extension_of(file);

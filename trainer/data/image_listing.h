@@ -20,6 +20,9 @@ struct Listing {
   std::vector<Picture> pictures;
 };
 
+/// A picture of class 0, with the size and time that `file` has now.
+Picture describe_picture(const Path& file, std::string name);
+
 /// Goes by the extension, and by the content if there is none.
 bool is_picture(const Path& file);
 
@@ -32,5 +35,14 @@ Listing list_classes(const DataContext& context, const Path& folder,
 /// Collective. One file, or all pictures below a folder.
 Listing list_unlabelled(const DataContext& context, const Path& path,
                         std::vector<std::string>& warnings);
+
+/// The size of the first picture that can be read, for a config that sets no size.
+Shape first_size(const Listing& listing);
+
+/// Collective. Reads the listed pictures. If they are `labelled`, bad files are refused or noted in
+/// `skipped` at once, and with no good one there is no source.
+std::shared_ptr<const Source> image_source(const DataContext& context, const Signature& signature,
+                                           Listing listing, bool labelled,
+                                           std::vector<std::string>& skipped);
 
 }  // namespace allstep::trainer

@@ -14,6 +14,11 @@ std::string Signature::to_json() const {
   if (!std.empty()) json["std"] = std;
   if (reads_bytes || reads_tokens) json["reads"] = reads_bytes ? "bytes" : "tokens";
   if (tokenizer != 0) json["tokenizer"] = tokenizer;
+  if (label_mean != 0 || label_std != 1) {
+    json["label_mean"] = label_mean;
+    json["label_std"] = label_std;
+  }
+  if (!table.empty()) json["table"] = Json::parse(table);
   return json_text(json) + "\n";
 }
 
@@ -28,6 +33,9 @@ Signature Signature::load(const Path& file) {
     signature.reads_bytes = json.value("reads", "") == "bytes";
     signature.reads_tokens = json.value("reads", "") == "tokens";
     signature.tokenizer = json.value("tokenizer", std::uint64_t{0});
+    signature.label_mean = json.value("label_mean", 0.0);
+    signature.label_std = json.value("label_std", 1.0);
+    if (json.contains("table")) signature.table = json.at("table").dump();
   } catch (const Json::exception& error) {
     refuse(short_path(file), " is damaged: ", error.what());
   }

@@ -28,6 +28,11 @@ struct Signature {
   bool reads_tokens = false;
   /// The fingerprint of data.tokenizer, or 0.
   std::uint64_t tokenizer = 0;
+  /// A table's label, if it is a value, is trained as (label - label_mean) / label_std.
+  double label_mean = 0;
+  double label_std = 1;
+  /// What was learnt about a table's columns, as JSON that only the Python package reads.
+  std::string table;
 
   std::string to_json() const;
   static Signature load(const Path& file);

@@ -280,8 +280,7 @@ Dataset open_text(const DataContext& context, const Signature& trained, const Pa
     const std::string origin = config.document.origin("data.tokenizer");
     if (signature.reads_bytes)
       refuse(origin, ": data.tokenizer is set, but the model was trained on bytes");
-    if (signature.tokenizer != 0 && signature.tokenizer != context.tokenizer->fingerprint())
-      refuse(origin, ": data.tokenizer is not the tokenizer that the model was trained with");
+    require_trained_tokenizer(context, signature);
   }
 
   Tokens tokens(path, config.data, data.warnings);

@@ -35,6 +35,28 @@ bool has_extension(const Path& file, std::string_view extension) {
   return lower_case(file.extension()) == extension;
 }
 
+bool is_table_file(const Path& file) {
+  return std::ranges::any_of(std::array{".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"},
+                             [&](const char* extension) { return has_extension(file, extension); });
+}
+
+/// Throws if most of the bytes at `path` are tables, whose separators and braces are no prose.
+void refuse_tables(const Path& path) {
+  std::uintmax_t in_tables = 0;
+  std::uintmax_t in_others = 0;
+  Path table;
+  for (const Path& file : is_folder(path) ? list_files(path) : std::vector{path}) {
+    std::error_code error;
+    const std::uintmax_t bytes = std::filesystem::file_size(file, error);
+    (is_table_file(file) ? in_tables : in_others) += error ? 0 : bytes;
+    if (table.empty() && is_table_file(file)) table = file;
+  }
+  if (in_tables <= in_others) return;
+  refuse(short_path(table), R"( is a table, but data.format is "text". Set data.format = "table" )",
+         "with data.tokenizer, and name its column in data.text, or its columns in data.prompt and "
+         "data.completion. To read the file as plain text, rename it to .txt.");
+}
+
 /// Whether every second id is next to nothing, as when 32-bit or 64-bit ids are read as 16-bit.
 bool has_wider_ids(const Array& ids) {
   std::vector<double> start(std::min<std::int64_t>(ids.rows(), kTellingBytes));
@@ -75,6 +97,7 @@ Array parse_raw_ids(const std::string& name, const Bytes& file, const std::strin
 
 Tokens::Tokens(const Path& path, const DataConfig& config, std::vector<std::string>& notes)
     : name_(short_path(path)) {
+  refuse_tables(path);
   is_folder(path) ? add_folder(path, notes) : add_file(path, config);
   count_tokens();
   if (!ids_.empty()) fingerprint_ = ids_[0].fingerprint();

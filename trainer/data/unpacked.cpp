@@ -35,7 +35,7 @@ void remove_unpacked(const Path& folder) {
   std::error_code ignored;
   for (const auto& entry : list_folder(folder)) {
     if (entry.path().filename().string().find(kUnpackedSuffix) != std::string::npos) {
-      std::filesystem::remove(entry.path(), ignored);
+      std::filesystem::remove_all(entry.path(), ignored);
     }
   }
   if (!std::filesystem::is_symlink(folder, ignored)) std::filesystem::remove(folder, ignored);

@@ -23,7 +23,7 @@ using WriteBytes = std::function<void(std::string_view)>;
 Bytes unpack_once(const Path& folder, std::uint64_t identity, const std::string& name,
                   const std::function<void(const WriteBytes&)>& make);
 
-/// Deletes what unpack_once() kept.
+/// Deletes what unpack_once() kept, and converted tables.
 void remove_unpacked(const Path& folder);
 
 }  // namespace allstep::trainer

@@ -126,7 +126,7 @@ int TrainerJob::loader_threads() const {
   if (data.threads) return static_cast<int>(*data.threads);
   // On a CPU the model uses all of the rank's cores, so a thread pays only for slow loading.
   const bool on_cpu = group.device().is_cpu();
-  if (on_cpu && data.format != "images" && data.resize.empty()) return 0;
+  if (on_cpu && !data.reads_image_files() && data.resize.empty()) return 0;
   const int cores = detail::usable_cpus();
   return std::clamp(on_cpu ? cores : cores - 1, 1, 8);
 }

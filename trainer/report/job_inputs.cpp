@@ -7,6 +7,8 @@ namespace allstep::trainer {
 std::vector<JobInput> inputs_of(const Config& config, const Arguments& arguments) {
   std::vector<JobInput> inputs{{"the config", config.document.file()},
                                {"data.path", config.data.path},
+                               {"data.validation_path", config.data.validation_path},
+                               {"data.test_path", config.data.test_path},
                                {"model.init", config.model.init},
                                {"--weights", arguments.weights},
                                {"--input", arguments.input}};

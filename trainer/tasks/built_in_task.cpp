@@ -1,6 +1,7 @@
 #include "trainer/tasks/built_in_task.h"
 #include "runtime/api/internal.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/empty.h>
@@ -35,6 +36,20 @@ Slot slot(const Tensor& batch, std::int64_t row) {
   return batch.data_ptr<float>() + offset;
 }
 
+/// At least 1, since few models take rows without tokens.
+std::int64_t longest(const std::vector<std::int64_t>& lengths) {
+  return lengths.empty() ? 1 : std::ranges::max(lengths);
+}
+
+/// 1 for each real token of the padded rows, and 0 for padding.
+Tensor mask_of(const std::vector<std::int64_t>& lengths) {
+  return at::arange(longest(lengths)).lt(at::tensor(lengths).unsqueeze(1)).to(at::kLong);
+}
+
+at::ScalarType input_type_of(const TrainerJob& job) {
+  return job.config.data.reads_tokens() ? at::kLong : job.context.dtype;
+}
+
 /// The type and shape of one sample's input or target.
 struct Form {
   Shape shape;
@@ -50,10 +65,10 @@ struct Form {
 /// What classification, regression and language modelling share: the data and the network.
 class BuiltInTask : public Task {
  public:
-  BuiltInTask(const TrainerJob& job, Dataset data, at::ScalarType input_type, Form target)
+  BuiltInTask(const TrainerJob& job, Dataset data, Form target)
       : job_(job),
         data_(std::move(data)),
-        input_{data_.signature.input, input_type},
+        input_{data_.signature.input, input_type_of(job)},
         target_(std::move(target)) {
     if (const std::vector<double>& weights = signature().class_weights; !weights.empty()) {
       class_weights_ = at::tensor(weights).to(job.group.device(), wide_type(job.context.dtype));
@@ -86,16 +101,17 @@ class BuiltInTask : public Task {
     const Tensor targets = target_.batch_of(wanted);
     Batch batch;
     double count = 0;
-    List lengths;
+    std::vector<std::int64_t> lengths;
     for (std::int64_t i = 0; i < wanted; ++i) {
       const Augmentation seed =
           selection.split == Split::Train ? Augmentation(selection.seeds[i]) : std::nullopt;
       const std::int64_t row = std::ssize(lengths);
       try {
-        const std::int64_t length = samples.source->read(samples.row(selection.indices[i]), seed,
-                                                         slot(inputs, row), slot(targets, row));
-        count += static_cast<double>(length);
-        lengths.emplace_back(length);
+        const std::int64_t index = samples.row(selection.indices[i]);
+        const std::int64_t predictions =
+            samples.source->read(index, seed, slot(inputs, row), slot(targets, row));
+        count += static_cast<double>(predictions);
+        lengths.push_back(samples.source->length(index).value_or(predictions));
       } catch (const BadFile& error) {
         if (!job_.config.data.skip_bad_files)
           refuse(error.what(), ".\nSet data.skip_bad_files = true to go on without it.");
@@ -107,10 +123,13 @@ class BuiltInTask : public Task {
         selection.split == Split::Train && class_weights_.defined()
             ? total_class_weight({targets.const_data_ptr<std::int64_t>(), lengths.size()})
             : count};
-    batch.data = Dict{{"inputs", inputs.narrow(0, 0, rows).to(input_.dtype)},
-                      {"targets", targets.narrow(0, 0, rows)},
-                      {"count", count},
-                      {"lengths", std::move(lengths)}};
+    Dict data{{"inputs", trimmed(inputs, lengths).to(input_.dtype)},
+              {"targets", config().data.predicts_tokens() ? trimmed(targets, lengths)
+                                                          : targets.narrow(0, 0, rows)},
+              {"count", count},
+              {"lengths", List(lengths.begin(), lengths.end())}};
+    if (network_.masked) data.emplace_back("mask", mask_of(lengths));
+    batch.data = std::move(data);
     return batch;
   }
 
@@ -133,16 +152,20 @@ class BuiltInTask : public Task {
   const Config& config() const { return job_.config; }
 
   /// Runs the model, and checks that it gives each of the data's outputs for each sample or token.
-  Tensor forward(const Tensor& inputs) const {
+  Tensor forward(const Batch& batch) const {
+    return forward(inputs(batch), network_.masked ? batch.data["mask"].as<Tensor>() : Tensor());
+  }
+
+  Tensor forward(const Tensor& inputs, const Tensor& mask) const {
     if (config().model.python.empty()) return network_.forward(inputs);
-    const bool text = config().data.format == "text";
+    const bool text = config().data.predicts_tokens();
     Shape wanted(inputs.sizes().begin(), inputs.sizes().begin() + (text ? 2 : 1));
     wanted.push_back(signature().outputs);
     // Many models cannot take an empty batch, and only training needs them to.
     if (wanted[0] == 0 && !is_training(*network_.module)) {
       return at::empty(wanted, inputs.options().dtype(job_.context.dtype));
     }
-    Tensor outputs = network_.forward(inputs);
+    Tensor outputs = mask.defined() ? network_.masked(inputs, mask) : network_.forward(inputs);
     if (outputs.dim() == 1 && signature().outputs == 1) outputs = outputs.unsqueeze(1);
     // A model may know tokens that the data lacks, but bytes mean nothing to such a model.
     if (text && !signature().reads_bytes && outputs.dim() == 3)
@@ -154,6 +177,12 @@ class BuiltInTask : public Task {
   /// The outputs in at least float32, whatever autocast or the weights' type made of it.
   Tensor full_precision(const Tensor& outputs) const {
     return outputs.to(wide_type(job_.context.dtype));
+  }
+
+  /// Outputs or targets in the units of a table's label, which is scaled for training.
+  Tensor in_label_units(const Tensor& values) const {
+    if (!config().data.is_table()) return values.detach();
+    return values.detach().to(at::kDouble).mul(signature().label_std).add_(signature().label_mean);
   }
 
   /// Cross-entropy and accuracy over the batch's samples or tokens.
@@ -174,6 +203,13 @@ class BuiltInTask : public Task {
                                   : data_.validation;
   }
 
+  /// The rows that were read. A table's text is padded only as far as the longest of them.
+  Tensor trimmed(const Tensor& batch, const std::vector<std::int64_t>& lengths) const {
+    const Tensor rows = batch.narrow(0, 0, std::ssize(lengths));
+    const bool is_padded = config().data.is_table() && config().data.reads_tokens();
+    return is_padded ? rows.narrow(1, 0, longest(lengths)).contiguous() : rows;
+  }
+
   double total_class_weight(std::span<const std::int64_t> labels) const {
     double total = 0;
     for (const std::int64_t label : labels) total += signature().class_weights[label];
@@ -183,7 +219,9 @@ class BuiltInTask : public Task {
   [[noreturn]] void refuse_outputs(const Tensor& inputs, const Tensor& outputs,
                                    const Shape& wanted) const {
     const DataConfig& data = config().data;
-    const char* noun = data.format == "text" ? "token" : data.target == "value" ? "value" : "class";
+    const char* noun = data.predicts_tokens()   ? "token"
+                       : data.target == "value" ? "value"
+                                                : "class";
     refuse(config().document.origin("model.python"), ": ", config().model.python, " gives ",
            outputs.sizes(), " for inputs of the shape ", inputs.sizes(), ", but data of ",
            counted(signature().outputs, noun), " needs ", shape_text(wanted), ".\n",
@@ -203,10 +241,10 @@ class BuiltInTask : public Task {
 class Classification : public BuiltInTask {
  public:
   Classification(const TrainerJob& job, const Dataset& data)
-      : BuiltInTask(job, data, job.context.dtype, {{}, at::kLong}) {}
+      : BuiltInTask(job, data, {{}, at::kLong}) {}
 
   Outcome compute(const Batch& batch) override {
-    const Tensor logits = forward(inputs(batch));
+    const Tensor logits = forward(batch);
     Outcome outcome = score(logits, targets(batch), batch);
     outcome.outputs = logits;
     outcome.targets = targets(batch);
@@ -214,7 +252,7 @@ class Classification : public BuiltInTask {
   }
 
   Dict predict(const Batch& batch) override {
-    const Tensor logits = full_precision(forward(inputs(batch))).cpu();
+    const Tensor logits = full_precision(forward(batch)).cpu();
     const auto [probability, label] = logits.softmax(1).max(1);
     const std::vector<std::string>& classes = signature().class_names;
     List names;
@@ -230,20 +268,21 @@ class Classification : public BuiltInTask {
 class Regression : public BuiltInTask {
  public:
   Regression(const TrainerJob& job, const Dataset& data)
-      : BuiltInTask(job, data, job.context.dtype,
-                    {{data.signature.outputs}, wide_type(job.context.dtype)}) {}
+      : BuiltInTask(job, data, {{data.signature.outputs}, wide_type(job.context.dtype)}) {}
 
   Outcome compute(const Batch& batch) override {
-    const Tensor values = full_precision(forward(inputs(batch)));
+    const Tensor values = full_precision(forward(batch));
+    const Tensor predicted = in_label_units(values);
+    const Tensor wanted = in_label_units(targets(batch));
     return {{at::mse_loss(values, targets(batch))},
-            {{"mae", at::l1_loss(values.detach(), targets(batch)), batch.weights[0]}},
+            {{"mae", at::l1_loss(predicted, wanted), batch.weights[0]}},
             {},
-            values,
-            targets(batch)};
+            predicted,
+            wanted};
   }
 
   Dict predict(const Batch& batch) override {
-    const Tensor values = full_precision(forward(inputs(batch)));
+    const Tensor values = in_label_units(full_precision(forward(batch)));
     Dict columns;
     for (std::int64_t i = 0; i < values.size(1); ++i) {
       columns.emplace_back(values.size(1) == 1 ? "value" : concat("value_", i),
@@ -257,11 +296,11 @@ class LanguageModelling : public BuiltInTask {
  public:
   LanguageModelling(const TrainerJob& job, const Dataset& data,
                     std::shared_ptr<const ForeignTokenizer> tokenizer)
-      : BuiltInTask(job, data, at::kLong, {data.signature.input, at::kLong}),
+      : BuiltInTask(job, data, {data.signature.input, at::kLong}),
         tokenizer_(std::move(tokenizer)) {}
 
   Outcome compute(const Batch& batch) override {
-    return score(forward(inputs(batch)).flatten(0, 1), targets(batch).flatten(), batch);
+    return score(forward(batch).flatten(0, 1), targets(batch).flatten(), batch);
   }
 
   Dict predict(const Batch& batch) override {
@@ -284,7 +323,7 @@ class LanguageModelling : public BuiltInTask {
   static constexpr std::int64_t kBytes = 256;
 
   Tensor next_logits(const Tensor& tokens) const {
-    return full_precision(forward(tokens.slice(0, -signature().input[0]).unsqueeze(0))[0][-1])
+    return full_precision(forward(tokens.slice(0, -signature().input[0]).unsqueeze(0), {})[0][-1])
         .clone();
   }
 
@@ -311,8 +350,9 @@ class LanguageModelling : public BuiltInTask {
       if (tokenizer_ && tokenizer_->is_special(ids.back())) break;
       const std::string whole = decode(ids);
       text.assign(std::ranges::mismatch(begun, whole).in2, whole.end());
-      if (const auto end = text.find_first_of("\r\n"); end != std::string::npos)
-        return text.substr(0, end);
+      // A table's text has a token that ends it, and may have several lines.
+      const auto end = text.find_first_of("\r\n");
+      if (end != std::string::npos && !config().data.is_table()) return text.substr(0, end);
       tokens = at::cat({tokens, next});
     }
     return text;
@@ -328,26 +368,37 @@ Dataset open_training_data(const TrainerJob& job, DataContext context) {
     return job.group.any(!job.config.trained_on.empty() &&
                          other.fingerprint() != job.config.trained_on);
   };
-  if ((job.config.data.format != "images" && !context.tokenizer) || !differs(data)) return data;
+  const std::string& format = job.config.data.format;
+  const bool had_other_rules = format == "images" || (format == "text" && context.tokenizer);
+  if (!had_other_rules || !differs(data)) return data;
   context.first_rules = true;
   Dataset earlier = open_dataset(context);
   return differs(earlier) ? data : earlier;
 }
 
-Dataset open_data(const TrainerJob& job, std::shared_ptr<const Tokenizer> tokenizer) {
+Dataset open_data(const TrainerJob& job, const std::shared_ptr<const ForeignTokenizer>& tokenizer) {
   const Arguments& arguments = job.arguments;
-  const DataContext context{
+  DataContext context{
       job.config,
       arguments.command == Command::Train ? job.paths.unpacked : Path(),
       job.group.rank(),
       job.group.size(),
       [&](const std::vector<std::string>& mine) { return gather_texts(job.group, mine); },
-      std::move(tokenizer),
+      tokenizer,
       arguments.weights};
-  if (arguments.input.empty()) return open_training_data(job, context);
+  context.predicts = arguments.command == Command::Predict;
+  context.convert_table = [&](const TableRequest& request) {
+    return job.python->convert_table(job, request, tokenizer.get());
+  };
   const Path saved = arguments.weights.empty() ? job.paths.signature
                                                : Path(arguments.weights).replace_extension(".json");
   const bool described = saved.filename() == job.paths.signature.filename() && is_present(saved);
+  if (arguments.input.empty()) {
+    const bool uses_model = context.predicts || arguments.command == Command::Eval;
+    if (described && uses_model && job.config.data.is_table())
+      context.trained = Signature::load(saved);
+    return open_training_data(job, context);
+  }
   return open_input(context, described ? Signature::load(saved) : open_dataset(context).signature,
                     arguments.input, /*labelled=*/arguments.command == Command::Eval);
 }
@@ -359,6 +410,7 @@ std::unique_ptr<Task> make_built_in_task(TrainerJob& job) {
   if (!job.config.data.tokenizer.empty())
     run_on_all(job.group, [&] { tokenizer = job.python->open_tokenizer(job); });
   const Dataset data = open_data(job, tokenizer);
+  job.config.data_description = data.description;
   std::vector<std::string>& warnings = job.config.warnings;
   warnings.insert(warnings.end(), data.warnings.begin(), data.warnings.end());
   warnings.insert(warnings.end(), data.skipped.begin(), data.skipped.end());
@@ -378,7 +430,7 @@ std::unique_ptr<Task> make_built_in_task(TrainerJob& job) {
         "train.sync_batch_norm = true");
   }
 
-  if (job.config.data.format == "text")
+  if (job.config.data.predicts_tokens())
     return std::make_unique<LanguageModelling>(job, data, tokenizer);
   if (job.config.data.target == "value") return std::make_unique<Regression>(job, data);
   return std::make_unique<Classification>(job, data);

@@ -20,6 +20,8 @@ struct Network {
   std::shared_ptr<torch::nn::Module> module;
   std::function<at::Tensor(const at::Tensor&)> forward;
   bool collective = false;
+  /// For a Python model that classifies text: also takes a mask with 1 for each real token.
+  std::function<at::Tensor(const at::Tensor&, const at::Tensor&)> masked;
 };
 
 class ForeignTask : public Task {
@@ -42,6 +44,12 @@ class Interpreter {
   virtual Network make_network(const TrainerJob& job, const Signature& signature) const = 0;
   virtual std::unique_ptr<Task> make_task(TrainerJob& job) const = 0;
   virtual std::shared_ptr<const ForeignTokenizer> open_tokenizer(const TrainerJob& job) const = 0;
+  /// `tokenizer` is what open_tokenizer() gave, or null.
+  virtual ConvertedTable convert_table(const TrainerJob& job, const TableRequest& request,
+                                       const ForeignTokenizer* tokenizer) const = 0;
+  /// The keys of a job for a table, as TOML. `label` and `decimal` are those keys, if they are set.
+  virtual std::string suggest_table_job(const Path& table, const std::string& label,
+                                        const std::string& decimal) const = 0;
   /// Throws the traceback of Python code that has failed within backward, if any has.
   virtual void throw_from_backward() const = 0;
 };

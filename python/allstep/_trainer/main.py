@@ -14,6 +14,7 @@ from allstep import _core
 from allstep._dist.description import describe_code
 from allstep._trainer.model import Placement, TrainedModel, has_lazy_parts
 from allstep._trainer.runner import TaskRunner
+from allstep._trainer.tables import convert_table, suggest_table_job
 from allstep._trainer.task import InputError, Settings, Task, TaskContext
 from allstep._trainer.tokenizer import Tokenizer
 from allstep._trainer.user_code import (
@@ -27,20 +28,33 @@ from allstep._trainer.user_code import (
 from allstep._util.rng import seed_beside_torch
 
 
+def _has_keyword(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(it.name == name or it.kind is it.VAR_KEYWORD for it in parameters)
+
+
 def make_network(
     key: Key,
     arguments: dict[str, Any],
     placement: Placement,
     input_shape: list[int],
     takes_tokens: bool,
+    takes_mask: bool,
 ) -> TrainedModel:
     seed_beside_torch(placement.seed)
     make = find_factory(key)
     describe_code(placement.group)
     module = call_factory(key, make, arguments)
+    if takes_mask and not _has_keyword(module.forward, "attention_mask"):
+        raise key.error(
+            "rows of text are padded, so the model's forward() must take the keyword "
+            "attention_mask, which is 1 for real tokens and 0 for padding"
+        )
     if has_lazy_parts(module):
+        inputs = torch.zeros(2, *input_shape, dtype=torch.long if takes_tokens else None)
+        mask = {"attention_mask": torch.ones_like(inputs)} if takes_mask else {}
         with torch.no_grad():
-            module.eval()(torch.zeros(2, *input_shape, dtype=torch.long if takes_tokens else None))
+            module.eval()(inputs, **mask)
     return TrainedModel(module, placement)
 
 
@@ -108,6 +122,8 @@ class Callbacks:
     make_task: Callable[..., TaskRunner]
     open_tokenizer: Callable[[Key], Tokenizer]
     explain: Callable[[BaseException], tuple[str, str]]
+    convert_table: Callable[[dict[str, Any], Path], dict[str, Any]] = convert_table
+    suggest_table_job: Callable[[Path, str, str], str] = suggest_table_job
 
 
 def run() -> int:

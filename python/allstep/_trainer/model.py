@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -185,6 +186,14 @@ class TrainedModel:
                 "view(len(x), -1), or raise train.batch_size."
             ) from None
 
-    def logits(self, inputs: Tensor) -> Tensor:
-        output = self.call(self.module, inputs, inputs.shape[0])
+    def masked_logits(self, padded: tuple[Tensor, Tensor]) -> Tensor:
+        tokens, mask = padded
+        # transformers' classifiers on decoders find each row's end by their own padding token.
+        padding = getattr(getattr(self.module, "config", None), "pad_token_id", None)
+        if padding is not None:
+            tokens = tokens.masked_fill(mask == 0, padding)
+        return self.logits(tokens, attention_mask=mask)
+
+    def logits(self, inputs: Tensor, **keywords: Tensor) -> Tensor:
+        output = self.call(partial(self.module, **keywords), inputs, inputs.shape[0])
         return logits_in(output)

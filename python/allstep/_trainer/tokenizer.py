@@ -45,6 +45,10 @@ class Tokenizer:
     def definition(self) -> str:
         return str(self._inner.to_str())
 
+    def copy(self) -> Any:
+        """A tokenizers.Tokenizer whose settings the caller may change."""
+        return type(self._inner).from_str(self.definition())
+
     def encode(self, texts: list[bytes]) -> list[bytes]:
         """Each text's ids, as 64-bit integers."""
         decoded = [text.decode(errors="replace") for text in texts]
