@@ -39,6 +39,7 @@ PARTS = {
     "images": Part(HERE / "images.py"),
     "config_jobs": Part(HERE / "config_jobs.py"),
     "launch": Part(HERE / "launch.py"),
+    "tables": Part(HERE / "tables.py"),
 }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.programs import SOURCE, run
 from support.projects import cached, one_process_result, sibling_build, write_readme_program
-from trainer.jobs import Job, save_arrays
+from trainer.jobs import Job, read_csv, save_arrays
 
 CLEAN = {"ALLSTEP_DEVICE": "cpu", "PYTHONPATH": "", "LD_LIBRARY_PATH": ""}
 
@@ -80,3 +80,17 @@ def test_the_command_trains_and_evaluates_a_python_model(programs, tmp_path):
     run(programs / "allstep", "train", job.config, "-n", 2, env=env, cwd=tmp_path)
     printed = run(programs / "allstep-train", "--command", "eval", job.config, env=env).stdout
     assert json.loads(printed)["accuracy"] == job.records("eval")[-1]["accuracy"] > 0.6
+
+
+def test_the_command_makes_a_job_of_a_table_and_predicts_with_it(programs, tmp_path):
+    rows = "".join(f"{size};{'small' if size < 20 else 'large'}\n" for size in range(40))
+    (tmp_path / "sizes.csv").write_text("size;name\n" + rows)
+    (tmp_path / "new.jsonl").write_text('{"size": 2}\n{"size": 37.5}\n')
+    env = {**CLEAN, "PATH": os.defpath, "VIRTUAL_ENV": "", "ALLSTEP_PYTHON": ""}
+    for words in (
+        "init --kind table sizes.csv",
+        "train job.toml -n 1",
+        "predict job.toml -n 1 --input new.jsonl --output names.csv",
+    ):
+        run(programs / "allstep", *words.split(), env=env, cwd=tmp_path)
+    assert [row["class"] for row in read_csv(tmp_path / "names.csv")] == ["small", "large"]

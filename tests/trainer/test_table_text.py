@@ -1,27 +1,37 @@
 """Tables of text against transformers, which sees each row alone and so without padding."""
 
+import json
+import os
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
+from support.programs import SOURCE
 from trainer.jobs import largest_difference, read_csv
 from trainer.table_jobs import (
     WORDS,
     TableJob,
     ids_of,
+    make_data,
+    run_forked,
     save_tokenizer,
     write_csv,
     write_jsonl,
 )
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    AutoTokenizer,
     DistilBertConfig,
     DistilBertForSequenceClassification,
     GPT2Config,
     GPT2LMHeadModel,
 )
 
+FULL_SIZE = bool(os.environ.get("ALLSTEP_FULL_SIZE"))
 PAD, CLS, END = 1, 2, 3
 KEYS = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "data.shuffle": False, "train.batch_size": 5}
 KEYS |= {"data.tokenizer": "tokenizer.json", "data.sequence_length": 8, "data.path": "data.jsonl"}
@@ -143,3 +153,75 @@ def test_a_classifier_must_take_a_mask(tmp_path):
     keys = {**KEYS, "model.name": None, "model.python": "torch.nn:Identity"}
     job = TableJob(tmp_path, {**keys, "data.text": "text", "data.label": "y"})
     assert "must take the keyword attention_mask" in job.refusal("check")
+
+
+def train_example(folder, config, data, auto_class, name, tiny):
+    """Trains on 3 ranks and on 1, and returns the latter's logits for the first rows, and those.
+
+    In CI the model has the published one's kind and tokenizer, but it is tiny and starts afresh.
+    """
+    make_data(data, folder)
+    (table,) = folder.glob("*.jsonl")
+    keys = {"data.path": table, "train.device": "cpu"}
+    if not FULL_SIZE:
+        torch.manual_seed(0)
+        auto_class.from_config(AutoConfig.from_pretrained(name, **tiny)).save_pretrained(
+            folder / "start"
+        )
+        keys |= {"model.arguments.pretrained_model_name_or_path": folder / "start"}
+
+    def run(command, output, *flags, ranks=1, **more):
+        settings = {**keys, "output.dir": folder / output, **more}
+        sets = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+        run_forked("--command", command, SOURCE / "configs" / config, *sets, *flags, ranks=ranks)
+
+    short = {"train.max_steps": 2, "data.validation": 0.03, "train.dtype": "float64"}
+    for ranks in (3, 1):
+        run("train", f"on-{ranks}", ranks=ranks, **short)
+    weights = [load_file(folder / f"on-{ranks}/model.safetensors") for ranks in (1, 3)]
+    assert max((weights[0][it] - weights[1][it]).abs().max() for it in weights[0]) < 1e-9
+
+    output = "whole" if FULL_SIZE else "on-1"
+    if FULL_SIZE:
+        run("train", output)
+    rows = [json.loads(line) for line in table.read_text().splitlines()[:4]]
+    flags = (
+        "--input",
+        write_jsonl(folder / "new.jsonl", rows),
+        "--output",
+        folder / "l.safetensors",
+    )
+    run("predict", output, *flags, **{"eval.continuation": 0}, **({} if FULL_SIZE else short))
+    return folder / output, rows, load_file(folder / "l.safetensors")["logits"]
+
+
+def test_the_distilbert_example_reloads_with_the_same_outputs(tmp_path):
+    auto_class = AutoModelForSequenceClassification
+    tiny = {"dim": 8, "n_layers": 1, "n_heads": 2, "hidden_dim": 8, "num_labels": 4}
+    name = "distilbert/distilbert-base-uncased"
+    out, rows, logits = train_example(
+        tmp_path,
+        "distilbert-topics.toml",
+        "topics",
+        auto_class,
+        name,
+        tiny | {"initializer_range": 0.5},
+    )
+    model, tokenizer = auto_class.from_pretrained(out), AutoTokenizer.from_pretrained(out)
+    assert [*model.config.id2label.values()] == ["computers", "food", "politics", "startrek"]
+    for row, ours in zip(rows, logits, strict=True):
+        inputs = tokenizer(row["text"], truncation=True, max_length=64, return_tensors="pt")
+        assert (model(**inputs).logits[0] - ours).abs().max() < 1e-4
+
+
+def test_the_distilgpt2_example_reloads_with_the_same_outputs(tmp_path):
+    auto_class = AutoModelForCausalLM
+    tiny = {"n_embd": 4, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
+    name = "distilbert/distilgpt2"
+    out, rows, logits = train_example(
+        tmp_path, "distilgpt2-prompts.toml", "riddles", auto_class, name, tiny
+    )
+    model, tokenizer = auto_class.from_pretrained(out), AutoTokenizer.from_pretrained(out)
+    for row, ours in zip(rows, logits, strict=True):
+        theirs = model(**tokenizer(row["prompt"], return_tensors="pt")).logits[0, -1]
+        assert (theirs - ours).abs().max() < 1e-4

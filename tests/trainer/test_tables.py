@@ -18,6 +18,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support.programs import ALLSTEP, SOURCE, run
+from threadpoolctl import threadpool_limits
 from trainer.jobs import largest_difference, read_csv
 from trainer.table_jobs import TableJob, make_data, run_forked, write_csv, write_jsonl
 
@@ -415,6 +416,7 @@ def test_the_example_is_within_two_points_of_scikit_learn(tmp_path):
         np.loadtxt(tmp_path / it, delimiter=",", skiprows=1) for it in ("train.csv", "test.csv")
     )
     peer = make_pipeline(StandardScaler(), MLPClassifier(random_state=0))
-    theirs = peer.fit(train[:, :-1], train[:, -1]).score(test[:, :-1], test[:, -1])
+    with threadpool_limits(1):
+        theirs = peer.fit(train[:, :-1], train[:, -1]).score(test[:, :-1], test[:, -1])
     print(f"allstep {ours:.2%}, scikit-learn {theirs:.2%}")
     assert ours >= theirs - 0.02 > 0.9

@@ -42,7 +42,7 @@ class Request:
 
 
 def fold(name: str) -> str:
-    """A name without the differences that people do not see or mean: case, spacing, accents' form."""
+    """A column's name without its letter case, its spacing and the form of its accents."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 

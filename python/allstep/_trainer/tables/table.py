@@ -107,9 +107,8 @@ class Table:
                 records += batch.num_rows
                 self.size += int(keep.sum())
         if records > self.size:
-            self.warnings.append(
-                f"{self.name}: leaving out {counted(records - self.size, 'row')} with only empty cells"
-            )
+            rows = counted(records - self.size, "row")
+            self.warnings.append(f"{self.name}: leaving out {rows} with only empty cells")
 
     @property
     def has_semicolons(self) -> bool:
