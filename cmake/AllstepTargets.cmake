@@ -68,8 +68,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 endif()
 if(ALLSTEP_SANITIZE)
   add_compile_options(-fsanitize=${ALLSTEP_SANITIZE} -fno-sanitize-recover=all -g1 -UNDEBUG)
-  # Optimising instrumented LibTorch headers would take longer than all the tests.
-  add_compile_options($<IF:$<BOOL:${ALLSTEP_WITH_TORCH}>,-O0,-O1>)
+  # Optimising what the address sanitizer has instrumented would take longer than all the tests.
+  add_compile_options($<IF:$<STREQUAL:${ALLSTEP_SANITIZE},thread>,-O1,-O0>)
   add_link_options(-fsanitize=${ALLSTEP_SANITIZE})
 endif()
 

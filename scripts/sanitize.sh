@@ -11,17 +11,16 @@ cd "$(dirname "$0")/.."
 sanitizers=${1:?usage: scripts/sanitize.sh address,undefined|thread}
 build=build-${sanitizers%%,*}
 cmake -S . -B "$build" -G Ninja -DALLSTEP_SANITIZE="$sanitizers" -DALLSTEP_BUILD_TESTS=ON \
-  -DALLSTEP_WITH_TORCH=OFF -DALLSTEP_WITH_MPI=OFF
+  -DALLSTEP_WITH_TORCH=OFF -DALLSTEP_WITH_CUDA=ON -DALLSTEP_WITH_MPI=OFF
 cmake --build "$build" --parallel "$(nproc)"
 ctest --test-dir "$build" --parallel 2 --output-on-failure --no-tests=error -L native
 [[ $sanitizers == address* ]] || exit 0
 
-cmake -S . -B "$build-runtime" -G Ninja -DALLSTEP_SANITIZE="$sanitizers" -DALLSTEP_BUILD_TESTS=ON \
-  -DALLSTEP_WITH_CUDA=OFF -DALLSTEP_WITH_MPI=OFF -DALLSTEP_BUILD_EXAMPLES=OFF
-cmake --build "$build-runtime" --parallel "$(nproc)" --target allstep runtime_test
+cmake -S . -B "$build" -DALLSTEP_WITH_TORCH=ON -DALLSTEP_WITH_CUDA=OFF -DALLSTEP_BUILD_EXAMPLES=OFF
+cmake --build "$build" --parallel "$(nproc)" --target allstep runtime_test
 # LibTorch keeps much until the process ends, which would be reported as leaks. The test that is
 # left out counts page faults, of which the sanitizer's shadow memory causes thousands. Another
 # needs an allocation to fail.
 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
   GTEST_FILTER=-Shares.AHugeEpochBeginsWithoutTouchingItsMemory \
-  ctest --test-dir "$build-runtime" --output-on-failure --no-tests=error -R '^runtime_test_on_2$'
+  ctest --test-dir "$build" --output-on-failure --no-tests=error -R '^runtime_test_on_2$'
