@@ -254,9 +254,11 @@ std::optional<Refusal> TermTable::decide(Slot& slot, const double* sums, bool mo
     slot.role = other_role(slot.key.role);
   } else if (!slot.role && sums[SizeAsFactor] == sums[Present]) {
     return Refusal{
-        "a term has a factor that equals a size of every rank's share, so it may be that size or a "
-        "constant",
-        concat("Use the reduction that you mean, and no size as a factor. ", kGiveWeight)};
+        "a term has a factor that equals a size of every rank's share, or is one over a tensor "
+        "with a whole number, so it may be a count or a constant",
+        concat("Use the reduction that you mean, and no size as a factor. Write a constant as a "
+               "plain number, such as 1 / int(tokens). ",
+               kGiveWeight)};
   } else if (!slot.role || !other_fits) {
     slot.role = slot.key.role;
   }
