@@ -14,7 +14,7 @@ from jobs import HERE, TORCHRUN, Job, running
 from results import faster, part_parser, record
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
-WIDTHS = 256, 1280  # The second has ten times the parameters.
+TURNS_BY_WIDTH = {256: 2, 1280: 1}  # The second has ten times the parameters.
 JOB = f"""
 data = {{format = "idx", path = "{DATA}"}}
 train = {{epochs = 1000, batch_size = 128}}
@@ -48,9 +48,9 @@ def milliseconds_to_recover(job: Job) -> float:
 def main() -> None:
     options = part_parser(__doc__).parse_args()
     contenders = "DDP", "Python model", "`--min-ranks 1`", "allstep"
-    for width in WIDTHS[:1] if options.quick else WIDTHS:
+    for width, turns in ({256: 1} if options.quick else TURNS_BY_WIDTH).items():
         rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for contender in contenders * (1 if options.quick else 2):
+        for contender in contenders * turns:
             with tempfile.TemporaryDirectory() as folder:
                 out, start = Path(folder) / "job", time.monotonic()
                 with running(*command_for(contender, width, options.build, out), out=out) as job:

@@ -65,6 +65,9 @@ class Bench:
                 self.group.barrier()
                 times[contender].append((time.perf_counter() - start) * 1e3 / calls)
         gc.unfreeze()
+        torch.manual_seed(
+            0
+        )  # Training gives each rank its own numbers, but the next data is shared.
         if self.group.rank == 0:
             figures = {contender: each[warm_up:] for contender, each in times.items()}
             record(table or self.table, name, figures, *targets)

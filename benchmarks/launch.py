@@ -47,7 +47,7 @@ def main() -> None:
     launchers = {"torchrun": [*TORCHRUN], "allstep": [str(options.build / "bin/allstep"), "run"]}
     for workers in (2,) if options.quick else (2, 256):
         times: dict[str, list[float]] = {name: [] for name in launchers}
-        for name in [*launchers] * (1 if options.quick else 3):
+        for name in [*launchers] * (1 if options.quick else 2):
             times[name].append(milliseconds(launchers[name], workers))
         record("launch", f"Starting and reaping {workers} workers", times, faster("torchrun", 10))
         sizes = {name: [megabytes(launcher, workers)] for name, launcher in launchers.items()}

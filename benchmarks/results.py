@@ -102,7 +102,7 @@ def record(
     unit: str = "ms",
 ) -> None:
     """Prints a row and leaves it for run.py at once, so that a later failure does not lose it."""
-    row = Row(table, name, unit, figures, targets)
+    row = Row(table, name, unit, dict(figures), targets)
     print(row, flush=True)
     if RESULTS_VARIABLE in os.environ:
         with open(os.environ[RESULTS_VARIABLE], "a") as file:
