@@ -85,6 +85,8 @@ void Layout::fill_buckets(const std::vector<int>& order, Sizes sizes) {
       std::size_t full_at = chooses ? chosen_bucket_bytes(all, left, range) : bucket_bytes;
       // A small first bucket starts the communication early.
       if (buckets_.empty()) full_at = sizes.given > 0 ? std::min(full_at, kMebibyte) : range.small;
+      // That one may have closed early, with too little to keep a slow link busy.
+      if (chooses && all - left < kMebibyte) full_at = std::min(full_at, range.small);
       open.emplace(type, Open{buckets_.size(), full_at});
       buckets_.push_back({type});
     }

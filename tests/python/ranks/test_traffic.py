@@ -24,6 +24,14 @@ def test_chosen_buckets_start_small_and_end_small(cpu_group):
 
 
 @pytest.mark.several_ranks
+def test_a_short_first_bucket_is_followed_by_a_small_one(cpu_group):
+    half = MEBIBYTE // 2
+    model = nn.ParameterList(torch.zeros(halves * half // 4) for halves in [4] * 20 + [1])
+    buckets = allstep.Replica(cpu_group, model)._overlapping_bucket_bytes()
+    assert [size // half for size in buckets[:3]] == [1, 4, 8]
+
+
+@pytest.mark.several_ranks
 def test_nothing_waits_in_the_bucket_of_a_large_last_gradient(cpu_group):
     model = nn.ParameterList(torch.zeros(size // 4) for size in (8 * MEBIBYTE, MEBIBYTE // 2))
     buckets = allstep.Replica(cpu_group, model)._overlapping_bucket_bytes()
