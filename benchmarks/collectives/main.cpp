@@ -4,6 +4,7 @@
 #include <allstep/group.h>
 #include <torch/version.h>
 
+#include <cstdlib>
 #include <cxxopts.hpp>
 
 #include "benchmarks/collectives/harness.h"
@@ -164,6 +165,8 @@ void run(int argc, char** argv) {
   } else if (flags["describe"].as<bool>()) {
     describe();
   } else {
+    // The values repeat, so compressed they would say nothing of the link.
+    ::setenv("ALLSTEP_COMPRESSION", "off", /*replace=*/0);
     measure(flags);
   }
 }

@@ -234,12 +234,17 @@ void Schedule::spread(int source, std::span<const int> ranks, std::span<std::byt
   const auto has_it = [&](int rank) {
     return collective_->operation == Operation::Broadcast && speaks_for_root(rank, source);
   };
-  if (source != rank_)
+  if (source != rank_) {
     return link_.receive(source, envelope_, has_it(rank_) ? piece.first(0) : piece);
+  }
   std::vector<int> in_need;
   for (const int rank : ranks) {
     if (rank == rank_) continue;
-    has_it(rank) ? link_.send(rank, envelope_, {}) : in_need.push_back(rank);
+    if (has_it(rank)) {
+      link_.send(rank, envelope_, {});
+    } else {
+      in_need.push_back(rank);
+    }
   }
   link_.send(in_need, envelope_, piece);
 }

@@ -148,6 +148,25 @@ TEST_P(Faults, ARankThatLeavesEarlyIsNamed) {
   }
 }
 
+// In their last variants, TCP fails while it measures its link, and MPI with compressed messages.
+TEST_P(Faults, ALargeFirstCollectiveNamesARankThatLeftOrCalledAnother) {
+  for (const bool leaves : {true, false}) {
+    auto rig = variants().back().connect(*open_store(concat("large-", leaves)), Seconds(60));
+    const bool is_odd = rank() == 1;
+    const Buffer buffer = rig->upload(Bytes(is_odd ? 4 : 2 << 20, '\0'), DataType::Float32);
+    const auto reduce = [&] { rig->communicator().all_reduce(buffer, ReduceOp::Sum)->wait(); };
+    meet();
+    if (!leaves) {
+      expect_error<MismatchError>(reduce, {"of 1 float32", "of 524288 float32"});
+    } else if (is_odd) {
+      rig.reset();
+    } else {
+      expect_error<PeerError>(reduce, {caused_by(1)});
+    }
+    meet();
+  }
+}
+
 TEST_P(Faults, AFailureReachesPollsAndContinuationsAndTheLauncher) {
   detail::StatusListener launcher;
   ::setenv("ALLSTEP_STATUS", launcher.variable_for(rank()).c_str(), 1);
