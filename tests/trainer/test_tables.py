@@ -1,6 +1,7 @@
 """Tables of features and of images, against plain torch, and as people save them."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from allstep._trainer.tables import arrays
+from allstep._trainer.tables import arrays, cache
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn.neural_network import MLPClassifier
@@ -224,6 +225,12 @@ FAULTS = [
         'line 2, column "x": "1,5" has a comma, but "1.234" in',
     ),
     ("a.csv", "x;kind\n1,5;p\n1.5;q\n", {"data.decimal": ","}, 'line 3, column "x": "1.5" is not'),
+    (
+        "a.csv",
+        "x;kind\n987;p\n1.234;q\n",
+        {},
+        'line 3, column "x": "1.234" may have a decimal point',
+    ),
     ("a.csv", "x,kind\n1,p\ninf,q\n", {}, '"inf" is not a number'),
     ("a.csv", "x,kind\n1,p\n2,q\n3,\n", {}, 'line 4, column "kind": an empty cell is no label'),
     ("a.csv", "x,kind\n1,0\n2,1\n3,one\n", {}, 'line 4, column "kind": "one" is not a number'),
@@ -285,6 +292,27 @@ def test_thousands_are_read_once_the_decimal_mark_is_given(tmp_path):
     (tmp_path / "data.csv").write_text("x;kind\n1.234,5;p\n2 000;q\n0,5;p\n")
     said = linear_job(tmp_path, {"data.decimal": ","}).run("check").stdout
     assert f"feature: mean {(1234.5 + 2000 + 0.5) / 3:.6g}," in said
+    # A JSON number has a point, whatever the job's CSV files have.
+    write_jsonl(tmp_path / "a.jsonl", [{"x": 1.234, "kind": "p"}, {"x": 2.345, "kind": "q"}])
+    job = linear_job(tmp_path, {"data.decimal": ",", "data.path": "a.jsonl"})
+    assert "feature: mean 1.7895," in job.run("check").stdout
+
+
+def test_doubtful_categories_draw_a_warning(tmp_path):
+    (tmp_path / "data.csv").write_text("day,city,kind\n1/2/2024,Rome,p\n3/4/2024,ROME,q\n")
+    said = linear_job(tmp_path).run("check").stderr
+    assert 'column "day" has 2 different values' in said and "dates as 2024-01-31" in said
+    assert 'column "city" has "ROME", "Rome" as different categories' in said
+
+
+def test_a_rank_does_not_wait_for_ever_for_a_frozen_converter(tmp_path, monkeypatch):
+    write_csv(tmp_path / "data.csv", make_rows())
+    job = linear_job(tmp_path)
+    assert "does not exist" in job.refusal("train", f"model.init={tmp_path / 'absent'}")
+    monkeypatch.setattr(cache, "_PATIENCE_SECONDS", 0.2)
+    with open(*job.out.glob("unpacked/*.lock*")) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "has been frozen for" in job.refusal("train")
 
 
 def test_splits_come_from_a_folder_or_from_keys(tmp_path):

@@ -45,7 +45,7 @@ class _Writer:
 
     def _add_images(self, split: str, rows: Rows) -> None:
         cells = rows[self._request.image]
-        names = cells.trimmed()
+        names = cells.trimmed
         cells.refuse(as_mask(pc.match_substring_regex(names, r"^$|\x00")), "is no file name")
         folder = self._request.paths.get("data.image_folder", rows.table.reader.path.parent)
         # A split's tables may lie in several folders. All paths start at the first of those.

@@ -5,11 +5,12 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from allstep import _core
 from allstep._trainer.tables.files import find_files
@@ -25,25 +26,41 @@ def _stamps(files: list[Path]) -> list[tuple[int, int, int]]:
     return [(it.st_size, it.st_mtime_ns, it.st_ctime_ns) for it in map(os.stat, files)]
 
 
+def _wait_for(lock: IO[str]) -> None:
+    """A conversion may take hours, so the deadline runs from the holder's last sign of life."""
+    seen, since = os.stat(lock.name).st_mtime_ns, time.monotonic()
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if (touched := os.stat(lock.name).st_mtime_ns) != seen:
+            seen, since = touched, time.monotonic()
+        if time.monotonic() - since > _PATIENCE_SECONDS:
+            raise InputError(
+                f"the process that converts the table, and holds {short_path(Path(lock.name))}, "
+                f"has been frozen for {_PATIENCE_SECONDS} seconds"
+            )
+        time.sleep(0.05)
+
+
 @contextmanager
-def _locked(lock: Path, partial: Path) -> Iterator[None]:
-    """Waits for as long as the lock's holder keeps writing into `partial`."""
-    with open(lock, "a") as file:
-        seen, since = None, time.monotonic()
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            with suppress(FileNotFoundError):
-                if (stamps := _stamps([*partial.rglob("*")])) != seen:
-                    seen, since = stamps, time.monotonic()
-            if time.monotonic() - since > _PATIENCE_SECONDS:
-                raise InputError(
-                    f"the process that converts the table into {short_path(partial)} has written "
-                    f"nothing for {_PATIENCE_SECONDS} seconds"
-                )
-            time.sleep(0.05)
-        yield
+def _locked(path: Path) -> Iterator[None]:
+    """The holder touches the file each second, to show that it is alive."""
+    released = threading.Event()
+
+    def touch() -> None:
+        with suppress(OSError):
+            while not released.wait(1):
+                os.utime(path)
+
+    with open(path, "a") as lock:
+        _wait_for(lock)
+        heartbeat = threading.Thread(target=touch)
+        heartbeat.start()
+        try:
+            yield
+        finally:
+            released.set()
+            heartbeat.join()
 
 
 def _fill(request: Request, files: dict[str, list[Path]], partial: Path) -> None:
@@ -68,7 +85,7 @@ def _convert_once(request: Request, files: dict[str, list[Path]], cache: Path) -
     name = hashlib.sha256(identity.encode()).hexdigest()[:32]
     folder, partial = cache / f"{name}{_SUFFIX}", cache / f"{name}.partial{_SUFFIX}"
     cache.mkdir(parents=True, exist_ok=True)
-    with _locked(cache / f"{name}.lock{_SUFFIX}", partial):
+    with _locked(cache / f"{name}.lock{_SUFFIX}"):
         if folder.is_dir():
             return folder
         shutil.rmtree(partial, ignore_errors=True)  # A process that was killed may have left it.

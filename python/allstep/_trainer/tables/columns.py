@@ -25,6 +25,8 @@ FEW_CATEGORIES = 20
 MOST_CATEGORIES = 1000
 MOST_DECLARED_CATEGORIES = 100_000  # For a label, or a column in data.categorical.
 _UNSEEN = -1
+# How "12 kg", "$12", "USD 12", "31/01/2024" and "Jan 31, 2024" begin.
+_AMOUNT = re.compile(r"(\W{0,2}|[A-Z]{3} )\d|[A-Za-z]{3,9}\.? \d{1,2},? \d{4}")
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,9 @@ class Survey:
         self.numbers.add(numbers)
         self.dates.add(read_dates(cells) if numbers.stray.any() else _as_strays(numbers))
         if not self.has_too_many:
-            for item in cells.trimmed().value_counts().to_pylist():
-                self.counts[category_of(item["values"])] += item["counts"]
+            texts, counts = cells.trimmed.value_counts().flatten()
+            for text, count in zip(texts.to_pylist(), counts.to_numpy().tolist(), strict=True):
+                self.counts[category_of(text)] += count
 
     @property
     def categories(self) -> list[str]:
@@ -127,16 +130,20 @@ class Survey:
         count = f"over {self._most_categories:,}" if self.has_too_many else len(self.categories)
         return f"{count} different values, such as {some_of(self.categories[:3])}"
 
+    def _unread_amounts(self) -> str | None:
+        names = self.categories
+        if sum(bool(_AMOUNT.match(name)) for name in names) <= len(names) / 2:
+            return None
+        return (
+            f"has {self._values()}, which look like numbers or dates but cannot be read as such. "
+            "Write numbers without units, and dates as 2024-01-31; for separators between "
+            "thousands, set data.decimal"
+        )
+
     def objection(self) -> str | None:
         """Why a column of words should not be taken for categories without being told to."""
-        names = self.categories
-        amounts = sum(bool(re.match(r"[^\w]{0,2}\d", name)) for name in names)
-        if amounts > max(len(names) / 2, FEW_CATEGORIES):
-            return (
-                f"has {self._values()}, which look like numbers or dates but cannot be read as "
-                "such. Write numbers without units, and dates as 2024-01-31; for separators "
-                "between thousands, set data.decimal"
-            )
+        if len(self.categories) > FEW_CATEGORIES and (amounts := self._unread_amounts()):
+            return amounts
         if self.rarely_repeats:
             return f"has {self._values()}, so it seems to hold identifiers or free text"
         return None
@@ -168,6 +175,12 @@ class Survey:
             raise InputError(
                 f"{self.subject} {objection}.\nAdd it to data.ignore to leave it out, or to "
                 "data.categorical if its values are categories."
+            )
+        # A few such values are as likely to be categories, such as 1st and 2nd.
+        if not is_declared and (amounts := self._unread_amounts()):
+            warnings.append(
+                f"{self.subject} {amounts}. It is taken as categories; if that is right, add it to "
+                "data.categorical."
             )
         return self.as_categories(warnings)
 
@@ -204,14 +217,14 @@ class Encoder:
     """Turns the cells of one file into numbers. Call finish() after its last row."""
 
     def __init__(self, table: Table, decimal: str) -> None:
-        self._decimal = decimal
+        self._decimal = table.decimal_mark(decimal)
         self._marks = DecimalMarks(table)
         self._unseen: dict[str, tuple[int, str]] = {}  # By column: how many, and the first.
 
     def numbers(self, cells: Cells, is_date: bool = False) -> Numbers:
         numbers = read_dates(cells) if is_date else read_numbers(cells, self._decimal)
         if numbers.stray.any():
-            value = cells.trimmed()[int(numbers.stray.argmax())].as_py()
+            value = cells.trimmed[int(numbers.stray.argmax())].as_py()
             is_grouped = not is_date and re.fullmatch(r"[+-]?\d[\d.,'\s]+", value)
             cells.refuse(
                 numbers.stray,
@@ -235,14 +248,14 @@ class Encoder:
             return [scaled, numbers.missing.astype(np.float64)][: 1 + column.has_missing]
         missing = len(column.categories) if column.has_missing else _UNSEEN
         codes = map_distinct(
-            cells.trimmed(),
+            cells.trimmed,
             lambda text: column.codes.get(category_of(text), _UNSEEN) if text else missing,
         )
         if (unseen := codes == _UNSEEN).any():
             row = int(unseen.argmax())
             count, first = self._unseen.get(column.name) or (
                 0,
-                f"{cells.where(row)}: {quoted(cells.trimmed()[row].as_py())}",
+                f"{cells.where(row)}: {cells.shown(row)}",
             )
             self._unseen[column.name] = count + int(unseen.sum()), first
         return [codes]
@@ -253,7 +266,7 @@ class Encoder:
             numbers = self.numbers(cells)
             cells.refuse(numbers.missing, no_label)
             return (numbers.values - column.mean) / column.std
-        texts = cells.trimmed()
+        texts = cells.trimmed
         cells.refuse(map_distinct(texts, lambda text: text in ("", "NaN", "nan")) > 0, no_label)
         codes = map_distinct(texts, lambda text: column.codes.get(category_of(text), _UNSEEN))
         problem = f"is not among the classes of the training data: {some_of(column.categories)}"

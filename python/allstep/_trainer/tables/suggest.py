@@ -58,11 +58,12 @@ def _choose_keys(surveys: dict[str, Survey], nested: list[str], label: str) -> d
             return {**language_model, "data.prompt": names[0], "data.completion": names[1]}
 
     wordiest = max(surveys.values(), key=_words_in_a_cell)
-    text = wordiest if _words_in_a_cell(wordiest) >= 5 else None
+    text = surveys.get("text") or (wordiest if _words_in_a_cell(wordiest) >= 5 else None)
     image = next(filter(_holds_images, surveys.values()), None)
     others = [it for it in surveys.values() if it not in (text, image)]
     named = [surveys[name] for name in (fold(label), *_LABEL_NAMES) if name in surveys]
-    target = next(iter(named + [it for it in reversed(others) if not _is_no_feature(it)]), None)
+    fit = [it for it in reversed(others) if not (_is_no_feature(it) or it.dates.prevail)]
+    target = next(iter(named + fit), None)
     if target is None:
         if text is None:
             raise InputError("no column looks like a label; name it with --set data.label=COLUMN")

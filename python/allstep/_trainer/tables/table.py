@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from allstep._trainer.task import InputError
 
 Mask = NDArray[np.bool_]
 
-_CELLS_IN_BATCH = 1 << 18
+_CELLS_IN_BATCH = 1 << 21
 
 
 def as_mask(flags: pa.Array) -> Mask:
@@ -34,9 +35,14 @@ class Cells:
     records: pa.Array  # Each cell's record in the file.
     raw: pa.Array  # As the file has them.
 
+    @cached_property
     def trimmed(self) -> pa.Array:
         """Without the spaces around them. A missing cell is empty."""
         return pc.utf8_trim_whitespace(self.raw.fill_null(""))
+
+    def shown(self, row: int) -> str:
+        value = self.trimmed[row].as_py()
+        return quoted(value) if value else "an empty cell"
 
     def where(self, row: int) -> str:
         place = self.table.reader.locate(self.records[row].as_py())
@@ -49,8 +55,7 @@ class Cells:
         """Raises about the first bad cell, if there is one. `problem` follows its value."""
         if bad.any():
             row = int(bad.argmax())
-            value = (self.raw[row].as_py() or "").strip()
-            raise self.error(row, f"{quoted(value) if value else 'an empty cell'} {problem}")
+            raise self.error(row, f"{self.shown(row)} {problem}")
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,10 @@ class Table:
     @property
     def has_semicolons(self) -> bool:
         return isinstance(self.reader, CsvReader) and self.reader.delimiter == ";"
+
+    def decimal_mark(self, given: str) -> str:
+        """data.decimal for this file. JSON's and Parquet's own numbers always read with a point."""
+        return given if given == "." or isinstance(self.reader, CsvReader) else ""
 
     def has(self, name: str) -> bool:
         return fold(name) in self._positions

@@ -82,7 +82,7 @@ class TextEncoder:
                 yield ids[first : first + self._length + 1], 1
 
     def _completions(self, prompts: Cells, completions: Cells) -> Iterator[Sample]:
-        completions.refuse(np.asarray(completions.trimmed()) == "", "is no completion")
+        completions.refuse(np.asarray(completions.trimmed) == "", "is no completion")
         pairs = zip(self._beginnings(prompts), self._encode(completions, False), strict=True)
         for row, (prompt, encoding) in enumerate(pairs):
             answer = encoding.ids + ([] if encoding.ids[-1:] == [self._end] else [self._end])

@@ -6,13 +6,13 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from allstep._trainer.tables.request import quoted
 from allstep._trainer.tables.table import Cells, Mask, Table, as_mask
 
 Floats = NDArray[np.float64]
@@ -46,7 +46,8 @@ def _matches(texts: pa.Array, pattern: str) -> Mask:
 
 def read_numbers(cells: Cells, decimal: str) -> Numbers:
     """Without `decimal`, a point and a comma are both decimal marks: see DecimalMarks."""
-    plain = texts = cells.trimmed()
+    plain = texts = cells.trimmed
+    decimal = cells.table.decimal_mark(decimal)
     if decimal:
         gap = "[ '\u00a0\u202f" + ("." if decimal == "," else ",") + "]"
         grouped = _matches(texts, rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{decimal}]\d*)?$")
@@ -75,11 +76,12 @@ def _days_since_1970(text: str) -> float:
 
 
 def read_dates(cells: Cells) -> Numbers:
-    texts = cells.trimmed()
+    texts = cells.trimmed
     dates = pc.if_else(pc.match_substring_regex(texts, _DATE), texts, "")
     return _with_missing(map_distinct(dates, _days_since_1970), texts)
 
 
+@lru_cache(maxsize=4096)
 def category_of(text: str) -> str:
     """One spelling for what programs write in several ways: accents, booleans and numbers."""
     if text.lower() in ("true", "false"):
@@ -98,30 +100,31 @@ class DecimalMarks:
 
     def __init__(self, table: Table) -> None:
         self._first: dict[str, tuple[Cells, int]] = {}
-        # Spreadsheets write semicolons where the comma is the decimal mark.
-        self._comma_is_decimal = table.has_semicolons
+        # The marks that are known to be decimal. Spreadsheets write semicolons where the comma is.
+        self._decimal = {"," if table.has_semicolons else "."}
 
     def see(self, cells: Cells) -> None:
-        texts = cells.trimmed()
         for mark in ".,":
-            if mark not in self._first and (has := as_mask(pc.match_substring(texts, mark))).any():
-                self._first[mark] = cells, int(has.argmax())
-        if "," in self._first and not self._comma_is_decimal:
-            commas = texts.filter(pc.match_substring(texts, ","))
-            self._comma_is_decimal = not _matches(commas, r"^[+-]?[1-9]\d{0,2},\d{3}$").all()
+            if mark in self._first and mark in self._decimal:
+                continue
+            has = as_mask(pc.match_substring(cells.trimmed, mark))
+            if not has.any():
+                continue
+            self._first.setdefault(mark, (cells, int(has.argmax())))
+            thousands = rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
+            if not _matches(cells.trimmed.filter(has), thousands).all():
+                self._decimal.add(mark)
 
     def check(self) -> None:
-        if "," not in self._first:
-            return
-        cells, row = self._first[","]
-        value = quoted(cells.trimmed()[row].as_py())
-        if "." in self._first:
-            others, other = self._first["."]
+        if len(self._first) == 2:
+            (cells, row), (others, other) = self._first[","], self._first["."]
             raise cells.error(
                 row,
-                f"{value} has a comma, but {quoted(others.trimmed()[other].as_py())} in "
+                f"{cells.shown(row)} has a comma, but {others.shown(other)} in "
                 f"{others.where(other)} has a point. {self._ADVICE}",
             )
-        if not self._comma_is_decimal:
-            problem = "may have a decimal comma, or a comma between thousands"
-            raise cells.error(row, f"{value} {problem}. {self._ADVICE}")
+        for mark, (cells, row) in self._first.items():
+            if mark not in self._decimal:
+                name = "comma" if mark == "," else "point"
+                problem = f"may have a decimal {name}, or a {name} between thousands"
+                raise cells.error(row, f"{cells.shown(row)} {problem}. {self._ADVICE}")
