@@ -298,6 +298,11 @@ def test_thousands_are_read_once_the_decimal_mark_is_given(tmp_path):
     assert "feature: mean 1.7895," in job.run("check").stdout
 
 
+def test_commas_in_the_names_do_not_hide_the_semicolons(tmp_path):
+    (tmp_path / "data.csv").write_text("cost, EUR;size, cm;kind\n1,5;2,5;p\n2,5;3,5;q\n")
+    assert "feature: mean 3, standard deviation 0.5" in linear_job(tmp_path).run("check").stdout
+
+
 def test_doubtful_categories_draw_a_warning(tmp_path):
     (tmp_path / "data.csv").write_text("day,city,kind\n1/2/2024,Rome,p\n3/4/2024,ROME,q\n")
     said = linear_job(tmp_path).run("check").stderr

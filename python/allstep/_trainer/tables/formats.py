@@ -8,7 +8,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -99,7 +99,16 @@ class _Header:
     names: list[str]
     first_line: int  # Both count from 0, and the end is the first line after the header.
     end_line: int
-    fits_next_row: bool
+    heads_a_table: bool  # Unlike a title, it fills most cells and is as wide as the next row.
+
+    @classmethod
+    def at(cls, line: int, lines: list[str], dialect: _Dialect) -> "_Header":
+        records = dialect.records(lines[line:])
+        names = [name.strip() for name in next(records)]
+        end = line + records.line_num
+        below = next((row for row in records if any(map(str.strip, row))), names)
+        is_filled = sum(map(bool, names)) > max(len(names) / 2, 1)
+        return cls(dialect, names, line, end, is_filled and len(below) == len(names))
 
 
 class CsvReader(_TextReader):
@@ -108,6 +117,11 @@ class CsvReader(_TextReader):
         csv.field_size_limit(max(csv.field_size_limit(), _MOST_ROW_BYTES))
         with self._open() as text:
             head = [*islice(text, _MOST_TITLE_LINES + _SNIFFED_LINES)]
+        for number, line in enumerate(head, 1):
+            if len(line.encode()) > _MOST_ROW_BYTES:
+                raise InputError(
+                    f"{self.name}, line {number} is longer than a row's limit of 4 MiB"
+                )
         self._header = self._find_header(head, {*map(fold, wanted)})
         self.names = self._header.names
         self.delimiter = self._header.dialect.delimiter
@@ -123,7 +137,8 @@ class CsvReader(_TextReader):
         self._source.write_text(sample, encoding="utf-8")
         ((delimiter, quote, escape),) = self._query(
             "SELECT Delimiter, Quote, Escape FROM sniff_csv($file, all_varchar = true, "
-            "header = true, skip = 0, comment = '', ignore_errors = true)"
+            "header = true, skip = 0, comment = '', ignore_errors = true, max_line_size = $size)",
+            size=_MOST_ROW_BYTES,
         ).fetchall()
         # Many tab-separated files have no quoting, and their quotation marks are text.
         if delimiter == "\t" and quote != '"' and '"' in sample:
@@ -137,20 +152,16 @@ class CsvReader(_TextReader):
             if line.isspace():
                 continue
             dialect = self._sniff(head[number:])
-            records = dialect.records(head[number:])
-            names = [name.strip() for name in next(records)]
-            end = number + records.line_num
-            below = next((row for row in records if any(map(str.strip, row))), names)
-            rows.append(row := _Header(dialect, names, number, end, len(below) == len(names)))
-            if wanted <= {*map(fold, names)} if wanted else self._heads_a_table(row):
+            rows.append(row := _Header.at(number, head, dialect))
+            if not wanted and row.heads_a_table:
                 return row
+            # Decimal commas and commas in the names can outnumber the semicolons between them.
+            for it in (row, _Header.at(number, head, replace(dialect, delimiter=";"))):
+                if wanted and wanted <= {*map(fold, it.names)}:
+                    return it
         if not rows:
             raise InputError(f"{self.name} is empty")
-        return next(filter(self._heads_a_table, rows), rows[0])
-
-    @staticmethod
-    def _heads_a_table(row: _Header) -> bool:
-        return row.fits_next_row and sum(map(bool, row.names)) > max(len(row.names) / 2, 1)
+        return next((row for row in rows if row.heads_a_table), rows[0])
 
     def batches(self, rows: int) -> Iterator[pa.RecordBatch]:
         self._copy(self._header.end_line)

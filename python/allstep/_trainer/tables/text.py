@@ -1,7 +1,7 @@
 """Turns columns of text into token ids."""
 
+from array import array
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -102,15 +102,18 @@ class TextEncoder:
         request = self._request
         cells = rows[request.text or request.prompt]
         if request.label:
-            samples = [*self._texts_to_classify(cells)]
+            samples = self._texts_to_classify(cells)
         elif not request.labelled:
-            samples = [*self._texts_to_continue(cells)]
+            samples = self._texts_to_continue(cells)
         elif request.prompt:
-            samples = [*self._completions(cells, rows[request.completion])]
+            samples = self._completions(cells, rows[request.completion])
         else:
-            samples = [*self._windows(cells)]
-        ids = np.fromiter(chain.from_iterable(ids for ids, _ in samples), np.int32)
-        return ids, np.array([(len(ids), given) for ids, given in samples], np.int64)
+            samples = self._windows(cells)
+        packed, counts = array("i"), []
+        for ids, given in samples:
+            packed.extend(ids)
+            counts.append((len(ids), given))
+        return np.array(packed, np.int32), np.array(counts, np.int64)
 
     def finish(self, warnings: list[str]) -> None:
         if self._shortened:
