@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "python/core/convert.h"
+#include "python/core/fsdp.h"
 #include "runtime/api/internal.h"
 
 namespace allstep::python {
@@ -27,7 +28,7 @@ std::unique_ptr<Replica> make_replica(
     std::optional<std::pair<double, std::int64_t>> scaling, bool sync_buffers, bool verify_replicas,
     bool reseed, const std::optional<std::string>& wire,
     const std::optional<std::string>& batch_norm, decltype(detail::Model::sync_layers) sync_layers,
-    bool check_weights) {
+    bool check_weights, const py::object& sharded) {
   ReplicaOptions options{.bucket_mb = bucket_mb,
                          .seed = seed,
                          .sync_buffers = sync_buffers,
@@ -62,8 +63,9 @@ std::unique_ptr<Replica> make_replica(
                       .changed_parameters = std::move(changed_parameters),
                       .is_trained = std::move(is_trained),
                       .raise = raise_in_operator,
-                      .sync_layers = std::move(sync_layers)};
-  model.sparse = std::move(sparse);
+                      .sync_layers = std::move(sync_layers),
+                      .sharded = sharded_parameters_of(sharded),
+                      .sparse = std::move(sparse)};
   return collective([&](const Call& call) {
     return std::make_unique<Replica>(group, std::move(model), options, call);
   });
@@ -188,6 +190,17 @@ void bind_replica(py::module_& module) {
            })
       .def_property_readonly(
           "_batch_norm", [](const Replica& replica) { return replica.state()->norms.mode_name(); })
+      .def("_request_shards",
+           [](Replica& replica, std::uint32_t request) {
+             collective(
+                 [&](const Call& call) { replica.state()->norms.request_shards(request, call); });
+           })
+      .def("_serve_evaluation",
+           [](Replica& replica, bool has_ended) {
+             collective([&](const Call& call) {
+               replica.state()->norms.serve_evaluation(has_ended, call);
+             });
+           })
       .def("_share_random_numbers",
            [](Replica& replica, bool share) {
              detail::RngStreams& random = replica.state()->rng;

@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "common/text.h"
+#include "runtime/base/freed_tensors.h"
 
 namespace allstep::detail {
 namespace {
@@ -106,6 +107,7 @@ at::Tensor unpack(const GraphEdge& edge, const SavedVariable& variable,
   if (variable.has_hooks() && saved == SavedTensors::LeaveHooked) throw HiddenFromReading();
   // Unpacking is slower, but says why a tensor is gone.
   at::Tensor raw = variable.get_raw_data().value_or(at::Tensor());
+  if (is_freed(raw) && saved == SavedTensors::LeaveHooked) throw HiddenFromReading();
   return raw.defined() ? raw : variable.unpack(edge.function);
 }
 
@@ -378,7 +380,7 @@ at::Tensor mask_of(const GraphEdge& edge, SavedTensors saved) {
 
 at::Tensor value_of(const GraphEdge& edge) {
   const Op op = op_of(edge);
-  if (op == Op::Leaf) return tensor_of(edge);
+  if (op == Op::Leaf) return is_freed(tensor_of(edge)) ? at::Tensor() : tensor_of(edge);
   if (at::Tensor saved = saved_value(edge); saved.defined()) return saved;
   if (op == Op::Cat || op == Op::Stack ||
       std::ranges::count_if(operands_of(edge), &GraphEdge::is_valid) != 1) {

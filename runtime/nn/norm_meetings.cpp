@@ -28,6 +28,7 @@ struct MeetingField {
     UpdatesRunning,
     Momentum,
     Eps,
+    Shards,
     Count
   };
 };
@@ -95,6 +96,32 @@ bool NormMeetings::gave_rows_to(std::int64_t number) const {
   return std::ranges::binary_search(with_rows_, number);
 }
 
+std::vector<std::int64_t> NormMeetings::exchange(const Group& group, std::vector<std::int64_t> said,
+                                                 const Call& call) const {
+  Call meeting = call.as(serve_shards ? "a model after fully_shard(), or its step"
+                                      : "a model with BatchNorm in training mode, or its step");
+  meeting.in_model = false;
+  const std::int64_t own = said[MeetingField::Shards];
+  while (true) {
+    std::vector<std::int64_t> highest = group.state().reduce(said, ReduceOp::Max, meeting);
+    if (highest[MeetingField::Shards] == own) return highest;
+    serve_shards(highest[MeetingField::Shards]);
+  }
+}
+
+void NormMeetings::request_shards(const Group& group, std::int64_t request, const Call& call) {
+  constexpr const char* kAdvice =
+      "\nA model after fully_shard() needs all ranks to run it. A rank without samples takes part "
+      "through the replica's skip(), forward_backward() or evaluate().";
+  std::vector<std::int64_t> said(MeetingField::Count, kUnsaid);
+  said[MeetingField::Shards] = request;
+  try {
+    exchange(group, std::move(said), call);
+  } catch (const MismatchError& error) {
+    throw MismatchError(concat(error.what(), kAdvice), error.calls());
+  }
+}
+
 NormMeetings::Outcome NormMeetings::meet(const Group& group, const NormRequest* request,
                                          bool will_return, const Call& call) {
   using Field = MeetingField;
@@ -103,9 +130,7 @@ NormMeetings::Outcome NormMeetings::meet(const Group& group, const NormRequest* 
   said[Field::Idle] = request == nullptr ? 1 : 0;
   said[Field::WillReturn] = will_return ? 1 : 0;
   if (request != nullptr) write_request(*request, call, said);
-  Call meeting = call.as("a model with BatchNorm in training mode, or its step");
-  meeting.in_model = false;
-  said = group.state().reduce(std::move(said), ReduceOp::Max, meeting);
+  said = exchange(group, std::move(said), call);
 
   held_ = said[Field::Number];
   Outcome outcome{.number = held_,

@@ -5,6 +5,7 @@
 
 #include "common/text.h"
 #include "runtime/comm/comm.h"
+#include "runtime/context/sharded_parameters.h"
 #include "runtime/context/training_context.h"
 #include "runtime/nn/batch_norm.h"
 
@@ -13,8 +14,8 @@ namespace {
 
 /// A step of one replica may run the layers of another, as a GAN's critic runs its generator.
 struct NormsOfGroup {
-  static std::vector<std::weak_ptr<ReplicaNorms*>>& living(const Group& group) {
-    auto& all = group.state().attachments.get<NormsOfGroup>().replicas;
+  static std::vector<std::weak_ptr<ReplicaNorms*>>& living(Comm& group) {
+    auto& all = group.attachments.get<NormsOfGroup>().replicas;
     std::erase_if(all, [](const auto& replica) { return replica.expired(); });
     return all;
   }
@@ -36,7 +37,7 @@ ReplicaNorms::ReplicaNorms(const Group& group, const Model& model, int replica,
       meetings_(NormMeetings::of(group)),
       is_chosen_(chosen.has_value()),
       mode_(chosen.value_or(BatchNormMode::Sync)) {
-  NormsOfGroup::living(group).push_back(handle_);
+  NormsOfGroup::living(group.state()).push_back(handle_);
   group.barrier(
       call.as(concat("a Replica with batch_norm = ", is_chosen_ ? mode_name() : "unset")));
   follow(/*after_forward=*/false, call);
@@ -66,11 +67,20 @@ std::vector<SyncedLayer> ReplicaNorms::list_layers() {
 void ReplicaNorms::follow(bool after_forward, const Call& call) {
   list_layers();
   const std::string late = std::exchange(late_layer_, {});
-  const bool has_layers = std::ranges::any_of(
-      NormsOfGroup::living(group_), [](const auto& other) { return (*other.lock())->has_layers_; });
+  bool has_layers = false;
+  bool has_shards = false;
+  for (const auto& living : NormsOfGroup::living(group_.state())) {
+    const ReplicaNorms& other = **living.lock();
+    has_layers = has_layers || other.has_layers_;
+    has_shards = has_shards || other.model_.sharded;
+  }
   const std::vector<std::uint8_t> any = group_.state().reduce<std::uint8_t>(
-      {has_layers, !late.empty()}, ReduceOp::Max, call.as("look for BatchNorm"));
+      {has_layers, !late.empty(), has_shards}, ReduceOp::Max, call.as("look for BatchNorm"));
   meetings_.are_held = any[0] != 0 && group_.size() > 1;
+  meetings_.serve_shards = nullptr;
+  if (any[2] != 0 && group_.size() > 1) {
+    meetings_.serve_shards = std::bind_front(serve_shards, std::ref(group_.state()));
+  }
   if (!after_forward || any[1] == 0) return;
   throw Error(concat("BatchNorm layer ", late, late.empty() ? "" : " ",
                      "was added after the Replica was made, so before the step at ", call.place(),
@@ -79,6 +89,7 @@ void ReplicaNorms::follow(bool after_forward, const Call& call) {
 }
 
 bool ReplicaNorms::holds_meetings() const {
+  if (meetings_.serve_shards) return true;
   return meetings_.are_held &&
          !TrainingContext::of(group_.state()).graph_collectives.norms_are_local;
 }
@@ -88,7 +99,7 @@ void ReplicaNorms::serve_until_idle(const Call& call) {
 }
 
 void ReplicaNorms::serve_forward(bool expects_more, const Call& call) {
-  serves_backward_ = holds_meetings() && serve(expects_more, call);
+  serves_backward_ = holds_meetings() && serve(expects_more || meetings_.serve_shards, call);
 }
 
 void ReplicaNorms::serve_backward(bool is_last, bool had_samples, const Call& call) {
@@ -104,6 +115,25 @@ void ReplicaNorms::serve_backward(bool is_last, bool had_samples, const Call& ca
                      "batch_norm=\"local\""));
 }
 
+void ReplicaNorms::serve_evaluation(bool has_ended, const Call& call) {
+  while (meetings_.serve_shards && serve(/*will_return=*/!has_ended, call) && has_ended) {
+  }
+}
+
+// In a meeting, the upper half of a request is the number of its replica.
+void ReplicaNorms::request_shards(std::uint32_t request, const Call& call) {
+  if (group_.size() > 1)
+    meetings_.request_shards(group_, std::int64_t{replica_} << 32 | request, call);
+}
+
+void ReplicaNorms::serve_shards(Comm& group, std::int64_t request) {
+  for (const auto& living : NormsOfGroup::living(group)) {
+    const ReplicaNorms& norms = **living.lock();
+    if (norms.replica_ == request >> 32) return norms.model_.sharded->serve(request & UINT32_MAX);
+  }
+  throw Error("another rank runs a sharded model whose Replica this rank has deleted");
+}
+
 bool ReplicaNorms::serve(bool will_return, const Call& call) {
   std::optional<std::map<std::int64_t, SyncedLayer>> layers;  // Listed only if one is needed.
   while (true) {
@@ -113,7 +143,7 @@ bool ReplicaNorms::serve(bool will_return, const Call& call) {
     has_left_rows_out_ = has_left_rows_out_ || meetings_.gave_rows_to(request.backward_of);
     if (request.updates_running && !layers) {
       layers.emplace();
-      for (const auto& replica : NormsOfGroup::living(group_)) {
+      for (const auto& replica : NormsOfGroup::living(group_.state())) {
         for (const SyncedLayer& layer : (*replica.lock())->list_layers()) {
           layers->emplace(id_of_layer(layer.name), layer);
         }

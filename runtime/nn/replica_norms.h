@@ -12,7 +12,8 @@ namespace allstep::detail {
 bool may_have_several_ranks(const Group& group);
 
 /// A replica's batch norm layers: whose statistics the stock ones use, and how this rank serves
-/// their collectives on other ranks while it is not in the model itself.
+/// their collectives on other ranks while it is not in the model itself. Serving them
+/// also serves the sharded parameters of the group's replicas.
 class ReplicaNorms {
  public:
   /// Collective. `replica` is its number in the group.
@@ -40,10 +41,16 @@ class ReplicaNorms {
   /// Collective. Serves until all ranks have ended the micro-batch. After this rank's last one, it
   /// goes on through those that the others have left.
   void serve_backward(bool is_last, bool had_samples, const Call& call);
+  /// Collective if any replica of the group is sharded. Comes after each batch of an evaluation,
+  /// and with `has_ended` once more after all of them.
+  void serve_evaluation(bool has_ended, const Call& call);
+  /// Collective. Returns when it is the turn of this `request` of ShardedParameters::serve().
+  void request_shards(std::uint32_t request, const Call& call);
 
  private:
   std::vector<SyncedLayer> list_layers();
   bool holds_meetings() const;
+  static void serve_shards(Comm& group, std::int64_t request);
   /// Serves until all ranks are idle, and returns whether any of them will return.
   bool serve(bool will_return, const Call& call);
 

@@ -9,6 +9,7 @@
 
 #include "common/hash.h"
 #include "common/text.h"
+#include "runtime/base/freed_tensors.h"
 #include "runtime/kernels/fingerprints.h"
 #include "runtime/objects/difference.h"
 
@@ -86,6 +87,7 @@ void ExternalParameters::note(const std::vector<at::Tensor>& leaves, const Param
   for (const Leaf& leaf : leaves_) known.insert(leaf.tensor._unsafe_get_target());
   for (const at::Tensor& leaf : leaves) {
     if (parameters.find(leaf) || leaf.layout() != at::kStrided || leaf.is_nested()) continue;
+    if (is_freed(leaf) || leaf.unsafeGetTensorImpl()->is_python_dispatch()) continue;
     noted_ = true;
     if (known.contains(leaf.unsafeGetTensorImpl())) continue;
     leaves_.push_back(
@@ -109,6 +111,7 @@ void ExternalParameters::check(const Group& group, const Model& model, const Par
   for (Leaf& leaf : leaves_) {
     const at::Tensor tensor(leaf.tensor.lock());
     if (!tensor.defined() || parameters.find(tensor) || !model.is_trained(tensor)) continue;
+    if (is_freed(tensor)) continue;
     const std::uint64_t now = Fingerprints({comparable(tensor)}).of_all();
     if (now == leaf.first_seen.of_all()) continue;
     const std::string shape = concat(tensor.sizes());

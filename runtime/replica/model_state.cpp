@@ -1,6 +1,7 @@
 #include "runtime/replica/model_state.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
 #include <allstep/gather.h>
 #include <c10/core/InferenceMode.h>
 
@@ -16,6 +17,22 @@
 
 namespace allstep::detail {
 namespace {
+
+std::string without_part(std::string name, std::string_view part) {
+  for (std::size_t at = 0; (at = name.find(part, at)) != std::string::npos;) {
+    if (at == 0 || name[at - 1] == '.') {
+      name.erase(at, part.size());
+    } else {
+      ++at;
+    }
+  }
+  return name;
+}
+
+/// The wrapper for activation checkpointing shows in named_parameters(), but not in state_dict().
+std::string state_dict_name(std::string name) {
+  return without_part(std::move(name), "_checkpoint_wrapped_module.");
+}
 
 /// Collective.
 std::set<std::string> differing_buffers(const Group& group, const NamedTensors& buffers) {
@@ -44,7 +61,13 @@ std::set<std::string> listed_names(const StateSource& source, const std::string&
 }
 
 /// The parameters that the checkpoint is to supply. Throws unless the others are as they were.
-NamedTensors without_left_out(const NamedTensors& parameters, const StateSource& source) {
+/// A sharded one is given as a tensor without values.
+NamedTensors without_left_out(const Model& model, const StateSource& source) {
+  NamedTensors parameters = model.parameters;
+  for (const ParameterShard& shard : shards_of(model)) {
+    parameters.emplace_back(shard.name,
+                            at::empty(shard.place.sizes, shard.local.options().device(at::kMeta)));
+  }
   if (!source.has("frozen")) return parameters;
   const Value frozen = source.get("frozen");
   LeftOut unseen;
@@ -54,7 +77,8 @@ NamedTensors without_left_out(const NamedTensors& parameters, const StateSource&
     const auto entry = unseen.extract(uncompiled_name(name));
     if (!entry) {
       wanted.emplace_back(name, tensor);
-    } else if (entry.mapped() != weight_fingerprint(tensor)) {
+    } else if (entry.mapped() !=
+               weight_fingerprint(tensor.is_meta() ? model.sharded->whole(name) : tensor)) {
       throw Error(concat("the checkpoint has only trainable parameters, and the frozen ", name,
                          " is not what they were trained with: load the same base weights first"));
     }
@@ -83,7 +107,31 @@ void assign_sparse(const at::Tensor& target, const at::Tensor& saved) {
   }
 }
 
+/// Each rank reads only what it keeps, so the ranks send each other nothing.
+void load_sharded(const Model& model, const std::map<std::string, at::Tensor>& targets,
+                  const StateSource& source) {
+  std::map<std::string, ParameterShard> shards;
+  for (ParameterShard& shard : shards_of(model))
+    shards[uncompiled_name(shard.name)] = std::move(shard);
+  for (const std::string& name : source.tensor_names()) {
+    const auto target = targets.find(uncompiled_name(name));
+    if (target == targets.end()) continue;
+    if (!target->second.is_meta()) {
+      assign_tensor(target->second, source.tensor(name));
+      continue;
+    }
+    const ParameterShard& shard = shards.at(target->first);
+    const at::Tensor elements =
+        source.slice(name, shard.place.strides, shard.place.begin, shard.local.numel());
+    assign_tensor(shard.local, elements.view(shard.local.sizes()));
+  }
+}
+
 }  // namespace
+
+std::vector<ParameterShard> shards_of(const Model& model) {
+  return model.sharded ? model.sharded->shards() : std::vector<ParameterShard>();
+}
 
 void assign_tensor(const at::Tensor& target, const at::Tensor& saved) {
   const c10::InferenceMode as_it_was_made(target.is_inference());
@@ -103,34 +151,31 @@ void assign_tensor(const at::Tensor& target, const at::Tensor& saved) {
 }
 
 std::string uncompiled_name(std::string name) {
-  constexpr std::string_view kWrapper = "_orig_mod.";
-  for (std::size_t at = 0; (at = name.find(kWrapper, at)) != std::string::npos;) {
-    if (at == 0 || name[at - 1] == '.') {
-      name.erase(at, kWrapper.size());
-    } else {
-      ++at;
-    }
-  }
-  return name;
+  return without_part(state_dict_name(std::move(name)), "_orig_mod.");
 }
 
 std::string weight_fingerprint(const at::Tensor& parameter) {
   return concat(std::hex, fingerprint(parameter));
 }
 
-StateDict model_state_dict(const Group& group, const NamedTensors& parameters,
-                           const NamedTensors& buffers, Scope scope,
-                           const BufferShapes& first_shapes, const LeftOut& left_out) {
+StateDict model_state_dict(const Group& group, const Model& model, const NamedTensors& buffers,
+                           Scope scope, const BufferShapes& first_shapes, const LeftOut& left_out) {
   const std::set<std::string> differing =
       scope == Scope::Checkpoint ? differing_buffers(group, buffers) : std::set<std::string>();
   StateDict state;
   Dict frozen;
-  for (const auto& [name, tensor] : parameters) {
-    if (const auto found = left_out.find(name); found != left_out.end()) {
-      frozen.emplace_back(uncompiled_name(name), found->second);
+  const auto add_parameter = [&](StateEntry entry) {
+    if (const auto found = left_out.find(entry.key); found != left_out.end()) {
+      frozen.emplace_back(uncompiled_name(entry.key), found->second);
     } else {
-      state.tensors.push_back({name, tensor});
+      state.tensors.push_back(std::move(entry));
     }
+  };
+  for (const auto& [name, tensor] : model.parameters) add_parameter({name, tensor});
+  for (const ParameterShard& shard : shards_of(model)) {
+    const at::Tensor elements =
+        shard.is_replica ? shard.local.new_empty({0}) : shard.local.reshape(-1);
+    add_parameter({shard.name, elements, Placement::Sharded, shard.place});
   }
   if (!frozen.empty()) state.fields.push_back({"frozen", std::move(frozen)});
   Dict own;
@@ -147,6 +192,7 @@ StateDict model_state_dict(const Group& group, const NamedTensors& parameters,
       resized.emplace_back(name);
     }
   }
+  for (StateEntry& entry : state.tensors) entry.key = state_dict_name(std::move(entry.key));
   state.fields.push_back({"resized_buffers", std::move(resized)});
   if (differing.empty()) return state;
   state.fields.push_back({"own_buffers", List(differing.begin(), differing.end())});
@@ -154,8 +200,7 @@ StateDict model_state_dict(const Group& group, const NamedTensors& parameters,
   return state;
 }
 
-void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
-                const StateSource& source) {
+void load_model(const Model& model, const NamedTensors& buffers, const StateSource& source) {
   std::map<std::string, at::Tensor> unused;
   for (const std::string& name : source.tensor_names()) {
     unused[uncompiled_name(name)] = source.outline(name);
@@ -174,7 +219,7 @@ void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
   }
 
   std::map<std::string, at::Tensor> targets;
-  const NamedTensors wanted = without_left_out(parameters, source);
+  const NamedTensors wanted = without_left_out(model, source);
   for (const NamedTensors* tensors : {&wanted, &buffers}) {
     for (const auto& [name, tensor] : *tensors) {
       const auto entry = unused.extract(uncompiled_name(name));
@@ -198,6 +243,7 @@ void load_model(const NamedTensors& parameters, const NamedTensors& buffers,
   }
   for (const auto& [name, saved] : own_buffers)
     assign_tensor(targets.extract(name).mapped(), saved);
+  if (model.sharded) return load_sharded(model, targets, source);
   source.visit_tensors([&](const std::string& name, const at::Tensor& saved) {
     const auto target = targets.find(uncompiled_name(name));
     if (target != targets.end()) assign_tensor(target->second, saved);

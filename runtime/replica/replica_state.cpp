@@ -18,7 +18,7 @@ ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& opti
       scaler(this->group, options),
       model(this->group, std::move(module), call),
       norms(this->group, model.module(), number, options.batch_norm, call),
-      rng(this->group, options, model.parameters(), call),
+      rng(this->group, options, model.sizes(), call),
       reducer(
           this->group.state(), model.parameters(),
           expected_sparse(model.module(), model.parameters()), options, model.module().raise,
@@ -36,7 +36,10 @@ ReplicaState::ReplicaState(Group group, Model module, const ReplicaOptions& opti
 
 ReplicaState::~ReplicaState() = default;
 
-void ReplicaState::drop_step() { step.reset(); }
+void ReplicaState::drop_step() {
+  step.reset();
+  if (model.sharded() != nullptr) model.sharded()->drop_step(/*clears_grad=*/false);
+}
 
 void ReplicaState::require_membership(const Call& call) const {
   const Comm& comm = group.state();
@@ -65,7 +68,7 @@ void ReplicaState::advance(const std::function<void()>& part, const Call& call) 
   try {
     part();
   } catch (...) {
-    step.reset();
+    drop_step();
     throw;
   }
   if (step->is_complete()) finish_step(call);
@@ -87,7 +90,12 @@ void ReplicaState::backward(const MicroBatch& micro_batch, const Call& call) {
 
 // The replica is between steps before the step commits, since a hook may then run an optimizer.
 void ReplicaState::finish_step(const Call& call) {
-  if (step) std::exchange(step, nullptr)->finish(call);
+  try {
+    if (step) std::exchange(step, nullptr)->finish(call);
+  } catch (...) {
+    drop_step();
+    throw;
+  }
 }
 
 void ReplicaState::require_between_steps(const char* action, const Call& call) const {
@@ -152,6 +160,7 @@ void ReplicaState::load_state_dict(const StateSource& source, Scope scope) {
   scaler.load(source.get("loss_scaling"));
   if (scope == Scope::Rollback) return;
   reducer.gradients().discard();
+  if (model.sharded() != nullptr) model.sharded()->drop_step(/*clears_grad=*/true);
   norms.resume(source.has("batch_norm") ? source.get("batch_norm").as<std::string>() : "local");
   if (scope == Scope::Checkpoint) {
     norms.follow(/*after_forward=*/false, {});

@@ -46,16 +46,14 @@ void tell_verifier(std::optional<std::uint64_t> seed_of_own_stream) {
 }  // namespace
 
 RngStreams::RngStreams(const Group& group, const ReplicaOptions& options,
-                       const Parameters& parameters, const Call& call)
+                       std::vector<std::pair<std::string, std::int64_t>> model, const Call& call)
     : group_(group),
       switch_(StreamSwitch::of(group.state())),
       reseeds_(options.reseed),
       has_own_seed_(options.seed.has_value()),
+      model_(std::move(model)),
       shared_generator_(make_cpu_generator(0)),
       users_seed_(initial_seed()) {
-  for (int index = 0; index < parameters.count(); ++index) {
-    model_.emplace_back(parameters.name(index), parameters.tensor(index).numel());
-  }
   const Value first = broadcast(group, options.seed.value_or(users_seed_), 0, call.as("seed"));
   seed_ = for_model(first.as<std::int64_t>());
   begin_step(0);

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <vector>
-#include "runtime/reducer/parameters.h"
+
 #include "runtime/replica/stream_switch.h"
 
 namespace allstep::detail {
@@ -16,9 +16,9 @@ namespace allstep::detail {
 class RngStreams {
  public:
   /// Collective. Two models with one seed, as in a GAN, must not restart each other's stream, so
-  /// the streams depend on the `parameters` too.
-  RngStreams(const Group& group, const ReplicaOptions& options, const Parameters& parameters,
-             const Call& call);
+  /// the streams depend on the names and sizes of the `model`'s parameters too.
+  RngStreams(const Group& group, const ReplicaOptions& options,
+             std::vector<std::pair<std::string, std::int64_t>> model, const Call& call);
 
   RngStreams(const RngStreams&) = delete;
   RngStreams& operator=(const RngStreams&) = delete;

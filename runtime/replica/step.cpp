@@ -64,6 +64,7 @@ Step::Step(ReplicaState& replica, std::optional<Declaration> declaration)
     : replica_(replica),
       group_(replica.group),
       declared_(std::move(declaration)),
+      sharded_(replica.model.sharded()),
       loss_(replica, declared_) {
   replica_.losses.open_step(group_.state().connection.generation);
 }
@@ -99,14 +100,15 @@ void Step::begin(const Call& call) {
 void Step::backward(const MicroBatch& micro_batch, const Call& call) {
   const bool is_last = declared_ ? done_ + 1 == declared_->micro_batches : micro_batch.last;
   explaining_skips(driver_, [&] {
+    loss_.read(micro_batch, call);  // It may run a checkpointed part of the model again.
     replica_.norms.serve_forward(!is_last || has_graph_collectives(), call);
-    loss_.read(micro_batch, call);
     if (!is_open_) return open(call);
     if (!declared_) attempt([&] { sum_weights(call); });
   });
   ++done_;
   complete_ = complete_ || is_last;
   attempt([&] { run_backward(micro_batch, call); });
+  if (sharded_ != nullptr) attempt([&] { sharded_->end_micro_batch(complete_); });
   serve_backward(call);
   if (!complete_ && driver_ == nullptr) replica_.rng.begin_micro_batch(1 + done_);
 }
@@ -203,7 +205,7 @@ void Step::open(const Call& call) {
     });
   }
   // Unscaled in a half type, the small gradients that the scale has saved would be lost after all.
-  if (replica_.reducer.order().layout()->has_half_gradients()) {
+  if (replica_.reducer.order().layout()->has_half_gradients() || sharded_ != nullptr) {
     loss_scale_ = replica_.scaler.copy_of_scale();
   }
   replica_.reducer.open({.sharded = sum[shard] == group_.size(),
@@ -215,6 +217,7 @@ void Step::open(const Call& call) {
                         grads, call);
   if (loss_.may_divide() && replica_.reducer.gradients().hold_values(grads))
     loss_.forbid_division();
+  if (sharded_ != nullptr) sharded_->open_step();
   is_open_ = true;
 }
 
@@ -294,7 +297,9 @@ void Step::run_backward(const MicroBatch& micro_batch, const Call& call) {
                                                   : scale.on_device});
   }
   Factor of_gradients = loss_scale_.defined() ? Factor() : replica_.scaler.inverse_scale();
-  of_gradients.on_host *= take_out_rounding(losses);
+  const double for_rounding = take_out_rounding(losses);
+  of_gradients.on_host *= for_rounding;
+  if (sharded_ != nullptr) sharded_->begin_backward(for_rounding);
   replica_.check.observe_leaves(losses);
 
   const GraphCollectives& in_graph = replica_.context.graph_collectives;

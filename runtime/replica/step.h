@@ -5,6 +5,7 @@
 #include <exception>
 #include <optional>
 
+#include "runtime/context/sharded_parameters.h"
 #include "runtime/reducer/reducer.h"
 #include "runtime/replica/external_gradients.h"
 #include "runtime/replica/step_loss.h"
@@ -76,12 +77,15 @@ class Step {
   Summary close(const Reducer::Outcome& outcome, const Call& call);
   /// Returns false if the step is known to be skipped.
   bool check_finite(const Reducer::Outcome& outcome, const Summary& summary, const Call& call);
+  /// Returns the sharded parameters that have got a gradient.
+  std::vector<at::Tensor> commit_sharded(bool applies, const Summary& summary);
   void commit(Reducer::Outcome outcome, const Summary& summary, const Call& call);
 
   ReplicaState& replica_;
   const Group& group_;
   std::optional<Declaration> declared_;
   StepDriver* const driver_ = declared_ ? declared_->driver : nullptr;
+  ShardedParameters* const sharded_;  ///< Null unless FSDP2 has some of the parameters.
   StepLoss loss_;
   int done_ = 0;  ///< Micro-batches.
   bool is_open_ = false;

@@ -90,17 +90,35 @@ Step::Summary Step::close(const Reducer::Outcome& outcome, const Call& call) {
 bool Step::check_finite(const Reducer::Outcome& outcome, const Summary& summary, const Call& call) {
   GradScaler& scaler = replica_.scaler;
   const GradScaler::Step which{replica_.steps + 1, !summary.with_samples.empty(), call};
+  const auto in_shards = sharded_ != nullptr && scaler.checks() ? sharded_->find_not_finite()
+                                                                : ShardedParameters::NotFinite();
   if (group_.device().is_cpu() || !scaler.checks()) {
     const int first = outcome.buckets.first_not_finite();
-    scaler.record(which, summary.not_finite,
-                  first >= 0 ? replica_.model.parameters().name(first) : "");
-    return summary.not_finite.empty();
+    std::vector<int> ranks;
+    std::ranges::set_union(summary.not_finite, in_shards.ranks, std::back_inserter(ranks));
+    scaler.record(which, ranks,
+                  first >= 0 ? replica_.model.parameters().name(first) : in_shards.parameter);
+    return ranks.empty();
   }
-  scaler.record_later(which, outcome.buckets.read_finite_flags(summary.uses));
-  if (all_take_found_inf_ || (replica_.update.guards_stock_optimizer() && !scaler.skips()))
+  const at::Tensor flags = outcome.buckets.read_finite_flags(summary.uses);
+  for (const int rank : in_shards.ranks) flags[rank].fill_(1);
+  scaler.record_later(which, flags);
+  if (all_take_found_inf_ ||
+      (replica_.update.guards_stock_optimizer() && !scaler.skips() && in_shards.ranks.empty()))
     return true;
   scaler.catch_up();  // Nothing will keep the next update from using the gradients.
   return scaler.last_ranks().empty();
+}
+
+std::vector<at::Tensor> Step::commit_sharded(bool applies, const Summary& summary) {
+  if (sharded_ == nullptr) return {};
+  if (!applies) {
+    sharded_->drop_step(/*clears_grad=*/true);
+    return {};
+  }
+  std::vector<at::Tensor> divisors{loss_scale_, summary.divisor};
+  std::erase_if(divisors, std::not_fn(&at::Tensor::defined));
+  return sharded_->commit_step(divisors, summary.with_samples);
 }
 
 void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& call) {
@@ -117,6 +135,7 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
   for (const at::Tensor& divisor : {loss_scale_, summary.divisor}) {
     if (divisor.defined() && !used.empty()) replica_.update.divide(divisor, used, call);
   }
+  const std::vector<at::Tensor> used_shards = commit_sharded(applies, summary);
 
   if (summary.needs_plan) reducer.plan(outcome, replica_.labelled(call, "when buckets leave"));
   if (!summary.with_samples.empty()) {
@@ -128,8 +147,9 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
       sync_buffers(group_, replica_.model.module().buffers(), first, loss_.had_samples(),
                    replica_.labelled(call, "buffers"));
     }
-    replica_.steps_without_gradient =
-        summary.any_gradient ? 0 : replica_.steps_without_gradient + 1;
+    replica_.steps_without_gradient = summary.any_gradient || !used_shards.empty() || !applies
+                                          ? 0
+                                          : replica_.steps_without_gradient + 1;
   }
   if (replica_.steps_without_gradient >= kStepsWithoutGradient) {
     replica_.warn_once("no gradient", [&] {
@@ -147,6 +167,7 @@ void Step::commit(Reducer::Outcome outcome, const Summary& summary, const Call& 
   for (const int index : used) {
     if (summary.any_gradient) run_post_accumulate_hooks(parameters.tensor(index));
   }
+  std::ranges::for_each(used_shards, run_post_accumulate_hooks);
 }
 
 }  // namespace allstep::detail

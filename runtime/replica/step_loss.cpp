@@ -57,6 +57,10 @@ void StepLoss::set_options() {
   options_.find_parameter = [this](const at::Tensor& tensor) -> std::optional<int> {
     TrackedModel& model = replica_.model;
     if (const std::optional<int> index = model.parameters().find(tensor)) return index;
+    if (const auto sharded =
+            model.sharded() != nullptr ? model.sharded()->find(tensor) : std::nullopt) {
+      return model.parameters().count() + 1 + *sharded;
+    }
     // One that has just been added gets its index when the step opens.
     const bool is_new = model.has_changed() && std::ranges::any_of(model.current_parameters(),
                                                                    [&](const at::Tensor& other) {

@@ -1,5 +1,7 @@
 #include "runtime/replica/tracked_model.h"
 
+#include <c10/util/accumulate.h>
+
 #include "common/hash.h"
 #include "common/text.h"
 #include "runtime/comm/comm.h"
@@ -29,6 +31,18 @@ TrackedModel::TrackedModel(const Group& group, Model model, const Call& call)
   broadcast_tensors(group, model_.buffers(), 0, call.as("initial buffers"));
   parameters_.follow(distinct);
   first_buffer_shapes_ = shapes_of(saved_buffers());
+}
+
+std::vector<std::pair<std::string, std::int64_t>> TrackedModel::sizes() const {
+  std::vector<std::pair<std::string, std::int64_t>> sizes;
+  sizes.reserve(parameters_.count());
+  for (int index = 0; index < parameters_.count(); ++index) {
+    sizes.emplace_back(parameters_.name(index), parameters_.tensor(index).numel());
+  }
+  for (const ParameterShard& shard : shards_of(model_)) {
+    if (!shard.is_alias) sizes.emplace_back(shard.name, c10::multiply_integers(shard.place.sizes));
+  }
+  return sizes;
 }
 
 bool TrackedModel::has_changed() {
@@ -81,7 +95,7 @@ NamedTensors TrackedModel::saved_buffers() const {
 
 StateDict TrackedModel::state_dict(Scope scope) const {
   if (scope != Scope::Rollback) {
-    return model_state_dict(group_, model_.parameters, saved_buffers(), scope, first_buffer_shapes_,
+    return model_state_dict(group_, model_, saved_buffers(), scope, first_buffer_shapes_,
                             left_out_);
   }
   StateDict state;
@@ -90,7 +104,7 @@ StateDict TrackedModel::state_dict(Scope scope) const {
 }
 
 void TrackedModel::load_state_dict(const StateSource& source, Scope scope) const {
-  if (scope != Scope::Rollback) return load_model(model_.parameters, saved_buffers(), source);
+  if (scope != Scope::Rollback) return load_model(model_, saved_buffers(), source);
   const NamedTensors buffers = saved_buffers();
   const std::map<std::string, at::Tensor> by_name(buffers.begin(), buffers.end());
   source.visit_tensors([&](const std::string& name, const at::Tensor& saved) {

@@ -2,6 +2,7 @@
 
 #include <allstep/replica.h>
 
+#include "runtime/context/sharded_parameters.h"
 #include "runtime/reducer/parameters.h"
 #include "runtime/replica/model_state.h"
 
@@ -15,6 +16,10 @@ class TrackedModel {
 
   const Model& module() const { return model_; }
   const Parameters& parameters() const { return parameters_; }
+  /// Null unless FSDP2 has some of the module's parameters, which parameters() then lacks.
+  ShardedParameters* sharded() const { return model_.sharded.get(); }
+  /// The name and the number of elements of each distinct parameter, sharded or not.
+  std::vector<std::pair<std::string, std::int64_t>> sizes() const;
   /// The module's distinct parameters as they are now, which the ranks may not have agreed on yet.
   std::vector<at::Tensor> current_parameters();
 

@@ -143,8 +143,10 @@ at::Tensor Update::clip(double max_norm, const Call& call) {
   for (const int index : standalone)
     others.push_back(replica_.model.parameters().tensor(index).grad());
   at::Tensor norm = exchange.norm(bucketed, others, call.as("gradient norm"));
+  ShardedParameters* const sharded = replica_.model.sharded();
+  if (sharded != nullptr) norm = norm.hypot(sharded->gradient_norm());
   if (observer_ != nullptr && !is_announced()) observer_->confirm_results();
-  if (present.empty()) return norm;
+  if (present.empty() && sharded == nullptr) return norm;
 
   if (!one_.defined()) one_ = at::ones({}, norm.options());
   const bool fused =
@@ -152,7 +154,9 @@ at::Tensor Update::clip(double max_norm, const Call& call) {
   at::Tensor divisor = at::empty({}, norm.options().dtype(fused ? at::kFloat : at::kDouble));
   // Unlike a clamp, fmax turns NaN into 1, which keeps it out of the buckets' padding.
   at::fmax_out(divisor, norm.add(1e-6).div_(max_norm), one_);
-  if (!comm.host_computes() || divisor.item<double>() != 1) divide(divisor, present, call);
+  if (comm.host_computes() && divisor.item<double>() == 1) return norm;
+  if (!present.empty()) divide(divisor, present, call);
+  if (sharded != nullptr) sharded->divide_gradients(divisor);
   return norm;
 }
 

@@ -7,6 +7,7 @@ set(host_files cursor loader published_models rank_zero same_data sampler saved_
 # The stages of gpu-check.sh in which files run on two ranks. Any other file is in "long".
 set(stage_of_device_exact exactness)
 set(stage_of_device_safety faults)
+set(stage_of_fsdp frameworks)
 set(stage_of_torch_backend frameworks)
 set(stage_of_training rest)
 set(needs_of_batch_norm torchvision)

@@ -37,6 +37,8 @@ def test_a_replacement_gets_the_jobs_answers_and_one_that_differs_is_turned_away
 
 ONE_RANK = """
 import sys, allstep, pytest, torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 group = allstep.Group.from_environment()
 replica = allstep.Replica(group, torch.nn.Linear(2, 1))
@@ -102,6 +104,11 @@ for options in shuffled, {"sampler": torch.utils.data.RandomSampler(range(6))}:
     assert epochs_of([4], **options) == epochs_of([], **options)
 with pytest.raises(allstep.Error, match="track it"):
     untracked.compute()
+group.init_process_group()
+with pytest.raises(allstep.Error, match="fully_shard.. under --min-ranks"):
+    allstep.Replica(group, fully_shard(torch.nn.Linear(2, 1)))
+with pytest.raises(allstep.Error, match="ZeroRedundancyOptimizer cannot be used with --min-ranks"):
+    tracking(ZeroRedundancyOptimizer(replica.parameters(), torch.optim.Adam))
 tracking(replica).run(lambda: sys.exit(75))
 """
 

@@ -98,6 +98,7 @@ def _device_module():
         set_rng_state=_set_rng_state,
         current_stream=torch.accelerator.current_stream,
         synchronize=torch.accelerator.synchronize,
+        stream=lambda stream: stream,
         Stream=torch.Stream,
         Event=torch.Event,
     )

@@ -24,12 +24,13 @@ from allstep._checkpoint.tracked import (
     set_options,
     volatile_of,
 )
-from allstep._checkpoint.zero_optimizer import LocalState, is_zero_optimizer
+from allstep._checkpoint.zero_optimizer import of_zero_optimizer
 from allstep._data.loader import DataLoader
 from allstep._data.reader import Reader
 from allstep._dist.description import describe_code
 from allstep._optim.optimizers import Optimizer
 from allstep._replica.replica import Replica
+from allstep._replica.stock_optimizers import is_zero_optimizer
 from allstep._util.arguments import require_group
 
 Result = TypeVar("Result")
@@ -131,7 +132,7 @@ class Checkpoints(_core.Checkpoints):
         elif isinstance(state, _core.Stateful):
             self._track_object(name, state)
         elif is_zero_optimizer(state):
-            self.track_per_rank(name, LocalState(state), regroup=LocalState.merge)
+            self._add(name, of_zero_optimizer(self._group, state))
         elif isinstance(state, DataLoader):
             self.track(name, state._stateful)
         elif isinstance(state, Reader):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from allstep import _core
 from allstep._checkpoint import state_dicts
+from allstep._util.slabs import api, chunk_of, is_dtensor, may_exist, slab_of, strides_of
 
 _MARK = "allstep: a DTensor beside the state "
 
@@ -37,66 +37,42 @@ class Split(NamedTuple):
     unsharded: list[tuple[str, Tensor]]
 
 
-def _api() -> Any:
-    """A program that has not imported it has no DTensor, and is spared the slow import."""
-    return sys.modules.get("torch.distributed.tensor")
-
-
-def may_exist() -> bool:
-    return _api() is not None
-
-
-def is_dtensor(value: object) -> bool:
-    return may_exist() and isinstance(value, _api().DTensor)
-
-
-def _chunk(size: int, parts: int, index: int) -> tuple[int, int]:
-    """The start and length of a part, as torch.chunk() cuts them."""
-    longest = -(-size // parts)
-    start = min(index * longest, size)
-    return start, min(longest, size - start)
-
-
-def _slab(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[int, ...] | None:
-    """The dimension, start and length of this rank's part, if that is one slice of the tensor."""
-    cuts = [(axis, it) for axis, it in enumerate(placements) if not it.is_replicate()]
-    if not shape or any(type(it) is not _api().Shard for _, it in cuts):
-        return None
-    dim, *others = {it.dim % len(shape) for _, it in cuts} or {0}
-    if others:
-        return None
-    start, length = 0, shape[dim]
-    for axis, _ in cuts:
-        offset, length = _chunk(length, mesh.size(axis), mesh.get_coordinate()[axis])
-        start += offset
-    return dim, start, length
-
-
-def _strides(shape: Sequence[int], outermost: int = 0) -> tuple[int, ...]:
-    outline = torch.empty(tuple(shape), device="meta")
-    if outermost == 0:
-        return outline.stride()
-    moved = torch.empty(outline.movedim(outermost, 0).shape, device="meta")
-    return moved.movedim(0, outermost).stride()
-
-
 def _shard_of(key: str, tensor: Any) -> Shard:
     shape, mesh, local = tensor.shape, tensor.device_mesh, tensor.to_local()
     if mesh.get_coordinate() is None:
-        return Shard(key, local.new_empty(0), shape, _strides(shape), 0, local)
-    if slab := _slab(shape, mesh, tensor.placements):
+        return Shard(key, local.new_empty(0), shape, strides_of(shape), 0, local)
+    if slab := slab_of(shape, mesh, tensor.placements):
         dim, start, _ = slab
-        elements, strides = local.movedim(dim, 0).reshape(-1), _strides(shape, dim)
+        elements, strides = local.movedim(dim, 0).reshape(-1), strides_of(shape, dim)
         return Shard(key, elements, shape, strides, start * (shape.numel() // shape[dim]), local)
     # Blocks and partial sums are no range of elements, so the ranks cut the whole tensor anew.
     place = mesh.mesh.flatten().tolist().index(mesh.get_rank())
-    begin, count = _chunk(shape.numel(), mesh.size(), place)
+    begin, count = chunk_of(shape.numel(), mesh.size(), place)
     elements = tensor.full_tensor().reshape(-1)[begin : begin + count].clone()
-    return Shard(key, elements, shape, _strides(shape), begin, local)
+    return Shard(key, elements, shape, strides_of(shape), begin, local)
 
 
 def _layout(mesh: Any, placements: Sequence[Any]) -> str:
     return f"{list(mesh.shape)} {list(placements)}"
+
+
+def _reference(key: str, tensor: Tensor, **placement: object) -> str:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _MARK + json.dumps({"key": key, "shape": tensor.shape, "dtype": dtype, **placement})
+
+
+def split_own(state: Any) -> tuple[Any, list[Shard]]:
+    """Takes out tensors that this rank alone has, each as one shard. Single numbers stay."""
+    shards: list[Shard] = []
+
+    def take_out(value: Any, path: str) -> Any:
+        if type(value) is not Tensor or value.layout != torch.strided or value.numel() <= 1:
+            return value
+        key, shape = path[1:], value.shape
+        shards.append(Shard(key, value.detach().reshape(-1), shape, strides_of(shape), 0, value))
+        return _reference(key, value, dims=[], on_all_ranks=False)
+
+    return state_dicts.with_leaves(state, take_out), shards
 
 
 def split(state: Any) -> Split:
@@ -122,16 +98,14 @@ def split(state: Any) -> Split:
             shards[key] = _shard_of(key, tensor)
         else:
             unsharded[key] = torch.empty(tensor.shape, dtype=tensor.dtype)
-        reference = {
-            "key": key,
-            "shape": tensor.shape,
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-            "dims": [getattr(it, "dim", None) for it in placements],
-            "layout": _layout(mesh, placements),
-            "device": mesh.device_type,
-            "on_all_ranks": mesh.shape == (torch.distributed.get_world_size(),),
-        }
-        return _MARK + json.dumps(reference)
+        return _reference(
+            key,
+            tensor,
+            dims=[getattr(it, "dim", None) for it in placements],
+            layout=_layout(mesh, placements),
+            device=mesh.device_type,
+            on_all_ranks=mesh.shape == (torch.distributed.get_world_size(),),
+        )
 
     outline = state_dicts.with_leaves(state, take_out)
     if not shards:
@@ -156,8 +130,8 @@ def _plain_path(path: str) -> str:
 
 
 def _distribute(whole: Tensor, mesh: Any, placements: Sequence[Any]) -> Any:
-    summed = [_api().Replicate() if it.is_partial() else it for it in placements]
-    return _api().distribute_tensor(whole, mesh, summed, src_data_rank=None)
+    summed = [api().Replicate() if it.is_partial() else it for it in placements]
+    return api().distribute_tensor(whole, mesh, summed, src_data_rank=None)
 
 
 class Joiner:
@@ -174,9 +148,14 @@ class Joiner:
     def join(self, outline: Any) -> Any:
         return state_dicts.with_leaves(outline, self._put_back)
 
+    def _like(self, path: str) -> Tensor | None:
+        while path not in self._current and path:
+            path = path.rpartition("/")[0]
+        return self._current.get(path)
+
     def _put_back(self, value: Any, path: str) -> Any:
         path = _plain_path(path)
-        like: Any = self._current.get(path, self._current.get(path.rpartition("/")[0]))
+        like: Any = self._like(path)
         if isinstance(value, str) and value.startswith(_MARK):
             return self._read_dtensor(json.loads(value.removeprefix(_MARK)), like)
         if type(value) is Tensor and is_dtensor(like) and value.ndim and value.shape == like.shape:
@@ -214,17 +193,17 @@ class Joiner:
             local = self._own[key]
         elif mesh is not None and mesh.get_coordinate() is None:
             local = torch.empty(0, dtype=getattr(torch, saved["dtype"]))
-        elif mesh is not None and shape.numel() > 0 and (slab := _slab(shape, mesh, placements)):
+        elif mesh is not None and shape.numel() > 0 and (slab := slab_of(shape, mesh, placements)):
             dim, start, length = slab
             others = shape[:dim] + shape[dim + 1 :]
             row = math.prod(others)
-            elements = self._read(key, _strides(shape, dim), start * row, length * row)
+            elements = self._read(key, strides_of(shape, dim), start * row, length * row)
             local = elements.view(length, *others).movedim(0, dim).contiguous()
         else:
-            whole = self._read(key, _strides(shape), 0, shape.numel()).view(shape)
+            whole = self._read(key, strides_of(shape), 0, shape.numel()).view(shape)
             return whole if mesh is None else _distribute(whole, mesh, placements)
-        return _api().DTensor.from_local(
-            local, mesh, placements, shape=shape, stride=_strides(shape)
+        return api().DTensor.from_local(
+            local, mesh, placements, shape=shape, stride=strides_of(shape)
         )
 
 
@@ -232,4 +211,4 @@ def _placements_for(saved: dict[str, Any], like: Any, mesh: Any) -> Sequence[Any
     if like is not None and list(like.shape) == saved["shape"]:
         return tuple(like.placements)
     dims = saved["dims"] if len(saved["dims"]) == mesh.ndim else [None] * mesh.ndim
-    return [_api().Replicate() if dim is None else _api().Shard(dim) for dim in dims]
+    return [api().Replicate() if dim is None else api().Shard(dim) for dim in dims]

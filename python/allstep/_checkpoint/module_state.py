@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from allstep import _core
 from allstep._checkpoint.state_dicts import renamed_for, uncompiled_name
 from allstep._replica.replica import Replica
+from allstep._util.slabs import is_dtensor
 
 
 class ExtraState:
@@ -55,8 +56,15 @@ class FrozenWeights:
         self._first = self._fingerprints()
 
     def _fingerprints(self) -> dict[str, str]:
-        named = self._replica.module.named_parameters(remove_duplicate=False)
-        return {name: _core.fingerprint(it) for name, it in named if not it.requires_grad}
+        """Collective if the model is sharded, so that they do not depend on the ranks."""
+        named = dict(self._replica.module.named_parameters(remove_duplicate=False))
+        if self._replica._sharded:
+            named.update(self._replica._sharded.named_parameters())
+        return {
+            name: _core.fingerprint(it.full_tensor() if is_dtensor(it) else it)  # type: ignore[attr-defined]
+            for name, it in named.items()
+            if not it.requires_grad
+        }
 
     @contextlib.contextmanager
     def left_out(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from allstep import _core
 from allstep._checkpoint import dtensors, large_tensors, state_dicts
 from allstep._checkpoint.module_state import ExtraState, LateBuffers
 from allstep._optim.optimizers import Optimizer
+from allstep._util import slabs
 
 Restore = Callable[[Any], object]
 Regroup = Callable[[list[Any]], Any]
@@ -50,7 +51,7 @@ class Tracked:
         return lambda: restore(state_dicts.copy_of(kept))
 
     def has_dtensors(self) -> bool:
-        return dtensors.may_exist() and any(map(dtensors.is_dtensor, self.tensors().values()))
+        return slabs.may_exist() and any(map(slabs.is_dtensor, self.tensors().values()))
 
     def open_shards(self, read: dtensors.Read, own: dict[str, Tensor]) -> None:
         self._joiner = dtensors.Joiner(self.tensors(), read, own)
@@ -128,7 +129,7 @@ def volatile_of(owner: Any) -> tuple[Callable[[], Any], Restore] | None:
     return owner.state_dict, owner.load_state_dict
 
 
-def _tensors_of(owner: Any) -> dict[str, Tensor]:
+def tensors_of(owner: Any) -> dict[str, Tensor]:
     if not isinstance(owner, torch.optim.Optimizer):
         return dtensors.tensors_by_path(owner.state_dict())
     # A new optimizer has no state yet, so its parameters stand in for it.
@@ -166,6 +167,6 @@ def of_object(name: str, owner: Any, regroup: Regroup | None) -> Tracked:
         regroup,
         large_tensors.unpack,
         volatile_of(owner),
-        partial(_tensors_of, owner),
+        partial(tensors_of, owner),
         may_shard_anew=isinstance(owner, nn.Module | torch.optim.Optimizer),
     )

@@ -13,7 +13,7 @@ from allstep import _core
 from allstep._integrations.local_batch import LocalBatch
 from allstep._integrations.one_process_random import OneProcessRandom
 from allstep._integrations.uneven_gathers import UnevenGathers
-from allstep._replica import stock_optimizers
+from allstep._replica import fsdp, stock_optimizers
 from allstep._replica.replica import Replica
 
 _TO_ACCEPT = "With a weight, check_weights=False accepts a loss that depends on the split."
@@ -84,6 +84,10 @@ class Bridge:
         if not self.random.is_detached:
             self.random.detach()
         whole = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
+        if fsdp.has_shards(whole):
+            raise _core.Error(
+                "allstep's adapters refuse fully_shard(): use a Replica in your own loop"
+            )
         latest = next(iter(stock_optimizers.replicas_of(whole.parameters)), None)
         if type(latest) is Replica and latest.module is whole:
             self.replica = latest  # The user has made it, for an optimizer of allstep's.

@@ -92,6 +92,11 @@ class Optimizer(torch.optim.Optimizer):
         else:
             groups = _listed((params or []) if replica is None else replica)
             replica = _find_replica(groups)
+        if replica._sharded:
+            raise _core.Error(
+                f"allstep.{type(self).__name__} cannot update a model after fully_shard(): use "
+                f"torch.optim.{type(self).__name__}, whose state is then sharded too"
+            )
         super().__init__(groups, defaults)
         self._replica = replica
         self._core = _core.Optimizer(replica, self._algorithm, self.param_groups, sharding)

@@ -3,14 +3,18 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
 
 from allstep import _core
 from allstep._data.micro_batches import MicroBatches
-from allstep._util import rng
+from allstep._replica import fsdp_checks
+from allstep._util import rng, slabs
+
+if TYPE_CHECKING:
+    from allstep._replica.replica import Replica
 
 Term = Tensor | None | tuple[Tensor | None, SupportsFloat]
 Loss = Tensor | Iterable[Term] | Mapping[str, Term] | None
@@ -18,16 +22,22 @@ Figure = Tensor | tuple[SupportsFloat, SupportsFloat]
 Weighted = tuple[Tensor | None, float | None]
 
 
+def _plain(loss: Tensor | None) -> Tensor | None:
+    if slabs.is_dtensor(loss):
+        fsdp_checks.refuse_direct_use("a parameter")
+    return loss
+
+
 def _loss_and_weight(term: Any) -> Weighted:
     if isinstance(term, Tensor | None):
-        return term, None
+        return _plain(term), None
     if (
         isinstance(term, tuple | list)
         and len(term) == 2
         and isinstance(term[0], Tensor | None)
         and hasattr(term[1], "__float__")
     ):
-        return term[0], float(term[1])
+        return _plain(term[0]), float(term[1])
     raise TypeError(
         "backward() takes a loss, as in replica.backward(loss); a loss and its weight, which is "
         "what it is the mean over; or a list or dict of losses or (loss, weight) pairs alone"
@@ -57,9 +67,17 @@ def _is_loss_and_weight(result: Any) -> bool:
     return not weight.is_floating_point()
 
 
-def forward_backward(
-    replica: _core.Replica, compute_loss: Callable[[Any], Any], batch: Any
-) -> Tensor:
+def _calling(replica: "Replica", function: Callable[[Any], Any], micro_batch: Any) -> Any:
+    """A micro-batch that runs out of memory comes again, and FSDP2 must then start afresh."""
+    try:
+        return function(micro_batch)
+    except BaseException:
+        if replica._sharded:
+            replica._sharded.end_passes()
+        raise
+
+
+def forward_backward(replica: "Replica", compute_loss: Callable[[Any], Any], batch: Any) -> Tensor:
     if not callable(compute_loss):
         raise TypeError(
             "write replica.forward_backward(compute_loss, batch), where compute_loss(micro_batch) "
@@ -71,7 +89,7 @@ def forward_backward(
         micro_batch = share._on_device(begin, end, device)
         if seed is not None:
             rng.seed_beside_torch(seed)
-        result = compute_loss(micro_batch)
+        result = _calling(replica, compute_loss, micro_batch)
         if result is None:
             raise TypeError("compute_loss has returned None: it must return the loss")
         return terms_of([result] if _is_loss_and_weight(result) else result)
@@ -103,11 +121,11 @@ def _values_and_weight(figure: Any) -> Weighted:
 
 
 def evaluate(
-    group: _core.Group,
-    module: nn.Module,
+    replica: "Replica",
     measure: Callable[[Any], Mapping[str, Figure]],
     loader: Iterable[Any],
 ) -> dict[str, float]:
+    group = replica._group
     usage = "write replica.evaluate(measure, loader), where measure(batch) returns a dict"
     if not callable(measure):
         raise TypeError(usage)
@@ -118,14 +136,18 @@ def evaluate(
         )
 
     def figures_of(share: MicroBatches, begin: int, end: int) -> dict[str, Weighted]:
-        figures = measure(share._on_device(begin, end, group.device))
+        figures = _calling(replica, measure, share._on_device(begin, end, group.device))
         if not isinstance(figures, Mapping):
             raise TypeError(f"{usage}, not a {type(figures).__name__}")
         return {str(name): _values_and_weight(figure) for name, figure in figures.items()}
 
     metrics = _core.Metrics(group)
-    with _evaluating(module):
+    with _evaluating(replica.module):
         for share in map(MicroBatches._of, loader):
             add = functools.partial(figures_of, share)
             _core.add_share(metrics, group, share._cut.ranges, share._batcher, add)
+            replica._serve_evaluation(False)
+        replica._serve_evaluation(True)
+    if replica._sharded:
+        replica._sharded.end_passes()
     return {name: mean.value for name, mean in metrics.compute().items()}

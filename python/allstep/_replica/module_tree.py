@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 from torch import nn
 
 from allstep import _core
@@ -18,3 +20,11 @@ class ModuleTree:
 
     def is_current(self) -> bool:
         return _core.tables_hold(self.modules, self._tables, self._contents)
+
+    def differs_only_in(self, is_passed_over: Callable[[object], bool]) -> bool:
+        """Whether each member that has changed is such a one, and was so before."""
+        contents = _core.table_contents(self.modules, self._tables)
+        return len(contents) == len(self._contents) and all(
+            now is before or (is_passed_over(now) and is_passed_over(before))
+            for now, before in zip(contents, self._contents, strict=True)
+        )

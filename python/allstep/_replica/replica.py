@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from allstep import _core
 from allstep._nn.batch_norms import BatchNorms
-from allstep._replica import loops, sparse, stock_optimizers
+from allstep._replica import fsdp, fsdp_checks, loops, sparse, stock_optimizers
 from allstep._replica.buffers import Buffers
 from allstep._replica.parameters import Parameters
 
@@ -48,7 +48,8 @@ class Replica(_core.Replica):
     Args:
         group: The ranks that train the module.
         module: The model, with all parameters that the loss trains. It is moved to the group's
-            device, gets rank 0's state, and is kept as the attribute `module`.
+            device, gets rank 0's state, and is kept as the attribute `module`. After FSDP2's
+            `fully_shard()`, each rank keeps its own shards.
         bucket_mb: The size in MiB of the buckets in which gradients are sent during backward. By
             default it is chosen from the model's size.
         seed: The seed of the random numbers in training, such as dropout's. By default it is rank
@@ -104,9 +105,17 @@ class Replica(_core.Replica):
                 f"a Replica takes the place of {type(module).__name__}: pass its .module"
             )
         self._group = group  # Keeps it known to torchmetrics.
-        self.module = module.to(group.device)
+        self.module = module
         # The garbage collector cannot follow references from C++, so the strong ones are here.
-        self._parameters = Parameters(module)
+        self._sharded: fsdp.ShardedModel | None = None
+        if fsdp.has_shards(module):
+            fsdp_checks.check_job(group, wire)
+            self._sharded = fsdp.ShardedModel(group, module)
+            self._sharded.gradients.checks_finite = non_finite != "ignore"
+        else:
+            fsdp_checks.check_unknown_sharding(module, [], module.named_parameters())
+            module.to(group.device)
+        self._parameters = Parameters(module, self._sharded)
         self._buffers = Buffers(module)
         self._norms = BatchNorms(module)
         super().__init__(
@@ -127,7 +136,10 @@ class Replica(_core.Replica):
             batch_norm,
             weakref.proxy(self._norms),
             check_weights,
+            self._sharded and weakref.proxy(self._sharded),
         )
+        if self._sharded:
+            self._sharded.attach(self)
         self._buffers.broadcast_constants(group)
         stock_optimizers.watch(self)
 
@@ -167,7 +179,7 @@ class Replica(_core.Replica):
         Returns:
             Each figure's mean over the whole data set. It is the same on all ranks.
         """
-        return loops.evaluate(self._group, self.module, measure, loader)
+        return loops.evaluate(self, measure, loader)
 
     def begin_step(
         self,
@@ -219,7 +231,7 @@ class Replica(_core.Replica):
                 where the graph does not show that, as in a compiled loss.
             retain_graph: Whether to keep the graph for another backward pass.
         """
-        if isinstance(loss, Tensor) and (weight is None or isinstance(weight, int | float)):
+        if type(loss) is Tensor and (weight is None or isinstance(weight, int | float)):
             self._backward_one(loss, weight, retain_graph)  # The usual form, in few calls.
             return
         terms, names = loops.terms_of(loss if weight is None else [(loss, weight)])

@@ -15,9 +15,9 @@ def table_names(module: nn.Module) -> list[str]:
     ]
 
 
-def make_dense_for(optimizer: torch.optim.Optimizer) -> None:
-    """Makes the sparse gradients dense that one of torch's optimizers would refuse."""
-    for group in optimizer.param_groups:
+def make_dense_for(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
+    """Makes those sparse gradients of the `groups` dense that torch's `optimizer` would refuse."""
+    for group in groups:
         if not _needs_dense(optimizer, group):
             continue
         for parameter in group["params"]:

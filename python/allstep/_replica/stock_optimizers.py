@@ -1,6 +1,7 @@
 """Watches torch.optim's optimizers step on the parameters of replicas."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from torch.optim import optimizer as hooks
 
 from allstep import _core
 from allstep._replica import sparse
+from allstep._util import slabs
 
 if TYPE_CHECKING:
     from allstep._replica.replica import Replica
@@ -20,6 +22,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # torch's hooks are global, and so is what they look at.
 _replicas: "list[weakref.ref[Replica]]" = []
 _stepped: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+# Those that a ZeroRedundancyOptimizer steps from its own step(), on this rank's parameters alone.
+_shared_out: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 _given_found_inf: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
@@ -65,6 +69,34 @@ def _is_ours(optimizer: torch.optim.Optimizer) -> bool:
     return type(getattr(optimizer, "_core", None)) is _core.Optimizer
 
 
+def is_zero_optimizer(value: object) -> bool:
+    package = sys.modules.get("torch.distributed.optim")
+    return package is not None and isinstance(value, package.ZeroRedundancyOptimizer)
+
+
+def _algorithm_of(optimizer: Any) -> torch.optim.Optimizer:
+    """The optimizer that computes the update."""
+    inner: torch.optim.Optimizer = optimizer.optim if is_zero_optimizer(optimizer) else optimizer
+    return inner
+
+
+def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    return not (_is_ours(optimizer) or torch.compiler.is_compiling() or optimizer in _shared_out)
+
+
+def _adopt_zero_optimizer(optimizer: Any) -> None:
+    if optimizer._overlap_with_ddp:
+        problem = "with overlap_with_ddp=True steps only within DDP: leave that option out"
+    elif isinstance(optimizer.optim, torch.optim.LBFGS):
+        problem = "cannot share out LBFGS, whose update of a parameter depends on all others"
+    elif any(map(slabs.is_dtensor, _tensors_of(optimizer))):
+        problem = "cannot follow fully_shard(), after which any optimizer's state is sharded"
+    else:
+        _shared_out.add(optimizer.optim)
+        return
+    raise _core.Error(f"a ZeroRedundancyOptimizer {problem}")
+
+
 def _served_by(optimizer: torch.optim.Optimizer) -> "list[Replica]":
     return replicas_of(functools.partial(_tensors_of, optimizer))
 
@@ -72,13 +104,17 @@ def _served_by(optimizer: torch.optim.Optimizer) -> "list[Replica]":
 def _before_step(
     optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> _Arguments | None:
-    if _is_ours(optimizer) or torch.compiler.is_compiling():
+    if not _is_watched(optimizer):
         return None
     _stepped.add(optimizer)
     replicas = _served_by(optimizer)
     if not replicas:
         return None
+    if is_zero_optimizer(optimizer):
+        _adopt_zero_optimizer(optimizer)
     for replica in replicas:
+        if replica._sharded:
+            replica._sharded.before_update(_tensors_of(optimizer))
         replica._before_stock_update()
     if not callable(kwargs.get("closure", args[1] if args[1:] else None)):
         _prepare_gradients(optimizer, replicas)
@@ -110,7 +146,7 @@ def _with_global_loss(
         losses = [loss for replica in replicas for loss in replica._take_recorded_losses()]
     except _core.Error:
         # Of torch's own optimizers, all others merely pass the loss on.
-        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        is_torchs = type(_algorithm_of(optimizer)).__module__.startswith("torch.optim.")
         if is_torchs and not isinstance(optimizer, torch.optim.LBFGS):
             return own
         raise
@@ -122,7 +158,7 @@ def _with_global_loss(
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if _is_ours(optimizer) or torch.compiler.is_compiling():
+    if not _is_watched(optimizer):
         return
     _take_back_found_inf(optimizer)
     if replicas := _served_by(optimizer):
@@ -132,7 +168,10 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
 def _prepare_gradients(optimizer: torch.optim.Optimizer, replicas: "list[Replica]") -> None:
     _guard_update(optimizer, replicas)
     if any(replica._has_sparse_gradients() for replica in replicas):
-        sparse.make_dense_for(optimizer)
+        # All ranks' gradients stay alike, whichever rank updates a parameter.
+        inner = _algorithm_of(optimizer)
+        pairs = zip(inner.param_groups, optimizer.param_groups, strict=True)
+        sparse.make_dense_for(inner, [defaults | group for defaults, group in pairs])
 
 
 def _guard_update(optimizer: torch.optim.Optimizer, replicas: "list[Replica]") -> None:

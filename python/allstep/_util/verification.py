@@ -31,6 +31,12 @@ def doubt(what: str) -> None:
         _verifier.doubt(what)
 
 
+def give_up(reason: str) -> None:
+    """Ends a run that cannot be compared with another. The `reason` speaks of the program."""
+    if _verifier:
+        _verifier.give_up(reason)
+
+
 @contextmanager
 def collating() -> Iterator[None]:
     """Within this, torch's random numbers are the same for each sample, on any rank."""

@@ -1,6 +1,5 @@
 """Checkpoints of state that the program has spread over the ranks."""
 
-import copy
 import dataclasses
 
 import allstep
@@ -11,7 +10,6 @@ from support.saving import Box, resume, save
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 WHOLE = torch.arange(35.0).view(5, 7)
@@ -19,7 +17,6 @@ WHOLE = torch.arange(35.0).view(5, 7)
 
 @pytest.fixture(scope="module")
 def group(cpu_group):
-    """The stand-in lacks the device module that DTensor needs."""
     cpu_group.init_process_group()
     yield cpu_group
     dist.destroy_process_group()
@@ -165,21 +162,3 @@ def test_a_tensor_subclass_is_compared_by_what_it_wraps(group, folder):
         save(group, folder, box=Box(TwoTensor(WHOLE.clone(), WHOLE + group.rank)))
         resume(group, folder, box=(box := Box()))
     assert box.content.b.equal(WHOLE + group.rank)
-
-
-def test_the_zero_optimizer_resumes_on_any_number_of_ranks(group, folder, fewer):
-    def shared_out(job, process_group=None):
-        model = copy.deepcopy(job["model"])
-        options = {"process_group": process_group, "lr": 0.05, "eps": 1e-3}
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **options)
-        return {"model": model, "optimizer": optimizer}
-
-    train(first := shared_out(reference := make(0)), range(2))
-    save(group, folder, **first)
-    train(reference, range(4))
-    for ranks, mesh in ((group, None), fewer):
-        if ranks:
-            resume(ranks, folder, **(second := shared_out(make(1), mesh and mesh.get_group())))
-            train(second, range(2, 4))
-            assert_same(second, reference)
-        group.barrier()

@@ -458,8 +458,6 @@ def test_fsdp2_equals_one_process(group, device):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    # The stand-in lacks the device module that FSDP needs.
-    device = device if device.type == "cuda" else torch.device("cpu")
     twin = Net().to(device)
     model, mesh = copy.deepcopy(twin), init_device_mesh(device.type, (group.size,))
     for part in (model.body, model.head, model.rare, model):

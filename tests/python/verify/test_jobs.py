@@ -47,6 +47,22 @@ def test_a_script_is_stopped_and_leaves_its_files_alone(tmp_path):
     assert contents(tmp_path) == before
 
 
+SHARDED_SCRIPT = """
+import allstep, torch
+from torch.distributed.fsdp import fully_shard
+group = allstep.Group.from_environment()
+group.init_process_group()
+allstep.Replica(group, fully_shard(torch.nn.Linear(3, 1)))
+"""
+
+
+@pytest.mark.cpu
+def test_a_sharded_model_is_refused_by_name(tmp_path):
+    (tmp_path / "train.py").write_text(SHARDED_SCRIPT)
+    report = run(ALLSTEP, "verify", "train.py", cwd=tmp_path, expect=2).stdout
+    assert "its model is sharded by fully_shard()" in report
+
+
 def test_a_finished_config_job_is_verified_from_its_start(tmp_path):
     need_the_device()
     save_arrays(tmp_path / "data", train=200)
