@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "python/core/tables.h"
 #include "python/core/user_code.h"
 #include "trainer/commands/provenance.h"
 #include "trainer/config/render.h"
@@ -38,14 +39,22 @@ class FinishedJob {
     return config_.custom ? "{}" : trainer::Signature::load(paths_.signature).to_json();
   }
 
-  /// The samples that --input would give, before data.mean and data.std are applied.
-  at::Tensor read(const std::filesystem::path& input) const {
+  /// The samples that --input would give, before data.mean and data.std are applied, and
+  /// the warnings about them.
+  std::pair<at::Tensor, std::vector<std::string>> read(const std::filesystem::path& input,
+                                                       const py::object& convert) const {
     trainer::Config config = config_;
     trainer::Signature signature = trainer::Signature::load(paths_.signature);
     config.data.mean = config.data.std = {};
     config.data.skip_bad_files = false;
     signature.mean = signature.std = {};
-    const trainer::Part part = trainer::open_input({config}, signature, input, false).test;
+    trainer::DataContext context{config};
+    context.convert_table = [&](const trainer::TableRequest& request) {
+      return convert_table(convert, config, request, py::none());
+    };
+    const trainer::Dataset data =
+        trainer::open_input(context, signature, input, /*labelled=*/false);
+    const trainer::Part& part = data.test;
     trainer::Shape shape = signature.input;
     shape.insert(shape.begin(), part.size());
     const bool is_wide = config.train.dtype == "float64";
@@ -56,7 +65,7 @@ class FinishedJob {
           is_wide ? trainer::Slot(row.data_ptr<double>()) : trainer::Slot(row.data_ptr<float>());
       part.source->read(part.row(i), std::nullopt, slot, &label);
     }
-    return samples;
+    return {samples, data.warnings};
   }
 
  private:
@@ -74,7 +83,7 @@ void bind_trained_model(py::module_& module) {
       .def("signature_json", &FinishedJob::signature)
       .def("folders", &FinishedJob::folders)
       .def("weights", &FinishedJob::weights)
-      .def("read", &FinishedJob::read, "input"_a);
+      .def("read", &FinishedJob::read, "input"_a, "convert_table"_a);
 }
 
 }  // namespace allstep::python

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "common/hash.h"
+#include "python/core/tables.h"
 #include "python/core/user_code.h"
 #include "trainer/commands/worker.h"
 #include "trainer/loop/job.h"
@@ -180,48 +181,6 @@ class PythonTokenizer : public trainer::ForeignTokenizer {
   std::set<std::int64_t> special_;
 };
 
-/// The fields of an allstep._trainer.tables.request.Request, but for its tokenizer.
-py::dict table_fields(const trainer::Config& config, const trainer::TableRequest& request) {
-  const trainer::DataConfig& data = config.data;
-  py::dict paths;
-  for (const auto& [key, path] : {std::pair("data.path", &data.path),
-                                  {"data.validation_path", &data.validation_path},
-                                  {"data.test_path", &data.test_path},
-                                  {"data.image_folder", &data.image_folder},
-                                  {"--input", &request.input}}) {
-    if (!path->empty()) paths[key] = std::filesystem::absolute(*path);
-  }
-  const auto choose_held_out = [&request](std::int64_t rows) {
-    const std::vector<bool> chosen = request.choose_held_out(rows);
-    return py::bytes(std::string(chosen.begin(), chosen.end()));
-  };
-  const auto origin = [&config](const std::string& key) {
-    return from_value(config.document.origin(key));
-  };
-  return py::dict(
-      "paths"_a = paths, "label"_a = data.label, "target"_a = data.target, "text"_a = data.text,
-      "prompt"_a = data.prompt, "completion"_a = data.completion, "image"_a = data.image,
-      "ignore"_a = data.ignore, "categorical"_a = data.categorical, "decimal"_a = data.decimal,
-      "sequence_length"_a = data.sequence_length.value_or(0), "end_token"_a = data.end_token,
-      "validation"_a = data.validation, "seed"_a = config.train.seed,
-      "labelled"_a = request.labelled, "learnt"_a = request.learnt,
-      "choose_held_out"_a = py::cpp_function(choose_held_out),
-      "origin"_a = py::cpp_function(origin));
-}
-
-trainer::ConvertedTable converted_table(const py::dict& summary) {
-  using Path = std::filesystem::path;
-  return {.folder = summary["folder"].cast<Path>(),
-          .learnt = summary["learnt"].cast<std::string>(),
-          .widths = summary["widths"].cast<std::vector<std::int64_t>>(),
-          .class_names = summary["classes"].cast<std::vector<std::string>>(),
-          .label_mean = summary["label_mean"].cast<double>(),
-          .label_std = summary["label_std"].cast<double>(),
-          .image_folders = summary["image_folders"].cast<std::map<std::string, Path>>(),
-          .description = summary["description"].cast<std::string>(),
-          .warnings = summary["warnings"].cast<std::vector<std::string>>()};
-}
-
 /// Works through an allstep._trainer.main.Callbacks.
 class PythonInterpreter : public trainer::Interpreter {
  public:
@@ -278,9 +237,8 @@ class PythonInterpreter : public trainer::Interpreter {
                                         const trainer::ForeignTokenizer* tokenizer) const override {
     return in_python_([&] {
       const auto* own = dynamic_cast<const PythonTokenizer*>(tokenizer);
-      const py::dict fields = table_fields(job.config, request);
-      fields["tokenizer"] = own ? own->object() : py::none();
-      return converted_table(callbacks_->attr("convert_table")(fields, request.cache));
+      return python::convert_table(callbacks_->attr("convert_table"), job.config, request,
+                                   own ? own->object() : py::none());
     });
   }
 

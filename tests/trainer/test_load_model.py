@@ -13,12 +13,20 @@ import transformers
 from allstep._trainer.export import export
 from PIL import Image
 from safetensors.torch import load_file
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import f1_score, mean_absolute_error, r2_score, roc_auc_score
 from trainer.jobs import Job, save_arrays, write_arrays
+from trainer.table_jobs import TableJob, save_tokenizer, write_csv, write_jsonl
 
 torch.set_num_threads(1)
 HERE = Path(__file__).parent
 TEXT = "Each rank holds a replica of the model, and reads its own share of every batch. "
+
+
+def forked_job(folder, keys):
+    """Its ranks are forked from the test, and so need not import torch."""
+    return TableJob(
+        folder, {"data.format": "npy", "data.path": "data", "output.dir": "out", **keys}
+    )
 
 
 def predicted(job, *arguments):
@@ -111,7 +119,7 @@ def test_a_python_model_is_found_again_or_given(tmp_path):
     shutil.copy(HERE / "user_models.py", project / "awkward.py")
     keys = {"model.name": None, "model.python": "awkward.py:Awkward", "model.arguments.classes": 3}
     keys |= {"train.dtype": "float64", "data.mean": [1, 2, 3], "eval.patience": 2}
-    job = Job(project, {**keys, "train.epochs": 99, "optimizer.lr": 0.3})
+    job = forked_job(project, {**keys, "train.epochs": 99, "optimizer.lr": 0.3})
     assert "taking the best weights" in job.train(ranks=1).stdout
 
     def loss_of(model):
@@ -129,6 +137,74 @@ def test_a_python_model_is_found_again_or_given(tmp_path):
     assert loss_of(allstep.load_model(moved / "out", type(model.network)(3))) == best
     with pytest.raises(allstep.InputError, match="not the network that was trained"):
         allstep.load_model(moved / "out", torch.nn.Linear(2, 2))
+
+
+def test_a_tables_model_and_figures_are_in_the_labels_units(tmp_path):
+    rows = [{"size": n, "town": "ab"[n % 2], "price": 9000 + 70 * n} for n in range(12)]
+    table = write_csv(tmp_path / "data.csv", rows)
+    keys = {"data.label": "price", "data.target": "value", "data.test_path": "test.csv"}
+    write_csv(tmp_path / "test.csv", rows[::2])
+    job = TableJob(tmp_path, {**keys, "model.hidden": 4, "train.epochs": 9, "optimizer.lr": 0.1})
+    job.train(ranks=2)
+    model = allstep.load_model(job.out)
+    values = model(model.read(table)).detach().flatten()
+    assert_close(values, predicted(job, "--input", table)["value"])
+    pair, record = ([row["price"] for row in rows[::2]], values[::2]), job.records("eval")[-1]
+    assert record["mae"] == pytest.approx(mean_absolute_error(*pair))
+    assert record["r2"] == pytest.approx(r2_score(*pair)) and record["r2"] > 0.5
+    with pytest.warns(UserWarning, match="town"):
+        model.read(write_csv(tmp_path / "new.csv", [{"town": "c", "size": 1}]))
+
+
+def text_job(folder, model, auto_class, keys):
+    model.save_pretrained(folder / "start")
+    save_tokenizer(folder / "tokenizer.json", like_bert="data.label" in keys)
+    rows = [{"text": text, "y": 500 + 9 * len(text)} for text in ("a", "b c", "d e f g", "j i")]
+    write_jsonl(folder / "data.jsonl", rows)
+    keys |= {"model.name": None, "model.python": f"transformers:{auto_class}.from_pretrained"}
+    keys |= {"model.arguments.pretrained_model_name_or_path": folder / "start"}
+    keys |= {"data.path": "data.jsonl", "data.text": "text", "data.tokenizer": "tokenizer.json"}
+    job = TableJob(folder, {**keys, "data.sequence_length": 5, "optimizer.lr": 0.05})
+    assert "from_pretrained()" not in job.train().stderr
+    return job, [row["text"] for row in rows]
+
+
+def test_a_pipeline_gives_values_in_the_labels_units(tmp_path):
+    sizes = {"vocab_size": 14, "dim": 8, "n_layers": 1, "n_heads": 1, "hidden_dim": 4}
+    config = transformers.DistilBertConfig(**sizes, num_labels=1, pad_token_id=1)
+    model = transformers.DistilBertForSequenceClassification(config)
+    keys = {"data.label": "y", "data.target": "value"}
+    job, texts = text_job(tmp_path, model, "AutoModelForSequenceClassification", keys)
+    expected = predicted(job, "--input", tmp_path / "data.jsonl")["value"]
+    shutil.rmtree(tmp_path / "start")
+    pipeline = transformers.pipeline("text-classification", job.out)
+    scores = [row["score"] for row in pipeline(texts, truncation=True, batch_size=4)]
+    assert scores == pytest.approx(expected.tolist(), rel=1e-6)
+    ids, mask = pipeline.tokenizer(
+        texts, truncation=True, padding=True, return_tensors="pt"
+    ).values()
+    assert_close(allstep.load_model(job.out)(ids, attention_mask=mask).flatten(), expected)
+
+
+def test_a_language_model_opens_with_tied_weights_and_continues_as_the_job_does(tmp_path):
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 14}
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, bos_token_id=2, eos_token_id=2)
+    )
+    keys = {"data.end_token": "[SEP]", "train.epochs": 30}
+    job, _ = text_job(tmp_path, model, "AutoModelForCausalLM", keys)
+    pipeline = transformers.pipeline("text-generation", job.out)
+    assert pipeline.model.lm_head.weight is pipeline.model.transformer.wte.weight
+    assert_close(pipeline.model.state_dict(), load_file(job.out / "model.safetensors"), 0)
+    (answer,) = pipeline("d e", do_sample=False, return_full_text=False)
+    assert answer["generated_text"] == "f g"
+
+    (job.out / "config.json").unlink()
+    assert "again" in job.train().stdout and (job.out / "config.json").is_file()
+    (job.out / "model.files").unlink()
+    (job.out / "config.json").write_text("mine")
+    assert "config.json is not from this job" in job.train().stderr
+    assert (job.out / "config.json").read_text() == "mine"
 
 
 TASK = """
@@ -160,9 +236,9 @@ def test_a_tasks_peft_model_opens_merged_and_has_the_figures_that_it_logged(tmp_
     (tmp_path / "task.py").write_text(TASK)
     keys = dict.fromkeys(("model.name", "data.format", "data.path"))
     keys |= {"task.program": "task.py", "train.dtype": "float64", "train.batch_size": 7}
-    job = Job(tmp_path, {**keys, "optimizer.lr": 0.1})
-    job.train(ranks=1)
+    job = forked_job(tmp_path, {**keys, "optimizer.lr": 0.1})
     task = runpy.run_path(str(tmp_path / "task.py"))
+    job.train(ranks=1)
     with pytest.raises(allstep.InputError, match="was built by a task"):
         allstep.load_model(job.out)
     logits = allstep.load_model(job.out, task["build"]())(task["IDS"]).logits.detach()

@@ -54,10 +54,14 @@ def export(module: nn.Module, folder: Path, target: Path) -> None:
         save_file(own, target / _OTHER_WEIGHTS, {"format": "pt"})
         config.transformers_weights = _OTHER_WEIGHTS
     config.to_json_file(target / "config.json")
+    tokenizer = _tokenizer_of(job, model) if "data.tokenizer" in job.config else None
     if model.can_generate():
-        model.generation_config.to_json_file(target / "generation_config.json")
-    if "data.tokenizer" in job.config:
-        _tokenizer_of(job, model).save_pretrained(target)
+        generation = copy.deepcopy(model.generation_config)
+        if tokenizer is not None and "data.end_token" in job.config:
+            generation.eos_token_id = tokenizer.convert_tokens_to_ids(job.config["data.end_token"])
+        generation.to_json_file(target / "generation_config.json")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(target)
     elif model.main_input_name == "pixel_values" and job.signature.get("input", [0])[0] == 3:
         (target / "preprocessor_config.json").write_text(json.dumps(_preprocessor(job), indent=2))
 

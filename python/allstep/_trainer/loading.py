@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from allstep._checkpoint.state_dicts import uncompiled_name
 from allstep._trainer.finished import FinishedJob
 from allstep._trainer.model import convert, logits_in
 from allstep._trainer.networks import build_network
+from allstep._trainer.tables import convert_table
 from allstep._trainer.task import InputError
 from allstep._trainer.user_code import call_factory, find_factory
 
@@ -79,14 +81,18 @@ class LoadedModel(nn.Module):
         return values.bfloat16() if self._is_bfloat16 else values
 
     def read(self, path: str | os.PathLike[str]) -> Tensor:
-        """Makes one batch for this model from files, with the job's resize, crop and channels.
+        """Makes one batch for this model from files, which it prepares as the job did.
 
         Args:
-            path: What `allstep predict --input` takes, such as an image or a folder of them.
+            path: What `allstep predict --input` takes, such as a table or a folder of images.
         """
         if self._takes_tokens:
             raise InputError("a model of text takes token ids: make them with its tokenizer")
-        return FinishedJob(self._folder).read(Path(path).expanduser().absolute())
+        job = FinishedJob(self._folder)
+        batch, problems = job.read(Path(path).expanduser().absolute(), convert_table)
+        for problem in problems:
+            warnings.warn(problem, stacklevel=2)
+        return batch
 
 
 def _from_transformers(job: FinishedJob) -> nn.Module | None:
