@@ -19,10 +19,15 @@ using at::Tensor;
 
 constexpr std::int64_t kMostLogitsForAuc = std::int64_t{1} << 24;
 
-/// Rows of ClassScores::counts_.
-enum ClassCount : std::uint8_t { kTrue, kPredicted, kHits };
-/// Rows of ValueScores::sums_.
-enum ValueSum : std::uint8_t { kMean, kSpread, kAbsoluteError, kSquaredError };
+// Rows of ClassScores::counts_.
+constexpr std::int64_t kTrue = 0;
+constexpr std::int64_t kPredicted = 1;
+constexpr std::int64_t kHits = 2;
+// Rows of ValueScores::sums_.
+constexpr std::int64_t kMean = 0;
+constexpr std::int64_t kSpread = 1;
+constexpr std::int64_t kAbsoluteError = 2;
+constexpr std::int64_t kSquaredError = 3;
 
 /// The mean of the classes' figures, without those that are undefined.
 double mean_of_defined(const Tensor& figures) { return figures.nanmean().item<double>(); }
