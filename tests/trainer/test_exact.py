@@ -95,7 +95,9 @@ def test_adamw_weights_and_metrics(tmp_path, ranks):
     assert [record["loss"] for record in job.records("train")] == pytest.approx(losses, abs=1e-9)
     assert [record["samples"] for record in job.records()] == [43, 17] * 3
     x, y = tensors(arrays, "test")
-    assert job.records()[-1] == {
+    last = job.records()[-1]
+    del last["f1"], last["auc"]  # test_scores.py has their references.
+    assert last == {
         "event": "eval",
         "epoch": 3,
         "step": 21,
