@@ -93,6 +93,8 @@ JobSpec Trials::job_for(const Trial& trial) const {
   if (options_.is_trainer) {
     const Path output = trial.own_folder() / "job";
     job.command.insert(job.command.end(), {"--set", concat("output.dir=", output)});
+    // A trial's figures do not belong in the user's tracker.
+    job.command.insert(job.command.end(), {"--set", "output.callback="});
   }
   return job;
 }
