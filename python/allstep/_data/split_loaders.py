@@ -9,17 +9,22 @@ from allstep._data.fetch import worker_options
 from allstep._data.loader import DataLoader, is_split_already
 from allstep._util.arguments import require_group
 
-_Stock = data.DataLoader[Any]
 
-
-@overload
-def split_loaders(group: _core.Group, loader: _Stock, /, **options: Any) -> DataLoader: ...
 @overload
 def split_loaders(
-    group: _core.Group, loader: _Stock, second: _Stock, /, *others: _Stock, **options: Any
+    group: _core.Group, loader: data.DataLoader[Any], /, **options: Any
+) -> DataLoader: ...
+@overload
+def split_loaders(
+    group: _core.Group,
+    loader: data.DataLoader[Any],
+    second: data.DataLoader[Any],
+    /,
+    *others: data.DataLoader[Any],
+    **options: Any,
 ) -> list[DataLoader]: ...
 def split_loaders(
-    group: _core.Group, /, *loaders: _Stock, **options: Any
+    group: _core.Group, /, *loaders: data.DataLoader[Any], **options: Any
 ) -> DataLoader | list[DataLoader]:
     """Collective. Makes each rank get its share of every batch of torch's loaders.
 
@@ -45,7 +50,7 @@ def split_loaders(
     return split if len(split) > 1 else split[0]
 
 
-def _options_of(loader: _Stock) -> dict[str, Any]:
+def _options_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
     if is_split_already(loader.sampler) or is_split_already(loader.batch_sampler):
         raise TypeError("this loader is split among the ranks already: give that of one process")
     if type(loader).__iter__ is not data.DataLoader.__iter__:
@@ -60,7 +65,7 @@ def _options_of(loader: _Stock) -> dict[str, Any]:
     return kept | _order_of(loader) | {"zero_rows": True}
 
 
-def _order_of(loader: _Stock) -> dict[str, Any]:
+def _order_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
     if loader.batch_size is None:
         return {"batch_sampler": loader.batch_sampler}
     sizes = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
