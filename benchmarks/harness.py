@@ -65,9 +65,8 @@ class Bench:
                 self.group.barrier()
                 times[contender].append((time.perf_counter() - start) * 1e3 / calls)
         gc.unfreeze()
-        torch.manual_seed(
-            0
-        )  # Training gives each rank its own numbers, but the next data is shared.
+        # Training gives each rank its own random numbers, but the next row's data must be alike.
+        torch.manual_seed(0)
         if self.group.rank == 0:
             figures = {contender: each[warm_up:] for contender, each in times.items()}
             record(table or self.table, name, figures, *targets)

@@ -70,7 +70,7 @@ def draw_chart(file: Path, measured: Sequence[tuple[str, Row]]) -> None:
             dots.append((row.measured(target), row.table, row.meets(target)))
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="The peer's time or memory over allstep's")
-    axes.yaxis.update_units([table for _, table, _ in dots])
+    axes.yaxis.update_units([table for _, table, _ in dots])  # type: ignore[no-untyped-call]
     for met, colour, label in (True, "#0b5394", "Target met"), (False, "#e69138", "Target missed"):
         if chosen := [(ratio, table) for ratio, table, meets in dots if meets == met]:
             ratios, tables = zip(*chosen, strict=True)

@@ -71,7 +71,7 @@ def run_part(part: Part, options: argparse.Namespace, results: Path) -> bool:
         "PYTHONPATH": f"{build / 'python'}:{HERE}",
     }
     # `timeout` passes a signal on to all that the part has started.
-    bounded = ["timeout", "--kill-after=10", str(part.deadline), *command]
+    bounded = ["timeout", "--kill-after=10", str(part.deadline), *map(str, command)]
     with subprocess.Popen(bounded, env=environment, stdin=subprocess.DEVNULL) as process:
         try:
             return process.wait() == 0

@@ -165,7 +165,7 @@ def race_micro_batches(bench: Bench, rows: int) -> None:
     def with_ddp() -> None:
         optimizer.zero_grad()
         for number, tokens in enumerate(torch.split(case.inputs[:rows], size), start=1):
-            with ddp.no_sync() if number < 4 else nullcontext():  # type: ignore[no-untyped-call]
+            with ddp.no_sync() if number < 4 else nullcontext():
                 torch.autograd.backward(loss_of(ddp, tokens) / 4)
         optimizer.step()
 
