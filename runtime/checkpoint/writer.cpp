@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/writer.h"
 
 #include <c10/util/ScopeExit.h>
+#include <fcntl.h>
 
 #include <algorithm>
 #include <atomic>
@@ -111,6 +112,16 @@ class Writer::Task {
     if (const auto problem = job.directory->loss()) throw Hopeless(*problem);
   }
 
+  /// Has the page cache give up this rank's file of the checkpoint before, whose memory then serves
+  /// for the new one. Otherwise each checkpoint that is kept would push data out of the cache.
+  void uncache_previous() const {
+    const std::vector<std::int64_t> steps = job.directory->steps();
+    if (steps.empty()) return;
+    const fs::path path = job.directory->folder(steps[0]) / rank_file_name(job.rank);
+    const FileDescriptor file(::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    if (file) ::posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+
   void write_file() const {
     std::error_code error;
     fs::create_directory(job.partial, error);
@@ -118,6 +129,7 @@ class Writer::Task {
     const fs::path path = job.partial / rank_file_name(job.rank);
     // Between tries, half a file would keep the disk full for everything else.
     auto discard = c10::make_scope_exit([&] { fs::remove(path, error); });
+    uncache_previous();
     OutputFile file(path);
     write_tensors(file, job.tensors);
     file.sync();

@@ -4,8 +4,10 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <set>
 
 #include "common/text.h"
+#include "runtime/comm/comm.h"
 #include "runtime/replica/model_state.h"
 
 namespace allstep::detail {
@@ -195,7 +197,19 @@ std::vector<int> Moments::saved_parameters(const StateSource& source) const {
 }
 
 void Moments::load(const Exchange& exchange, const StateSource& source) {
-  kinds_.clear();
+  // Memory that the saved state will fill is kept. Allocating is collective, so not where a rank
+  // that joins may have none to keep.
+  std::set<std::string> saved_kinds;
+  for (const std::string& name : source.tensor_names()) {
+    saved_kinds.insert(name.substr(name.rfind('/') + 1));
+  }
+  std::erase_if(kinds_, [&](const auto& kind) {
+    return group_.state().is_elastic() || !saved_kinds.contains(kind.first) ||
+           !kind.second.suits(exchange);
+  });
+  for (auto& [name, state] : kinds_) {
+    for (int index = 0; index < std::ssize(owners_); ++index) state.forget(index);
+  }
   aside_.clear();
   follow_parameters();
   const auto indices = by_saved_name(parameters_);

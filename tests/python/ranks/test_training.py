@@ -274,6 +274,30 @@ def train_and_save(group, directory, steps, stock):
     return model
 
 
+@pytest.mark.parametrize("sharding", ["on", "off"])
+def test_a_resume_leaves_nothing_of_the_optimizers_later_state(group, folder, sharding):
+    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
+    replica = allstep.Replica(group, layers)
+    optimizer = allstep.AdamW(replica, lr=0.1, sharding=sharding)
+    inputs = torch.ones(2, 4, device=group.device)
+
+    def train(used):
+        for _ in range(2):
+            optimizer.zero_grad()
+            replica.backward(sum(layer(inputs) for layer in used).square().mean(), 2)
+            optimizer.step()
+        return [it.detach().clone() for it in layers.parameters()]
+
+    with allstep.Checkpoints(group, folder) as checkpoints:
+        checkpoints.track("model", replica)
+        checkpoints.track("optimizer", optimizer)
+        train(layers[:1])  # The second layer has no moments yet.
+        checkpoints.save(replica.steps)
+        first = train(layers)
+        checkpoints.resume()
+        torch.testing.assert_close(train(layers), first, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("stock", [False, True])
 def test_a_resumed_job_is_bit_identical_and_safetensors_opens_its_files(group, folder, stock):
     undisturbed = train_and_save(group, folder / "a", 10, stock)
