@@ -140,6 +140,7 @@ at::Tensor Update::clip(double max_norm, const Call& call) {
   Exchange& exchange = replica_.reducer.exchange();
   const auto [bucketed, standalone] = replica_.reducer.gradients().split(present);
   std::vector<at::Tensor> others;
+  others.reserve(standalone.size());
   for (const int index : standalone)
     others.push_back(replica_.model.parameters().tensor(index).grad());
   at::Tensor norm = exchange.norm(bucketed, others, call.as("gradient norm"));

@@ -1,7 +1,9 @@
 """A small model that FSDP2 shards unevenly, its data, and the same training in one process."""
 
 import copy
+import itertools
 
+import allstep
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -96,3 +98,61 @@ def assert_same_gradients(model, twin, tolerance=1e-12):
     )
     assert any(it is not None for it in theirs)
     assert_close(ours, theirs, tolerance)
+
+
+def share_of(group, words, idle=None):
+    """Uneven shares, of which rank `idle` gets none unless it is the only one."""
+    busy = [rank for rank in range(group.size) if rank != idle] or [0]
+    if group.rank not in busy:
+        return None
+    return words.tensor_split([1, 4, 6, 8, 9][: len(busy) - 1])[busy.index(group.rank)]
+
+
+def step(replica, words, **options):
+    replica.skip() if words is None else replica.backward(loss_of(replica, words, **options))
+
+
+def train_both(group, model, twin, steps=3, make_optimizer=adamw, **options):
+    """Another rank has no samples in each step, and none in the last."""
+    replica = allstep.Replica(group, model)
+    optimizer, plain = make_optimizer(model), make_optimizer(twin)
+    for number in range(steps):
+        words = batch(group.device, number)
+        optimizer.zero_grad(), plain.zero_grad()
+        step(replica, share_of(group, words, number if number < steps - 1 else None), **options)
+        (loss := loss_of(twin, words)).backward()
+        assert_close(replica.last_step.loss.item(), loss.item())
+        norm = nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        assert norm > 0.5
+        assert_close(replica.clip_grad_norm(0.5).item(), norm.item())
+        optimizer.step(), plain.step()
+    assert_same_state(model, twin)
+    return replica
+
+
+def train_epochs(replica, optimizer, loader, until):
+    while replica.steps < until:
+        for share in loader:
+            optimizer.zero_grad()
+            replica.forward_backward(lambda words: loss_of(replica, words), share)
+            replica.clip_grad_norm(0.5)
+            optimizer.step()
+            if replica.steps == until:
+                break
+
+
+def failing_in(place, error):
+    """Runs blocks, and fails after the second in forward or in backward."""
+
+    def fail(*_):
+        raise error
+
+    calls = itertools.count()
+
+    def run(block, hidden):
+        hidden = block(hidden)
+        if next(calls) == 1:
+            fail() if place == "forward" else hidden.register_hook(fail)
+        return hidden
+
+    return run

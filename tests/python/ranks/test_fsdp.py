@@ -19,10 +19,15 @@ from support.sharding import (
     assert_same_gradients,
     assert_same_state,
     batch,
+    failing_in,
     loss_of,
     make_model,
     pair,
     shard,
+    share_of,
+    step,
+    train_both,
+    train_epochs,
     whole,
 )
 from torch import nn
@@ -45,47 +50,6 @@ def mesh(group):
     yield DeviceMesh(group.device.type, range(group.size))
     gc.collect()  # A sharded replica that lives on would make later tests' steps hold meetings.
     dist.destroy_process_group()
-
-
-def share_of(group, words, idle=None):
-    """Uneven shares, of which rank `idle` gets none unless it is the only one."""
-    busy = [rank for rank in range(group.size) if rank != idle] or [0]
-    if group.rank not in busy:
-        return None
-    return words.tensor_split([1, 4, 6, 8, 9][: len(busy) - 1])[busy.index(group.rank)]
-
-
-def step(replica, words, **options):
-    replica.skip() if words is None else replica.backward(loss_of(replica, words, **options))
-
-
-def train_both(group, model, twin, steps=3, make_optimizer=adamw, **options):
-    """Another rank has no samples in each step, and none in the last."""
-    replica = allstep.Replica(group, model)
-    optimizer, plain = make_optimizer(model), make_optimizer(twin)
-    for number in range(steps):
-        words = batch(group.device, number)
-        optimizer.zero_grad(), plain.zero_grad()
-        step(replica, share_of(group, words, number if number < steps - 1 else None), **options)
-        (loss := loss_of(twin, words)).backward()
-        assert_close(replica.last_step.loss.item(), loss.item())
-        norm = nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
-        assert norm > 0.5
-        assert_close(replica.clip_grad_norm(0.5).item(), norm.item())
-        optimizer.step(), plain.step()
-    assert_same_state(model, twin)
-    return replica
-
-
-def train_epochs(replica, optimizer, loader, until):
-    while replica.steps < until:
-        for share in loader:
-            optimizer.zero_grad()
-            replica.forward_backward(lambda words: loss_of(replica, words), share)
-            replica.clip_grad_norm(0.5)
-            optimizer.step()
-            if replica.steps == until:
-                break
 
 
 def test_uneven_shares_end_as_one_process_across_a_resume_on_more_ranks(group, mesh, folder):
@@ -342,23 +306,6 @@ def test_balanced_shares(group, mesh):
         loader = allstep.DataLoader(group, SENTENCES, 10, balance=balance)
         train_epochs(allstep.Replica(group, model), adamw(model), loader, until=12)
     assert_same_state(*models, 1e-9)
-
-
-def failing_in(place, error):
-    """Runs blocks, and fails after the second in forward or in backward."""
-
-    def fail(*_):
-        raise error
-
-    calls = itertools.count()
-
-    def run(block, hidden):
-        hidden = block(hidden)
-        if next(calls) == 1:
-            fail() if place == "forward" else hidden.register_hook(fail)
-        return hidden
-
-    return run
 
 
 @pytest.mark.parametrize("place", ["forward", "backward"])
