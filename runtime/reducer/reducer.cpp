@@ -99,7 +99,9 @@ void Reducer::watch_parameters() {
 
 void Reducer::open(Settings settings, const std::vector<GradState>& grads, const Call& call) {
   const at::NoGradGuard no_grad;
-  const std::shared_ptr<Exchange> previous = gradients_.shared_exchange();
+  // Old buckets stay beside new ones only if they have gradients to pass on.
+  const std::shared_ptr<Exchange> previous =
+      std::ranges::any_of(grads, &GradState::in_bucket) ? gradients_.shared_exchange() : nullptr;
   rebuild(settings.sharded, call);
   Exchange& exchange = gradients_.exchange();
   if (planned_for_ != exchange.block().shared_layout() || !exchange.overlaps()) due_after_.clear();
@@ -115,7 +117,7 @@ void Reducer::open(Settings settings, const std::vector<GradState>& grads, const
                         std::vector<int>(parameters_.count()),
                         {},
                         std::vector<std::int64_t>(exchange.layout().buckets().size())});
-  carry_over(grads, *previous);
+  carry_over(grads, previous ? *previous : exchange);
 }
 
 void Reducer::carry_over(const std::vector<GradState>& grads, Exchange& previous) {
