@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "runtime/base/free_pages.h"
+
 namespace allstep::detail {
 
 FlatState::FlatState(const Group& group, const Exchange& exchange, bool widened, const Call& call)
@@ -119,6 +121,8 @@ void FlatState::take_from(FlatState old, const Group& group, const Call& call) {
   for (int index = 0; index < std::ssize(old.buckets_); ++index) {
     old.read_bucket(index, group, take, call);
     old.buckets_[index].reset();
+    // The slices' small allocations split what each bucket frees, so the next cannot reuse it.
+    if (device_.is_cpu()) return_free_pages();
   }
 }
 

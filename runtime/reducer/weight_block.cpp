@@ -4,9 +4,8 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <malloc.h>
 
-#include <cstdint>
+#include "runtime/base/free_pages.h"
 
 namespace allstep::detail {
 namespace {
@@ -23,14 +22,6 @@ bool shares_memory(const at::Tensor& parameter) {
   const at::DataPtr& data = storage.data_ptr();
   return !parameter.is_cpu() && data.get_context() != data.get() &&
          data.get_deleter() != release_place;
-}
-
-/// glibc keeps the pages that the weights have left, for allocations that a step seldom makes. The
-/// top of the heap stays, since tune_allocator() has asked for huge pages there.
-void return_free_pages() {
-#ifdef __GLIBC__
-  ::malloc_trim(/*pad=*/PTRDIFF_MAX);
-#endif
 }
 
 }  // namespace
