@@ -40,6 +40,7 @@ PARTS = {
     "config_jobs": Part(HERE / "config_jobs.py"),
     "launch": Part(HERE / "launch.py"),
     "tables": Part(HERE / "tables.py"),
+    "memory": Part(HERE / "memory.py", ranks=4),
 }
 
 
