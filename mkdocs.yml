@@ -26,6 +26,8 @@ nav:
       - evaluation.md
       - optimizers.md
       - micro-batches.md
+      - large-models.md
+      - memory.md
       - batch-norm.md
       - checkpoints.md
       - communication.md
