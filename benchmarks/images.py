@@ -16,8 +16,7 @@ from PIL import Image
 from results import faster, part_parser, record
 from torchvision import datasets, transforms  # type: ignore[import-untyped]
 
-# Width, height and the least speed-up. A large file's time goes to libjpeg, on both sides.
-SIZES = (500, 375, 2), (1600, 1200, 1.5)
+SIZES = (500, 375), (1600, 1200)
 BATCH = 32
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 JOB = f"""
@@ -81,7 +80,7 @@ def main() -> None:
     sizes, turns, seconds = (SIZES[:1], 1, 0.1) if options.quick else (SIZES, 3, 0.8)
     allstep.tune_allocator()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    for width, height, least in sizes:
+    for width, height in sizes:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             kilobytes = make_folder(folder, width, height)
@@ -92,7 +91,7 @@ def main() -> None:
                 ours.append(with_trainer(options.build, config, folder / f"run {turn}", seconds))
         figures = {"torchvision": theirs, "allstep": ours}
         name = f"{width} × {height} pixels, {kilobytes} kB"
-        record("images", name, figures, faster("torchvision", least), unit="ms an image")
+        record("images", name, figures, faster("torchvision", 2), unit="ms an image")
 
 
 if __name__ == "__main__":

@@ -38,13 +38,13 @@ def loaders(bench: Bench, dataset: Any, shuffle: bool, workers: int = 0) -> list
     ]
 
 
-def race_epoch(bench: Bench, name: str, dataset: Any, workers: int = 0, by: float = 1) -> None:
+def race_epoch(bench: Bench, name: str, dataset: Any, workers: int = 0) -> None:
     theirs, ours = loaders(bench, dataset, shuffle=True, workers=workers)
     contenders = {
         "PyTorch": lambda: sum(1 for _ in theirs),
         "allstep": lambda: sum(1 for _ in ours),
     }
-    bench.race(f"An epoch of {name}", contenders, faster("PyTorch", by), turns=5, warm_up=1)
+    bench.race(f"An epoch of {name}", contenders, faster("PyTorch"), turns=5, warm_up=1)
 
 
 def epoch(bench: Bench) -> None:
@@ -53,7 +53,7 @@ def epoch(bench: Bench) -> None:
         race_epoch(bench, f"{count:,} rows of tensors", tensors)
         race_epoch(bench, f"{count:,} rows of tensors, with a worker", tensors, workers=1)
     for count in bench.sizes(2000):
-        race_epoch(bench, f"{count:,} rows of a custom data set", Rows(count), by=0)
+        race_epoch(bench, f"{count:,} rows of a custom data set", Rows(count))
 
 
 def race_first_batch(bench: Bench, count: int) -> None:

@@ -75,16 +75,16 @@ def race_steps(bench: Bench, name: str, case: Case, by: float, calls: int, clip:
         "allstep, torch's AdamW": allstep_step(bench, case, stock=True, clip=clip),
         "allstep": allstep_step(bench, case, stock=False, clip=clip),
     }
-    targets = faster("DDP", by), faster("DDP", min(by, 1), ours="allstep, torch's AdamW")
+    targets = faster("DDP", by), faster("DDP", ours="allstep, torch's AdamW")
     bench.race(name, contenders, *targets, calls=calls, turns=9)
 
 
 def dense(bench: Bench) -> None:
-    race_steps(bench, "MLP 256", mlp(256), by=2.3, calls=30, clip=False)
+    race_steps(bench, "MLP 256", mlp(256), by=2.9, calls=30, clip=False)
     if not bench.quick:
-        race_steps(bench, "MLP 2048", mlp(2048), by=1.4, calls=3, clip=False)
-        race_steps(bench, "ResNet-18", resnet(), by=1.5, calls=2, clip=False)
-        race_steps(bench, "Transformer, clipped", transformer(), by=1.1, calls=1, clip=True)
+        race_steps(bench, "MLP 2048", mlp(2048), by=1.5, calls=3, clip=False)
+        race_steps(bench, "ResNet-18", resnet(), by=1.8, calls=2, clip=False)
+        race_steps(bench, "Transformer, clipped", transformer(), by=1.18, calls=1, clip=True)
 
 
 def frozen(bench: Bench) -> None:
@@ -93,8 +93,7 @@ def frozen(bench: Bench) -> None:
         *body, _ = case.model.children()
         nn.ModuleList(body).requires_grad_(False)
         name = f"{sum(it.numel() for it in case.model.parameters()) / 1e6:.0f}M frozen, with a head"
-        # Nearly all of the time is the forward pass, which is the same for all.
-        race_steps(bench, name, case, by=0.95, calls=10 // layers, clip=False)
+        race_steps(bench, name, case, by=1, calls=10 // layers, clip=False)
 
 
 def backend(bench: Bench) -> None:
@@ -123,7 +122,7 @@ def race_batch_norm(bench: Bench, shape: tuple[int, ...]) -> None:
         "Each rank by itself": lambda: torch.autograd.grad(local(inputs), inputs, gradient),
         "allstep": lambda: torch.autograd.grad(synced(inputs), inputs, gradient),
     }
-    name, target = " × ".join(map(str, shape)), within(2, of="Each rank by itself")
+    name, target = " × ".join(map(str, shape)), within(1.5, of="Each rank by itself")
     bench.race(name, contenders, target, calls=5, table="batch-norm")
 
 
@@ -175,7 +174,7 @@ def race_micro_batches(bench: Bench, rows: int) -> None:
         "DDP": with_ddp,
         "allstep": with_allstep(size),
     }
-    targets = faster("DDP"), within(1.1, of="Whole shares", ours='"auto"')
+    targets = faster("DDP"), within(1.05, of="Whole shares", ours='"auto"')
     name = f"4 micro-batches of {size * 64} tokens"
     bench.race(name, contenders, *targets, calls=max(12 // rows, 1), table="micro-batches")
 
@@ -211,7 +210,7 @@ def balance(bench: Bench) -> None:
         return epoch
 
     contenders = {"Even shares": epoch_with(False), "`balance`": epoch_with(True)}
-    target = faster("Even shares", 1.2, ours="`balance`")
+    target = faster("Even shares", 1.25, ours="`balance`")
     with half_of_the_core() if bench.group.rank == 1 else nullcontext():
         name = f"{steps} steps of {batch:,} samples"
         bench.race(name, contenders, target, turns=3, warm_up=3, table="balance")
