@@ -251,7 +251,7 @@ class LossReader {
     if (read.obstacle) return refuse(read.obstacle->is_not_linear, std::move(read.obstacle->what));
     // A sum over gathered rows has the same divisor on all ranks, whatever that is.
     if (read.term.key.origin == Origin::Gathered) read.term.doubt = Doubt::None;
-    if (op_of(before_copies(input_of(reduction))) == Op::Lookup) {
+    if (op_of(reduction) == Op::Loss && op_of(before_copies(input_of(reduction))) == Op::Lookup) {
       of_selections_.push_back(reading_.terms.size());
     }
     add_branch(way, edge);
@@ -360,7 +360,7 @@ class LossReader {
   OriginFinder origins_;
   Reading reading_;
   std::vector<const void*> under_branches_;
-  std::vector<std::size_t> of_selections_;  ///< The terms that reduce elements picked by indices.
+  std::vector<std::size_t> of_selections_;  ///< torch's losses over items picked by indices.
   int visits_ = 0;
 
   std::size_t loss_ = 0;

@@ -290,6 +290,17 @@ def test_such_a_sum_over_any_other_number_is_refused(group):
         Pair(group).step(lambda m, b: detection(m, b, 21), batch, [4] * group.size)
 
 
+@pytest.mark.several_ranks
+def test_a_constant_under_any_other_sum_is_not_taken_for_the_count_of_another_term(group):
+    def loss(m, b):
+        logits = m.logits(b)
+        some = logits.square()[torch.tensor([0, 2], device=logits.device)].sum()
+        return F.binary_cross_entropy_with_logits(logits, soft(b)) + some / (4 * CLASSES)
+
+    with pytest.raises(allstep.Error, match="may be a count or a constant"):
+        Pair(group).step(loss, draw_batch(4 * group.size), [4] * group.size)
+
+
 @pytest.mark.parametrize("form", ["sum", "times zero", "list", "dict"])
 def test_ranks_may_lack_a_term(group, sizes, form):
     def loss(m, b):
