@@ -71,7 +71,8 @@ NamedTensors without_left_out(const Model& model, const StateSource& source) {
   if (!source.has("frozen")) return parameters;
   const Value frozen = source.get("frozen");
   LeftOut unseen;
-  for (const auto& [name, print] : frozen.as<Dict>()) unseen[name] = print.as<std::string>();
+  for (const auto& [name, print] : frozen.as<Dict>())
+    unseen[uncompiled_name(name)] = print.as<std::string>();
   NamedTensors wanted;
   for (const auto& [name, tensor] : parameters) {
     const auto entry = unseen.extract(uncompiled_name(name));
@@ -212,8 +213,10 @@ void load_model(const Model& model, const NamedTensors& buffers, const StateSour
       !differing.empty()) {
     if (const std::optional<Value> own = source.own("buffers")) {
       for (const std::string& name : differing) unused.erase(name);
-      for (const auto& [name, buffer] : own->as<Dict>())
+      for (const auto& [saved_name, buffer] : own->as<Dict>()) {
+        const std::string name = uncompiled_name(saved_name);
         unused[name] = own_buffers[name] = buffer.as<at::Tensor>();
+      }
     }
     resizable.insert(differing.begin(), differing.end());
   }
