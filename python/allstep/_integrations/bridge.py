@@ -197,8 +197,12 @@ class Bridge:
         # One process may have called the loss's own backward(), of which a replica knows nothing.
         if replica is None or (self.group.size == 1 and type(replica) is not Replica):
             return None
-        trained = {id(each) for _, each in replica._parameters.named if each.requires_grad}
-        if {id(each) for each in parameters if each.requires_grad} != trained:
+        given = {id(each): each for each in parameters}
+        for _, own in replica._parameters.named:
+            # A frozen parameter may have kept a gradient, as a GAN's other network does.
+            if given.pop(id(own), None) is None and (own.requires_grad or own.grad is not None):
+                return None
+        if any(other.grad is not None for other in given.values()):
             return None
         return replica.clip_grad_norm(max_norm)
 

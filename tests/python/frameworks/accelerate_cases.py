@@ -140,6 +140,22 @@ def case_loops_that_read_ahead_skip_and_clip_early(job):
     return weights(model)
 
 
+def case_two_networks_that_are_frozen_and_clipped_in_turn(job):
+    accelerator = make_accelerator(job)
+    model = nn.Sequential(mlp(), nn.Linear(1, 2).double())
+    optimizers = [accelerator.prepare(torch.optim.SGD(it.parameters(), 0.1)) for it in model]
+    accelerator.prepare(*model)
+    for x in accelerator.prepare(DataLoader(points(13), job.batch)):
+        for trained, optimizer in zip(model, optimizers, strict=True):
+            model.requires_grad_(False)
+            trained.requires_grad_(True)
+            optimizer.zero_grad()
+            accelerator.backward(loss_of(model, x))
+            accelerator.clip_grad_norm_(trained.parameters(), 0.05)
+            optimizer.step()
+    return weights(model)
+
+
 def case_other_loaders(job):
     """A stream, a batch sampler of the user's, global batches, and synchronised norms."""
     per_rank = [list(range(first, min(first + job.batch, 38))) for first in range(0, 38, job.batch)]
