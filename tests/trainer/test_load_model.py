@@ -191,7 +191,7 @@ def test_a_language_model_opens_with_tied_weights_and_continues_as_the_job_does(
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(**sizes, bos_token_id=2, eos_token_id=2)
     )
-    keys = {"data.end_token": "[SEP]", "train.epochs": 30}
+    keys = {"train.epochs": 30}
     job, _ = text_job(tmp_path, model, "AutoModelForCausalLM", keys)
     pipeline = transformers.pipeline("text-generation", job.out)
     assert pipeline.model.lm_head.weight is pipeline.model.transformer.wte.weight

@@ -155,6 +155,14 @@ def test_a_classifier_must_take_a_mask(tmp_path):
     assert "must take the keyword attention_mask" in job.refusal("check")
 
 
+def test_a_row_without_its_text_is_named(tmp_path):
+    save_tokenizer(tmp_path / "tokenizer.json", like_bert=True)
+    write_jsonl(tmp_path / "data.jsonl", [{"text": "a", "y": 0}, {"review": "b c", "y": 1}])
+    keys = {**KEYS, "model.name": None, "model.python": "torch.nn:Identity"}
+    said = TableJob(tmp_path, {**keys, "data.text": "text", "data.label": "y"}).refusal("check")
+    assert 'line 2, column "text"' in said and "is no text" in said
+
+
 def train_example(folder, config, data, auto_class, name, tiny):
     """Trains on 3 ranks and on 1, and returns the latter's logits for the first rows, and those.
 

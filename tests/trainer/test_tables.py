@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from allstep._trainer.tables import arrays, cache
+from allstep._trainer.tables.files import _split_by_name
+from allstep._trainer.tables.formats import open_reader
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn.neural_network import MLPClassifier
@@ -279,6 +281,13 @@ FAULTS = [
         {"data.format": "text", "model.name": "gpt"},
         'Set data.format = "table"',
     ),
+    (
+        "a.tsv",
+        'x\tkind\n"open\tp\nin\tq\n6 ft 2"\tq\nb\tp\n',
+        {},
+        'line 2, column "x": a quotation',
+    ),
+    ("a.csv", "x,kind\n1,p\n2,NA\n3,q\n4,p\n", {}, '"NA", which usually marks a missing label'),
 ]
 
 
@@ -318,6 +327,24 @@ def test_a_rank_does_not_wait_for_ever_for_a_frozen_converter(tmp_path, monkeypa
     with open(*job.out.glob("unpacked/*.lock*")) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "has been frozen for" in job.refusal("train")
+
+
+@pytest.mark.parametrize("name", ["training_data_{}", "blood_test_{}", "{}Set", "{}_of_dev"])
+def test_the_word_in_which_names_differ_tells_their_split(tmp_path, name):
+    files = {split: [tmp_path / f"{name.format(split)}.csv"] for split in ("train", "test")}
+    assert _split_by_name(tmp_path, files["train"] + files["test"], []) == files
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_folder_of_a_sweep_is_no_column(tmp_path, suffix):
+    rows = [{"x": 1, "kind": "p"}, {"x": 4, "kind": "q"}]
+    write_csv(tmp_path / "a.csv", rows)
+    write_jsonl(tmp_path / "a.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    (tmp_path / "x=7").mkdir()
+    reader = open_reader(tmp_path / f"a.{suffix}", tmp_path / "x=7", ["kind"])
+    (batch,) = reader.batches(10)
+    assert [column.to_pylist() for column in batch.columns] == [["1", "4"], ["p", "q"]]
 
 
 def test_splits_come_from_a_folder_or_from_keys(tmp_path):

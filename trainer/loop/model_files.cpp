@@ -70,6 +70,8 @@ void export_model(TrainerJob& job) {
     exporter(job.paths.folder, written);
     adopt_exported_files(job, written);
   } catch (const InputError& error) {
+    // An earlier export would pass for this model's.
+    for (const Path& file : job.paths.exported_files()) std::filesystem::remove(file, ignored);
     job.console.warn(
         concat("the model is saved, but not the files for from_pretrained(). The same ",
                "command tries again.\n", error.what()));

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from allstep._trainer.finished import FinishedJob
+from allstep._trainer.tokenizer import END_TOKENS
 
 # Has the weights for transformers, where they are not those of model.safetensors.
 _OTHER_WEIGHTS = "transformers.safetensors"
@@ -57,8 +58,12 @@ def export(module: nn.Module, folder: Path, target: Path) -> None:
     tokenizer = _tokenizer_of(job, model) if "data.tokenizer" in job.config else None
     if model.can_generate():
         generation = copy.deepcopy(model.generation_config)
-        if tokenizer is not None and "data.end_token" in job.config:
-            generation.eos_token_id = tokenizer.convert_tokens_to_ids(job.config["data.end_token"])
+        if tokenizer is not None and job.config["data.format"] == "table":
+            ends = job.config.get("data.end_token"), *END_TOKENS
+            known = tokenizer.get_vocab()
+            generation.eos_token_id = next(
+                (known[it] for it in ends if it in known), generation.eos_token_id
+            )
         generation.to_json_file(target / "generation_config.json")
     if tokenizer is not None:
         tokenizer.save_pretrained(target)

@@ -7,6 +7,8 @@ from typing import Any
 
 from allstep._trainer.user_code import Key
 
+# A tokenizer.json does not say which token ends a text. These are the usual names, best first.
+END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 

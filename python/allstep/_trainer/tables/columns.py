@@ -24,6 +24,7 @@ from allstep._trainer.task import InputError
 FEW_CATEGORIES = 20
 MOST_CATEGORIES = 1000
 MOST_DECLARED_CATEGORIES = 100_000  # For a label, or a column in data.categorical.
+_NO_LABEL = ("na", "n/a", "#n/a", "<na>", "null", "\\n")
 _UNSEEN = -1
 # How "12 kg", "$12", "USD 12", "31/01/2024" and "Jan 31, 2024" begin.
 _AMOUNT = re.compile(r"(\W{0,2}|[A-Z]{3} )\d|[A-Za-z]{3,9}\.? \d{1,2},? \d{4}")
@@ -192,6 +193,12 @@ class Survey:
                 "number, or add the column to data.categorical if its values are classes."
             )
         column = self.as_categories(warnings)
+        gaps = [it for it in column.categories if it.lower() in _NO_LABEL]
+        if gaps and not is_declared:
+            raise InputError(
+                f"{self.subject} has {some_of(gaps)}, which usually marks a missing label.\nGive "
+                "those rows a label, or add the column to data.categorical if that is a class."
+            )
         if len(column.categories) < 2:
             found = (
                 f"only the class {some_of(column.categories)}" if column.categories else "no class"

@@ -1,6 +1,9 @@
 """Finds the files of each split."""
 
+import functools
+import operator
 import re
+from collections import Counter
 from pathlib import Path
 
 from allstep._trainer.tables.request import Request, short_path, some_of
@@ -37,11 +40,18 @@ def _expand(request: Request, key: str) -> tuple[Path, list[Path]]:
     return folder, files
 
 
+def _words_in(name: str) -> Counter[str]:
+    return Counter(map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)))
+
+
 def _split_by_name(folder: Path, files: list[Path], warnings: list[str]) -> dict[str, list[Path]]:
+    words = {file: _words_in(str(file.relative_to(folder))) for file in files}
+    # What all names have, as in blood_test_train.csv and blood_test_test.csv, tells none apart.
+    shared = functools.reduce(operator.and_, words.values()) if files else Counter()
     named: dict[str, list[Path]] = {}
     for file in files:
-        words = re.findall("[a-z]+", str(file.relative_to(folder)).lower())
-        split = next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), "")
+        own = words[file] - shared
+        split = next((_SPLIT_OF_WORD[word] for word in own if word in _SPLIT_OF_WORD), "")
         named.setdefault(split, []).append(file)
     if len(named) == 1:
         return {"train": files}

@@ -15,6 +15,7 @@ from typing import Any, TextIO
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from allstep._trainer.tables.files import JSON_SUFFIXES, PARQUET_SUFFIXES
 from allstep._trainer.tables.request import counted, fold, quoted, short_path
@@ -23,6 +24,8 @@ from allstep._trainer.task import InputError
 _MOST_TITLE_LINES = 30
 _SNIFFED_LINES = 500
 _MOST_ROW_BYTES = 4 << 20
+# DuckDB would make a column of a folder such as runs/lr=0.01.
+_FILE = "$file, hive_partitioning = false"
 
 
 class Reader(ABC):
@@ -136,7 +139,7 @@ class CsvReader(_TextReader):
         sample = "".join(lines)
         self._source.write_text(sample, encoding="utf-8")
         ((delimiter, quote, escape),) = self._query(
-            "SELECT Delimiter, Quote, Escape FROM sniff_csv($file, all_varchar = true, "
+            f"SELECT Delimiter, Quote, Escape FROM sniff_csv({_FILE}, all_varchar = true, "
             "header = true, skip = 0, comment = '', ignore_errors = true, max_line_size = $size)",
             size=_MOST_ROW_BYTES,
         ).fetchall()
@@ -166,8 +169,9 @@ class CsvReader(_TextReader):
     def batches(self, rows: int) -> Iterator[pa.RecordBatch]:
         self._copy(self._header.end_line)
         dialect = self._header.dialect
-        yield from self._query(
-            "FROM read_csv($file, auto_detect = false, header = false, columns = $columns, "
+        first = 0
+        for batch in self._query(
+            f"FROM read_csv({_FILE}, auto_detect = false, header = false, columns = $columns, "
             "delim = $delimiter, quote = $quote, escape = $escape, store_rejects = true, "
             "max_line_size = $size, buffer_size = $size)",
             columns={f"c{number}": "VARCHAR" for number in range(len(self.names))},
@@ -175,8 +179,23 @@ class CsvReader(_TextReader):
             quote=dialect.quote,
             escape=dialect.escape,
             size=_MOST_ROW_BYTES,
-        ).to_arrow_reader(rows)
+        ).to_arrow_reader(rows):
+            if dialect.delimiter == "\t":
+                self._refuse_joined_rows(batch, first)
+            first += batch.num_rows
+            yield batch
         self._refuse_rejected_rows()
+
+    def _refuse_joined_rows(self, batch: pa.RecordBatch, first: int) -> None:
+        """In a file that quotes nothing, two quotation marks in its text may seem to be a pair."""
+        for name, column in zip(self.names, batch.columns, strict=True):
+            spans_rows = pc.match_substring_regex(column, r"(?s)\t.*\n|\n.*\t")
+            if (row := spans_rows.index(True).as_py()) >= 0:
+                raise InputError(
+                    f"{self.name}, {self.locate(first + row)}, column {quoted(name)}: a quotation "
+                    "mark begins a cell with tabs and line ends, which may be several rows. Save "
+                    "the table as CSV with commas, as JSON Lines or as Parquet."
+                )
 
     def _refuse_rejected_rows(self) -> None:
         rejected = self._database.execute(
@@ -222,7 +241,7 @@ class CsvReader(_TextReader):
 
 class JsonReader(_TextReader):
     omits_empty_columns = True
-    _OBJECTS = "read_ndjson_objects($file, ignore_errors = true)"
+    _OBJECTS = f"read_ndjson_objects({_FILE}, ignore_errors = true)"
 
     def __init__(self, path: Path, folder: Path) -> None:
         super().__init__(path, folder)
@@ -278,7 +297,7 @@ class ParquetReader(Reader):
         super().__init__(path, folder)
         self._source.symlink_to(path.absolute())
         self._database.execute("SET TimeZone = 'UTC'")
-        schema = self._query("FROM read_parquet($file) LIMIT 0").to_arrow_reader().schema
+        schema = self._query(f"FROM read_parquet({_FILE}) LIMIT 0").to_arrow_reader().schema
         # pandas stores its index under such a name, as it does under none in a CSV file.
         self.names = ["" if it.startswith("__index_level_") else it.strip() for it in schema.names]
         self.nested = frozenset(
@@ -292,7 +311,7 @@ class ParquetReader(Reader):
             "NULL::VARCHAR" if number in self.nested else f"#{number + 1}::VARCHAR"
             for number in range(len(self.names))
         )
-        yield from self._query(f"SELECT {cells} FROM read_parquet($file)").to_arrow_reader(rows)
+        yield from self._query(f"SELECT {cells} FROM read_parquet({_FILE})").to_arrow_reader(rows)
 
     def locate(self, record: int) -> str:
         return f"row {record + 1}"

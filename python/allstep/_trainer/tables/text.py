@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from allstep._trainer.tables.request import Request, counted, quoted
 from allstep._trainer.tables.table import Cells, Rows
+from allstep._trainer.tokenizer import END_TOKENS
 
-# A tokenizer.json does not say which token ends a text. These are the usual names, best first.
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _TEXTS_AT_ONCE = 256
 
 # A sample's ids, and how many of them are given. A language model predicts the rest.
@@ -35,7 +34,7 @@ class TextEncoder:
 
     def _find_end_token(self) -> str:
         given = self._request.end_token
-        for name in (given,) if given else _END_TOKENS:
+        for name in (given,) if given else END_TOKENS:
             if self._tokenizer.token_to_id(name) is not None:
                 return name
         problem = f"is {quoted(given)}, but must" if given else "is missing; it must"
@@ -63,7 +62,7 @@ class TextEncoder:
     def _texts_to_classify(self, cells: Cells) -> Iterator[Sample]:
         for row, encoding in enumerate(self._encode(cells)):
             if not encoding.ids:
-                raise cells.error(row, "the text is empty, so there is nothing to classify")
+                raise cells.error(row, "the text has no tokens, so there is nothing to classify")
             if encoding.overflowing:
                 self._note_shortened(cells, row)
             yield encoding.ids, len(encoding.ids)
@@ -101,6 +100,8 @@ class TextEncoder:
         """The ids of all samples, and a row for each: its number of ids, and of given ones."""
         request = self._request
         cells = rows[request.text or request.prompt]
+        if request.label or (request.prompt and request.labelled):
+            cells.refuse(np.asarray(cells.trimmed) == "", "is no text, and every row needs one")
         if request.label:
             samples = self._texts_to_classify(cells)
         elif not request.labelled:
