@@ -61,8 +61,9 @@ int main(int argc, char** argv) try {
   store.set(concat("ready", rank), "");
   for (int peer = 0; peer < size; ++peer) store.get(concat("ready", peer), peer);
   const Seconds timeout(std::stod(words.at(1)));
-  const auto group = words[0] == "shm" ? connect_shm(store, rank, size, {.timeout = timeout})
-                                       : messages::connect_tcp(store, rank, size, timeout);
+  const auto group = words[0] == "shm"
+                         ? connect_shm(store, rank, size, {.timeout = timeout})
+                         : messages::connect_tcp(store, rank, size, {.timeout = timeout});
   stacks::watch_progress(rank, size, timeout);
   std::cout << "ready " << getpid() << '\n' << std::flush;
   for (const std::string& word : std::span(words).subspan(2)) {
