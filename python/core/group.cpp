@@ -171,13 +171,12 @@ void bind_python_methods(py::class_<Group>& type) {
            [](const py::object& group) { core_attribute("_init_process_group")(group); })
       .def("rank_zero_first",
            [](const py::object& group) { return core_attribute("_rank_zero_first")(group); })
-      .def(
-          "on_rank_zero",
-          [](const py::object& group, const py::function& function, const py::args& args,
-             const py::kwargs& kwargs) {
-            return core_attribute("_on_rank_zero")(group, function, args, kwargs);
-          },
-          "function"_a, py::pos_only())
+      // With a name for the function, pybind11 would refuse a keyword of that name for it.
+      .def("on_rank_zero",
+           [](const py::object& group, const py::function& function, const py::args& args,
+              const py::kwargs& kwargs) {
+             return core_attribute("_on_rank_zero")(group, function, args, kwargs);
+           })
       .def("_part", part_of)
       .def("_describe",
            [](const Group& group, const py::dict& facts) {

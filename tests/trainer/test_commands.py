@@ -28,7 +28,7 @@ def test_from_nothing_to_predictions(tmp_path):
     run(ALLSTEP, "init", "--kind", "npy", cwd=folder)
     assert "exists already" in run(ALLSTEP, "init", cwd=folder, expect=2).stderr
     resolved = run(ALLSTEP, "check", "job.toml", cwd=folder).stdout
-    assert "allstep init [CONFIG]" in run(ALLSTEP, "init", "--help").stdout
+    assert "allstep init [TABLE] [CONFIG]" in run(ALLSTEP, "init", "--help").stdout
     assert (
         "# 39 training samples, 4 for validation, 17 for testing" in resolved
         and not (folder / "runs").exists()
