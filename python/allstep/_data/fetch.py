@@ -16,6 +16,7 @@ from allstep import _core
 from allstep._data import compare, torch_loader
 from allstep._data.batch import count_rows
 from allstep._data.micro_batches import Cut
+from allstep._data.seeding import SampleSeeder
 from allstep._util import rng, verification
 
 # Given the size of a global batch, the positions in it that are this rank's.
@@ -108,7 +109,7 @@ def _in_micro_batches(
 def collate_again(loader: data.DataLoader[Any], cut: Cut, begin: int, end: int) -> Any:
     """One micro-batch of a share, made in this process."""
     if not isinstance(loader.dataset, data.IterableDataset):
-        return _Indexed(loader).read_part(cut, begin, end)
+        return _Indexed(loader, SampleSeeder()).read_part(cut, begin, end)
     if not cut.items:
         raise _core.Error(
             "a micro-batch of the stream is needed again, but its tensors have been changed in "
@@ -118,8 +119,9 @@ def collate_again(loader: data.DataLoader[Any], cut: Cut, begin: int, end: int) 
 
 
 class _Indexed(data.Dataset[Fetched]):
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loader: data.DataLoader[Any], seeder: SampleSeeder) -> None:
         self.dataset: Any = loader.dataset
+        self._seeder = seeder
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         inner = _innermost(self.dataset)
@@ -163,12 +165,9 @@ class _Indexed(data.Dataset[Fetched]):
         if self._reads_whole_batches:
             rng.seed_all(request.key, request.collation_salt, 2)
             return self.dataset.__getitems__(list(request.indices))  # type: ignore[no-any-return]
-        samples = []
-        for index, salt in zip(request.indices, request.salts, strict=True):
-            if self._may_draw:
-                rng.seed_all(request.key, salt)
-            samples.append(self.dataset[index])
-        return samples
+        if not self._may_draw:
+            return [self.dataset[index] for index in request.indices]
+        return self._seeder.read(self.dataset, request.indices, request.key, request.salts)
 
 
 @dataclass
@@ -267,19 +266,20 @@ class Fetcher:
         self, loader: data.DataLoader[Any], batcher: _core.MicroBatcher | None = None
     ) -> None:
         self._loader, self._batcher = loader, batcher
-        self._requests = _Requests()
+        self._requests, self._seeder = _Requests(), SampleSeeder()
         self._persistent: data.DataLoader[Any] | None = None
 
     def fetch(self, requests: Iterable[Request], seed: int) -> Iterator[Fetched]:
         if self._batcher is not None:
             requests = map(functools.partial(_with_cut, self._batcher), requests)
+        indexed = _Indexed(self._loader, self._seeder)
         if self._loader.num_workers == 0 and not self._loader.pin_memory:
-            return map(_Indexed(self._loader).__getitem__, requests)
+            return map(indexed.__getitem__, requests)
         if not self._loader.persistent_workers:
-            return iter(self._make(_Indexed(self._loader), seed, sampler=requests))
+            return iter(self._make(indexed, seed, sampler=requests))
         if self._persistent is None:
             self._persistent = self._make(
-                _Indexed(self._loader), seed, sampler=self._requests, persistent_workers=True
+                indexed, seed, sampler=self._requests, persistent_workers=True
             )
         self._requests.current = requests
         return iter(self._persistent)

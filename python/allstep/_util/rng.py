@@ -24,8 +24,12 @@ def set_states(states: States) -> None:
     np.random.set_state(states[2])
 
 
+def seed_of(*key: int) -> int:
+    return hash(key) % 2**32
+
+
 def seed_all(*key: int) -> None:
-    seed = hash(key) % 2**32
+    seed = seed_of(*key)
     torch.default_generator.manual_seed(seed)
     seed_beside_torch(seed)
 

@@ -23,6 +23,27 @@ class Noisy(data.Dataset):
         return torch.tensor([index, torch.rand(()), random.random(), np.random.rand()])
 
 
+class SeldomNoisy(data.Dataset):
+    """Two of its samples draw from Python's generator, and two others from NumPy's."""
+
+    differs_between_ranks = True  # So that no samples are read to be compared.
+
+    def __init__(self):
+        self.readings = 0
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        self.readings += 1
+        return self.sample(index, torch.initial_seed(), random, np.random)
+
+    @staticmethod
+    def sample(index, seed, python, numpy):
+        drawn = python.gauss(0, 1) if index in (41, 170) else 0.0
+        return index, seed, numpy.randn() if index in (97, 98) else drawn
+
+
 class Stream(data.IterableDataset):
     def __init__(self, numbers, shuffle=False):
         self.numbers, self.shuffle = list(numbers), shuffle
@@ -125,6 +146,19 @@ def test_order_and_augmentation_depend_on_neither_ranks_nor_other_draws(group, o
     loader = allstep.DataLoader(group, **ORDERS[order]())
     assert [whole(group, loader) for _ in range(2)] == expected
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_data_set_that_seldom_draws_gets_each_samples_own_numbers(group, workers):
+    dataset = SeldomNoisy()
+    loader = allstep.DataLoader(group, dataset, 30, collate_fn=list, num_workers=workers)
+    samples = [sample for batch in loader for sample in batch]
+    assert [index for index, _, _ in samples] == list(range(group.rank, 200, group.size))
+    assert len({seed for _, seed, _ in samples}) == len(samples)
+    for index, seed, drawn in samples:
+        generators = random.Random(seed), np.random.RandomState(seed)
+        assert (index, seed, drawn) == SeldomNoisy.sample(index, seed, *generators)
+    assert dataset.readings <= len(samples) + 2 * 30 // group.size
 
 
 @pytest.mark.parametrize("order", ORDERS)
