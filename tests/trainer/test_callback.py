@@ -99,14 +99,16 @@ def test_each_line_comes_once_through_a_crash_an_extension_and_a_restart(job):
 
 def test_the_next_rank_takes_over_from_a_lost_rank_zero(job):
     endless = ("train.max_steps=1e9", "checkpoint.every_steps=1e9")
-    with job.start(*endless, "--min-ranks", 1) as running:
+    with job.start(*endless, "train.dtype=float64", "--min-ranks", 1) as running:
         wait_for(lambda: seen(job), "the first line")
         kill_rank_zero_between_calls(job)
         wait_for(lambda: seen(job)[-1]["rank"] == "1", "a line on the other rank")
         running.terminate()
         running.communicate(timeout=60)
     calls = seen(job)
-    assert untimed(calls) == job.records()[: len(calls)] and calls[0]["run"] == calls[-1]["run"]
+    # The rank that is left may write the last line again, with its sums in another order.
+    assert untimed(calls) == [pytest.approx(it, rel=1e-12) for it in job.records()[: len(calls)]]
+    assert calls[0]["run"] == calls[-1]["run"]
 
 
 def test_a_callback_that_raises_crashes_or_hangs_is_reported_and_gets_the_other_lines(job):

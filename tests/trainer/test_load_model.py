@@ -22,6 +22,11 @@ HERE = Path(__file__).parent
 TEXT = "Each rank holds a replica of the model, and reads its own share of every batch. "
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def forked_job(folder, keys):
     """Its ranks are forked from the test, and so need not import torch."""
     return TableJob(
@@ -188,8 +193,9 @@ def test_a_pipeline_gives_values_in_the_labels_units(tmp_path):
 
 def test_a_language_model_opens_with_tied_weights_and_continues_as_the_job_does(tmp_path):
     sizes = {"n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 14}
+    no_dropout = {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}  # It must learn by heart.
     model = transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(**sizes, bos_token_id=2, eos_token_id=2)
+        transformers.GPT2Config(**sizes, **no_dropout, bos_token_id=2, eos_token_id=2)
     )
     keys = {"train.epochs": 30}
     job, _ = text_job(tmp_path, model, "AutoModelForCausalLM", keys)
