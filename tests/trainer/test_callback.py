@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.programs import SOURCE
-from trainer.jobs import Job, save_arrays, wait_for
+from trainer.jobs import Job, assert_same_records, save_arrays, wait_for
 
 TRACKER = """
 import json, os, re, time
@@ -107,7 +107,7 @@ def test_the_next_rank_takes_over_from_a_lost_rank_zero(job):
         running.communicate(timeout=60)
     calls = seen(job)
     # The rank that is left may write the last line again, with its sums in another order.
-    assert untimed(calls) == [pytest.approx(it, rel=1e-12) for it in job.records()[: len(calls)]]
+    assert_same_records(untimed(calls), job.records()[: len(calls)])
     assert calls[0]["run"] == calls[-1]["run"]
 
 

@@ -14,8 +14,8 @@ from allstep._trainer.export import export
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.metrics import f1_score, mean_absolute_error, r2_score, roc_auc_score
-from trainer.jobs import Job, save_arrays, write_arrays
-from trainer.table_jobs import TableJob, save_tokenizer, write_csv, write_jsonl
+from trainer.jobs import Job, read_csv, save_arrays, write_arrays
+from trainer.table_jobs import TableJob, run_forked, save_tokenizer, write_csv, write_jsonl
 
 torch.set_num_threads(1)
 HERE = Path(__file__).parent
@@ -89,6 +89,15 @@ def test_the_first_releases_folder(tmp_path):
     assert_close(dict(loaded), weights, 0)
     with pytest.raises(allstep.Error, match="name the output.dir of a job that has finished"):
         allstep.load_model(tmp_path)
+
+
+def test_a_table_job_of_release_0_2_0_predicts_as_it_did_and_goes_on(tmp_path):
+    shutil.copytree(HERE / "fixtures/table-0.2.0", tmp_path, dirs_exist_ok=True)
+    expected = [float(row["value"]) for row in read_csv(tmp_path / "predicted.csv")]
+    model = allstep.load_model(tmp_path / "out")
+    assert model(model.read(tmp_path / "data.csv")).flatten().tolist() == pytest.approx(expected)
+    said = run_forked(tmp_path / "job.toml", "--set", "train.epochs=2", ranks=3).stdout
+    assert "extending the job from step 3" in said
 
 
 def test_images_are_read_and_prepared_for_a_pipeline_as_in_training(tmp_path):

@@ -1,4 +1,4 @@
-"""Small jobs whose checkpoints were saved by release 0.1.0, on two ranks.
+"""Small jobs whose checkpoints were saved by each release, on two ranks, into its folder.
 
 `jobs.py save FOLDER` runs each job unbroken, and leaves a checkpoint and the final weights.
 `jobs.py resume FOLDER [PART OF A NAME...]` resumes from a copy of that, and compares the weights.

@@ -17,10 +17,10 @@ ENVIRONMENT = {
 }
 
 
-@pytest.mark.parametrize(("kind", "jobs"), [("loader", 7), ("framework", 3)])
-def test_checkpoints_of_0_1_0_resume(tmp_path, kind, jobs):
-    shutil.copytree(HERE / "0.1.0", tmp_path / "saved")
-    command = sys.executable, HERE / "jobs.py", "resume", "saved", kind
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_checkpoints_resume(tmp_path, release):
+    shutil.copytree(HERE / release, tmp_path / "saved")
+    command = sys.executable, HERE / "jobs.py", "resume", "saved"
     launcher = ALLSTEP, "run", "-n", 2, "--no-python"
     output = run(*launcher, *command, env=ENVIRONMENT, cwd=tmp_path, deadline=280).stdout
-    assert output.count(f"resumed {kind}") == 2 * jobs
+    assert output.count("resumed loader") == 2 * 7 and output.count("resumed framework") == 2 * 3
