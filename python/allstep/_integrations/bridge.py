@@ -198,11 +198,12 @@ class Bridge:
         if replica is None or (self.group.size == 1 and type(replica) is not Replica):
             return None
         given = {id(each): each for each in parameters}
-        for _, own in replica._parameters.named:
-            # A frozen parameter may have kept a gradient, as a GAN's other network does.
-            if given.pop(id(own), None) is None and (own.requires_grad or own.grad is not None):
-                return None
-        if any(other.grad is not None for other in given.values()):
+        own = {id(each): each for _, each in replica._parameters.named}
+        if any(own[key].requires_grad for key in own.keys() - given.keys()):
+            return None
+        # A frozen parameter may have kept a gradient, as a GAN's other network does.
+        either = own | given
+        if any(either[key].grad is not None for key in own.keys() ^ given.keys()):
             return None
         return replica.clip_grad_norm(max_norm)
 
