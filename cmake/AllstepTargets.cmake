@@ -69,7 +69,11 @@ endif()
 if(ALLSTEP_SANITIZE)
   add_compile_options(-fsanitize=${ALLSTEP_SANITIZE} -fno-sanitize-recover=all -g1 -UNDEBUG)
   # Optimising what the address sanitizer has instrumented would take longer than all the tests.
-  add_compile_options($<IF:$<STREQUAL:${ALLSTEP_SANITIZE},thread>,-O1,-O0>)
+  if(ALLSTEP_SANITIZE MATCHES address)
+    add_compile_options(-O0)
+  else()
+    add_compile_options(-O1)
+  endif()
   add_link_options(-fsanitize=${ALLSTEP_SANITIZE})
 endif()
 

@@ -144,7 +144,8 @@ std::string bytes_of(py::handle text) {
 }
 
 py::object text_of(std::string_view bytes) {
-  return checked(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), kBadBytes));
+  return checked(
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), kBadBytes));
 }
 
 std::int64_t integer_of(py::handle number) {
