@@ -1,10 +1,6 @@
 #include "common/config/document.h"
 
-// toml++ 3.3 asserts on a table header such as "[=", which it would go on to report properly.
-#define TOML_ASSERT(condition) static_assert(true)
-
 #include <pwd.h>
-#include <toml++/toml.h>
 #include <unistd.h>
 #include <utf8.h>
 
@@ -12,6 +8,8 @@
 #include <cctype>
 #include <cmath>
 #include <cstdlib>
+
+#include "common/config/toml.h"
 
 namespace allstep::detail {
 namespace {

@@ -43,6 +43,8 @@ TEST_F(ConfigFile, NamesTheLineAndTheCause) {
       {"[optimizer]\nlr = nan", "optimizer.lr must be a number"},
       {"[optimizer]\nlr = .5", "job.toml:7: Error while parsing"},
       {"[optimizer]\nname = “sgd”", "\n  name = “sgd”\nTOML looks like this"},
+      {"[optimizer]\nname é= 'sgd'", "job.toml:7: Error while parsing key-value pair: expected"},
+      {"[optimizer]\nlr = 1ж", "job.toml:7: Error while parsing"},
       {"[optimizer]\nbetas = [0.9]", "must be two numbers"},
       {"[eval]\nmetric = ''", "eval.metric must be a name"},
       {"[task]\nprogram = 'mine'", "this job has its own worker"},
