@@ -5,6 +5,10 @@ if(NOT ALLSTEP_WITH_CUDA OR NOT TorchCuda_FOUND)
   message(STATUS "allstep: without CUDA and NCCL, so jobs run on CPUs only")
   return()
 endif()
+if(TorchCuda_NCCL_VERSION VERSION_LESS 2.28)
+  message(FATAL_ERROR "allstep needs NCCL 2.28 or later, but ${TorchCuda_NCCL_INCLUDE_DIR} has "
+          "${TorchCuda_NCCL_VERSION}. Upgrade it, or build for CPUs with -DALLSTEP_WITH_CUDA=OFF.")
+endif()
 message(STATUS "allstep: CUDA ${TorchCuda_VERSION} in ${TorchCuda_INCLUDE_DIR}")
 message(STATUS "allstep: NCCL ${TorchCuda_NCCL_VERSION} in ${TorchCuda_NCCL_INCLUDE_DIR}")
 
