@@ -89,6 +89,13 @@ void meet_locally(Environment& found) {
   found.master_address = concat("@allstep-", ::geteuid(), '-', std::hex, stable_hash(found.job));
 }
 
+/// A host's name would make rank 0 listen on the network, which ranks on one host do not need.
+void keep_off_the_network(Environment& found) {
+  if (found.on_one_host() && !found.launcher_serves_store && !net::is_local(found.master_address)) {
+    found.master_address = "127.0.0.1";
+  }
+}
+
 /// Whether `allstep run` serves a store. An agent of torchrun that it has started comes first.
 bool read_launchers_store(const Reader& reader, Environment& found) {
   if (!reader.has(kStoreVariable) || reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True")
@@ -222,7 +229,10 @@ Environment read_mpirun(const Reader& reader, const Names& names) {
 Environment read_other_mpirun(const Reader& reader, const Names& names) {
   Environment found = read_ranks(reader, names, Launcher::OtherMpirun);
   read_master(reader, found);
-  if (found.size == 1 || (!found.master_address.empty() && found.master_port != 0)) return found;
+  if (found.size == 1 || (!found.master_address.empty() && found.master_port != 0)) {
+    keep_off_the_network(found);
+    return found;
+  }
   if (!found.on_one_host()) {
     throw Error(
         concat(reader.shown(names.rank), " and ", reader.shown(names.size),
@@ -257,9 +267,7 @@ Environment read_torchrun(const Reader& reader, const Names& names) {
   read_master(reader, found);
   found.launcher_serves_store = reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   found.job = reader.text("TORCHELASTIC_RUN_ID");
-  if (found.on_one_host() && !found.launcher_serves_store && !net::is_local(found.master_address)) {
-    found.master_address = "127.0.0.1";
-  }
+  keep_off_the_network(found);
   return found;
 }
 

@@ -85,6 +85,8 @@ TEST(Environment, ReadsTheMpirunsOfMpichIntelAndMvapich) {
     expect_error<Error>([&] { read(text); }, {"several hosts", "MASTER_ADDR"});
   }
   EXPECT_TRUE(read(hydra + "MPI_LOCALNRANKS=4").master_address.starts_with('@'));
+  EXPECT_EQ(read(hydra + master).master_address, "node0");
+  EXPECT_EQ(read(hydra + master + "MPI_LOCALNRANKS=4").master_address, "127.0.0.1");
   EXPECT_EQ(read(hydra + "RANK=0 WORLD_SIZE=1").size, 1);
   EXPECT_EQ(read(kSrun + "PMI_RANK=6 PMI_SIZE=7").launcher, Launcher::Srun);
   EXPECT_EQ(read("PMIX_RANK=0").size, 1);  // MPI_Init sets it in a lone process.
