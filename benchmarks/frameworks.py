@@ -98,7 +98,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     # The wider model has eleven times the parameters.
-    sizes = [(16, 1, 1)] if options.quick else [(64, 16, 4), (256, 9, 2)]
+    sizes = [(16, 1, 1)] if options.quick else [(64, 41, 4), (256, 21, 2)]
     for loop in options.rows or LOOPS:
         for width, turns, steps in sizes:
             figures = run(Race(loop, width, turns, steps))

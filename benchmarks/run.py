@@ -32,9 +32,9 @@ class Part:
 
 PARTS = {
     **{file.stem: Part(file, ranks=2) for file in sorted(HERE.glob("features/*.py"))},
-    "slow_link": Part(HERE / "slow_link.py"),
+    "slow_link": Part(HERE / "slow_link.py", deadline=360),
     "step": Part(HERE / "step.py"),
-    "frameworks": Part(HERE / "frameworks.py"),
+    "frameworks": Part(HERE / "frameworks.py", deadline=480),
     "all_reduce": Part(HERE / "all_reduce.py"),
     "images": Part(HERE / "images.py"),
     "config_jobs": Part(HERE / "config_jobs.py"),

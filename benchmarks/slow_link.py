@@ -37,7 +37,7 @@ class Race:
 LOSES_LITTLE = within(1.02, of="uncompressed")
 RACES = {
     "autocast": Race("250 Mbit/s, bfloat16 autocast", "250mbit", ["autocast"], faster("DDP", by=2)),
-    "float32": Race("500 Mbit/s, float32", "500mbit", [], faster("DDP", by=1.1), turns=7),
+    "float32": Race("500 Mbit/s, float32", "500mbit", [], faster("DDP", by=1.1), turns=15),
     "half": Race(
         "250 Mbit/s, float32 sent as 16 bits", "250mbit", ["half"], faster("DDP"), by_default=False
     ),

@@ -68,15 +68,17 @@ def allstep_step(bench: Bench, case: Case, stock: bool, clip: bool = False, **op
     return step
 
 
-def race_steps(bench: Bench, name: str, case: Case, by: float, calls: int, clip: bool) -> None:
+def race_steps(
+    bench: Bench, name: str, case: Case, by: float, calls: int, clip: bool, **options: Any
+) -> None:
     contenders = {
         "Forward and backward": forward_and_backward(case),
         "DDP": ddp_step(case, tuned_ddp(copy.deepcopy(case.model)), clip),
-        "allstep, torch's AdamW": allstep_step(bench, case, stock=True, clip=clip),
-        "allstep": allstep_step(bench, case, stock=False, clip=clip),
+        "allstep, torch's AdamW": allstep_step(bench, case, stock=True, clip=clip, **options),
+        "allstep": allstep_step(bench, case, stock=False, clip=clip, **options),
     }
     targets = faster("DDP", by), faster("DDP", ours="allstep, torch's AdamW")
-    bench.race(name, contenders, *targets, calls=calls, turns=9)
+    bench.race(name, contenders, *targets, calls=calls, turns=15)
 
 
 def dense(bench: Bench) -> None:
@@ -84,6 +86,8 @@ def dense(bench: Bench) -> None:
     if not bench.quick:
         race_steps(bench, "MLP 2048", mlp(2048), by=1.5, calls=3, clip=False)
         race_steps(bench, "ResNet-18", resnet(), by=1.8, calls=2, clip=False)
+        name = "ResNet-18, local BatchNorm"
+        race_steps(bench, name, resnet(), by=1.8, calls=2, clip=False, batch_norm="local")
         race_steps(bench, "Transformer, clipped", transformer(), by=1.18, calls=1, clip=True)
 
 
