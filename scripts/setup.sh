@@ -12,7 +12,7 @@ packages=(ccache cmake dataset-fashion-mnist g++ libcxxopts-dev libdeflate-dev l
           libhwy-dev libjpeg-dev libopenmpi-dev libpng-dev libtomlplusplus-dev libutfcpp-dev
           libzip-dev libzstd-dev nettle-dev ninja-build nlohmann-json3-dev openmpi-bin python3-venv
           zlib1g-dev)
-wheels=(torch==2.14.1 numpy safetensors cloudpickle duckdb pyarrow tokenizers)
+wheels=(torch==2.14.1 numpy safetensors cloudpickle duckdb pyarrow 'tokenizers<1')
 dev=${1-}
 case $dev in
   "") [[ -z ${LibTorch_ROOT-} ]] || wheels=() ;;

@@ -125,6 +125,14 @@ def test_class_weights_weigh_the_global_batch_and_need_no_python(tmp_path):
     assert "must be above 0" in job.refusal("check", "data.class_weights=0,1,1")
 
 
+def test_a_tokenizers_package_with_another_interface_is_named(tmp_path):
+    (tmp_path / "tokenizers.py").write_text('__version__ = "1.0.1"')
+    (tmp_path / "data").write_text("words " * 100)
+    job = Job(tmp_path, {"model.name": "gpt", "data.format": "text", "data.tokenizer": "t.json"})
+    message = job.refusal("train", env={"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"})
+    assert "cannot use tokenizers 1.0.1" in message and "'tokenizers<1'" in message
+
+
 def test_text_goes_in_and_comes_out_through_a_tokenizer(tmp_path):
     """It has 256 ids, but is no model of bytes."""
     words = ["▁zwölf", "▁Boxer", "▁jagen", "▁Eva", "▁quer", "▁<end>"]

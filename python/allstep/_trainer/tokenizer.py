@@ -13,10 +13,13 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def _open(key: Key) -> Any:
+    remedy = f"run `{sys.executable} -m pip install 'tokenizers<1'`"
     try:
         import tokenizers
     except ImportError:
-        raise key.error(f"run `{sys.executable} -m pip install tokenizers`") from None
+        raise key.error(remedy) from None
+    if not tokenizers.__version__.startswith("0."):
+        raise key.error(f"allstep cannot use tokenizers {tokenizers.__version__}: {remedy}")
     path = key.path(key.value)
     file = path / "tokenizer.json" if path.is_dir() else path
     is_local = path.exists() or path.suffix == ".json" or not _HUB_NAME.fullmatch(key.value)
