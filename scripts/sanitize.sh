@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Builds the parts that need no LibTorch with a sanitizer, and runs their tests. The address
-# sanitizer also gets the runtime's suite on two ranks. The thread sanitizer cannot, since it would
-# not see LibTorch's locks.
+# Builds the parts that need no LibTorch with a sanitizer, and runs their tests. With
+# ALLSTEP_FULL_SIZE=1, the address sanitizer also gets the runtime's suite on two ranks. The thread
+# sanitizer cannot, since it would not see LibTorch's locks.
 #
 #   scripts/sanitize.sh address,undefined
 #   scripts/sanitize.sh thread
@@ -13,8 +13,10 @@ build=build-${sanitizers%%,*}
 cmake -S . -B "$build" -G Ninja -DALLSTEP_SANITIZE="$sanitizers" -DALLSTEP_BUILD_TESTS=ON \
   -DALLSTEP_WITH_TORCH=OFF -DALLSTEP_WITH_CUDA=ON -DALLSTEP_WITH_MPI=OFF
 cmake --build "$build" --parallel "$(nproc)"
+# More ranks add processes and no threads, so they show the thread sanitizer nothing new.
+[[ $sanitizers != thread ]] || export PYTEST_ADDOPTS="-k 'not on_more_ranks'"
 ctest --test-dir "$build" --parallel 2 --output-on-failure --no-tests=error -L native
-[[ $sanitizers == address* ]] || exit 0
+[[ $sanitizers == address* && -n ${ALLSTEP_FULL_SIZE:-} ]] || exit 0
 
 cmake -S . -B "$build" -DALLSTEP_WITH_TORCH=ON -DALLSTEP_WITH_CUDA=OFF -DALLSTEP_BUILD_EXAMPLES=OFF
 cmake --build "$build" --parallel "$(nproc)" --target allstep runtime_test

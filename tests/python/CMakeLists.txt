@@ -2,8 +2,8 @@ set(pytest "${ALLSTEP_PYTHON}" -m pytest)
 set(offline -k "not distilgpt2")
 
 # The files of ranks/ that say little of a device, and so run on one only with one rank.
-set(host_files cursor loader published_models rank_zero same_data sampler saved_state
-               sharded_state split_loaders stock_losses)
+set(host_topics cursor loader published_models rank_zero same_data sampler saved_state
+                sharded_state split_loaders stock_losses)
 # The stages of gpu-check.sh in which files run on two ranks. Any other file is in "long".
 set(stage_of_device_exact exactness)
 set(stage_of_device_safety faults)
@@ -21,16 +21,23 @@ foreach(file IN LISTS files)
   set(name python/ranks/test_${topic}.py)
   allstep_ranks_test(${name} STAGE exactness NEEDS ${needs_of_${topic}}
                      COMMAND ${pytest} ${offline} "${file}" GPU 1)
+  if(topic IN_LIST host_topics)
+    list(APPEND host_files "${file}")
+    continue()
+  endif()
+  list(APPEND device_files "${file}")
   # One of several ranks stops at its first failure, since the others would wait for it.
-  if(topic IN_LIST host_files)
-    allstep_ranks_test(${name} COMMAND ${pytest} -x "${file}" CPU 3)
-  else()
+  if(stage_of_${topic})
     allstep_ranks_test(${name} STAGE ${stage_of_${topic}} COMMAND ${pytest} -x "${file}"
                        STANDIN 2 GPU 2)
-    list(APPEND device_files "${file}")
+  else()
+    allstep_ranks_test(${name} COMMAND ${pytest} -x "${file}" GPU 2)
+    list(APPEND long_files "${file}")
   endif()
 endforeach()
-# The further runs of those files share a job, since importing torch takes longer than most of them.
+# Without a GPU the files share jobs, since importing torch takes longer than most of them.
+allstep_ranks_test(python/ranks COMMAND ${pytest} -x ${long_files} STANDIN 2)
+allstep_ranks_test(python/ranks/host COMMAND ${pytest} -x ${host_files} CPU 3)
 allstep_ranks_test(python/ranks COMMAND ${pytest} -x ${device_files} CPU 3)
 set_property(TEST python/ranks_on_3 APPEND PROPERTY LABELS quick)
 allstep_ranks_test(python/ranks STAGE exactness NEEDS torchmetrics torchvision transformers
