@@ -14,7 +14,7 @@ cmake -S . -B "$build" -G Ninja -DALLSTEP_SANITIZE="$sanitizers" -DALLSTEP_BUILD
   -DALLSTEP_WITH_TORCH=OFF -DALLSTEP_WITH_CUDA=ON -DALLSTEP_WITH_MPI=OFF
 cmake --build "$build" --parallel "$(nproc)"
 # More ranks add processes and no threads, so they show the thread sanitizer nothing new.
-[[ $sanitizers != thread ]] || export PYTEST_ADDOPTS="-k 'not on_more_ranks'"
+[[ $sanitizers != thread ]] || export PYTEST_ADDOPTS="-k 'not 4_ranks and not 5_ranks'"
 ctest --test-dir "$build" --parallel 2 --output-on-failure --no-tests=error -L native
 [[ $sanitizers == address* && -n ${ALLSTEP_FULL_SIZE:-} ]] || exit 0
 

@@ -60,15 +60,9 @@ def run_suite(backend, ranks, tests, folder, victim=None, prefix=()):
         assert rank == victim or re.search(r"PASSED  \] [1-9]", log), report
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5], ids="{}_ranks".format)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_conformance(backend, ranks, tmp_path):
-    run_suite(backend, ranks, "Conformance.*", tmp_path)
-
-
-@pytest.mark.parametrize("ranks", [4, 5])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_conformance_on_more_ranks(backend, ranks, tmp_path):
     run_suite(backend, ranks, "Conformance.*", tmp_path)
 
 
